@@ -1,0 +1,3 @@
+from shardsat.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""What computing and communicating cost, in whole nanoseconds and bytes."""

@@ -1,0 +1,141 @@
+"""The cheapest way to move a tensor from one layout to another: a shortest path over its layouts."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shardsat.cost.collectives import Traffic, collective_traffic
+from shardsat.cost.hardware import Hardware
+from shardsat.cost.hops import HopGraph, divisible_part
+from shardsat.deadline import Deadline
+from shardsat.jit import Flags, Ints, kernel
+from shardsat.layout import REDUCTIONS, Axes, Layout
+from shardsat.mesh import Mesh
+from shardsat.tensor import Shape, TensorType
+
+# The rows of a path tree. Paths are compared by the first four, in this order.
+_COST, _TIE_COST, _HOPS, _LARGEST, _LAST_HOP = range(5)
+_UNREACHED = 2**62
+
+
+class Hop(NamedTuple):
+    collective: str
+    axes: Axes
+    before: Layout
+    after: Layout
+    traffic: Traffic
+
+
+class MoveTable(NamedTuple):
+    """By source and target. `scratch` is the memory that a move needs beyond its two ends."""
+
+    possible: Flags
+    nanoseconds: Ints
+    bytes_sent: Ints
+    scratch: Ints
+
+
+class _Paths(NamedTuple):
+    graph: HopGraph
+    traffic: Ints
+    local_bytes: Ints
+    trees: dict[int, Ints]
+
+
+class Router:
+    """Finds the moves that take least time or, `by_bytes`, send least. Paths are cached per tensor type."""
+
+    def __init__(self, mesh: Mesh, hardware: Hardware, by_bytes: bool) -> None:
+        self._mesh = mesh
+        self._hardware = hardware
+        self._by_bytes = by_bytes
+        self._graphs: dict[Shape, HopGraph] = {}
+        self._paths: dict[TensorType, _Paths] = {}
+
+    def layouts(self, tensor: TensorType, deadline: Deadline) -> list[Layout]:
+        """Every layout of the tensor, with sums standing for all reductions."""
+        return self._paths_of(tensor, deadline).graph.layouts
+
+    def table(
+        self, tensor: TensorType, sources: Sequence[Layout], targets: Sequence[Layout], deadline: Deadline
+    ) -> MoveTable:
+        paths = self._paths_of(tensor, deadline)
+        columns = np.array([paths.graph.number(layout) for layout in targets], dtype=np.int64)
+        rows = np.empty((_LAST_HOP + 1, len(sources), len(targets)), dtype=np.int64)
+        for row, source in enumerate(sources):
+            deadline.check()
+            rows[:, row] = _tree(paths, paths.graph.number(source))[:, columns]
+        before, after = (
+            np.array([REDUCTIONS.index(layout.reduction) if layout.partial else -1 for layout in side], dtype=np.int64)
+            for side in (sources, targets)
+        )
+        possible = (rows[_COST] < _UNREACHED) & ((after < 0) | (before[:, None] == after))
+        scratch = np.clip(rows[_HOPS] - 1, 0, 2) * rows[_LARGEST]
+        time, sent = (_TIE_COST, _COST) if self._by_bytes else (_COST, _TIE_COST)
+        return MoveTable(possible, rows[time] * possible, rows[sent] * possible, scratch * possible)
+
+    def route(self, tensor: TensorType, source: Layout, target: Layout) -> list[Hop]:
+        """The hops of the move that `table` prices."""
+        paths = self._paths_of(tensor, Deadline())
+        graph, start = paths.graph, paths.graph.number(source)
+        tree, at = _tree(paths, start), graph.number(target)
+        if tree[_COST, at] == _UNREACHED or (target.partial and target.reduction != source.reduction):
+            raise ValueError(f"no move leads from {source} to {target}")
+        hops = []
+        while at != start:
+            hop = tree[_LAST_HOP, at]
+            collective, axes, _ = graph.kinds[graph.kind_of[hop]]
+            ends = (graph.layouts[graph.sources[hop]], graph.layouts[at])
+            before, after = (Layout.of(end.dims, end.partial, source.reduction) for end in ends)
+            at = int(graph.sources[hop])
+            traffic = collective_traffic(collective, axes, int(paths.local_bytes[at]), self._mesh, self._hardware)
+            hops.append(Hop(collective, axes, before, after, traffic))
+        return hops[::-1]
+
+    def _paths_of(self, tensor: TensorType, deadline: Deadline) -> _Paths:
+        if tensor not in self._paths:
+            shape = divisible_part(tensor.shape, self._mesh)
+            if shape not in self._graphs:
+                self._graphs[shape] = HopGraph(shape, self._mesh, deadline)
+            graph, size = self._graphs[shape], tensor.nbytes
+            prices = [
+                collective_traffic(collective, axes, size // pieces, self._mesh, self._hardware)
+                for collective, axes, pieces in graph.kinds
+            ]
+            traffic = np.array(prices, dtype=np.int64)[:, :: -1 if self._by_bytes else 1][graph.kind_of]
+            self._paths[tensor] = _Paths(graph, np.ascontiguousarray(traffic), size // graph.pieces, {})
+        return self._paths[tensor]
+
+
+def _tree(paths: _Paths, source: int) -> Ints:
+    if source not in paths.trees:
+        count = len(paths.local_bytes)
+        tree = paths.trees[source] = np.zeros((_LAST_HOP + 1, count), dtype=np.int64)
+        tree[_COST] = _UNREACHED
+        tree[_COST, source] = 0
+        changed = np.arange(count) == source
+        _shorten(paths.graph.row_starts, paths.graph.targets, paths.traffic, paths.local_bytes, changed, tree)
+    return paths.trees[source]
+
+
+@kernel
+def _shorten(row_starts: Ints, targets: Ints, traffic: Ints, local_bytes: Ints, changed: Flags, tree: Ints) -> None:
+    """Bellman-Ford from the changed layouts. Paths have few hops, so a few rounds settle them."""
+    settled = False
+    while not settled:
+        settled = True
+        for at in range(len(changed)):
+            if not changed[at]:
+                continue
+            changed[at] = False
+            hops = tree[_HOPS, at] + 1
+            largest = max(tree[_LARGEST, at], local_bytes[at]) if hops > 1 else 0
+            for hop in range(row_starts[at], row_starts[at + 1]):
+                to = targets[hop]
+                cost, tie_cost = tree[_COST, at] + traffic[hop, 0], tree[_TIE_COST, at] + traffic[hop, 1]
+                known = (tree[_COST, to], tree[_TIE_COST, to], tree[_HOPS, to], tree[_LARGEST, to])
+                if (cost, tie_cost, hops, largest) < known:
+                    tree[_COST, to], tree[_TIE_COST, to] = cost, tie_cost
+                    tree[_HOPS, to], tree[_LARGEST, to], tree[_LAST_HOP, to] = hops, largest, hop
+                    changed[to], settled = True, False

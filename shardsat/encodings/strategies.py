@@ -1,0 +1,48 @@
+"""An op's legal strategies, as CP-SAT enumerates them from its constraints."""
+
+import math
+from dataclasses import replace
+
+from ortools.sat.python.cp_model import CpModel
+
+from shardsat.deadline import Deadline
+from shardsat.encodings.constraints import Strategy, encode_rule
+from shardsat.mesh import Mesh
+from shardsat.rules.rule import Rule
+from shardsat.solver.cpsat import all_solutions
+
+Arriving = tuple[tuple[str, ...], ...]
+
+_CACHE_SIZE = 4096
+_cache: dict[tuple[Rule, Mesh, bool, Arriving], tuple[Strategy, ...]] = {}
+
+
+def legal_strategies(
+    rule: Rule, mesh: Mesh, co_shard: bool, arriving: Arriving, deadline: Deadline
+) -> tuple[Strategy, ...]:
+    """Sorted, so the replicated one comes first. `arriving` has each operand's possible reductions."""
+    linear = {index for group in rule.linear for index in group}
+    arriving = tuple(kinds if index in linear else () for index, kinds in enumerate(arriving))
+    rule = _with_sizes_that_matter(rule, mesh)
+    key = (rule, mesh, co_shard, arriving)
+    if key not in _cache:
+        model = CpModel()
+        variables = encode_rule(model, rule, mesh, co_shard, arriving)
+        strategies = []
+        for values in all_solutions(model, deadline):
+            deadline.check()
+            strategies.append(variables.read(values))
+        if len(_cache) >= _CACHE_SIZE:
+            _cache.clear()
+        _cache[key] = tuple(sorted(strategies))
+    return _cache[key]
+
+
+def _with_sizes_that_matter(rule: Rule, mesh: Mesh) -> Rule:
+    """The constraints see what a size shares with the mesh, and whether anything is left over. Forget the rest."""
+
+    def stand_in(size: int) -> int:
+        shared = math.gcd(size, mesh.devices)
+        return size if shared == size else shared * (mesh.devices + 1)
+
+    return replace(rule, factors=tuple((factor, stand_in(size)) for factor, size in rule.factors))

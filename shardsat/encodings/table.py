@@ -1,0 +1,144 @@
+"""The table encoding: a node for each op and free port, and a table for each move, shared by equal layers."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from shardsat.cost.compute import compute_time, local_elements
+from shardsat.deadline import Deadline
+from shardsat.encodings.strategies import legal_strategies
+from shardsat.graph.ops.definition import Signature
+from shardsat.jit import Ints
+from shardsat.layout import Layout
+from shardsat.mesh import Mesh
+from shardsat.solver.network import FORBIDDEN, NO_NODE, Network, NetworkBuilder
+from shardsat.space.memory import ALWAYS
+from shardsat.space.problem import Problem
+from shardsat.tensor import TensorType
+
+
+@dataclass(frozen=True, eq=False)
+class _Options:
+    """A port's layout under each choice of its node. Equal ones are one object, and tables are cached by it."""
+
+    tensor: TensorType
+    layouts: tuple[Layout, ...]
+    mesh: Mesh
+
+    @cached_property
+    def elements(self) -> Ints:
+        return np.array([local_elements(self.tensor, layout, self.mesh) for layout in self.layouts], dtype=np.int64)
+
+    def equals(self, other: "_Options") -> Ints:
+        numbers = {layout: number for number, layout in enumerate(self.layouts)}
+        theirs = np.array([numbers.get(layout, -1) for layout in other.layouts], dtype=np.int64)
+        return np.equal.outer([numbers[layout] for layout in self.layouts], theirs).astype(np.int64)
+
+
+class TableEncoding:
+    def __init__(self, problem: Problem, deadline: Deadline) -> None:
+        self._problem = problem
+        self._deadline = deadline
+        self._builder = NetworkBuilder()
+        self._interned: dict[Hashable, _Options] = {}
+        self._op_options: dict[Hashable, tuple[list[_Options], int]] = {}
+        self._at_port: dict[int, tuple[int, _Options]] = {}
+        self._add_nodes()
+        self._add_moves()
+        self._add_memory()
+        self._tie_seed()
+        self.network: Network = self._builder.build(
+            problem.schedule.horizon, problem.memory_limit, minimise_peak=problem.objective == "memory"
+        )
+
+    def layouts(self, solution: Ints) -> list[Layout]:
+        """The layout at each port."""
+        choices = solution.tolist()
+        ports = (self._at_port[port] for port in range(len(self._at_port)))
+        return [options.layouts[choices[node]] for node, options in ports]
+
+    def _add_nodes(self) -> None:
+        """In the order of the forward pass, each backward op beside its forward one: messages travel in this order."""
+        schedule = self._problem.schedule
+        steps = [
+            (step.origin, slot.ports[0], index)
+            for index, (step, slot) in enumerate(zip(schedule.program.steps, schedule.slots, strict=True))
+        ]
+        stages = [(schedule.ports[port].origin, port, -1) for port in schedule.stages.values()]
+        for _, port, step in sorted(steps + stages):
+            self._deadline.check()
+            if step < 0:
+                self._add_stage(port)
+            else:
+                self._add_op(step)
+
+    def _add_stage(self, port: int) -> None:
+        tensor, layouts = self._problem.type_at(port), self._problem.port_layouts(port, self._deadline)
+        self._at_port[port] = (self._builder.add_node(len(layouts)), self._options(tensor, layouts))
+
+    def _add_op(self, index: int) -> None:
+        problem = self._problem
+        node, slot = problem.schedule.program.steps[index].node, problem.schedule.slots[index]
+        arriving = tuple(problem.reductions[name] for name in node.inputs)
+        pinned = tuple((at, problem.fixed[port].layout) for at, port in enumerate(slot.ports) if port in problem.fixed)
+        key = (node.signature, arriving, pinned)
+        if key not in self._op_options:
+            self._op_options[key] = self._tabulate_op(*key)
+        options, times = self._op_options[key]
+        added = self._builder.add_node(len(options[0].layouts))
+        self._at_port.update((port, (added, each)) for port, each in zip(slot.ports, options, strict=True))
+        self._builder.add_cost(added, NO_NODE, times)
+
+    def _tabulate_op(
+        self, signature: Signature, arriving: tuple[tuple[str, ...], ...], pinned: tuple[tuple[int, Layout], ...]
+    ) -> tuple[list[_Options], int]:
+        problem = self._problem
+        tensors = signature.operands + signature.results
+        for tensor in tensors:  # Refuses a hopeless number of layouts before CP-SAT starts to list them.
+            problem.router.layouts(tensor, self._deadline)
+        strategies = [
+            strategy
+            for strategy in legal_strategies(signature.rule, problem.mesh, problem.co_shard, arriving, self._deadline)
+            if all(strategy[at] == layout for at, layout in pinned)
+        ]
+        options = [self._options(tensor, tuple(each[at] for each in strategies)) for at, tensor in enumerate(tensors)]
+        timed = problem.weights[0]
+        times = [timed and compute_time(signature, each, problem.mesh, problem.hardware) for each in strategies]
+        return options, self._builder.add_table(np.array(times, dtype=np.int64)[:, None])
+
+    def _options(self, tensor: TensorType, layouts: tuple[Layout, ...]) -> _Options:
+        return self._interned.setdefault((tensor, layouts), _Options(tensor, layouts, self._problem.mesh))
+
+    def _add_moves(self) -> None:
+        problem, builder = self._problem, self._builder
+        tables: dict[tuple[_Options, _Options], tuple[int, int]] = {}
+        for source, target, _, point in problem.schedule.moves:
+            (first, before), (second, after) = self._at_port[source], self._at_port[target]
+            if (before, after) not in tables:
+                move = problem.router.table(before.tensor, before.layouts, after.layouts, self._deadline)
+                cost = np.where(move.possible, problem.move_costs(move), FORBIDDEN)
+                tables[before, after] = (builder.add_table(cost), builder.add_table(move.scratch))
+            cost_table, scratch_table = tables[before, after]
+            builder.add_cost(first, second, cost_table)
+            builder.add_usage(first, second, scratch_table, point, point + 1)
+
+    def _add_memory(self) -> None:
+        tables: dict[tuple[_Options, _Options | None, int], int] = {}
+        for port, twin, start, end, _, item_bytes in self._problem.holdings:
+            first, own = self._at_port[port]
+            second, other = (NO_NODE, None) if twin == ALWAYS else self._at_port[twin]
+            if (own, other, item_bytes) not in tables:
+                self._deadline.check()
+                sizes = own.elements[:, None] * item_bytes
+                tables[own, other, item_bytes] = self._builder.add_table(
+                    sizes * (1 - own.equals(other)) if other else sizes
+                )
+            self._builder.add_usage(first, second, tables[own, other, item_bytes], start, end)
+
+    def _tie_seed(self) -> None:
+        if self._problem.seed_tie:
+            (first, output), (second, seed) = (self._at_port[port] for port in self._problem.seed_tie)
+            wanted = self._options(output.tensor, tuple(Layout(layout.dims) for layout in output.layouts))
+            self._builder.add_cost(first, second, self._builder.add_table(FORBIDDEN * (1 - wanted.equals(seed))))

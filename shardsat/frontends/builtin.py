@@ -1,0 +1,166 @@
+"""Models that need no framework. Their parameters have the names and shapes that Hugging Face gives them."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from shardsat.frontends.sizes import DEFAULT_SEQ, Sizes
+from shardsat.graph.graph import Graph
+
+
+class LlamaShape(NamedTuple):
+    layers: int
+    hidden: int
+    feed_forward: int
+    heads: int
+    key_heads: int = 8
+    vocabulary: int = 128_256
+    positions: int = 8192
+    rope_theta: float = 500_000.0
+
+
+class Gpt2Shape(NamedTuple):
+    layers: int = 12
+    hidden: int = 768
+    heads: int = 12
+    vocabulary: int = 50_257
+    positions: int = 1024
+    dropout: float = 0.1
+
+
+def mlp(name: str, sizes: Sizes, hidden: int = 4096, feed_forward: int = 16_384) -> Graph:
+    graph = Graph(name)
+    x = graph.input("x", [sizes.batch, sizes.seq or DEFAULT_SEQ, hidden], sizes.dtype)
+    for layer in range(sizes.layers or 1):
+        up = graph.parameter(f"layers.{layer}.up.weight", [feed_forward, hidden], sizes.dtype)
+        down = graph.parameter(f"layers.{layer}.down.weight", [hidden, feed_forward], sizes.dtype)
+        x = graph.op("matmul", x, up, trans_y=True, name=f"block.{layer}.wide")
+        x = graph.op("gelu", x, name=f"block.{layer}.active")
+        x = graph.op("matmul", x, down, trans_y=True, name=f"block.{layer}.output")
+    graph.output(x)
+    return graph
+
+
+def llama(shape: LlamaShape, name: str, sizes: Sizes) -> Graph:
+    graph = Graph(name)
+    seq, width = sizes.sequence(shape.positions), shape.hidden // shape.heads
+
+    def linear(x: str, module: str, features: int, result: str) -> str:
+        weight = graph.parameter(f"{module}.weight", [features, graph.types[x].shape[-1]], sizes.dtype)
+        return graph.op("matmul", x, weight, trans_y=True, name=result)
+
+    def norm(x: str, module: str, result: str) -> str:
+        weight = graph.parameter(f"{module}.weight", [shape.hidden], sizes.dtype)
+        return graph.op("rms_norm", x, weight, epsilon=1e-5, name=result)
+
+    def heads(x: str, module: str, count: int, result: str) -> str:
+        flat = linear(x, module, count * width, result)
+        return graph.op("reshape", flat, shape=[0, 0, count, width], name=f"{result}.heads")
+
+    ids = graph.input("input_ids", [sizes.batch, seq], "i64")
+    table = graph.parameter("model.embed_tokens.weight", [shape.vocabulary, shape.hidden], sizes.dtype)
+    x = graph.op("embedding", ids, table, name="embedded")
+    tables = _rotary_tables(graph, seq, width, shape.rope_theta, sizes.dtype)
+    for layer in range(sizes.layers or shape.layers):
+        module, block = f"model.layers.{layer}", f"block.{layer}"
+        normed = norm(x, f"{module}.input_layernorm", f"{block}.attention_input")
+        query = heads(normed, f"{module}.self_attn.q_proj", shape.heads, f"{block}.query")
+        key = heads(normed, f"{module}.self_attn.k_proj", shape.key_heads, f"{block}.key")
+        value = heads(normed, f"{module}.self_attn.v_proj", shape.key_heads, f"{block}.value")
+        query, key = (graph.op("rotary", each, *tables, name=f"{each}.rotated") for each in (query, key))
+        context = _causal_attention(graph, query, key, value, block)
+        attended = linear(context, f"{module}.self_attn.o_proj", shape.hidden, f"{block}.attention_output")
+        x = graph.op("add", x, attended, name=f"{block}.residual")
+
+        normed = norm(x, f"{module}.post_attention_layernorm", f"{block}.mlp_input")
+        gate = linear(normed, f"{module}.mlp.gate_proj", shape.feed_forward, f"{block}.gate")
+        gate = graph.op("silu", gate, name=f"{block}.active")
+        up = linear(normed, f"{module}.mlp.up_proj", shape.feed_forward, f"{block}.wide")
+        gated = graph.op("multiply", gate, up, name=f"{block}.gated")
+        down = linear(gated, f"{module}.mlp.down_proj", shape.hidden, f"{block}.mlp_output")
+        x = graph.op("add", x, down, name=f"{block}.output")
+    logits = linear(norm(x, "model.norm", "final"), "lm_head", shape.vocabulary, "logits")
+    graph.output(_loss(graph, logits) if sizes.train else logits)
+    return graph
+
+
+def gpt2(shape: Gpt2Shape, name: str, sizes: Sizes) -> Graph:
+    graph = Graph(name)
+    seq, hidden = sizes.sequence(shape.positions), shape.hidden
+
+    def linear(x: str, module: str, features: int, result: str) -> str:
+        weight = graph.parameter(f"{module}.weight", [graph.types[x].shape[-1], features], sizes.dtype)
+        product = graph.op("matmul", x, weight, name=f"{result}.product")
+        return graph.op("add", product, graph.parameter(f"{module}.bias", [features], sizes.dtype), name=result)
+
+    def norm(x: str, module: str, result: str) -> str:
+        weights = (graph.parameter(f"{module}.{part}", [hidden], sizes.dtype) for part in ("weight", "bias"))
+        return graph.op("layer_norm", x, *weights, name=result)
+
+    def dropout(x: str) -> str:
+        if not sizes.train or not shape.dropout:
+            return x
+        keep = 1 - shape.dropout
+        mask = graph.op("random_mask", shape=graph.types[x].shape, keep=keep, seed=len(graph.nodes), name=f"{x}.mask")
+        return graph.op("masked", x, mask, scale=1 / keep, name=f"{x}.dropped")
+
+    ids = graph.input("input_ids", [sizes.batch, seq], "i64")
+    table = graph.parameter("transformer.wte.weight", [shape.vocabulary, hidden], sizes.dtype)
+    positions = graph.parameter("transformer.wpe.weight", [max(seq, shape.positions), hidden], sizes.dtype)
+    placed = graph.op("embedding", graph.op("arange", size=seq, name="positions"), positions, name="placed")
+    x = dropout(graph.op("add", graph.op("embedding", ids, table, name="tokens"), placed, name="embedded"))
+    for layer in range(sizes.layers or shape.layers):
+        module, block = f"transformer.h.{layer}", f"block.{layer}"
+        normed = norm(x, f"{module}.ln_1", f"{block}.attention_input")
+        fused = linear(normed, f"{module}.attn.c_attn", 3 * hidden, f"{block}.fused")
+        names = [f"{block}.{part}" for part in ("query", "key", "value")]
+        query, key, value = (
+            graph.op("reshape", part, shape=[0, 0, shape.heads, -1], name=f"{part}.heads")
+            for part in graph.multi_op("split_with_num", [fused], {"num": 3, "axis": -1}, names)
+        )
+        context = _causal_attention(graph, query, key, value, block)
+        attended = linear(context, f"{module}.attn.c_proj", hidden, f"{block}.attention_output")
+        x = graph.op("add", x, dropout(attended), name=f"{block}.residual")
+
+        wide = linear(
+            norm(x, f"{module}.ln_2", f"{block}.mlp_input"), f"{module}.mlp.c_fc", 4 * hidden, f"{block}.wide"
+        )
+        active = graph.op("gelu", wide, approximate=True, name=f"{block}.active")
+        down = linear(active, f"{module}.mlp.c_proj", hidden, f"{block}.mlp_output")
+        x = graph.op("add", x, dropout(down), name=f"{block}.output")
+    logits = graph.op("matmul", norm(x, "transformer.ln_f", "final"), table, trans_y=True, name="logits")
+    graph.output(_loss(graph, logits) if sizes.train else logits)
+    return graph
+
+
+def _rotary_tables(graph: Graph, seq: int, width: int, theta: float, dtype: str) -> list[str]:
+    """cos and sin of position x theta^(-2i / width), shaped to broadcast over batch and heads."""
+    exponents = graph.op("arange", size=width // 2, step=-2 * math.log(theta) / width, dtype="f32")
+    positions = graph.op("arange", size=seq, dtype="f32", name="positions")
+    angles = graph.op("einsum", positions, graph.op("exp", exponents), equation="s,i->si")
+    angles = graph.op("unsqueeze", graph.op("tile", angles, repeat_times=[2]), axis=1, name="angles")
+    return [graph.op("cast", graph.op(function, angles), dtype=dtype, name=function) for function in ("cos", "sin")]
+
+
+def _causal_attention(graph: Graph, query: str, key: str, value: str, block: str) -> str:
+    context = graph.op("flash_attention", query, key, value, causal=True, name=f"{block}.context.heads")
+    return graph.op("flatten", context, start_axis=2, name=f"{block}.context")
+
+
+def _loss(graph: Graph, logits: str) -> str:
+    """Mean cross entropy, in 32 bits or more. `labels` holds each position's next token."""
+    labels = graph.op("unsqueeze", graph.input("labels", graph.types[logits].shape[:-1], "i64"), axis=-1)
+    if graph.types[logits].item_bytes < 4:
+        logits = graph.op("cast", logits, dtype="f32", name="logits.f32")
+    _, losses = graph.multi_op("cross_entropy_with_softmax", [logits, labels], names=["probabilities", "token_losses"])
+    return graph.op("mean", losses, name="loss")
+
+
+BUILT_IN: dict[str, Callable[[str, Sizes], Graph]] = {
+    "mlp": mlp,
+    "gpt2": functools.partial(gpt2, Gpt2Shape()),
+    "llama3-8b": functools.partial(llama, LlamaShape(32, 4096, 14_336, 32)),
+    "llama3-70b": functools.partial(llama, LlamaShape(80, 8192, 28_672, 64)),
+    "llama3-405b": functools.partial(llama, LlamaShape(126, 16_384, 53_248, 128, positions=131_072)),
+}

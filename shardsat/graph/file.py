@@ -1,0 +1,119 @@
+"""The graph file."""
+
+import graphlib
+import heapq
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from shardsat.errors import InputError, located
+from shardsat.files import Record, check_format, convert
+from shardsat.graph.graph import Graph
+from shardsat.graph.ops import OPS
+
+FORMAT = "shardsat.graph/1"
+
+
+class _Source(msgspec.Struct, forbid_unknown_fields=True):
+    shape: list[Any]
+    dtype: str = "bf16"
+    requires_grad: bool | None = None
+
+
+class _Op(msgspec.Struct, forbid_unknown_fields=True):
+    op: str
+    outputs: list[str]
+    inputs: list[str] = []
+    attrs: dict[str, Any] = {}
+
+
+class _File(msgspec.Struct, forbid_unknown_fields=True):
+    outputs: list[str]
+    ops: list[Any] = []
+    inputs: dict[str, Any] = {}
+    parameters: dict[str, Any] = {}
+    name: str = "graph"
+    format: str = FORMAT
+
+
+def graph_to_json(graph: Graph) -> dict[str, Any]:
+    def sources(names: list[str]) -> dict[str, Any]:
+        return {
+            name: {
+                "shape": list(graph.types[name].shape),
+                "dtype": graph.types[name].dtype,
+                "requires_grad": name in graph.requires_grad,
+            }
+            for name in names
+        }
+
+    return {
+        "format": FORMAT,
+        "name": graph.name,
+        "inputs": sources(graph.inputs),
+        "parameters": sources(graph.parameters),
+        "ops": [
+            {"op": op, "inputs": list(inputs), "outputs": list(outputs), "attrs": attrs_to_json(attrs)}
+            for op, inputs, outputs, attrs, _ in graph.nodes
+        ],
+        "outputs": list(graph.outputs),
+    }
+
+
+def attrs_to_json(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    def plain(value: object) -> object:
+        if isinstance(value, tuple):
+            return [plain(item) for item in value]
+        return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+    return {key: plain(value) for key, value in attrs.items()}
+
+
+def graph_from_json(data: object) -> Graph:
+    check_format(data, FORMAT)
+    file = convert(data, _File)
+    graph = Graph(file.name)
+    for name, entry in file.inputs.items():
+        source = _read(entry, _Source, f"input {name!r}")
+        graph.input(name, source.shape, source.dtype, bool(source.requires_grad))
+    for name, entry in file.parameters.items():
+        source = _read(entry, _Source, f"parameter {name!r}")
+        graph.parameter(name, source.shape, source.dtype, source.requires_grad)
+    ops = [_read(entry, _Op, f"op {index}") for index, entry in enumerate(file.ops)]
+    for index in _in_order(ops):
+        entry = ops[index]
+        results = graph.multi_op(entry.op, entry.inputs, entry.attrs, entry.outputs, place=f"op {index}")
+        named_enough = 1 if OPS[graph.nodes[-1].op].has_statistics else len(results)
+        if len(entry.outputs) < named_enough:
+            raise InputError(
+                f"op {index}: {entry.op} has {len(results)} results and names {len(entry.outputs)}. Name them all."
+            )
+    graph.output(*file.outputs)
+    return graph
+
+
+def _read(entry: object, kind: type[Record], place: str) -> Record:
+    with located(place):
+        return convert(entry, kind)
+
+
+def _in_order(ops: list[_Op]) -> list[int]:
+    """The file's own order, except that an op waits for those that make its inputs."""
+    maker = {name: index for index, entry in reversed(list(enumerate(ops))) for name in entry.outputs}
+    sorter = graphlib.TopologicalSorter(
+        {index: [maker[name] for name in entry.inputs if name in maker] for index, entry in enumerate(ops)}
+    )
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        cycle = " -> ".join(repr(ops[index].outputs[0]) for index in error.args[1])
+        raise InputError(f"the ops form a cycle: {cycle}. Give each result a new name.") from None
+    order, ready = [], sorted(sorter.get_ready())
+    while ready:
+        order.append(heapq.heappop(ready))
+        sorter.done(order[-1])
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+    return order

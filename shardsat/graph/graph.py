@@ -1,0 +1,147 @@
+"""A model's forward pass, and the builder that checks it op by op."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from shardsat.errors import InputError, located, one_of, suggest
+from shardsat.files import FilePath, read_json, write_json
+from shardsat.graph.ops import OPS
+from shardsat.graph.ops.definition import Node
+from shardsat.tensor import TensorType
+
+ROLES = ("grad", "optimizer", "saved")
+"""`NAME:role` names what training derives from the tensor NAME."""
+
+
+def make_node(
+    types: Mapping[str, TensorType],
+    op: str,
+    inputs: Sequence[str],
+    attrs: Mapping[str, Any],
+    outputs: Sequence[str] = (),
+) -> Node:
+    """Check one op against the tensors so far. `outputs` is taken as given."""
+    definition = OPS.get(op) or OPS[one_of(op, OPS, "op")]
+    for name in inputs:
+        if name not in types:
+            raise InputError(f"its input {name!r} is not defined. {suggest(str(name), types)}")
+    operands = [types[name] for name in inputs]
+    try:
+        checked_attrs, signature = definition.apply(operands, attrs)
+    except InputError as error:
+        listed = ", ".join(f"{name!r} {operand}" for name, operand in zip(inputs, operands, strict=True))
+        raise InputError(f"{definition.name}({listed}): {error}") from None
+    return Node(definition.name, tuple(inputs), tuple(outputs), checked_attrs, signature)
+
+
+def unused_name(stem: str, taken: Mapping[str, object]) -> str:
+    name, count = stem, 0
+    while name in taken:
+        count += 1
+        name = f"{stem}_{count}"
+    return name
+
+
+class Graph:
+    """Tensors go by name: each method returns the name of what it made.
+
+    >>> graph = Graph()
+    >>> x = graph.input("x", [32, 512])
+    >>> graph.output(graph.op("matmul", x, graph.parameter("w", [512, 64]), name="y"))
+    """
+
+    def __init__(self, name: str = "graph") -> None:
+        self.name = name
+        self.types: dict[str, TensorType] = {}
+        self.inputs: list[str] = []
+        self.parameters: list[str] = []
+        self.outputs: list[str] = []
+        self.requires_grad: set[str] = set()
+        self.nodes: list[Node] = []
+
+    def input(self, name: str, shape: Sequence[int], dtype: str = "bf16", requires_grad: bool = False) -> str:
+        with located(f"input {name!r}"):
+            self._add_source(name, TensorType.checked(shape, dtype), requires_grad)
+        self.inputs.append(name)
+        return name
+
+    def parameter(self, name: str, shape: Sequence[int], dtype: str = "bf16", requires_grad: bool | None = None) -> str:
+        """A weight. Unless told otherwise, one of a float dtype is trained."""
+        with located(f"parameter {name!r}"):
+            tensor = TensorType.checked(shape, dtype)
+            self._add_source(name, tensor, tensor.is_float if requires_grad is None else requires_grad)
+        self.parameters.append(name)
+        return name
+
+    def op(self, op: str, /, *inputs: str, name: str | None = None, **attrs: Any) -> str:
+        """Add an op, and return its first result. Any others are named `NAME.1`, `NAME.2` and so on."""
+        return self.multi_op(op, inputs, attrs, [] if name is None else [name])[0]
+
+    def multi_op(
+        self,
+        op: str,
+        inputs: Sequence[str],
+        attrs: Mapping[str, Any] | None = None,
+        names: Sequence[str] = (),
+        *,
+        place: str | None = None,
+    ) -> tuple[str, ...]:
+        """Add an op, and return all its results. The first of them take `names`; errors start with `place`."""
+        with located((place or f"op {len(self.nodes)}") + (f", which makes {names[0]!r}" if names else "")):
+            node = make_node(self.types, op, inputs, attrs or {})
+            count = len(node.signature.results)
+            if len(names) > count or len(set(names)) < len(names):
+                raise InputError(f"{node.op} has {count} results, named {list(names)}. Give each one name of its own.")
+            for name in names:
+                self._check_new(name)
+        outputs = list(names) or [unused_name(f"{node.op}_{len(self.nodes)}", self.types)]
+        outputs += [unused_name(f"{outputs[0]}.{index}", self.types) for index in range(len(outputs), count)]
+        self.types.update(zip(outputs, node.signature.results, strict=True))
+        self.nodes.append(node._replace(outputs=tuple(outputs)))
+        return tuple(outputs)
+
+    def output(self, *names: str) -> None:
+        """Mark results of the graph. Training differentiates the first."""
+        for name in names:
+            if name not in self.types:
+                raise InputError(f"the output {name!r} is not defined. {suggest(str(name), self.types)}")
+            if name not in self.outputs:
+                self.outputs.append(name)
+
+    def to_json(self) -> dict[str, Any]:
+        from shardsat.graph.file import graph_to_json
+
+        return graph_to_json(self)
+
+    @staticmethod
+    def from_json(data: object) -> "Graph":
+        from shardsat.graph.file import graph_from_json
+
+        return graph_from_json(data)
+
+    def save(self, path: FilePath) -> None:
+        write_json(path, self.to_json())
+
+    @staticmethod
+    def load(path: FilePath) -> "Graph":
+        with located(str(path)):
+            return Graph.from_json(read_json(path))
+
+    def __repr__(self) -> str:
+        return f"<Graph {self.name!r}: {len(self.nodes)} ops, {len(self.parameters)} parameters>"
+
+    def _add_source(self, name: str, tensor: TensorType, requires_grad: bool) -> None:
+        self._check_new(name)
+        if requires_grad:
+            if not tensor.is_float:
+                raise InputError(f"an {tensor.dtype} tensor has no gradient. Make it a float, or drop requires_grad.")
+            self.requires_grad.add(name)
+        self.types[name] = tensor
+
+    def _check_new(self, name: str) -> None:
+        if not isinstance(name, str) or not name or not name.isprintable():
+            raise InputError(f"{name!r} cannot name a tensor. Use one or more printable characters.")
+        if name in self.types:
+            raise InputError(f"the name {name!r} is defined twice. Rename one.")
+        if ":" in name and name.rpartition(":")[2] in ROLES:
+            raise InputError(f"names that end like {name!r} are kept for what training derives. Rename it.")

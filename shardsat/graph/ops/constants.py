@@ -1,0 +1,30 @@
+"""Ops with no operands. Each device makes its own block."""
+
+from shardsat.errors import InputError
+from shardsat.graph.ops.definition import Ints, Outcome, op
+from shardsat.rules.notation import bind, dim_names, line
+from shardsat.tensor import TensorType
+
+
+def _generated(shape: Ints, dtype: str) -> Outcome:
+    result = TensorType.checked(shape, dtype)
+    dims = dim_names(result.rank)
+    return Outcome(bind(line([], [dims]), [], sizes=dict(zip(dims, result.shape, strict=True))), result.dtype)
+
+
+@op("full", differentiable=False)
+def full(*, shape: Ints, value: float, dtype: str = "f32") -> Outcome:
+    return _generated(shape, dtype)
+
+
+@op("arange", differentiable=False)
+def arange(*, size: int, start: float = 0.0, step: float = 1.0, dtype: str = "i64") -> Outcome:
+    return _generated((size,), dtype)
+
+
+@op("random_mask", differentiable=False)
+def random_mask(*, shape: Ints, keep: float, seed: int = 0) -> Outcome:
+    """True with probability `keep`. An element depends on the seed and its position alone, so replicas agree."""
+    if not 0 <= keep <= 1:
+        raise InputError(f"keep is {keep}. Give a probability from 0 to 1.")
+    return _generated(shape, "bool")

@@ -1,0 +1,126 @@
+"""A plan, and its file."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+import msgspec
+
+from shardsat.cost.hardware import Hardware
+from shardsat.errors import InputError, located
+from shardsat.files import FilePath, check_format, convert, read_json, write_json
+from shardsat.graph.graph import Graph
+from shardsat.layout import Layout
+from shardsat.mesh import Mesh
+from shardsat.planning.options import Options
+
+FORMAT = "shardsat.plan/1"
+
+Status = Literal["optimal", "feasible", "infeasible", "unknown"]
+
+
+class Collective(msgspec.Struct, frozen=True, rename={"phase": "pass"}):
+    kind: str
+    tensor: str
+    axes: tuple[str, ...]
+    phase: str
+    bytes_sent: int
+    seconds: float
+    before: str
+    after: str
+
+
+class PlannedOp(msgspec.Struct, frozen=True, rename={"phase": "pass"}):
+    """One op of the step as it runs, with the layouts of its operands and results as text."""
+
+    op: str
+    phase: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attrs: dict[str, Any]
+    operands: tuple[str, ...]
+    results: tuple[str, ...]
+
+
+class TensorBytes(msgspec.Struct, frozen=True):
+    name: str
+    bytes: int
+
+
+class Reason(msgspec.Struct, frozen=True):
+    """Why no plan exists. The last two describe the leanest plan found, if the memory limit is part of the cause."""
+
+    conflict: list[str]
+    least_memory_bytes: int | None = None
+    largest_tensors: list[TensorBytes] = []
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """The outcome of a search. Figures are per device and step, and None where no plan was found."""
+
+    graph: Graph
+    mesh: Mesh
+    hardware: Hardware
+    options: Options
+    status: Status
+    search_seconds: float
+    cost: int | float | None = None
+    lower_bound: int | float | None = None
+    gap: float | None = None
+    step_seconds: float | None = None
+    compute_seconds: float | None = None
+    communication_seconds: float | None = None
+    bytes_sent: int | None = None
+    peak_memory_bytes: int | None = None
+    memory: dict[str, int] | None = None
+    reason: Reason | None = None
+    interrupted: bool = False
+    tensors: dict[str, Layout] = field(default_factory=dict)
+    collectives: list[Collective] = field(default_factory=list)
+    ops: list[PlannedOp] = field(default_factory=list)
+    stages: dict[str, dict[str, str]] = field(default_factory=dict)
+    """For every tensor of `ops`, its layout at each of `held`, `forward`, `saved` and `backward` that it has."""
+
+    def to_json(self) -> dict[str, Any]:
+        plain = {name: getattr(self, name) for name in _PLAIN_FIELDS}
+        return {
+            "format": FORMAT,
+            **msgspec.json.decode(msgspec.json.encode(plain)),
+            "tensors": {name: layout.to_json() for name, layout in self.tensors.items()},
+            "mesh": self.mesh.to_json(),
+            "hardware": self.hardware.to_json(),
+            "graph": self.graph.to_json(),
+        }
+
+    @staticmethod
+    def from_json(data: object) -> "Plan":
+        check_format(data, FORMAT)
+        given = convert(data, dict[str, Any])
+        values = {}
+        for each in fields(Plan):
+            if each.name not in given:
+                raise InputError(f"the key {each.name!r} is missing. Give a file that 'shardsat plan -o' wrote.")
+            with located(each.name):
+                value = given[each.name]
+                values[each.name] = _READERS[each.name](value) if each.name in _READERS else convert(value, each.type)
+        return Plan(**values)
+
+    def save(self, path: FilePath) -> None:
+        write_json(path, self.to_json())
+
+    @staticmethod
+    def load(path: FilePath) -> "Plan":
+        with located(str(path)):
+            return Plan.from_json(read_json(path))
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self.graph.name!r} on {self.mesh}: {self.status}, cost {self.cost}, gap {self.gap}>"
+
+
+_READERS: dict[str, Any] = {
+    "graph": Graph.from_json,
+    "mesh": lambda axes: Mesh(convert(axes, dict[str, int])),
+    "hardware": Hardware.from_json,
+    "tensors": lambda tensors: {name: Layout.parse(each) for name, each in convert(tensors, dict[str, Any]).items()},
+}
+_PLAIN_FIELDS = [each.name for each in fields(Plan) if each.name not in _READERS]

@@ -1,0 +1,78 @@
+"""Solving a problem by either encoding, and breaking the ties that its objective leaves."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from shardsat.deadline import Deadline, OutOfTime
+from shardsat.encodings.direct import DirectEncoding
+from shardsat.encodings.table import TableEncoding
+from shardsat.layout import Layout
+from shardsat.solver.cpsat import minimise
+from shardsat.solver.search import search
+from shardsat.solver.settings import Settings
+from shardsat.space.price import Price, price
+from shardsat.space.problem import Problem
+
+
+class Found(NamedTuple):
+    layouts: list[Layout]
+    price: Price
+
+
+class Solved(NamedTuple):
+    found: Found | None
+    bound: int = 0
+    infeasible: bool = False
+
+
+def solve_table(problem: Problem, settings: Settings, deadline: Deadline) -> Solved:
+    try:
+        encoding = TableEncoding(problem, deadline)
+    except OutOfTime:
+        return Solved(None)
+    outcome = search(encoding.network, settings, deadline)
+    if outcome.solution is None:
+        return Solved(None, outcome.bound, outcome.infeasible)
+    return Solved(_checked(problem, encoding.layouts(outcome.solution), outcome.objective), outcome.bound)
+
+
+def solve_direct(problem: Problem, settings: Settings, deadline: Deadline) -> Solved:
+    try:
+        encoding = DirectEncoding(problem, deadline)
+        values, bound = minimise(encoding.model, settings, deadline, report=settings.report)
+    except OutOfTime:
+        return Solved(None)
+    if values is None:
+        return Solved(None, infeasible=bound == math.inf)
+    return Solved(_checked(problem, encoding.layouts(values), encoding.objective(values)), max(0, int(bound)))
+
+
+def _checked(problem: Problem, layouts: list[Layout], claimed: int | None) -> Found:
+    """No plan leaves here unless the separate pricing agrees with the solver."""
+    priced = price(problem, layouts)
+    # A search for least memory that was cut short may claim more than its plan needs.
+    agrees = priced.peak <= (claimed or 0) if problem.objective == "memory" else priced.weighed(problem) == claimed
+    if not agrees or priced.peak > (problem.memory_limit or math.inf):
+        raise RuntimeError(
+            f"the solver claims {claimed}, but its plan prices at {priced.weighed(problem)}, peak {priced.peak}"
+        )
+    return Found(layouts, priced)
+
+
+def break_ties(problem: Problem, found: Found, settings: Settings, deadline: Deadline) -> Found:
+    """A short second search for a plan as good by the objective, with less time and then less memory."""
+    first = found.price
+    settings = settings._replace(rounds=1, report=None)
+    if problem.objective == "memory":
+        second = replace(problem, objective="time", memory_limit=first.peak)
+    elif problem.objective == "bytes":
+        # A byte should outweigh any time, as far as sums cannot overflow and floats still tell two times apart.
+        dearest = sum(problem.type_at(move.target).nbytes for move in problem.schedule.moves) * len(problem.mesh.names)
+        weight = max(1, min(first.time + 1, 2**50 // max(1, first.bytes_sent), 2**57 // max(1, dearest)))
+        second = replace(problem, byte_weight=weight)
+        settings = settings._replace(gap=settings.gap * first.time / max(1, first.weighed(second)))
+    else:
+        second, settings = problem, settings._replace(rounds=0)
+    other = solve_table(second, settings, deadline).found or found
+    return min(found, other, key=lambda each: (each.price.cost(problem.objective), each.price.time, each.price.peak))

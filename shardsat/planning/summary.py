@@ -1,0 +1,66 @@
+"""A solved problem, in the names and units that users read."""
+
+import functools
+from dataclasses import replace
+
+from shardsat.graph.file import attrs_to_json
+from shardsat.layout import Layout
+from shardsat.planning.result import Collective, Plan, PlannedOp
+from shardsat.planning.solving import Found
+from shardsat.space.pins import pinnable
+from shardsat.space.problem import Objective, Problem
+
+
+def in_units(amount: int, objective: Objective) -> int | float:
+    """Seconds or bytes."""
+    return amount / 1e9 if objective == "time" else amount
+
+
+def with_layouts(blank: Plan, problem: Problem, found: Found, bound: int) -> Plan:
+    schedule, (layouts, price) = problem.schedule, found
+    cost = price.cost(problem.objective)
+    text = functools.cache(Layout.__str__)
+
+    def texts(ports: tuple[int, ...]) -> tuple[str, ...]:
+        return tuple(text(layouts[port]) for port in ports)
+
+    tensors = {name: layouts[port] for name, port in pinnable(schedule).items()}
+    # A pinned tensor is reported as it was pinned, with any mesh axes of size 1.
+    tensors |= {fixed.name: fixed.pin.layout for fixed in problem.fixed.values()}
+    stages: dict[str, dict[str, str]] = {}
+    for (name, role), port in schedule.stages.items():
+        stages.setdefault(name, {})[role] = text(layouts[port])
+    collectives = [
+        Collective(
+            kind=hop.collective,
+            tensor=schedule.ports[move.target].tensor,
+            axes=hop.axes,
+            phase=move.phase,
+            bytes_sent=hop.traffic.bytes_sent,
+            seconds=hop.traffic.nanoseconds / 1e9,
+            before=text(hop.before),
+            after=text(hop.after),
+        )
+        for move, hop in price.hops
+    ]
+    ops = [
+        PlannedOp(node.op, phase, node.inputs, node.outputs, attrs_to_json(node.attrs), texts(operands), texts(results))
+        for (node, phase, _), (operands, results, _) in zip(schedule.program.steps, schedule.slots, strict=True)
+    ]
+    return replace(
+        blank,
+        status="optimal" if bound == cost else "feasible",
+        cost=in_units(cost, problem.objective),
+        lower_bound=in_units(bound, problem.objective),
+        gap=(cost - bound) / cost if cost else 0.0,
+        step_seconds=price.time / 1e9,
+        compute_seconds=price.compute / 1e9,
+        communication_seconds=price.communication / 1e9,
+        bytes_sent=price.bytes_sent,
+        peak_memory_bytes=price.peak,
+        memory=price.memory,
+        tensors=tensors,
+        collectives=collectives,
+        ops=ops,
+        stages=stages,
+    )

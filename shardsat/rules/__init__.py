@@ -1,0 +1,1 @@
+"""Factor notation: the form in which every op states how it may be sharded."""

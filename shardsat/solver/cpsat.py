@@ -1,0 +1,99 @@
+"""Running CP-SAT under our deadline, with the settings that suit these models."""
+
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
+
+from ortools.sat.python import cp_model
+
+from shardsat.deadline import Deadline, OutOfTime
+from shardsat.errors import InputError
+from shardsat.solver.settings import Progress, Settings
+
+_POLL_SECONDS = 0.02
+
+
+class Answer(NamedTuple):
+    values: list[int] | None
+    """Every variable's value in the best solution found, by index."""
+    bound: float
+    """On the objective, exactly. Infinite if the model is infeasible."""
+
+
+class _Listener(cp_model.CpSolverSolutionCallback):
+    def __init__(self, receive: Callable[["_Listener"], None]) -> None:
+        super().__init__()
+        self._receive = receive
+
+    def on_solution_callback(self) -> None:
+        self._receive(self)
+
+
+def all_solutions(model: cp_model.CpModel, deadline: Deadline) -> list[list[int]]:
+    solver = cp_model.CpSolver()
+    solver.parameters.enumerate_all_solutions = True
+    solver.parameters.num_workers = 1
+    solver.parameters.linearization_level = 0
+    solver.parameters.cp_model_presolve = False
+    solver.parameters.symmetry_level = 0
+    solutions: list[list[int]] = []
+    listener = _Listener(lambda found: solutions.append(list(found.response_proto.solution)))
+    if _run(solver, model, deadline, listener) not in (cp_model.OPTIMAL, cp_model.INFEASIBLE):
+        raise OutOfTime
+    return solutions
+
+
+def minimise(
+    model: cp_model.CpModel,
+    settings: Settings,
+    deadline: Deadline,
+    effort: float = math.inf,
+    report: Callable[[Progress], None] | None = None,
+) -> Answer:
+    """The objective must have no constant term. `effort` is in CP-SAT's deterministic seconds."""
+    solver = cp_model.CpSolver()
+    parameters = solver.parameters
+    # The LP of these models is nearly tight, so solve all of it at the root and spend nothing on probing.
+    # With its default settings CP-SAT ends thousands of times above the optimum.
+    parameters.linearization_level = 2
+    parameters.add_lp_constraints_lazily = False
+    parameters.root_lp_iterations = 200_000
+    parameters.cp_model_probing_level = 0
+    parameters.symmetry_level = 0
+    parameters.max_presolve_iterations = 1
+    parameters.num_workers = settings.threads
+    parameters.subsolvers.append("max_lp")  # With several workers, the usual first one would lower the level again.
+    parameters.random_seed = settings.seed
+    parameters.relative_gap_limit = settings.gap
+    parameters.max_deterministic_time = effort
+    listener = report and _Listener(
+        lambda found: report(Progress(round(found.objective_value), int(found.best_objective_bound)))
+    )
+    status = _run(solver, model, deadline, listener)
+    if status == cp_model.INFEASIBLE:
+        return Answer(None, math.inf)
+    if status == cp_model.UNKNOWN:  # The response's figures mean nothing then.
+        return Answer(None, -math.inf)
+    return Answer(list(solver.response_proto.solution), solver.response_proto.inner_objective_lower_bound)
+
+
+def _run(
+    solver: cp_model.CpSolver, model: cp_model.CpModel, deadline: Deadline, listener: _Listener | None = None
+) -> Any:
+    """In a thread of its own: Python handles Ctrl-C only while the main thread is running Python."""
+    deadline.check()
+    solver.parameters.catch_sigint_signal = False
+    solver.parameters.max_time_in_seconds = deadline.remaining
+    with ThreadPoolExecutor(max_workers=1) as pool:
+        running = pool.submit(solver.solve, model, listener)
+        try:
+            while not wait([running], _POLL_SECONDS).done:
+                if deadline.remaining <= 0:
+                    solver.stop_search()
+        finally:
+            solver.stop_search()
+    if running.result() == cp_model.MODEL_INVALID:
+        cause = model.validate().partition(":")[0]
+        raise InputError(f"the costs are too large for CP-SAT ({cause}). Check the shapes and the hardware's rates.")
+    return running.result()

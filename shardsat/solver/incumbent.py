@@ -1,0 +1,81 @@
+"""What a search knows so far: the solutions seen, the best that fits, and the bound."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardsat.jit import Ints
+from shardsat.solver.network import FORBIDDEN, Network
+from shardsat.solver.settings import Progress, Settings
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A solution, priced exactly. It may break the limit."""
+
+    solution: Ints
+    cost: int
+    usages: Ints
+    profile: Ints
+    peak: int
+
+
+class Incumbent:
+    def __init__(self, network: Network, settings: Settings) -> None:
+        self.network = network
+        self.settings = settings
+        self.seen: dict[bytes, Candidate] = {}
+        self.best: Candidate | None = None
+        self.bound = 0
+        """No solution is below this. Above the network's ceiling, it proves that there is none."""
+
+    def offer(self, solution: Ints) -> Candidate | None:
+        """Price a solution, and keep it if it is the best that fits. None if it is forbidden."""
+        key = solution.tobytes()
+        if key not in self.seen:
+            network = self.network
+            if (cost := network.cost(solution)) >= FORBIDDEN:
+                return None
+            usages = network.values(network.usages, solution)
+            profile = network.profile(usages)
+            new = self.seen[key] = Candidate(solution, cost, usages, profile, int(profile.max()))
+            if self.fits(new) and (self.best is None or (new.cost, new.peak) < (self.best.cost, self.best.peak)):
+                self.best = new
+                self._report()
+        return self.seen[key]
+
+    def raise_bound(self, bound: float) -> None:
+        """`bound` holds for all solutions better than the best. Objectives are whole, so it rounds up."""
+        if bound > self.bound:
+            self.bound = self.to_beat if bound >= self.to_beat else math.ceil(bound)
+            self._report()
+
+    def fits(self, candidate: Candidate) -> bool:
+        return self.network.limit is None or candidate.peak <= self.network.limit
+
+    def objective(self, candidate: Candidate) -> int:
+        return candidate.peak if self.network.minimise_peak else candidate.cost
+
+    @property
+    def to_beat(self) -> int:
+        return self.network.ceiling + 1 if self.best is None else self.objective(self.best)
+
+    @property
+    def good_enough(self) -> float:
+        """A bound this high ends the search."""
+        return self.to_beat if self.best is None else self.to_beat * (1 - self.settings.gap)
+
+    @property
+    def done(self) -> bool:
+        return self.bound >= self.good_enough
+
+    @property
+    def preferred(self) -> Ints:
+        """Breaking ties the same way every time keeps solutions alike, so that their parts can be swapped."""
+        known = self.best or next(reversed(self.seen.values()), None)
+        return known.solution if known else np.zeros(len(self.network.sizes), dtype=np.int64)
+
+    def _report(self) -> None:
+        if self.settings.report:
+            self.settings.report(Progress(self.to_beat if self.best else None, self.bound))

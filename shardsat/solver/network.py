@@ -1,0 +1,155 @@
+"""The search problem: nodes with choices, and tables of costs and of memory over one node or two."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from shardsat.errors import InputError
+from shardsat.jit import Ints
+
+FORBIDDEN = 10**18
+NO_NODE = -1
+"""Stands in for a missing end, as a node with one choice. So every table has two dims."""
+
+
+class Terms(NamedTuple):
+    """Term k is `tables[table[k]][choice of first[k], choice of second[k]]`, with first > second or both NO_NODE."""
+
+    first: Ints
+    second: Ints
+    table: Ints
+
+    def rows(self) -> list[tuple[int, int, int]]:
+        return list(zip(self.first.tolist(), self.second.tolist(), self.table.tolist(), strict=True))
+
+    def only(self, kept: Ints) -> "Terms":
+        return Terms(self.first[kept], self.second[kept], self.table[kept])
+
+
+@dataclass(frozen=True)
+class Network:
+    """No entry is negative. Usage term k takes memory over points [starts[k], ends[k])."""
+
+    sizes: Ints
+    tables: list[Ints]
+    costs: Terms
+    usages: Terms
+    starts: Ints
+    ends: Ints
+    horizon: int
+    limit: int | None
+    minimise_peak: bool = False
+    """The objective is the peak of memory, and the costs only forbid."""
+
+    @cached_property
+    def cells(self) -> Ints:
+        """All tables, end to end."""
+        return np.concatenate([np.zeros(0, dtype=np.int64), *(table.ravel() for table in self.tables)])
+
+    @cached_property
+    def offsets(self) -> Ints:
+        return np.cumsum([0, *(table.size for table in self.tables)], dtype=np.int64)
+
+    @cached_property
+    def largest(self) -> Ints:
+        """For each table, its largest entry that is not forbidden."""
+        return np.array([table.max(initial=0, where=table < FORBIDDEN) for table in self.tables], dtype=np.int64)
+
+    @cached_property
+    def smallest(self) -> Ints:
+        return np.array([table.min() for table in self.tables], dtype=np.int64)
+
+    @cached_property
+    def ceiling(self) -> int:
+        """No solution's objective is above this."""
+        if not self.minimise_peak:
+            return int(self.largest[self.costs.table].sum())
+        most = int(self.profile(self.largest[self.usages.table]).max())
+        return most if self.limit is None else min(most, self.limit)
+
+    @cached_property
+    def _sizes_with_no_node(self) -> Ints:
+        return np.append(self.sizes, 1)
+
+    def values(self, terms: Terms, solution: Ints) -> Ints:
+        choices = np.append(solution, 0)
+        rows = choices[terms.first] * self._sizes_with_no_node[terms.second]
+        return self.cells[self.offsets[terms.table] + rows + choices[terms.second]]
+
+    def cost(self, solution: Ints) -> int:
+        values = self.values(self.costs, solution)
+        return FORBIDDEN if values.max(initial=0) >= FORBIDDEN else int(values.sum())
+
+    def profile(self, usage_values: Ints) -> Ints:
+        """The memory in use at each point."""
+        changes = np.zeros(self.horizon + 1, dtype=np.int64)
+        np.add.at(changes, self.starts, usage_values)
+        np.subtract.at(changes, self.ends, usage_values)
+        return np.cumsum(changes[:-1])
+
+    def with_costs(self, terms: list[tuple[int, int, int]], new_tables: list[Ints]) -> "Network":
+        """More cost terms, whose table numbers count from the start of `new_tables`."""
+        first, second, table = np.array(terms, dtype=np.int64).reshape(-1, 3).T
+        added = (first, second, table + len(self.tables))
+        costs = Terms(*(np.concatenate(pair) for pair in zip(self.costs, added, strict=True)))
+        return replace(self, tables=self.tables + new_tables, costs=costs)
+
+
+class NetworkBuilder:
+    def __init__(self) -> None:
+        self._sizes: list[int] = []
+        self._tables: list[Ints] = []
+        self._transposed: dict[int, int] = {}
+        self._costs: list[tuple[int, int, int]] = []
+        self._usages: list[tuple[int, int, int, int, int]] = []
+
+    def add_node(self, size: int) -> int:
+        self._sizes.append(size)
+        return len(self._sizes) - 1
+
+    def add_table(self, table: Ints) -> int:
+        self._tables.append(table)
+        return len(self._tables) - 1
+
+    def add_cost(self, first: int, second: int, table: int) -> None:
+        self._costs.append(self._oriented(first, second, table))
+
+    def add_usage(self, first: int, second: int, table: int, start: int, end: int) -> None:
+        if start < end:
+            self._usages.append((*self._oriented(first, second, table), start, end))
+
+    def build(self, horizon: int, limit: int | None, minimise_peak: bool = False) -> Network:
+        """Leaves out the terms that are zero whatever is chosen."""
+        matters = np.array([table.any() for table in self._tables], dtype=np.bool_)
+        costs = np.array(self._costs, dtype=np.int64).reshape(-1, 3)
+        usages = np.array(self._usages, dtype=np.int64).reshape(-1, 5)
+        costs, usages = costs[matters[costs[:, 2]]].T.copy(), usages[matters[usages[:, 2]]].T.copy()
+        used = np.union1d(costs[2], usages[2])
+        costs[2], usages[2] = np.searchsorted(used, costs[2]), np.searchsorted(used, usages[2])
+        tables = [self._tables[number] for number in used]
+        sizes = np.array(self._sizes, dtype=np.int64)
+        network = Network(
+            sizes, tables, Terms(*costs), Terms(*usages[:3]), usages[3], usages[4], horizon, limit, minimise_peak
+        )
+        for terms in (network.costs, network.usages):
+            check_total(network.largest[terms.table].sum(dtype=np.float64))
+        return network
+
+    def _oriented(self, first: int, second: int, table: int) -> tuple[int, int, int]:
+        if first >= second:
+            return first, second, table
+        if table not in self._transposed:
+            self._transposed[table] = self.add_table(self._tables[table].T)
+        return second, first, self._transposed[table]
+
+
+def check_total(total: float) -> int:
+    """Refuse a problem whose sums could overflow, or be taken for forbidden."""
+    if total >= FORBIDDEN:
+        raise InputError(
+            f"the dearest choices add up to {total:.3g} nanoseconds or bytes, and the solver counts to {FORBIDDEN:.0e}. "
+            "Check the shapes and the hardware's rates."
+        )
+    return int(total)

@@ -1,0 +1,114 @@
+"""The memory formula: a list of terms, each with a fixed interval and at most two layouts to depend on.
+
+A move between equal layouts makes no copy. So while a port's source is alive, the port counts only if the
+two differ; once the source is gone, it counts in full. The scratch space of moves comes on top (see routes).
+"""
+
+from typing import Literal, NamedTuple
+
+from shardsat.graph.ops.update import state_bytes
+from shardsat.space.schedule import Schedule
+
+Category = Literal["weights", "gradients", "optimizer", "activations", "temporaries"]
+ALWAYS = -1
+
+
+class Holding(NamedTuple):
+    """`item_bytes` for each local element at `port`, over points [start, end), unless `twin` has the same layout."""
+
+    port: int
+    twin: int
+    start: int
+    end: int
+    category: Category
+    item_bytes: int
+
+
+def memory_terms(schedule: Schedule) -> list[Holding]:
+    return _Ledger(schedule).terms()
+
+
+class _Ledger:
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        program, count = schedule.program, len(schedule.ports)
+        self._terms: list[Holding] = []
+        self._resident: dict[int, Category] = {
+            schedule.stages[name, "held"]: category for names, category in self._resident_groups() for name in names
+        }
+        """Ports whose buffer is there before anything is computed into it, and stays to the end."""
+        self._lasting = {*self._resident, *(schedule.stages[name, "held"] for name in program.outputs)}
+        self._source = [ALWAYS] * count
+        self._start = [0] * count
+        self._end = [0] * count
+        self._views: set[int] = set()
+        self._link_ports()
+        self._extend_lives()
+
+    def _resident_groups(self) -> list[tuple[list[str], Category]]:
+        program = self._schedule.program
+        return [
+            (program.graph.inputs + ([program.seed] if program.seed else []), "activations"),
+            (program.graph.parameters, "weights"),
+            (list(program.trained), "gradients"),
+        ]
+
+    def _link_ports(self) -> None:
+        schedule = self._schedule
+        for source, target, _, point in schedule.moves:
+            self._end[source] = max(self._end[source], point + 1)
+            if target not in self._resident:
+                self._source[target], self._start[target], self._end[target] = source, point, point + 1
+        for step, slot in zip(schedule.program.steps, schedule.slots, strict=True):
+            for port in slot.operands:
+                self._end[port] = slot.point + 1
+            for port in slot.results:
+                self._start[port] = slot.point
+            if step.node.signature.is_view:
+                self._views.add(slot.results[0])
+                self._source[slot.results[0]] = slot.operands[0]
+        for port in self._lasting:
+            self._end[port] = schedule.horizon
+
+    def _extend_lives(self) -> None:
+        """A port that may be sharing older memory cannot hand it on: it lives as long as those that it feeds."""
+        ports = self._schedule.ports
+        lends = [False] * len(ports)
+        for port, source in enumerate(self._source):
+            lends[port] = port in self._lasting or port in self._views or (source != ALWAYS and lends[source])
+        for port in reversed(range(len(ports))):
+            source, role = self._source[port], ports[port].role
+            if source != ALWAYS and role != "saved" and (lends[source] or role == "operand" or port in self._views):
+                self._end[source] = max(self._end[source], self._end[port])
+
+    def terms(self) -> list[Holding]:
+        schedule, program = self._schedule, self._schedule.program
+        written_into = {move.source: move.target for move in schedule.moves if move.target in self._resident}
+        for port, (name, role, _) in enumerate(schedule.ports):
+            source, start, end = self._source[port], self._start[port], self._end[port]
+            if port in self._resident:
+                arrives_late = name == program.seed and name not in program.trained
+                self._hold(port, ALWAYS, schedule.seed_point if arrives_late else 0, end, self._resident[port])
+            elif port in self._views:
+                continue
+            elif role == "result":
+                twin = written_into.get(port, ALWAYS)
+                self._hold(port, twin, start, end, "activations" if twin == ALWAYS else "temporaries")
+            else:
+                alone_from = min(end, self._end[source])
+                self._hold(port, source, start, alone_from, "temporaries")
+                held = schedule.stages[name, "held"]
+                if role == "saved" and held in self._lasting:
+                    self._hold(port, held, alone_from, end, "temporaries")
+                else:
+                    self._hold(port, ALWAYS, alone_from, end, "activations")
+        for step, slot in zip(program.steps, schedule.slots, strict=True):
+            if step.phase == "update":
+                item_bytes = state_bytes(step.node.attrs["optimizer"], step.node.signature.operands[0])
+                self._terms.append(Holding(slot.operands[0], ALWAYS, 0, schedule.horizon, "optimizer", item_bytes))
+        return self._terms
+
+    def _hold(self, port: int, twin: int, start: int, end: int, category: Category) -> None:
+        if start < end:
+            item_bytes = self._schedule.program.types[self._schedule.ports[port].tensor].item_bytes
+            self._terms.append(Holding(port, twin, start, end, category, item_bytes))

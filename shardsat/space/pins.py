@@ -1,0 +1,126 @@
+"""From the user's pins, with their globs, to the ports that they fix."""
+
+import fnmatch
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from shardsat.errors import InputError, located, suggest
+from shardsat.graph.graph import ROLES
+from shardsat.graph.program import Step
+from shardsat.layout import Axes, Layout
+from shardsat.mesh import Mesh
+from shardsat.rules.rule import Rule, Term
+from shardsat.space.schedule import Schedule
+
+GivenLayout = str | Layout | Mapping[str, Any]
+GivenPins = Mapping[str, GivenLayout] | Iterable[str | tuple[str, GivenLayout]]
+
+
+class Pin(NamedTuple):
+    pattern: str
+    layout: Layout
+
+    def __str__(self) -> str:
+        return f"{self.pattern}={self.layout}"
+
+
+class Fixed(NamedTuple):
+    """What a pin asks of one port. `layout` leaves out the mesh axes of size 1."""
+
+    name: str
+    layout: Layout
+    pin: Pin
+
+
+def parse_pins(given: GivenPins) -> list[Pin]:
+    pins = []
+    for entry in given.items() if isinstance(given, Mapping) else [given] if isinstance(given, str) else given:
+        if isinstance(entry, str):
+            pattern, equals, text = entry.rpartition("=")
+            if not equals:
+                raise InputError(f"pin {entry!r} has no '='. Write it like 'w=[-, tp]'.")
+            entry = (pattern, text)
+        with located(f"pin {entry[0].strip()!r}"):
+            pins.append(Pin(entry[0].strip(), Layout.parse(entry[1])))
+    return pins
+
+
+def pinnable(schedule: Schedule) -> dict[str, int]:
+    """The names that pins match and plans report, each with its port."""
+    names = {}
+    for tensor in schedule.program.graph.types:
+        ports = {
+            tensor: schedule.stages.get((tensor, "held")),
+            f"{tensor}:grad": schedule.stages.get((f"{tensor}:grad", "held")),
+            f"{tensor}:optimizer": schedule.state_ports.get(tensor),
+            f"{tensor}:saved": schedule.stages.get((tensor, "saved")),
+        }
+        names.update({name: port for name, port in ports.items() if port is not None})
+    return names
+
+
+def resolve_pins(pins: list[Pin], schedule: Schedule, mesh: Mesh) -> dict[int, Fixed]:
+    """The later pin wins, so only the winners have to fit their tensors."""
+    if not pins:
+        return {}
+    program, ports, views = schedule.program, pinnable(schedule), schedule.program.views()
+    ports |= {f"{view}:saved": _saved_port(schedule, views, view) for view in views if view in program.saved_views}
+    winners = {ports[name]: (name, pin) for pin in pins for name in _matches(pin, ports)}
+    fixed = {}
+    for port, (name, pin) in winners.items():
+        tensor = _split_role(name)[0]
+        with located(f"pin '{pin}' does not fit {name!r} {program.types[tensor]}"):
+            pin.layout.check(program.types[tensor].shape, mesh)
+            layout = pin.layout.only_on(mesh.splitting_axes)
+            if layout.partial and name.endswith(":optimizer"):
+                raise InputError("optimizer state cannot be partial. Split it or replicate it.")
+            while name.endswith(":saved") and tensor in views:
+                layout = _before_view(views[tensor].node.signature.rule, layout, mesh)
+                tensor = views[tensor].node.inputs[0]
+        fixed[port] = Fixed(name, layout, pin)
+    return fixed
+
+
+def _saved_port(schedule: Schedule, views: dict[str, Step], tensor: str) -> int:
+    """A view is saved by saving the tensor that it is a view of."""
+    while tensor in views:
+        tensor = views[tensor].node.inputs[0]
+    return schedule.stages[tensor, "saved"]
+
+
+def _split_role(name: str) -> tuple[str, str]:
+    tensor, colon, role = name.rpartition(":")
+    return (tensor, role) if colon and role in ROLES else (name, "")
+
+
+def _matches(pin: Pin, names: Mapping[str, int]) -> list[str]:
+    """A glob stays within its role: `layers.*` does not match `layers.0.w:grad`."""
+    if pin.pattern in names:
+        return [pin.pattern]
+    role = _split_role(pin.pattern)[1]
+    candidates = [name for name in names if _split_role(name)[1] == role]
+    matches = [name for name in candidates if fnmatch.fnmatchcase(name, pin.pattern)]
+    if matches:
+        return matches
+    if role and not any(_split_role(name)[1] for name in names):
+        raise InputError(f"pin '{pin}' matches no tensor: ':{role}' exists only in training. Add --train.")
+    raise InputError(f"pin '{pin}' matches no tensor. {suggest(pin.pattern, candidates)}")
+
+
+def _before_view(rule: Rule, layout: Layout, mesh: Mesh) -> Layout:
+    """The layout of a view's operand that has the same blocks."""
+    sizes = dict(rule.factors)
+
+    def carried(dims: tuple[Axes, ...], start: Term, goal: Term) -> tuple[Axes, ...]:
+        on_factor: dict[str, Axes] = dict.fromkeys(sizes, ())
+        for axes, factors in zip(dims, start, strict=True):
+            for axis in axes:
+                factor = next(factor for factor in factors if mesh.pieces(on_factor[factor]) != sizes[factor])
+                if sizes[factor] % mesh.pieces((*on_factor[factor], axis)) == 0:
+                    on_factor[factor] += (axis,)
+        return tuple(sum((on_factor[factor] for factor in factors), ()) for factors in goal)
+
+    dims = carried(layout.dims, rule.results[0], rule.operands[0])
+    if carried(dims, rule.operands[0], rule.results[0]) != layout.dims:
+        raise InputError("it is saved as part of the tensor that it is a view of, which has no such layout. Pin that.")
+    return layout._replace(dims=dims)

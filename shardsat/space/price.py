@@ -1,0 +1,101 @@
+"""The one function that prices a plan, whoever made it. It reads no table of the solver's."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+from shardsat.cost.compute import compute_time, local_elements
+from shardsat.cost.routes import Hop
+from shardsat.layout import Layout
+from shardsat.space.memory import ALWAYS, Category
+from shardsat.space.problem import Objective, Problem
+from shardsat.space.schedule import Move
+from shardsat.tensor import TensorType
+
+
+@dataclass(frozen=True)
+class Price:
+    """Per device and step. Times are in nanoseconds."""
+
+    compute: int
+    hops: list[tuple[Move, Hop]]
+    """Every collective, in order. Slices are left out."""
+    at_peak: list[tuple[str, Category, int]]
+    """The bytes that are live at the peak, by tensor."""
+
+    @property
+    def communication(self) -> int:
+        return sum(hop.traffic.nanoseconds for _, hop in self.hops)
+
+    @property
+    def time(self) -> int:
+        return self.compute + self.communication
+
+    @property
+    def bytes_sent(self) -> int:
+        return sum(hop.traffic.bytes_sent for _, hop in self.hops)
+
+    @property
+    def peak(self) -> int:
+        return sum(size for _, _, size in self.at_peak)
+
+    @property
+    def memory(self) -> dict[str, int]:
+        totals = dict.fromkeys(get_args(Category), 0)
+        for _, category, size in self.at_peak:
+            totals[category] += size
+        return totals
+
+    def cost(self, objective: Objective) -> int:
+        return self.time if objective == "time" else self.bytes_sent if objective == "bytes" else self.peak
+
+    def weighed(self, problem: Problem) -> int:
+        """What the problem's solver minimises."""
+        per_nanosecond, per_byte = problem.weights
+        return self.peak if problem.objective == "memory" else self.time * per_nanosecond + self.bytes_sent * per_byte
+
+
+def price(problem: Problem, layouts: Sequence[Layout]) -> Price:
+    """`layouts` has one entry for each port of the schedule."""
+    schedule, mesh = problem.schedule, problem.mesh
+    # Equal layers ask the same questions over and over.
+    time_of = functools.cache(functools.partial(compute_time, mesh=mesh, hardware=problem.hardware))
+    elements_of = functools.cache(functools.partial(local_elements, mesh=mesh))
+
+    @functools.cache
+    def move_of(tensor: TensorType, source: Layout, target: Layout) -> tuple[list[Hop], int]:
+        """The hops, and room for the layouts passed through, of which at most two are alive at once."""
+        route = problem.router.route(tensor, source, target)
+        passed = [elements_of(tensor, hop.after) * tensor.item_bytes for hop in route[:-1]]
+        return route, min(len(passed), 2) * max(passed, default=0)
+
+    compute = sum(
+        time_of(step.node.signature, tuple(layouts[port] for port in slot.ports))
+        for step, slot in zip(schedule.program.steps, schedule.slots, strict=True)
+    )
+    blocks: list[tuple[int, int, int, Category, int]] = [
+        (port, start, end, category, elements_of(problem.type_at(port), layouts[port]) * item_bytes)
+        for port, twin, start, end, category, item_bytes in problem.holdings
+        if twin == ALWAYS or layouts[twin] != layouts[port]
+    ]
+    hops = []
+    for move in schedule.moves:
+        if layouts[move.source] != layouts[move.target]:
+            route, scratch = move_of(problem.type_at(move.target), layouts[move.source], layouts[move.target])
+            hops += [(move, hop) for hop in route if hop.collective != "slice"]
+            blocks.append((move.target, move.point, move.point + 1, "temporaries", scratch))
+
+    changes = [0] * (schedule.horizon + 1)
+    for _, start, end, _, size in blocks:
+        changes[start] += size
+        changes[end] -= size
+    live = list(itertools.accumulate(changes))
+    peak = live.index(max(live))
+    at_peak = [
+        (schedule.ports[port].tensor, category, size)
+        for port, start, end, category, size in blocks
+        if start <= peak < end
+    ]
+    return Price(compute, hops, at_peak)

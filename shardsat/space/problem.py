@@ -1,0 +1,95 @@
+"""A planning problem, in the terms that both encodings read."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from shardsat.cost.hardware import Hardware
+from shardsat.cost.routes import MoveTable, Router
+from shardsat.deadline import Deadline
+from shardsat.jit import Ints
+from shardsat.layout import REDUCTIONS, Layout
+from shardsat.mesh import Mesh
+from shardsat.space.memory import Holding
+from shardsat.space.pins import Fixed
+from shardsat.space.schedule import Schedule
+from shardsat.tensor import TensorType
+
+Objective = Literal["time", "bytes", "memory"]
+Reductions = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Problem:
+    schedule: Schedule
+    holdings: list[Holding]
+    mesh: Mesh
+    hardware: Hardware
+    router: Router
+    fixed: dict[int, Fixed]
+    co_shard: bool
+    objective: Objective
+    memory_limit: int | None
+    byte_weight: int | None = None
+    """If given, the cost is the time plus this many nanoseconds for each byte sent."""
+
+    @property
+    def weights(self) -> tuple[int, int]:
+        """What a nanosecond and a byte sent each add to the cost. Both are zero when memory is the objective."""
+        if self.byte_weight is not None:
+            return 1, self.byte_weight
+        return int(self.objective == "time"), int(self.objective == "bytes")
+
+    def move_costs(self, move: MoveTable) -> Ints:
+        per_nanosecond, per_byte = self.weights
+        return move.nanoseconds * per_nanosecond + move.bytes_sent * per_byte
+
+    def type_at(self, port: int) -> TensorType:
+        return self.schedule.program.types[self.schedule.ports[port].tensor]
+
+    @cached_property
+    def reductions(self) -> dict[str, Reductions]:
+        """The reductions by which each tensor could be partial. No move makes one partial, so the list is short."""
+        program = self.schedule.program
+        found: dict[str, set[str]] = {name: set() for name in program.types}
+        for port, fixed in self.fixed.items():
+            if fixed.layout.partial:
+                found[self.schedule.ports[port].tensor].add(fixed.layout.reduction)
+        for node, _, _ in program.steps:
+            rule = node.signature.rule
+            passed = [set(rule.passes).intersection(*(found[node.inputs[i]] for i in group)) for group in rule.linear]
+            for name, reduces in zip(node.outputs, rule.reduces, strict=True):
+                found[name].update(*passed, [rule.reduction] * reduces)
+        return {name: tuple(sorted(kinds, key=REDUCTIONS.index)) for name, kinds in found.items()}
+
+    @cached_property
+    def seed_tie(self) -> tuple[int, int] | None:
+        """The held ports of the first output and of its gradient from outside, which is split alike and not partial."""
+        program, stages = self.schedule.program, self.schedule.stages
+        return (stages[program.outputs[0], "held"], stages[program.seed, "held"]) if program.seed else None
+
+    def port_layouts(self, port: int, deadline: Deadline) -> tuple[Layout, ...]:
+        """What a port may choose from, before any op's rule has its say."""
+        name = self.schedule.ports[port].tensor
+        if port in self.fixed:
+            return (self.fixed[port].layout,)
+        key = (self.type_at(port), () if port in self._boundary_ports else self.reductions[name])
+        if key not in self._layout_lists:
+            self._layout_lists[key] = tuple(
+                layout._replace(reduction=reduction)
+                for layout in self.router.layouts(key[0], deadline)
+                if self.co_shard or not layout.is_co_sharded
+                for reduction in (key[1] if layout.partial else ("sum",))
+            )
+        return self._layout_lists[key]
+
+    @cached_property
+    def _boundary_ports(self) -> set[int]:
+        """Unless pinned, what enters or leaves the step is not partial."""
+        program = self.schedule.program
+        ends = [*program.graph.inputs, *program.graph.parameters, *program.outputs]
+        return {self.schedule.stages[name, "held"] for name in ends + ([program.seed] if program.seed else [])}
+
+    @cached_property
+    def _layout_lists(self) -> dict[tuple[TensorType, Reductions], tuple[Layout, ...]]:
+        return {}
