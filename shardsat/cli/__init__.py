@@ -1,0 +1,45 @@
+"""The command line. A command imports what it needs when it runs, so that `--help` answers at once."""
+
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from shardsat import __version__
+from shardsat.cli.plan import plan_command
+from shardsat.cli.status import ExitStatus
+from shardsat.errors import InputError, Notice
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("plan")(plan_command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"shardsat {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _commands(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Find the best way to shard a neural network over a mesh of devices, and prove how close to best it is."""
+
+
+def _show_notice(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    print(f"{'note' if issubclass(category, Notice) else 'warning'}: {message}", file=sys.stderr)
+
+
+def main() -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", Notice)
+        warnings.showwarning = _show_notice
+        try:
+            app(prog_name="shardsat")
+        except InputError as error:
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(ExitStatus.BAD_INPUT)

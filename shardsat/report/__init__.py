@@ -1,0 +1,1 @@
+"""Plans and searches, shown to a person."""

@@ -1,0 +1,158 @@
+"""A plan on one screen."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+
+from shardsat.layout import Layout
+from shardsat.planning.result import Collective, Plan, Reason
+from shardsat.report.folding import fold
+from shardsat.units import format_bytes, format_seconds
+
+_MAX_WEIGHT_ROWS = 20
+_MAX_BOUNDARY_ROWS = 4
+_ROLES = {"": "weight", ":grad": "gradient", ":optimizer": "optimizer", ":saved": "saved"}
+
+
+def describe(plan: Plan, full: bool = False) -> str:
+    """The verdict, time and memory, each weight's layouts, and the collectives. With `full`, no row is left out."""
+    options = plan.options
+    job = f"{options.optimizer} training step".removeprefix("none ") if options.train else "forward pass"
+    heading = f"{_printable(plan.graph.name)}, {job}, on {plan.mesh.devices} x {_printable(plan.hardware.name)}"
+    lines = [f"{heading} ({plan.mesh}){', co-sharding on' * options.co_shard}"]
+    if plan.reason:
+        return "\n".join([*lines, *_infeasible(plan, plan.reason)])
+    if plan.cost is None:
+        cause = "the interrupt" if plan.interrupted else "the time limit"
+        return "\n".join(
+            [*lines, f"unknown: no plan was found before {cause}, and none is ruled out. Raise --time-limit."]
+        )
+    sections = [[*lines, _verdict(plan)], _totals(plan), _layouts(plan, full), _collectives(plan.collectives)]
+    return "\n\n".join("\n".join(section) for section in sections if section)
+
+
+def objective_format(objective: str) -> Callable[[float], str]:
+    return format_seconds if objective == "time" else format_bytes
+
+
+def format_gap(gap: float) -> str:
+    return f"{100 * gap:.3g}%" if gap >= 1e-6 or not gap else "under 0.0001%"
+
+
+def _verdict(plan: Plan) -> str:
+    show, objective = objective_format(plan.options.objective), plan.options.objective
+    what = {"time": "a step", "bytes": "sent", "memory": "at the peak"}[objective]
+    searched = f"{plan.search_seconds:.1f} s of search{', interrupted' * plan.interrupted}"
+    if plan.status == "optimal":
+        return f"optimal: {show(plan.cost or 0)} {what}, proved (gap 0%), after {searched}"
+    bound = f"proved bound {show(plan.lower_bound or 0)} (gap {format_gap(plan.gap or 0)})"
+    return f"feasible: {show(plan.cost or 0)} {what}, {bound}, after {searched}"
+
+
+def _totals(plan: Plan) -> list[str]:
+    limit = plan.options.memory
+    times = {"compute": plan.compute_seconds, "communication": plan.communication_seconds}
+    parts = [f"{name} {format_bytes(size)}" for name, size in (plan.memory or {}).items() if size]
+    rows = [
+        (
+            "time",
+            format_seconds(plan.step_seconds or 0),
+            ", ".join(f"{k} {format_seconds(t or 0)}" for k, t in times.items()),
+        ),
+        ("sent", format_bytes(plan.bytes_sent or 0), "per device"),
+        (
+            "memory",
+            format_bytes(plan.peak_memory_bytes or 0),
+            f"of {format_bytes(limit)} per device" if limit else "per device, no limit",
+        ),
+        *(("", "", ", ".join(parts[start : start + 3])) for start in range(0, len(parts), 3)),
+    ]
+    return _table(rows, right=(1,))
+
+
+def _layouts(plan: Plan, full: bool) -> list[str]:
+    graph = plan.graph
+    roles = [role for role in _ROLES if any(f"{name}{role}" in plan.tensors for name in graph.parameters)] or [""]
+
+    def rows_of(names: Sequence[str], shown: Sequence[str], most: int, what: str) -> list[Sequence[str]]:
+        """The largest are kept, in the model's order."""
+        layouts = ((name, (graph.types[name], *(plan.tensors.get(name + role) for role in shown))) for name in names)
+        groups = fold(layouts)
+        largest = sorted(range(len(groups)), key=lambda index: -groups[index][1][0].nbytes * groups[index][2])
+        kept = sorted(largest if full or len(groups) <= most + 1 else largest[:most])
+        rows: list[Sequence[str]] = [
+            (_printable(name), str(tensor), *_cells(held)) for name, (tensor, *held), _ in map(groups.__getitem__, kept)
+        ]
+        left_out = len(groups) - len(kept)
+        return rows + [(f"... {left_out} more rows of smaller {what}: --full lists them",)] * bool(left_out)
+
+    ends = [name for name in dict.fromkeys(graph.inputs + graph.outputs) if name in plan.tensors]
+    weights = rows_of(graph.parameters, roles, _MAX_WEIGHT_ROWS, "weights")
+    boundary = rows_of(ends, [""], _MAX_BOUNDARY_ROWS, "inputs and outputs")
+    header = ("tensor", "type", "layout", *(_ROLES[role] for role in roles[1:]))
+    return _table([header, *weights, *boundary])
+
+
+def _cells(layouts: Sequence[Layout | None]) -> list[str]:
+    """A gradient or a state that lies as its weight does is shown as `same`."""
+    return [
+        str(layouts[0]),
+        *("" if each is None else "same" if each == layouts[0] else str(each) for each in layouts[1:]),
+    ]
+
+
+def _collectives(collectives: list[Collective]) -> list[str]:
+    if not collectives:
+        return ["no collectives"]
+    groups: dict[tuple[str, tuple[str, ...]], list[Collective]] = defaultdict(list)
+    for collective in collectives:
+        groups[collective.kind, collective.axes].append(collective)
+    rows = [("collective", "axes", "count", "sent", "time", "passes")]
+    for (kind, axes), group in sorted(groups.items(), key=lambda item: -sum(each.seconds for each in item[1])):
+        sent, seconds = sum(each.bytes_sent for each in group), sum(each.seconds for each in group)
+        passes = ", ".join(f"{count} {phase}" for phase, count in Counter(each.phase for each in group).items())
+        rows.append((kind, "*".join(axes), str(len(group)), format_bytes(sent), format_seconds(seconds), passes))
+    return _table(rows, right=(2, 3, 4))
+
+
+def _infeasible(plan: Plan, reason: Reason) -> list[str]:
+    limit = f"memory={plan.options.memory}"
+    lines = [
+        f"infeasible: no plan exists. {'These cannot all hold' if len(reason.conflict) > 1 else 'This cannot hold'}:"
+    ]
+    for member in reason.conflict:
+        is_limit = member == limit
+        lines.append(
+            f"  limit  {format_bytes(plan.options.memory or 0)} per device"
+            if is_limit
+            else f"  pin    {_printable(member)}"
+        )
+    if reason.least_memory_bytes is not None:
+        least = reason.least_memory_bytes
+        lines.append(f"The leanest plan found needs {format_bytes(least)} (--memory {least}). Largest at its peak:")
+        lines += _table(
+            [("", _printable(each.name), format_bytes(each.bytes)) for each in reason.largest_tensors], right=(2,)
+        )
+    remedies = ["remove a pin"] * any(member != limit for member in reason.conflict)
+    if limit in reason.conflict:
+        remedies += ["raise --memory", "use more devices or a smaller batch"]
+        remedies += ["add --co-shard"] * (not plan.options.co_shard and len(plan.mesh.splitting_axes) > 1)
+    return [*lines, f"To get a plan: {', or '.join(remedies)}."]
+
+
+def _printable(text: str) -> str:
+    """Names come from users' files, and must not steer the terminal."""
+    return text if text.isprintable() else ascii(text)
+
+
+def _table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
+    """A row of one cell is a remark, and does not widen its column."""
+    widths: dict[int, int] = defaultdict(int)
+    for row in rows:
+        for column, cell in enumerate(row if len(row) > 1 else ()):
+            widths[column] = max(widths[column], len(cell))
+    return [
+        "  ".join(
+            cell.rjust(widths[at]) if at in right else cell.ljust(widths[at]) for at, cell in enumerate(row)
+        ).rstrip()
+        for row in rows
+    ]
