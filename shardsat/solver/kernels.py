@@ -62,17 +62,11 @@ def eliminate(pool: Floats, steps: Ints, scratch: Floats) -> None:
 
 
 @kernel
-def _best_choice(values: Floats, preferred: int) -> int:
-    best = 0
-    for choice in range(len(values)):
-        if values[choice] < values[best]:
-            best = choice
-    return preferred if values[preferred] <= values[best] * _TIE else best
-
-
-@kernel
 def restore(pool: Floats, steps: Ints, nodes: Ints, solution: Ints, scratch: Floats) -> None:
-    """Give each eliminated node its best choice, last first. Rows of `nodes`: the node and its two neighbours."""
+    """Give each eliminated node its best choice, last first, keeping the present one on a tie.
+
+    Each row of `nodes` has the node and its two neighbours.
+    """
     for index in range(len(steps) - 1, -1, -1):
         step = steps[index]
         left = step[LEFT] + solution[nodes[index, 1]] * step[LEFT_STRIDE]
@@ -80,103 +74,142 @@ def restore(pool: Floats, steps: Ints, nodes: Ints, solution: Ints, scratch: Flo
         for choice in range(step[SIZE]):
             sides = pool[left + choice * step[LEFT_OWN_STRIDE]] + pool[right + choice * step[RIGHT_OWN_STRIDE]]
             scratch[choice] = pool[step[OWN] + choice] + sides
-        solution[nodes[index, 0]] = _best_choice(scratch[: step[SIZE]], solution[nodes[index, 0]])
+        node, good_enough = nodes[index, 0], _least(scratch[: step[SIZE]]) * _TIE
+        if scratch[solution[node]] > good_enough:
+            solution[node] = 0
+            while scratch[solution[node]] > good_enough:
+                solution[node] += 1
 
 
-# The columns of a link, which is an edge as one of its ends sees it. Its table has that end's choices as rows.
-NEIGHBOUR, TABLE, INCOMING, OUTGOING = range(4)
+# The columns of a link, which is an edge as one of its ends sees it. TABLE has that end's choices as rows, and
+# BACK_TABLE the neighbour's. A node's links are in order of neighbour.
+NEIGHBOUR, WIDTH, TABLE, BACK_TABLE, INCOMING, OUTGOING, NEIGHBOUR_OWN = range(7)
+# The columns of a node of the core. Its links to later nodes start at LATER_LINKS.
+OWN_START, CHOICES, LINKS, LATER_LINKS, LINKS_END = range(5)
 
 
 @kernel
-def sweep(
-    pool: Floats,
-    own: Floats,
-    starts: Ints,
-    links: Ints,
-    link_starts: Ints,
-    messages: Floats,
-    direction: int,
-    scratch: Floats,
-) -> float:
-    """One pass of TRW-S, up the nodes (1) or down (-1). Returns the lower bound that its messages prove.
+def _gather_belief(belief: Floats, own: Floats, node: Ints, links: Ints, first_link: int, messages: Floats) -> None:
+    for choice in range(len(belief)):
+        belief[choice] = own[node[OWN_START] + choice]
+    for link in range(first_link, node[LINKS_END]):
+        incoming = messages[links[link, INCOMING] :]
+        for choice in range(len(belief)):
+            belief[choice] += incoming[choice]
+
+
+@kernel
+def sweep(pool: Floats, own: Floats, nodes: Ints, links: Ints, messages: Floats, upward: bool, scratch: Floats) -> float:
+    """One pass of TRW-S. Returns the lower bound that its messages prove.
 
     A choice found to have no finite partner is marked infinite in `own`, so that messages stay finite.
     """
-    count = len(starts) - 1
     bound = 0.0
-    for position in range(count):
-        node = position if direction > 0 else count - 1 - position
-        belief = scratch[: starts[node + 1] - starts[node]]
-        for choice in range(len(belief)):
-            belief[choice] = own[starts[node] + choice]
-        ahead = 0
-        for link in range(link_starts[node], link_starts[node + 1]):
-            ahead += (links[link, NEIGHBOUR] - node) * direction > 0
-            for choice in range(len(belief)):
-                belief[choice] += messages[links[link, INCOMING] + choice]
+    for position in range(len(nodes)):
+        node = nodes[position if upward else len(nodes) - 1 - position]
+        belief = scratch[: node[CHOICES]]
+        _gather_belief(belief, own, node, links, node[LINKS], messages)
         least = _least(belief)
         if least == np.inf:
             return np.inf
-        chains = max(ahead, link_starts[node + 1] - link_starts[node] - ahead, 1)
-        bound += least * (chains - ahead) / chains
-        for link in range(link_starts[node], link_starts[node + 1]):
-            other = links[link, NEIGHBOUR]
-            if (other - node) * direction < 0:
-                continue
-            width = starts[other + 1] - starts[other]
-            message = messages[links[link, OUTGOING] : links[link, OUTGOING] + width]
+        first, end = (node[LATER_LINKS], node[LINKS_END]) if upward else (node[LINKS], node[LATER_LINKS])
+        chains = max(node[LATER_LINKS] - node[LINKS], node[LINKS_END] - node[LATER_LINKS])
+        share = 1 / chains
+        bound += least * (chains - (end - first)) * share
+        for index in range(first, end):
+            link = links[index]
+            width = link[WIDTH]
+            message = messages[link[OUTGOING] : link[OUTGOING] + width]
             for cell in range(width):
                 message[cell] = np.inf
             for choice in range(len(belief)):
-                shift = belief[choice] / chains - messages[links[link, INCOMING] + choice]
+                shift = belief[choice] * share - messages[link[INCOMING] + choice]
                 if shift < np.inf:
-                    row = links[link, TABLE] + choice * width
-                    _lower(message, pool[row : row + width], shift)
+                    _lower(message, pool[link[TABLE] + choice * width :], shift)
             floor = _least(message)
             bound += floor
             for cell in range(width):
                 if message[cell] == np.inf:
-                    own[starts[other] + cell], message[cell] = np.inf, 0.0
+                    own[link[NEIGHBOUR_OWN] + cell], message[cell] = np.inf, 0.0
                 else:
                     message[cell] -= floor
     return bound
 
 
 @kernel
-def choose(
+def beam_search(
     pool: Floats,
     own: Floats,
-    starts: Ints,
+    nodes: Ints,
     links: Ints,
-    link_starts: Ints,
     messages: Floats,
+    slots: Ints,
+    hashes: Ints,
+    closing: Ints,
+    stickiness: float,
     solution: Ints,
-    trust_messages: bool,
+    states: Ints,
+    trail: Ints,
+    keys: Ints,
+    scores: Floats,
     scratch: Floats,
 ) -> float:
-    """Give each node in turn its best choice beside the earlier ones, and return the total.
+    """Dynamic programming up the nodes, over the best few partial solutions. Returns the cost of the one found.
 
-    Later nodes speak through their messages if those are trusted, and else through their present choices.
+    A partial solution is known by the choices of the nodes that still have later neighbours, each in its slot
+    of `states`, and by their hash in `keys`. It is scored by its cost so far plus the messages from later nodes.
+    `closing` marks the links that are their neighbour's last. A choice other than `solution`'s costs `stickiness`.
     """
-    total = 0.0
-    for node in range(len(starts) - 1):
-        values = scratch[: starts[node + 1] - starts[node]]
-        for choice in range(len(values)):
-            values[choice] = own[starts[node] + choice]
-        for link in range(link_starts[node], link_starts[node + 1]):
-            other = links[link, NEIGHBOUR]
-            width = starts[other + 1] - starts[other]
-            for choice in range(len(values)):
-                if other > node and trust_messages:
-                    values[choice] += messages[links[link, INCOMING] + choice]
-                else:
-                    values[choice] += pool[links[link, TABLE] + choice * width + solution[other]]
-        best = solution[node] = _best_choice(values, solution[node])
-        total += own[starts[node] + best]
-        for link in range(link_starts[node], link_starts[node + 1]):
-            other = links[link, NEIGHBOUR]
-            if other < node:
-                total += pool[links[link, TABLE] + best * (starts[other + 1] - starts[other]) + solution[other]]
+    beam, count = scores.shape[1], 1
+    scores[0, 0], keys[0, 0] = 0.0, 0
+    for position in range(len(nodes)):
+        node, now, then = nodes[position], position % 2, 1 - position % 2
+        size = node[CHOICES]
+        outlook, values = scratch[:size], scratch[size : 2 * size]
+        _gather_belief(outlook, own, node, links, node[LATER_LINKS], messages)
+        outlook[solution[position]] -= stickiness
+        kept, picks = 0, trail[position]
+        for state in range(count):
+            score, key = scores[now, state], keys[now, state]
+            for choice in range(size):
+                values[choice] = outlook[choice]
+            for index in range(node[LINKS], node[LATER_LINKS]):
+                link = links[index]
+                theirs = states[now, state, slots[link[NEIGHBOUR]]]
+                score -= messages[link[OUTGOING] + theirs]
+                key -= closing[index] * hashes[link[NEIGHBOUR]] * theirs
+                row = pool[link[BACK_TABLE] + theirs * size :]
+                for choice in range(size):
+                    values[choice] += row[choice]
+            for choice in range(size):
+                value = score + values[choice]
+                if value >= (scores[then, beam - 1] if kept == beam else np.inf):
+                    continue
+                # Keep the list sorted. The newcomer takes the place of one with its key, or else of the last.
+                new_key, at = key + hashes[position] * choice, 0
+                while at < kept and keys[then, at] != new_key:
+                    at += 1
+                if at < kept and scores[then, at] <= value:
+                    continue
+                at = min(at, beam - 1)
+                kept = max(kept, at + 1)
+                while at > 0 and scores[then, at - 1] > value:
+                    scores[then, at], keys[then, at], picks[at] = scores[then, at - 1], keys[then, at - 1], picks[at - 1]
+                    at -= 1
+                scores[then, at], keys[then, at], picks[at] = value, new_key, state * size + choice
+        if kept == 0:
+            return np.inf
+        count = kept
+        for state in range(count):
+            before, after = states[now, picks[state] // size], states[then, state]
+            for slot in range(len(after)):
+                after[slot] = before[slot]
+            after[slots[position]] = picks[state] % size
+    state, total = 0, scores[len(nodes) % 2, 0]
+    for position in range(len(nodes) - 1, -1, -1):
+        state, choice = divmod(trail[position, state], nodes[position, CHOICES])
+        total += stickiness * (choice == solution[position])
+        solution[position] = choice
     return total
 
 

@@ -38,7 +38,7 @@ class Pricer:
         self._incumbent = incumbent
         self._deadline = deadline
         self._network = network = incumbent.network
-        self.relaxation = Relaxation(network)
+        self.relaxation = Relaxation(network, deadline)
         self.rows = Rows(network)
         # For a min-max the prices sum to 1, and the bound is the priced load itself.
         self._allowance = 0 if network.minimise_peak else network.limit or 0
@@ -49,10 +49,10 @@ class Pricer:
     def start(self) -> Priced:
         """Solve with memory free, and then with it just dear enough to break ties."""
         incumbent, free = self._incumbent, np.zeros(len(self._network.starts))
-        bound, solution = self.relaxation.solve(free, (), incumbent.preferred, 0.25, self._deadline)
+        bound, solution = self.relaxation.solve(free, (), incumbent.preferred, 0.25)
         if bound < math.inf and (first := incumbent.offer(solution)):
             tie_breaking = free + 0.5 / max(1, first.usages.sum())
-            first = incumbent.offer(self.relaxation.solve(tie_breaking, (), solution, 1e-3, self._deadline)[1]) or first
+            first = incumbent.offer(self.relaxation.solve(tie_breaking, (), solution, 1e-3)[1]) or first
             self._scale = max(1, incumbent.objective(first))
             if not self._network.minimise_peak:
                 self._cap = self._scale / max(1, first.peak) / _CAP_GROWTH
@@ -101,7 +101,7 @@ class Pricer:
         most = np.minimum(network.largest[network.usages.table], self._most_memory()).sum(dtype=np.float64)
         token = self.tolerance / 2 if incumbent.settings.gap else 0.25
         term_prices = self.rows.term_prices(prices) + token / max(1.0, most)
-        bound, solution = self.relaxation.solve(term_prices, bans, incumbent.preferred, self.tolerance, self._deadline)
+        bound, solution = self.relaxation.solve(term_prices, bans, incumbent.preferred, self.tolerance)
         if bound == math.inf:
             return bound, None
         rebate = prices.sum() * self._allowance + token

@@ -5,6 +5,7 @@ import numpy as np
 from shardsat.deadline import Deadline
 from shardsat.jit import Floats
 from shardsat.solver.elimination import CONSTANT, Scope, scope_of
+from shardsat.solver.kernels import INCOMING, OUTGOING
 from shardsat.solver.network import NO_NODE
 from shardsat.solver.relaxation import Relaxation
 
@@ -39,19 +40,20 @@ def _in_core(relaxation: Relaxation, deadline: Deadline) -> dict[Scope, Floats]:
     Going back up, each node collects the least residual below it and hands it on in shares, so that none
     is counted twice.
     """
-    core, messages = relaxation.elimination.core, relaxation.messages
+    core, messages = relaxation.elimination.core, relaxation.core.messages
     excess: dict[Scope, Floats] = {}
     shares: dict[int, Floats] = {}
     for position, (node, around) in enumerate(core.items()):
         deadline.check()
-        own = relaxation.own[relaxation.starts[position] : relaxation.starts[position + 1]]
-        links = relaxation.links[relaxation.link_starts[position] : relaxation.link_starts[position + 1]]
-        belief = own + sum(messages[incoming : incoming + len(own)] for _, _, incoming, _ in links)
+        start, size, first_link, _, links_end = relaxation.core.nodes[position]
+        own = relaxation.core.own[start : start + size]
+        links = relaxation.core.links[first_link:links_end, [INCOMING, OUTGOING]].tolist()
+        belief = own + sum(messages[incoming : incoming + len(own)] for incoming, _ in links)
         below = sum(other < node for other in around)
         chains = max(below, len(around) - below)
         collected = (belief - belief.min()) * (1 - below / chains) if below < chains else np.zeros(len(own))
         paths = {}
-        for other, (_, _, incoming, outgoing) in zip(around[:below], links[:below], strict=True):
+        for other, (incoming, outgoing) in zip(around[:below], links[:below], strict=True):
             rows = belief / chains - messages[incoming : incoming + len(own)]
             residual = relaxation.recipe.table(node, other) + rows[:, None]
             residual = residual - residual.min() - messages[outgoing : outgoing + residual.shape[1]]

@@ -1,6 +1,5 @@
 """The network with a price on memory in place of the limit: a lower bound and a solution, by TRW-S on the core."""
 
-import itertools
 import math
 
 import numpy as np
@@ -8,91 +7,89 @@ import numpy as np
 from shardsat.deadline import Deadline
 from shardsat.jit import Floats, Ints
 from shardsat.solver import kernels
+from shardsat.solver.core import Core
 from shardsat.solver.elimination import CONSTANT, Ban, Elimination, Recipe
-from shardsat.solver.network import NO_NODE, Network
+from shardsat.solver.folding import Fold
+from shardsat.solver.network import Network
+from shardsat.solver.rounding import Rounder
 
 ROUNDOFF = 2.0**-52
-_SWEEPS_BETWEEN_ROUNDINGS = 3
-_MAX_ROUNDINGS = 60
+_SWEEPS_PER_PASS = 4
+_MAX_PASSES = 100
+_FIRST_BEAM = 8
 
 
 class Relaxation:
     """Messages stay from one call to the next, so a small change of prices needs few sweeps."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, deadline: Deadline) -> None:
+        self._deadline = deadline
         self.elimination = Elimination(network)
-        core = self.elimination.core
-        self.nodes = np.array(list(core), dtype=np.int64)
-        sizes = network.sizes[self.nodes]
-        self.starts = np.cumsum([0, *sizes], dtype=np.int64)
-        self.link_starts = np.cumsum([0, *map(len, core.values())], dtype=np.int64)
-        self._pairs = [(node, other) for node, around in core.items() for other in around]
-        message_starts = [0, *itertools.accumulate(self.elimination.sizes[node] for node, _ in self._pairs)]
-        incoming = dict(zip(self._pairs, message_starts, strict=False))
-        position = {node: index for index, node in enumerate(core)}
-        links = [(position[other], 0, incoming[node, other], incoming[other, node]) for node, other in self._pairs]
-        self.links = np.array(links, dtype=np.int64).reshape(-1, 4)
-        self.messages = np.zeros(message_starts[-1])
-        self.own = np.zeros(self.starts[-1])
+        deadline.check()
+        self.core = Core(self.elimination)
+        self._rounder = Rounder(self.core)
         self._order = np.array(self.elimination.order, dtype=np.int64).reshape(-1, 3)
+        self.widest_beam = 32
         self._follow(np.zeros(len(network.starts), dtype=np.int64))
 
-    def solve(
-        self, prices: Floats, bans: tuple[Ban, ...], preferred: Ints, tolerance: float, deadline: Deadline
-    ) -> tuple[float, Ints]:
+    def solve(self, prices: Floats, bans: tuple[Ban, ...], preferred: Ints, tolerance: float) -> tuple[float, Ints]:
         """A valid bound on cost + prices x usage, and a solution. Ties go to `preferred`.
 
         Stops once the two are within `tolerance`, or the bound stalls. An infinite bound proves infeasibility.
         """
         self._separate_classes(prices, bans)
-        recipe = self.recipe
-        recipe.compute(prices, bans, deadline)
-        self.own = recipe.pool[self._own_cells]
+        recipe, core = self.recipe, self.core
+        recipe.compute(prices, bans, self._deadline)
+        core.load_own_costs()
         constant = float(recipe.table(*CONSTANT)[0, 0])
-        best, best_value, bound = preferred[self.nodes], math.inf, -math.inf
-        for _ in range(_MAX_ROUNDINGS):
-            earlier = bound
-            for _ in range(_SWEEPS_BETWEEN_ROUNDINGS):
-                deadline.check()
-                self.sweep(1)
-                bound = self.sweep(-1)
-            if bound + constant == math.inf:
-                return math.inf, preferred
-            rounded = preferred[self.nodes]
-            self._choose(rounded, trust_messages=True)
-            if (value := self._choose(rounded, trust_messages=False)) < best_value:
-                best, best_value = rounded, value
-            # At its present pace, the bound would need a hundred more rounds to meet the solution.
-            if best_value - bound <= tolerance or bound - earlier < min(tolerance, (best_value - bound) / 100):
-                break
         solution = np.append(preferred, 0)
-        solution[self.nodes] = best
+        bound = constant
+        if len(core.ids) and constant < math.inf:
+            in_core, solution[core.ids] = self._solve_core(preferred[core.ids], tolerance)
+            bound += in_core
+        if bound == math.inf:
+            return bound, preferred
         kernels.restore(recipe.pool, recipe.steps, self._order, solution, recipe.scratch)
-        return bound + constant - self.rounding_error(bound + constant), solution[:-1]
-
-    def sweep(self, direction: int) -> float:
-        return kernels.sweep(*self._core(), direction, self.recipe.scratch)
+        return bound - self.rounding_error(bound), solution[:-1]
 
     def rounding_error(self, total: float) -> float:
         """More than floating point can have added to a bound of this size.
 
-        Tables are sums of terms that are not negative, so their error is relative. Messages cancel, so theirs
-        grows with their size and with the number that meet at a node.
+        Tables are sums of terms that are not negative, so their error is relative, as is that of the final sum.
         """
-        error = (self.recipe.depth + 4) * abs(total)
-        if len(self.nodes):
-            own = np.maximum.reduceat(np.where(self.own < np.inf, self.own, 0), self.starts[:-1])
-            incoming = np.maximum.reduceat(self.messages, self.links[:, kernels.INCOMING])
-            degrees = np.diff(self.link_starts)
-            magnitudes = own + np.add.reduceat(incoming, self.link_starts[:-1])
-            error += float((degrees + 8) @ magnitudes) + len(self.links) * abs(total)
-        return ROUNDOFF * error
+        roundings = self.recipe.depth + len(self.core.links) + 4
+        return ROUNDOFF * (roundings * abs(total) + self.core.magnitude())
 
-    def _choose(self, solution: Ints, trust_messages: bool) -> float:
-        return kernels.choose(*self._core(), solution, trust_messages, self.recipe.scratch)
+    def _solve_core(self, preferred: Ints, tolerance: float) -> tuple[float, Ints]:
+        core = self.core
+        best, best_cost = preferred, core.cost(preferred)
 
-    def _core(self) -> tuple[Floats, Floats, Ints, Ints, Ints, Floats]:
-        return self.recipe.pool, self.own, self.starts, self.links, self.link_starts, self.messages
+        def round_with(beam: int) -> None:
+            nonlocal best, best_cost
+            self._deadline.check()
+            cost, solution = self._rounder.round(preferred, beam, stickiness=tolerance / 10 / len(preferred))
+            if cost < best_cost:
+                best, best_cost = solution, cost
+
+        self._fold.start_messages(tolerance, self._deadline)
+        bound = -math.inf
+        for _ in range(_MAX_PASSES):
+            for _ in range(_SWEEPS_PER_PASS):
+                self._deadline.check()
+                earlier, bound = bound, core.sweep()
+                if bound >= best_cost - tolerance:
+                    return bound, best
+                if bound - earlier < tolerance / 100:
+                    break
+            round_with(_FIRST_BEAM)
+            # At this pace the bound gains little more, or would need hundreds of sweeps to meet the solution.
+            if best_cost - bound <= tolerance or bound - earlier < max(tolerance / 20, (best_cost - bound) / 1000):
+                break
+        beam = _FIRST_BEAM
+        while best_cost - bound > tolerance and beam < self.widest_beam:
+            beam *= 4
+            round_with(beam)
+        return bound, best
 
     def _separate_classes(self, prices: Floats, bans: tuple[Ban, ...]) -> None:
         """Keep the recipe while the terms that it treats alike still are."""
@@ -105,7 +102,7 @@ class Relaxation:
             self._follow(np.unique(classes * len(marks) + levels, return_inverse=True)[1])
 
     def _follow(self, classes: Ints) -> None:
-        self.recipe = recipe = Recipe(self.elimination, classes)
-        self.links[:, kernels.TABLE] = [recipe.start_of_rows(node, other) for node, other in self._pairs]
-        places = np.array([recipe.place.get((node, NO_NODE), 0) for node in self.elimination.core], dtype=np.int64)
-        self._own_cells = np.repeat(places - self.starts[:-1], np.diff(self.starts)) + np.arange(self.starts[-1])
+        self._deadline.check()
+        self.recipe = Recipe(self.elimination, classes)
+        self.core.follow(self.recipe)
+        self._fold = Fold(self.core)

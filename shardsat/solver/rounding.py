@@ -1,0 +1,51 @@
+"""From messages to a solution.
+
+Choosing node by node fails where the relaxation has ties, as it has between mirror images of a plan: parts of
+the network settle on different images. A beam keeps the tied partial solutions until they meet.
+"""
+
+import numpy as np
+
+from shardsat.jit import Ints
+from shardsat.solver import kernels
+from shardsat.solver.core import Core
+
+# A node with more neighbours than this, such as a table that every layer reads, does not tell partial solutions
+# apart. Else its near-ties would fill the beam from the first layer to the last.
+_HUB_DEGREE = 16
+
+
+class Rounder:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        neighbours, ends = core.links[:, kernels.NEIGHBOUR], core.nodes[:, kernels.LINKS_END]
+        last_neighbour = neighbours[ends - 1]
+        self._closing = (last_neighbour[neighbours] == core.owners).astype(np.int64)
+        waits = (last_neighbour > np.arange(len(ends))) & (ends - core.nodes[:, kernels.LINKS] <= _HUB_DEGREE)
+        self._hashes = np.random.default_rng(0).integers(2**40, size=len(ends)) * waits
+        self._slots = _assign_slots(last_neighbour.tolist())
+
+    def round(self, preferred: Ints, beam: int, stickiness: float) -> tuple[float, Ints]:
+        """The cost and the choices, by position. The cost is infinite if every partial solution came to a dead end."""
+        solution = preferred.copy()
+        states = np.zeros((2, beam, self._slots.max(initial=0) + 1), dtype=np.int64)
+        trail = np.empty((len(solution), beam), dtype=np.int64)
+        keys, scores = np.zeros((2, beam), dtype=np.int64), np.zeros((2, beam))
+        frontier = (self._slots, self._hashes, self._closing)
+        workspace = (states, trail, keys, scores, self._core.scratch)
+        return kernels.beam_search(*self._core.arrays(), *frontier, stickiness, solution, *workspace), solution
+
+
+def _assign_slots(last_neighbour: list[int]) -> Ints:
+    """A node keeps its slot until its last neighbour has chosen."""
+    slots: list[int] = []
+    free: list[int] = []
+    released: dict[int, list[int]] = {}
+    count = 0
+    for position, last in enumerate(last_neighbour):
+        free += released.pop(position, [])
+        if not free:
+            free, count = [count], count + 1
+        slots.append(free.pop())
+        released.setdefault(max(last, position + 1), []).append(slots[-1])
+    return np.array(slots, dtype=np.int64)
