@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 
 from ortools.sat.python.cp_model import CpModel, IntVar, LinearExpr
 
@@ -66,12 +67,18 @@ class RuleVariables:
         }
         reduction = next(kind for kind, literal in self.reduction.items() if values[literal.index])
 
-        def layout(index: int, term: Term) -> Layout:
-            partial = (axis for axis in self.axes if any(values[x.index] for x in self.leaving_partial(index, axis)))
-            dims = tuple(sum((on_factor[factor] for factor in dim), ()) for dim in term)
-            return Layout.of(dims, tuple(partial), reduction)
+        def layout(term: Term, partial_when: list[tuple[str, int]]) -> Layout:
+            dims = tuple([sum([on_factor[factor] for factor in dim], ()) for dim in term])
+            return Layout.of(dims, tuple([axis for axis, variable in partial_when if values[variable]]), reduction)
 
-        return tuple(itertools.starmap(layout, enumerate(self.terms)))
+        return tuple(map(layout, self.terms, self._partial_when))
+
+    @cached_property
+    def _partial_when(self) -> list[list[tuple[str, int]]]:
+        return [
+            [(axis, literal.index) for axis in self.axes for literal in self.leaving_partial(index, axis)]
+            for index in range(len(self.terms))
+        ]
 
 
 def encode_rule(

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import gc
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import msgspec
@@ -79,13 +80,24 @@ def plan(
     if progress:
         unit = functools.partial(in_units, objective=options.objective)
         settings = settings._replace(report=lambda now: progress(now.cost and unit(now.cost), unit(now.bound)))
-    with deadline.ending_on_interrupt():
+    with deadline.ending_on_interrupt(), _collecting_rarely():
         problem = build_problem(graph, mesh, hardware, options, parsed_pins)
         options = msgspec.structs.replace(options, co_shard=problem.co_shard)
         if dump_network is not None:
             _dump(problem, dump_network, deadline)
         result = _search(problem, Plan(graph, mesh, hardware, options, "unknown", 0.0), settings, deadline)
     return replace(result, search_seconds=deadline.elapsed, interrupted=deadline.interrupted)
+
+
+@contextlib.contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Building makes a million small objects that all stay. Looking for cycles among them takes a fifth of the time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def build_problem(graph: Graph, mesh: Mesh, hardware: Hardware, options: Options, pins: list[Pin]) -> Problem:

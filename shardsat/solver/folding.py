@@ -11,6 +11,7 @@ from shardsat.deadline import Deadline
 from shardsat.jit import Ints
 from shardsat.solver import kernels
 from shardsat.solver.core import Core, spans
+from shardsat.solver.settings import Tolerance
 
 # Nodes are alike if their surroundings are, out to this many edges.
 _RADIUS = 6
@@ -34,7 +35,7 @@ class Fold:
         self._links[:, kernels.INCOMING] = core.links[stand_in[core.reverse], kernels.OUTGOING]
         self._sources = spans(self._links[:, kernels.INCOMING], core.nodes[core.owners, kernels.CHOICES])
 
-    def start_messages(self, tolerance: float, deadline: Deadline) -> None:
+    def start_messages(self, tolerance: Tolerance, deadline: Deadline) -> None:
         """Sweep the chosen copies until their messages settle, and hand those to all the others."""
         core = self._core
         if len(self.nodes) >= _WORTHWHILE_SHARE * len(core.nodes):
@@ -45,7 +46,8 @@ class Fold:
                 deadline.check()
                 # This is no bound, since the copies do not form a network. It does stop moving when they settle.
                 reading = kernels.sweep(core.pool, own, self.nodes, self._links, core.messages, upward, core.scratch)
-            if not abs(reading - level) * len(core.nodes) > tolerance * len(self.nodes):
+            copies = len(core.nodes) / len(self.nodes)
+            if not abs(reading - level) * copies > max(tolerance.at(reading * copies), 1e-11 * reading * copies):
                 break
             level = reading
         core.messages[:] = core.messages[self._sources]

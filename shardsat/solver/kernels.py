@@ -99,7 +99,9 @@ def _gather_belief(belief: Floats, own: Floats, node: Ints, links: Ints, first_l
 
 
 @kernel
-def sweep(pool: Floats, own: Floats, nodes: Ints, links: Ints, messages: Floats, upward: bool, scratch: Floats) -> float:
+def sweep(
+    pool: Floats, own: Floats, nodes: Ints, links: Ints, messages: Floats, upward: bool, scratch: Floats
+) -> float:
     """One pass of TRW-S. Returns the lower bound that its messages prove.
 
     A choice found to have no finite partner is marked infinite in `own`, so that messages stay finite.
@@ -194,7 +196,11 @@ def beam_search(
                 at = min(at, beam - 1)
                 kept = max(kept, at + 1)
                 while at > 0 and scores[then, at - 1] > value:
-                    scores[then, at], keys[then, at], picks[at] = scores[then, at - 1], keys[then, at - 1], picks[at - 1]
+                    scores[then, at], keys[then, at], picks[at] = (
+                        scores[then, at - 1],
+                        keys[then, at - 1],
+                        picks[at - 1],
+                    )
                     at -= 1
                 scores[then, at], keys[then, at], picks[at] = value, new_key, state * size + choice
         if kept == 0:

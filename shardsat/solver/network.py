@@ -1,5 +1,6 @@
 """The search problem: nodes with choices, and tables of costs and of memory over one node or two."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -101,6 +102,7 @@ class NetworkBuilder:
     def __init__(self) -> None:
         self._sizes: list[int] = []
         self._tables: list[Ints] = []
+        self._numbers: dict[tuple[tuple[int, ...], bytes], int] = {}
         self._transposed: dict[int, int] = {}
         self._costs: list[tuple[int, int, int]] = []
         self._usages: list[tuple[int, int, int, int, int]] = []
@@ -110,8 +112,12 @@ class NetworkBuilder:
         return len(self._sizes) - 1
 
     def add_table(self, table: Ints) -> int:
-        self._tables.append(table)
-        return len(self._tables) - 1
+        """Equal tables get one number, which is how the solver knows equal layers."""
+        key = (table.shape, hashlib.blake2b(table.tobytes()).digest())
+        if key not in self._numbers:
+            self._numbers[key] = len(self._tables)
+            self._tables.append(table)
+        return self._numbers[key]
 
     def add_cost(self, first: int, second: int, table: int) -> None:
         self._costs.append(self._oriented(first, second, table))

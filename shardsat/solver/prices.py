@@ -16,6 +16,7 @@ from shardsat.solver.elimination import Ban
 from shardsat.solver.incumbent import Candidate, Incumbent
 from shardsat.solver.relaxation import ROUNDOFF, Relaxation
 from shardsat.solver.rows import Rows
+from shardsat.solver.settings import Tolerance
 
 Blend = list[tuple[Candidate, float]]
 
@@ -47,17 +48,28 @@ class Pricer:
         """About the size of the optimum."""
 
     def start(self) -> Priced:
-        """Solve with memory free, and then with it just dear enough to break ties."""
+        """Solve with memory free. If the solution fits, go on to a proof, and to the leanest of those that tie."""
         incumbent, free = self._incumbent, np.zeros(len(self._network.starts))
-        bound, solution = self.relaxation.solve(free, (), incumbent.preferred, 0.25)
+        bound, solution = self.relaxation.solve(free, (), incumbent.preferred, Tolerance(0.25, 1e-3))
         if bound < math.inf and (first := incumbent.offer(solution)):
-            tie_breaking = free + 0.5 / max(1, first.usages.sum())
-            first = incumbent.offer(self.relaxation.solve(tie_breaking, (), solution, 1e-3)[1]) or first
+            incumbent.raise_bound(bound)
             self._scale = max(1, incumbent.objective(first))
             if not self._network.minimise_peak:
                 self._cap = self._scale / max(1, first.peak) / _CAP_GROWTH
+                if incumbent.fits(first):
+                    bound = max(bound, self._solve_exactly(first))
         incumbent.raise_bound(bound)
         return Priced(bound, np.zeros(0), [])
+
+    def _solve_exactly(self, first: Candidate) -> float:
+        free = np.zeros(len(first.usages))
+        bound, solution = self.relaxation.solve(free, (), first.solution, Tolerance(0.25))
+        self._incumbent.offer(solution)
+        self._incumbent.raise_bound(bound)
+        # All of this price together is worth less than one unit of cost.
+        tie_breaking = free + 0.5 / max(1, first.usages.sum())
+        self._incumbent.offer(self.relaxation.solve(tie_breaking, (), solution, Tolerance(1e-6))[1])
+        return bound
 
     def improve(self, bans: tuple[Ban, ...], best: Priced) -> Priced:
         """Climb from prices whose bound is known to hold under these bans."""
@@ -101,7 +113,7 @@ class Pricer:
         most = np.minimum(network.largest[network.usages.table], self._most_memory()).sum(dtype=np.float64)
         token = self.tolerance / 2 if incumbent.settings.gap else 0.25
         term_prices = self.rows.term_prices(prices) + token / max(1.0, most)
-        bound, solution = self.relaxation.solve(term_prices, bans, incumbent.preferred, self.tolerance)
+        bound, solution = self.relaxation.solve(term_prices, bans, incumbent.preferred, Tolerance(self.tolerance))
         if bound == math.inf:
             return bound, None
         rebate = prices.sum() * self._allowance + token

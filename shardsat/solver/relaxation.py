@@ -12,10 +12,11 @@ from shardsat.solver.elimination import CONSTANT, Ban, Elimination, Recipe
 from shardsat.solver.folding import Fold
 from shardsat.solver.network import Network
 from shardsat.solver.rounding import Rounder
+from shardsat.solver.settings import Tolerance
 
 ROUNDOFF = 2.0**-52
-_SWEEPS_PER_PASS = 4
-_MAX_PASSES = 100
+_SWEEPS_PER_ROUNDING = 4
+_MAX_SWEEPS = 400
 _FIRST_BEAM = 8
 
 
@@ -32,7 +33,7 @@ class Relaxation:
         self.widest_beam = 32
         self._follow(np.zeros(len(network.starts), dtype=np.int64))
 
-    def solve(self, prices: Floats, bans: tuple[Ban, ...], preferred: Ints, tolerance: float) -> tuple[float, Ints]:
+    def solve(self, prices: Floats, bans: tuple[Ban, ...], preferred: Ints, tolerance: Tolerance) -> tuple[float, Ints]:
         """A valid bound on cost + prices x usage, and a solution. Ties go to `preferred`.
 
         Stops once the two are within `tolerance`, or the bound stalls. An infinite bound proves infeasibility.
@@ -45,7 +46,7 @@ class Relaxation:
         solution = np.append(preferred, 0)
         bound = constant
         if len(core.ids) and constant < math.inf:
-            in_core, solution[core.ids] = self._solve_core(preferred[core.ids], tolerance)
+            in_core, solution[core.ids] = self._solve_core(preferred[core.ids], constant, tolerance)
             bound += in_core
         if bound == math.inf:
             return bound, preferred
@@ -60,30 +61,31 @@ class Relaxation:
         roundings = self.recipe.depth + len(self.core.links) + 4
         return ROUNDOFF * (roundings * abs(total) + self.core.magnitude())
 
-    def _solve_core(self, preferred: Ints, tolerance: float) -> tuple[float, Ints]:
+    def _solve_core(self, preferred: Ints, constant: float, allowed: Tolerance) -> tuple[float, Ints]:
         core = self.core
         best, best_cost = preferred, core.cost(preferred)
 
         def round_with(beam: int) -> None:
             nonlocal best, best_cost
             self._deadline.check()
-            cost, solution = self._rounder.round(preferred, beam, stickiness=tolerance / 10 / len(preferred))
+            cost, solution = self._rounder.round(preferred, beam, stickiness=allowed.absolute / 10 / len(preferred))
             if cost < best_cost:
                 best, best_cost = solution, cost
 
-        self._fold.start_messages(tolerance, self._deadline)
+        self._fold.start_messages(allowed, self._deadline)
         bound = -math.inf
-        for _ in range(_MAX_PASSES):
-            for _ in range(_SWEEPS_PER_PASS):
-                self._deadline.check()
-                earlier, bound = bound, core.sweep()
-                if bound >= best_cost - tolerance:
-                    return bound, best
-                if bound - earlier < tolerance / 100:
-                    break
-            round_with(_FIRST_BEAM)
-            # At this pace the bound gains little more, or would need hundreds of sweeps to meet the solution.
-            if best_cost - bound <= tolerance or bound - earlier < max(tolerance / 20, (best_cost - bound) / 1000):
+        for sweeps in range(1, _MAX_SWEEPS + 1):
+            self._deadline.check()
+            earlier, bound = bound, core.sweep()
+            if bound == math.inf:
+                return bound, best
+            tolerance = allowed.at(bound + constant)
+            # A bound that would need hundreds of sweeps to meet the solution, or to gain 0.1%, has stalled.
+            distance = min(best_cost - bound, (bound + constant) / 1000)
+            stalled = bound - earlier < max(tolerance / 20, distance / 200)
+            if best_cost - bound > tolerance and (stalled or sweeps % _SWEEPS_PER_ROUNDING == 1):
+                round_with(_FIRST_BEAM)
+            if best_cost - bound <= tolerance or stalled:
                 break
         beam = _FIRST_BEAM
         while best_cost - bound > tolerance and beam < self.widest_beam:

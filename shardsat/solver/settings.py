@@ -11,6 +11,14 @@ class Progress(NamedTuple):
     bound: int
 
 
+class Tolerance(NamedTuple):
+    absolute: float
+    relative: float = 0.0
+
+    def at(self, size: float) -> float:
+        return max(self.absolute, self.relative * abs(size))
+
+
 class Settings(NamedTuple):
     gap: float = 0.0
     threads: int = 1
