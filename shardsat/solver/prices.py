@@ -22,6 +22,8 @@ Blend = list[tuple[Candidate, float]]
 
 _MAX_STEPS = 40
 _CAP_GROWTH = 4
+# While the prices are still far off, a relaxation is solved to this share of its value.
+_ROUGH = 0.01
 # The search's gap is shared out: this much of it may be lost in the prices, and as much again in each relaxation.
 _SHARE_OF_GAP = 0.05
 
@@ -50,12 +52,12 @@ class Pricer:
     def start(self) -> Priced:
         """Solve with memory free. If the solution fits, go on to a proof, and to the leanest of those that tie."""
         incumbent, free = self._incumbent, np.zeros(len(self._network.starts))
-        bound, solution = self.relaxation.solve(free, (), incumbent.preferred, Tolerance(0.25, 1e-3))
+        bound, solution = self.relaxation.solve(free, (), incumbent.preferred, Tolerance(0.25, _ROUGH))
         if bound < math.inf and (first := incumbent.offer(solution)):
             incumbent.raise_bound(bound)
             self._scale = max(1, incumbent.objective(first))
             if not self._network.minimise_peak:
-                self._cap = self._scale / max(1, first.peak) / _CAP_GROWTH
+                self._cap = self._scale / max(1, self._allowance or first.peak) / _CAP_GROWTH
                 if incumbent.fits(first):
                     bound = max(bound, self._solve_exactly(first))
         incumbent.raise_bound(bound)
@@ -76,7 +78,7 @@ class Pricer:
         incumbent = self._incumbent
         bound, best_prices = best.bound, best.prices
         blend: Blend = []
-        damped = bool(bans)
+        damped, rough = bool(bans), True
         for _ in range(_MAX_STEPS):
             known = [seen for seen in incumbent.seen.values() if _obeys(seen, bans)]
             value, prices, blend, capped = self._blend(known)
@@ -87,14 +89,17 @@ class Pricer:
                 self._cap *= _CAP_GROWTH
             if damped or not known:  # Cutting planes overshoot in several dimensions.
                 prices = (prices + best_prices) / 2 if known else best_prices
-            found, candidate = self.evaluate(prices, bans)
+            rough = rough and (capped or value - bound > _ROUGH * value)
+            found, candidate = self.evaluate(prices, bans, rough)
             if found > bound:
                 bound, best_prices = found, prices
                 if not bans:
                     incumbent.raise_bound(bound)
             news = candidate is not None and candidate not in known
-            if not news and not damped and not capped:
-                break
+            if not (news or damped or capped):
+                if not rough:
+                    break
+                rough = False
             damped = news and len(self.rows) > 1 and not capped
         return Priced(bound, best_prices, blend)
 
@@ -104,7 +109,7 @@ class Pricer:
         size = incumbent.to_beat if incumbent.best else self._scale
         return max(0.25, _SHARE_OF_GAP * max(min(incumbent.settings.gap, 0.01), 1e-5) * size)
 
-    def evaluate(self, prices: Floats, bans: tuple[Ban, ...]) -> tuple[float, Candidate | None]:
+    def evaluate(self, prices: Floats, bans: tuple[Ban, ...], rough: bool = False) -> tuple[float, Candidate | None]:
         """The bound at these prices, and the solution that the relaxation suggests."""
         incumbent, network = self._incumbent, self._network
         if network.minimise_peak:
@@ -113,7 +118,7 @@ class Pricer:
         most = np.minimum(network.largest[network.usages.table], self._most_memory()).sum(dtype=np.float64)
         token = self.tolerance / 2 if incumbent.settings.gap else 0.25
         term_prices = self.rows.term_prices(prices) + token / max(1.0, most)
-        bound, solution = self.relaxation.solve(term_prices, bans, incumbent.preferred, Tolerance(self.tolerance))
+        bound, solution = self.relaxation.solve(term_prices, bans, incumbent.preferred, Tolerance(self.tolerance, _ROUGH / 10 * rough))
         if bound == math.inf:
             return bound, None
         rebate = prices.sum() * self._allowance + token

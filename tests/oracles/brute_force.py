@@ -1,0 +1,85 @@
+"""Every plan of a tiny problem, priced. It takes the statement of the problem, and none of the code that solves it."""
+
+import numpy as np
+from oracles import costs
+
+from shardsat import Layout
+
+REDUCTIONS = ("sum", "avg", "max", "min")
+
+
+class TooMany(Exception):
+    pass
+
+
+def every_plan(problem, most=300_000):
+    """Arrays of time, bytes sent and peak memory, with an entry for each plan that keeps the pins."""
+    schedule, mesh, hardware = problem.schedule, problem.mesh, problem.hardware
+    program = schedule.program
+    by_bytes = problem.objective == "bytes"
+    variables = _variables(problem)
+    variable_of = {port: (index, at) for index, (ports, _) in enumerate(variables) for at, port in enumerate(ports)}
+
+    def tensor(port):
+        return program.types[schedule.ports[port].tensor]
+
+    def options(port):
+        index, at = variable_of[port]
+        return [choice[at] for choice in variables[index][1]]
+
+    def lookup(function, plans, *ports):
+        table = np.zeros([len(options(port)) for port in ports], dtype=np.int64)
+        for cell in np.ndindex(*table.shape):
+            table[cell] = function(*(options(port)[choice] for port, choice in zip(ports, cell, strict=True)))
+        return table[tuple(plans[:, variable_of[port][0]] for port in ports)]
+
+    def routes(port, source):
+        return costs.moves_from(tensor(port), source, mesh, hardware, by_bytes)
+
+    links = [(s, t, lambda a, b, s=s: b in routes(s, a)) for s, t, _, _ in schedule.moves]
+    if program.seed:
+        output, seed = (schedule.stages[name, "held"] for name in (program.outputs[0], program.seed))
+        links.append((output, seed, lambda a, b: b == Layout(a.dims)))
+    plans = np.zeros((1, 0), dtype=np.int16)
+    for index, (_, choices) in enumerate(variables):
+        if len(plans) * len(choices) > 4 * most:
+            raise TooMany
+        plans = np.column_stack([plans.repeat(len(choices), 0), np.tile(np.arange(len(choices), dtype=np.int16), len(plans))])
+        for first, second, allowed in links:
+            if max(variable_of[first][0], variable_of[second][0]) == index:
+                plans = plans[lookup(allowed, plans, first, second) == 1]
+    if len(plans) > most:
+        raise TooMany
+
+    time, sent = np.zeros((2, len(plans)), dtype=np.int64)
+    memory = np.zeros((schedule.horizon, len(plans)), dtype=np.int64)
+    for step, slot in zip(program.steps, schedule.slots, strict=True):
+        index = variable_of[slot.ports[0]][0]
+        times = [costs.compute_time(step.node.signature, each, mesh, hardware) for each in variables[index][1]]
+        time += np.array(times, dtype=np.int64)[plans[:, index]]
+    for source, target, _, point in schedule.moves:
+        for part, total in enumerate((time, sent, memory[point])):
+            total += lookup(lambda a, b, s=source, k=part: routes(s, a).get(b, (0, 0, 0))[k], plans, source, target)
+    for port, twin, start, end, _, item_bytes in problem.holdings:
+        size = lookup(lambda a, p=port: costs.local_bytes(tensor(p), a, mesh) // tensor(p).item_bytes, plans, port)
+        memory[start:end] += size * item_bytes * (1 if twin < 0 else lookup(lambda a, b: a != b, plans, port, twin))
+    return {"time": time, "bytes": sent, "memory": memory.max(axis=0)}
+
+
+def _variables(problem):
+    """(ports, choices), where a choice has a layout for each port. Any reduction may be tried anywhere."""
+    schedule, program = problem.schedule, problem.schedule.program
+    boundary = {*program.graph.inputs, *program.graph.parameters, *program.outputs, program.seed}
+    variables = []
+    for (name, role), port in schedule.stages.items():
+        reductions = () if role == "held" and name in boundary and port not in problem.fixed else REDUCTIONS
+        layouts = costs.layouts(program.types[name].shape, problem.mesh, problem.co_shard, reductions)
+        variables.append(((port,), [(layout,) for layout in layouts]))
+    for step, slot in zip(program.steps, schedule.slots, strict=True):
+        variables.append((slot.ports, costs.strategies(step.node.signature.rule, problem.mesh, problem.co_shard, REDUCTIONS)))
+
+    def keeps_pins(ports, choice):
+        return all(problem.fixed[p].layout == layout for p, layout in zip(ports, choice, strict=True) if p in problem.fixed)
+
+    kept = [(ports, [choice for choice in choices if keeps_pins(ports, choice)]) for ports, choices in variables]
+    return sorted(kept, key=lambda variable: variable[0][0])

@@ -1,0 +1,115 @@
+"""Each step of the search against brute force, on random networks that are far less tight than real ones."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardsat.deadline import Deadline
+from shardsat.solver.exact import TableModel
+from shardsat.solver.network import FORBIDDEN, NO_NODE, NetworkBuilder
+from shardsat.solver.presolve import Infeasible, presolve
+from shardsat.solver.reduced_costs import reduced_costs
+from shardsat.solver.relaxation import Relaxation
+from shardsat.solver.search import search
+from shardsat.solver.settings import Settings, Tolerance
+
+HORIZON = 6
+many = settings(max_examples=settings.default.max_examples * 4)
+
+
+class RandomNetwork:
+    """With parallel edges, forbidden costs, edges that one end decides, memory on edges and empty intervals."""
+
+    def __init__(self, seed, limited=True, minimise_peak=False):
+        rng = np.random.default_rng(seed)
+        sizes = rng.integers(1, 5, size=rng.integers(1, 8)).tolist()
+        scale = int(rng.choice([4, 1000, 10**12]))
+        builder = NetworkBuilder()
+        nodes = [builder.add_node(size) for size in sizes]
+        self.solutions = np.array(list(itertools.product(*map(range, sizes), [0])))
+        self.costs = np.zeros(len(self.solutions), dtype=np.int64)
+        self.loads = np.zeros((HORIZON, len(self.solutions)), dtype=np.int64)
+        scopes = [(node, NO_NODE) for node in nodes]
+        scopes += [pair for pair in itertools.permutations(nodes, 2) if rng.random() < 0.5]
+        for first, second in scopes:
+            shape = (sizes[first], [*sizes, 1][second])
+            cost = rng.integers(scale, size=shape) * (not minimise_peak)
+            if rng.random() < 0.2:
+                cost[rng.random(shape) < 0.3] = FORBIDDEN
+            elif rng.random() < 0.05:
+                cost[np.arange(shape[1]) != rng.integers(shape[1], size=(shape[0], 1))] = FORBIDDEN
+            builder.add_cost(first, second, builder.add_table(cost))
+            self.costs = np.minimum(self.costs + cost[self.solutions[:, first], self.solutions[:, second]], FORBIDDEN)
+            if second == NO_NODE or rng.random() < 0.2:
+                usage, (start, end) = rng.integers(min(scale, 10**9), size=shape), sorted(rng.integers(HORIZON + 1, size=2))
+                builder.add_usage(first, second, builder.add_table(usage), start, end)
+                self.loads[start:end] += usage[self.solutions[:, first], self.solutions[:, second]]
+        peaks = self.loads.max(axis=0)
+        limit = max(0, int(np.quantile(peaks, rng.random() ** 2)) - int(rng.integers(2))) if limited else None
+        self.network = builder.build(HORIZON, limit, minimise_peak)
+        self.feasible = (self.costs < FORBIDDEN) & (peaks <= (math.inf if limit is None else limit))
+        self.objectives = peaks if minimise_peak else self.costs
+        self.optimum = int(self.objectives[self.feasible].min()) if self.feasible.any() else None
+
+    def objective_of(self, solution):
+        (index,) = np.flatnonzero((self.solutions[:, :-1] == solution).all(axis=1))
+        assert self.feasible[index]
+        return self.objectives[index]
+
+
+seeds = st.integers(0, 2**32)
+networks = st.builds(RandomNetwork, seeds, st.sampled_from([True, True, False]), st.sampled_from([False, False, True]))
+
+
+@many
+@given(networks, st.sampled_from([0, 0, 0.05]))
+def test_the_search_finds_and_proves_the_optimum(case, gap):
+    reports = []
+    outcome = search(case.network, Settings(gap=gap, report=reports.append), Deadline())
+    assert outcome.infeasible == (case.optimum is None)
+    if not outcome.infeasible:
+        assert outcome.objective == case.objective_of(outcome.solution)
+        assert outcome.objective * (1 - gap) <= outcome.bound <= case.optimum
+        assert all(report.bound <= case.optimum for report in reports)
+
+
+@many
+@given(networks)
+def test_presolve_and_the_table_model_keep_the_optimum(case):
+    try:
+        presolved = presolve(case.network, Deadline())
+    except Infeasible:
+        assert case.optimum is None
+        return
+    network = presolved.network
+    solution, bound = TableModel(network, Deadline()).solve(network.ceiling + 1, [], Settings(), math.inf)
+    assert bound == (math.inf if case.optimum is None else case.optimum)
+    if solution is not None:
+        assert case.objective_of(presolved.lift(solution)) == case.optimum
+
+
+@many
+@given(seeds)
+def test_the_bound_and_the_reduced_costs_are_never_too_high(seed):
+    case = RandomNetwork(seed, limited=False)
+    network = case.network
+    prices = np.random.default_rng(seed).choice([0, 0.5, 3], size=len(network.starts))
+    allowed = case.solutions[case.feasible]
+    priced = case.costs[case.feasible] + [prices @ network.values(network.usages, each[:-1]) for each in allowed]
+    relaxation = Relaxation(network, Deadline())
+    bound, _ = relaxation.solve(prices, (), np.zeros(len(network.sizes), dtype=np.int64), Tolerance(0.25))
+    assert bound <= priced.min(initial=math.inf)
+    if len(allowed):
+        if not len(relaxation.core.ids):
+            assert bound == pytest.approx(priced.min(), rel=1e-12)
+        for (first, second), excess in reduced_costs(relaxation, math.inf, Deadline()).items():
+            assert (bound + excess[allowed[:, first], allowed[:, second]] <= priced * (1 + 1e-12) + 1e-9).all()
+
+
+def test_no_time_gives_neither_a_solution_nor_a_claim_of_infeasibility():
+    outcome = search(RandomNetwork(0, limited=False).network, Settings(), Deadline(0))
+    assert (outcome.solution, outcome.bound, outcome.infeasible) == (None, 0, False)
