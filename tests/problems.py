@@ -47,7 +47,11 @@ def graphs(draw, most_ops, most_rank=2):
     x = source(draw(st.lists(sizes, min_size=1, max_size=most_rank)))
     for _ in range(draw(st.integers(1, most_ops))):
         shape = graph.types[x].shape
-        op = draw(st.sampled_from(["matmul", "add", "multiply", "relu", "sum", "mean", "max", "softmax", "transpose", "flatten"]))
+        op = draw(
+            st.sampled_from(
+                ["matmul", "add", "multiply", "relu", "sum", "mean", "max", "softmax", "transpose", "flatten"]
+            )
+        )
         operands, attrs = [x], {}
         if op == "matmul":
             operands.append(source([*shape[-1:], *draw(st.lists(sizes, max_size=1))]))
@@ -76,5 +80,7 @@ def questions(draw, most_ops, meshes, most_pins=3, train=None, most_rank=2):
     ports = pinnable(problem.schedule)
     for name in draw(st.lists(st.sampled_from(list(ports)), max_size=most_pins, unique=True)):
         partial = ("sum",) if not name.endswith(":optimizer") and draw(st.integers(0, 4)) == 4 else ()
-        pins[name] = draw(st.sampled_from(costs.layouts(problem.type_at(ports[name]).shape, mesh, options["co_shard"], partial)))
+        pins[name] = draw(
+            st.sampled_from(costs.layouts(problem.type_at(ports[name]).shape, mesh, options["co_shard"], partial))
+        )
     return graph, mesh, options | {"pins": pins}

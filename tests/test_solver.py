@@ -45,7 +45,10 @@ class RandomNetwork:
             builder.add_cost(first, second, builder.add_table(cost))
             self.costs = np.minimum(self.costs + cost[self.solutions[:, first], self.solutions[:, second]], FORBIDDEN)
             if second == NO_NODE or rng.random() < 0.2:
-                usage, (start, end) = rng.integers(min(scale, 10**9), size=shape), sorted(rng.integers(HORIZON + 1, size=2))
+                usage, (start, end) = (
+                    rng.integers(min(scale, 10**9), size=shape),
+                    sorted(rng.integers(HORIZON + 1, size=2)),
+                )
                 builder.add_usage(first, second, builder.add_table(usage), start, end)
                 self.loads[start:end] += usage[self.solutions[:, first], self.solutions[:, second]]
         peaks = self.loads.max(axis=0)

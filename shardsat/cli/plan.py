@@ -21,7 +21,8 @@ def plan_command(
     model: Annotated[
         str,
         Argument(
-            help="mlp, gpt2, llama3-8b, llama3-70b, llama3-405b, a graph file, or a Hugging Face config.json or its folder.",
+            help="mlp, gpt2, llama3-8b, llama3-70b, llama3-405b, a graph file, "
+            "or a Hugging Face config.json or its folder.",
             metavar="MODEL",
         ),
     ],

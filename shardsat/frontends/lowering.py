@@ -1,5 +1,6 @@
 """Building a graph from a framework's ops, looking through views as it goes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,10 +73,12 @@ class Lowerer:
         return Ref(x) if list(perm) == sorted(perm) else self.op("transpose", x, perm=tuple(perm))
 
     def unflattened(self, x: str) -> Ref:
-        """`x` as it was before a reshape merged its leading dims. Merged, batch and sequence could not both be split."""
-        source = self._before("reshape", x)
-        keeps_rows = self.shape(source)[-1:] == self.shape(x)[-1:] and len(self.shape(source)) > len(self.shape(x))
-        return Ref(source if keeps_rows else x)
+        """`x` as it was before a reshape merged its leading dims. Merged, batch and sequence cannot both be split."""
+        source, shape = self._before("reshape", x), self.shape(x)
+        for kept in range(len(self.shape(source)), len(shape) - 1, -1):
+            if shape and math.prod(self.shape(source)[kept:]) == shape[-1]:
+                return self.reshape(source, (*self.shape(source)[:kept], shape[-1]))
+        return Ref(x)
 
     def drop_unused(self) -> None:
         """Remove the views that were looked through, and all else that no output needs."""

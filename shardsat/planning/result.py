@@ -1,7 +1,7 @@
 """A plan, and its file."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import msgspec
 
@@ -101,8 +101,8 @@ class Plan:
             if each.name not in given:
                 raise InputError(f"the key {each.name!r} is missing. Give a file that 'shardsat plan -o' wrote.")
             with located(each.name):
-                value = given[each.name]
-                values[each.name] = _READERS[each.name](value) if each.name in _READERS else convert(value, each.type)
+                value, kind = given[each.name], cast(type[Any], each.type)
+                values[each.name] = _READERS[each.name](value) if each.name in _READERS else convert(value, kind)
         return Plan(**values)
 
     def save(self, path: FilePath) -> None:

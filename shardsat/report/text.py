@@ -75,12 +75,12 @@ def _layouts(plan: Plan, full: bool) -> list[str]:
 
     def rows_of(names: Sequence[str], shown: Sequence[str], most: int, what: str) -> list[Sequence[str]]:
         """The largest are kept, in the model's order."""
-        layouts = ((name, (graph.types[name], *(plan.tensors.get(name + role) for role in shown))) for name in names)
-        groups = fold(layouts)
+        layouts = {name: tuple(plan.tensors.get(name + role) for role in shown) for name in names}
+        groups = fold((name, (graph.types[name], layouts[name])) for name in names)
         largest = sorted(range(len(groups)), key=lambda index: -groups[index][1][0].nbytes * groups[index][2])
         kept = sorted(largest if full or len(groups) <= most + 1 else largest[:most])
         rows: list[Sequence[str]] = [
-            (_printable(name), str(tensor), *_cells(held)) for name, (tensor, *held), _ in map(groups.__getitem__, kept)
+            (_printable(name), str(tensor), *_cells(held)) for name, (tensor, held), _ in map(groups.__getitem__, kept)
         ]
         left_out = len(groups) - len(kept)
         return rows + [(f"... {left_out} more rows of smaller {what}: --full lists them",)] * bool(left_out)

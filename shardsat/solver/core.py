@@ -82,4 +82,5 @@ class Core:
 
 def spans(starts: Ints, lengths: Ints) -> Ints:
     """The indices from each start on, for its length, end to end."""
-    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+    shifts: Ints = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+    return shifts + np.arange(len(shifts))

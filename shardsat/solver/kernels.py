@@ -216,7 +216,7 @@ def beam_search(
         state, choice = divmod(trail[position, state], nodes[position, CHOICES])
         total += stickiness * (choice == solution[position])
         solution[position] = choice
-    return total
+    return float(total)
 
 
 @kernel

@@ -77,7 +77,8 @@ class Network:
     def values(self, terms: Terms, solution: Ints) -> Ints:
         choices = np.append(solution, 0)
         rows = choices[terms.first] * self._sizes_with_no_node[terms.second]
-        return self.cells[self.offsets[terms.table] + rows + choices[terms.second]]
+        values: Ints = self.cells[self.offsets[terms.table] + rows + choices[terms.second]]
+        return values
 
     def cost(self, solution: Ints) -> int:
         values = self.values(self.costs, solution)
@@ -155,7 +156,7 @@ def check_total(total: float) -> int:
     """Refuse a problem whose sums could overflow, or be taken for forbidden."""
     if total >= FORBIDDEN:
         raise InputError(
-            f"the dearest choices add up to {total:.3g} nanoseconds or bytes, and the solver counts to {FORBIDDEN:.0e}. "
-            "Check the shapes and the hardware's rates."
+            f"the dearest choices add up to {total:.3g} nanoseconds or bytes, and the solver counts to "
+            f"{FORBIDDEN:.0e}. Check the shapes and the hardware's rates."
         )
     return int(total)

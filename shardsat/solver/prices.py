@@ -118,7 +118,9 @@ class Pricer:
         most = np.minimum(network.largest[network.usages.table], self._most_memory()).sum(dtype=np.float64)
         token = self.tolerance / 2 if incumbent.settings.gap else 0.25
         term_prices = self.rows.term_prices(prices) + token / max(1.0, most)
-        bound, solution = self.relaxation.solve(term_prices, bans, incumbent.preferred, Tolerance(self.tolerance, _ROUGH / 10 * rough))
+        bound, solution = self.relaxation.solve(
+            term_prices, bans, incumbent.preferred, Tolerance(self.tolerance, _ROUGH / 10 * rough)
+        )
         if bound == math.inf:
             return bound, None
         rebate = prices.sum() * self._allowance + token
@@ -137,7 +139,9 @@ class Pricer:
             self._deadline.check()
             value, prices, weights, overflow = self._solve_lp(known)
             blend = [(candidate, weight) for candidate, weight in zip(known, weights, strict=False) if weight > 1e-9]
-            profile = sum((weight * candidate.profile for candidate, weight in blend), np.zeros(self._network.horizon))
+            profile = np.zeros(self._network.horizon)
+            for candidate, weight in blend:
+                profile += weight * candidate.profile
             limited = self._network.minimise_peak or self._network.limit is not None
             if not (limited and self.rows.add_worst(profile, (self._allowance + overflow) * (1 + 1e-7))):
                 return value, prices, blend, overflow > 1e-7 * self._allowance and not self._network.minimise_peak

@@ -18,7 +18,8 @@ class Projection(NamedTuple):
     """For each old node, from its start on, its choice under each choice of its host."""
 
     def lift(self, solution: Ints) -> Ints:
-        return self.options[self.option_starts + np.append(solution, 0)[self.hosts]]
+        lifted: Ints = self.options[self.option_starts + np.append(solution, 0)[self.hosts]]
+        return lifted
 
 
 def project(network: Network, options: list[Ints], deadline: Deadline, leaders: Ints | None = None) -> Projection:

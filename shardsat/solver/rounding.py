@@ -31,9 +31,9 @@ class Rounder:
         states = np.zeros((2, beam, self._slots.max(initial=0) + 1), dtype=np.int64)
         trail = np.empty((len(solution), beam), dtype=np.int64)
         keys, scores = np.zeros((2, beam), dtype=np.int64), np.zeros((2, beam))
-        frontier = (self._slots, self._hashes, self._closing)
-        workspace = (states, trail, keys, scores, self._core.scratch)
-        return kernels.beam_search(*self._core.arrays(), *frontier, stickiness, solution, *workspace), solution
+        frontier = (*self._core.arrays(), self._slots, self._hashes, self._closing)
+        cost = kernels.beam_search(*frontier, stickiness, solution, states, trail, keys, scores, self._core.scratch)
+        return cost, solution
 
 
 def _assign_slots(last_neighbour: list[int]) -> Ints:

@@ -1,8 +1,8 @@
 """Every plan of a tiny problem, priced. It takes the statement of the problem, and none of the code that solves it."""
 
 import numpy as np
-from oracles import costs
 
+from oracles import costs
 from shardsat import Layout
 
 REDUCTIONS = ("sum", "avg", "max", "min")
@@ -44,7 +44,9 @@ def every_plan(problem, most=300_000):
     for index, (_, choices) in enumerate(variables):
         if len(plans) * len(choices) > 4 * most:
             raise TooMany
-        plans = np.column_stack([plans.repeat(len(choices), 0), np.tile(np.arange(len(choices), dtype=np.int16), len(plans))])
+        plans = np.column_stack(
+            [plans.repeat(len(choices), 0), np.tile(np.arange(len(choices), dtype=np.int16), len(plans))]
+        )
         for first, second, allowed in links:
             if max(variable_of[first][0], variable_of[second][0]) == index:
                 plans = plans[lookup(allowed, plans, first, second) == 1]
@@ -76,10 +78,14 @@ def _variables(problem):
         layouts = costs.layouts(program.types[name].shape, problem.mesh, problem.co_shard, reductions)
         variables.append(((port,), [(layout,) for layout in layouts]))
     for step, slot in zip(program.steps, schedule.slots, strict=True):
-        variables.append((slot.ports, costs.strategies(step.node.signature.rule, problem.mesh, problem.co_shard, REDUCTIONS)))
+        variables.append(
+            (slot.ports, costs.strategies(step.node.signature.rule, problem.mesh, problem.co_shard, REDUCTIONS))
+        )
 
     def keeps_pins(ports, choice):
-        return all(problem.fixed[p].layout == layout for p, layout in zip(ports, choice, strict=True) if p in problem.fixed)
+        return all(
+            problem.fixed[p].layout == layout for p, layout in zip(ports, choice, strict=True) if p in problem.fixed
+        )
 
     kept = [(ports, [choice for choice in choices if keeps_pins(ports, choice)]) for ports, choices in variables]
     return sorted(kept, key=lambda variable: variable[0][0])

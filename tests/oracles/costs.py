@@ -56,7 +56,9 @@ def strategies(rule, mesh, co_shard, reductions):
             continue
         carried = [axis for group in rule.linear for axis in placed[group]]
         reduced = [[a for f in sizes if f not in sum(term, ()) for a in placed[f]] for term in rule.results]
-        partials = [[a for group in rule.linear if i in group for a in placed[group]] for i in range(len(rule.operands))]
+        partials = [
+            [a for group in rule.linear if i in group for a in placed[group]] for i in range(len(rule.operands))
+        ]
         partials += [carried + axes for axes in reduced]
         for kind in set(reductions) & set(rule.passes) if carried else [rule.reduction]:
             if kind == rule.reduction or not any(reduced):
@@ -90,7 +92,9 @@ def single_hop(before, after, mesh):
     if all(pieces(mesh, old) == pieces(mesh, new) for old, new in changed):
 
         def places(layout):
-            return {(a, d, pieces(mesh, axes[i + 1 :])) for d, axes in enumerate(layout.dims) for i, a in enumerate(axes)}
+            return {
+                (a, d, pieces(mesh, axes[i + 1 :])) for d, axes in enumerate(layout.dims) for i, a in enumerate(axes)
+            }
 
         return "permute", tuple({axis for axis, _, _ in places(before) ^ places(after)})
     return None

@@ -32,14 +32,18 @@ def replayed_peak(problem, layouts):
             source, target = event.source, event.target
             read(source, point)
             tensor = program.types[schedule.ports[target].tensor]
-            routes = costs.moves_from(tensor, layouts[source], problem.mesh, problem.hardware, problem.objective == "bytes")
+            routes = costs.moves_from(
+                tensor, layouts[source], problem.mesh, problem.hardware, problem.objective == "bytes"
+            )
             allocate(routes[layouts[target]][2], point)
             original = held[schedule.ports[target].tensor]
             lasting = original in resident or schedule.ports[original].tensor in program.outputs
             if schedule.ports[target].role == "saved" and lasting and layouts[target] == layouts[original]:
                 buffer_at[target] = buffer_at[original]
             elif target not in resident:
-                buffer_at[target] = buffer_at[source] if layouts[source] == layouts[target] else allocate(size(target), point)
+                buffer_at[target] = (
+                    buffer_at[source] if layouts[source] == layouts[target] else allocate(size(target), point)
+                )
             continue
         for port in event.operands:
             read(port, point)

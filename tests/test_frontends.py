@@ -1,0 +1,150 @@
+"""Built-in models, and Hugging Face configs through torch.export."""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import shardsat
+from shardsat import InputError, Notice
+from shardsat.frontends import builtin
+from shardsat.frontends.sizes import Sizes
+from shardsat.graph.training import training_program
+from shardsat.runtime.evaluate import evaluate
+
+DATA = Path(__file__).parent / "data"
+TINY = {
+    "llama3-8b": {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2},
+    "gpt2": {"n_embd": 16, "n_head": 4, "n_positions": 8, "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0},
+}
+TINY_BUILT_IN = {
+    "llama3-8b": (builtin.llama, builtin.LlamaShape(2, 16, 24, 4, key_heads=2, vocabulary=20)),
+    "gpt2": (builtin.gpt2, builtin.Gpt2Shape(2, 16, 4, vocabulary=20, positions=8, dropout=0)),
+}
+
+
+def shapes(graph):
+    return {name: graph.types[name] for name in graph.parameters}
+
+
+def matrix_flops(graph):
+    steps = training_program(graph, "adam").steps
+    ops = ("matmul", "einsum", "flash_attention", "attention_grad")
+    return sum(step.node.signature.flops for step in steps if step.node.op in ops)
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("gpt2", 124_439_808),
+        ("llama3-8b", 8_030_261_248),
+        ("llama3-70b", 70_553_706_496),
+        ("llama3-405b", 405_853_388_800),
+    ],
+)
+def test_built_in_models_have_their_true_sizes(name, count):
+    assert sum(math.prod(tensor.shape) for tensor in shapes(shardsat.load_model(name)).values()) == count
+
+
+@pytest.mark.filterwarnings("ignore::shardsat.Notice")
+@pytest.mark.parametrize("name", TINY)
+def test_an_imported_model_matches_the_built_in_one_and_is_planned(name):
+    sizes = {"train": True, "batch": 32, "seq": 4096}
+    imported, built_in = shardsat.load_model(DATA / name, **sizes), shardsat.load_model(name, **sizes)
+    assert shapes(imported) == shapes(built_in)
+    assert matrix_flops(imported) == pytest.approx(matrix_flops(built_in), rel=0.01)
+    # Batch and sequence reach every product apart, so that both can be split.
+    assert {node.signature.operands[0].rank for node in imported.nodes if node.op == "matmul"} == {3}
+    for graph in (imported, built_in):
+        plan = shardsat.plan(graph, "dp=8,tp=8", train=True, memory="40GiB", time_limit=None)
+        assert plan.gap <= 0.001
+        assert plan.peak_memory_bytes <= 40 * 2**30
+
+
+@pytest.mark.parametrize("source", ["imported", "built in"])
+@pytest.mark.parametrize("name", TINY)
+def test_loss_and_gradients_equal_those_of_transformers(name, source, tmp_path):
+    config = json.loads((DATA / name / "config.json").read_text()) | TINY[name] | {"vocab_size": 20}
+    config |= {"bos_token_id": 0, "eos_token_id": 0, "n_layer" if name == "gpt2" else "num_hidden_layers": 2}
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**config), dtype=torch.float64
+    )
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    ids, labels = torch.randint(20, (2, 2, 6))
+    if source == "imported":
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        graph = shardsat.load_model(tmp_path, train=True, batch=2, seq=6, dtype="f64")
+        labels[0, 3] = -100
+        loss = model(input_ids=ids, labels=labels).loss
+    else:
+        build, shape = TINY_BUILT_IN[name]
+        graph = build(shape, name, Sizes.checked(2, 6, None, "f64", train=True))
+        loss = torch.nn.functional.cross_entropy(model(input_ids=ids).logits.flatten(0, 1), labels.flatten())
+    loss.backward()
+    tensors = {"input_ids": ids, "labels": labels, **dict(model.named_parameters()), **dict(model.named_buffers())}
+    given = {each: tensors[each].detach().numpy() for each in graph.inputs + graph.parameters}
+    values = evaluate(training_program(graph, "adam"), given)
+    assert values[graph.outputs[0]] == pytest.approx(loss.item(), rel=1e-5)
+    for each, parameter in model.named_parameters():
+        np.testing.assert_allclose(values[f"{each}:grad"], parameter.grad.numpy(), atol=1e-5, err_msg=each)
+
+
+class Assorted(torch.nn.Module):
+    """Uses the lowerings that neither language model does."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(6, 4, dtype=torch.float64))
+        self.norm = torch.nn.LayerNorm([3, 4], dtype=torch.float64)
+
+    def forward(self, x):
+        h = self.norm(torch.mm(x.reshape(6, 6), self.weight).unflatten(0, (2, 3)))
+        a, b = torch.nn.functional.gelu(h).permute(2, 0, 1).chunk(2)
+        h = torch.stack([torch.where(a > 0, a, 0.5), 1 - b / 3, torch.maximum(a, b).detach()], -1)
+        h = torch.einsum("abcd,abce->ade", h.softmax(1), h.repeat(1, 1, 1, 2)) - h.amax((1, 2))[..., None]
+        return (h[:, 1] / (h.abs().sum(1) + 1)).t() @ h.sigmoid().mean(-1).sub(x[:, 0, :3], alpha=2)
+
+
+def test_a_torch_module_keeps_its_values_and_gradients():
+    torch.manual_seed(0)
+    module, x = Assorted(), torch.randn(2, 3, 6, dtype=torch.float64)
+    graph = shardsat.from_torch(module, [x])
+    expected = module(x)
+    expected.sum().backward()
+    given = {"x": x.numpy()} | {name: each.detach().numpy() for name, each in module.named_parameters()}
+    values = evaluate(training_program(graph, "sgd"), given)
+    np.testing.assert_allclose(values[graph.outputs[0]], expected.detach().numpy())
+    for name, parameter in module.named_parameters():
+        np.testing.assert_allclose(values[f"{name}:grad"], parameter.grad.numpy(), atol=1e-12)
+
+
+def test_an_op_with_no_lowering_is_named():
+    class Sorts(torch.nn.Module):
+        def forward(self, x):
+            return x.sort().values
+
+    with pytest.raises(InputError, match=r"aten\.sort.*no lowering"):
+        shardsat.from_torch(Sorts(), [torch.zeros(4)])
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [({"model_type": "lama"}, "Did you mean 'llama'"), ({"model_type": "gpt2", "n_head": 7}, "Correct the config")],
+)
+def test_a_bad_config_is_explained(config, message, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match=f"config.json: .*{message}"):
+        shardsat.load_model(tmp_path)
+
+
+def test_default_sizes_and_a_sequence_past_the_models_own():
+    assert shardsat.load_model("gpt2").types["input_ids"].shape == (32, 1024)
+    assert shardsat.load_model("llama3-8b", layers=1).types["input_ids"].shape == (32, 2048)
+    with pytest.warns(Notice, match="1024 positions"):
+        assert shardsat.load_model("gpt2", seq=4096).types["transformer.wpe.weight"].shape == (4096, 768)
