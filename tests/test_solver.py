@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from shardsat.deadline import Deadline
@@ -46,7 +46,7 @@ class RandomNetwork:
             self.costs = np.minimum(self.costs + cost[self.solutions[:, first], self.solutions[:, second]], FORBIDDEN)
             if second == NO_NODE or rng.random() < 0.2:
                 usage, (start, end) = (
-                    rng.integers(min(scale, 10**9), size=shape),
+                    rng.integers(min(scale, 10 ** (9 + seed % 3)), size=shape),
                     sorted(rng.integers(HORIZON + 1, size=2)),
                 )
                 builder.add_usage(first, second, builder.add_table(usage), start, end)
@@ -82,6 +82,7 @@ def test_the_search_finds_and_proves_the_optimum(case, gap):
 
 @many
 @given(networks)
+@example(RandomNetwork(360))  # CP-SAT's own presolve, left as it is, calls this one infeasible.
 def test_presolve_and_the_table_model_keep_the_optimum(case):
     try:
         presolved = presolve(case.network, Deadline())

@@ -62,6 +62,8 @@ def minimise(
     parameters.cp_model_probing_level = 0
     parameters.symmetry_level = 0
     parameters.max_presolve_iterations = 1
+    # In OR-Tools 9.15 this part of presolve can call a feasible model infeasible, given coefficients near 2^31.
+    parameters.presolve_inclusion_work_limit = 0
     parameters.num_workers = settings.threads
     parameters.subsolvers.append("max_lp")  # With several workers, the usual first one would lower the level again.
     parameters.random_seed = settings.seed
