@@ -9,6 +9,8 @@ from shardsat.solver import kernels
 from shardsat.solver.elimination import Elimination, Recipe
 from shardsat.solver.network import NO_NODE
 
+_HUB_DEGREE = 11
+
 
 class Core:
     """Positions count the core's nodes from 0, in the network's order. The columns are named in `kernels`."""
@@ -27,6 +29,8 @@ class Core:
             for (node, around), own_start, first in zip(neighbours.items(), own_starts, link_starts, strict=False)
         ]
         self.nodes = np.array(nodes, dtype=np.int64).reshape(-1, 5)
+        self.hubs = self.nodes[:, kernels.LINKS_END] - self.nodes[:, kernels.LINKS] > _HUB_DEGREE
+        """The nodes with very many neighbours, such as a table that every layer reads."""
         number = {pair: index for index, pair in enumerate(self._pairs)}
         self.reverse = np.array([number[other, node] for node, other in self._pairs], dtype=np.int64)
         """For each link, the same edge as the neighbour sees it."""

@@ -14,6 +14,7 @@ from shardsat.solver.presolve import Infeasible, presolve
 from shardsat.solver.prices import Priced, Pricer
 from shardsat.solver.projection import project
 from shardsat.solver.reduced_costs import reduced_costs
+from shardsat.solver.settings import Tolerance
 
 
 class Neighbourhoods:
@@ -21,7 +22,7 @@ class Neighbourhoods:
         self._incumbent = incumbent
         self._deadline = deadline
         self._pricer = pricer
-        self._bound = pricer.evaluate(root.prices, ())[0]
+        self._bound = pricer.evaluate(root.prices, (), Tolerance(pricer.tolerance), cells=0)[0]
         self._excess = {}
         if self._bound < math.inf:
             cutoff = incumbent.to_beat - self._bound

@@ -22,6 +22,7 @@ Blend = list[tuple[Candidate, float]]
 
 _MAX_STEPS = 40
 _CAP_GROWTH = 4
+FIRST_CELLS = 200_000_000
 # While the prices are still far off, a relaxation is solved to this share of its value.
 _ROUGH = 0.01
 # The search's gap is shared out: this much of it may be lost in the prices, and as much again in each relaxation.
@@ -45,6 +46,8 @@ class Pricer:
         self.rows = Rows(network)
         # For a min-max the prices sum to 1, and the bound is the priced load itself.
         self._allowance = 0 if network.minimise_peak else network.limit or 0
+        self.cells = 0
+        """What each exact elimination may take, once message passing alone has proved too little."""
         self._cap = 1.0
         self._scale = 1.0
         """About the size of the optimum."""
@@ -68,6 +71,10 @@ class Pricer:
         bound, solution = self.relaxation.solve(free, (), first.solution, Tolerance(0.25))
         self._incumbent.offer(solution)
         self._incumbent.raise_bound(bound)
+        if not self._incumbent.done:
+            bound, solution = self.relaxation.solve(free, (), solution, Tolerance(0.25), FIRST_CELLS)
+            self._incumbent.offer(solution)
+            self._incumbent.raise_bound(bound)
         # All of this price together is worth less than one unit of cost.
         tie_breaking = free + 0.5 / max(1, first.usages.sum())
         self._incumbent.offer(self.relaxation.solve(tie_breaking, (), solution, Tolerance(1e-6))[1])
@@ -90,7 +97,8 @@ class Pricer:
             if damped or not known:  # Cutting planes overshoot in several dimensions.
                 prices = (prices + best_prices) / 2 if known else best_prices
             rough = rough and (capped or value - bound > _ROUGH * value)
-            found, candidate = self.evaluate(prices, bans, rough)
+            tolerance = Tolerance(self.tolerance, _ROUGH / 10 if rough else 0)
+            found, candidate = self.evaluate(prices, bans, tolerance, 0 if rough else self.cells)
             if found > bound:
                 bound, best_prices = found, prices
                 if not bans:
@@ -109,7 +117,9 @@ class Pricer:
         size = incumbent.to_beat if incumbent.best else self._scale
         return max(0.25, _SHARE_OF_GAP * max(min(incumbent.settings.gap, 0.01), 1e-5) * size)
 
-    def evaluate(self, prices: Floats, bans: tuple[Ban, ...], rough: bool = False) -> tuple[float, Candidate | None]:
+    def evaluate(
+        self, prices: Floats, bans: tuple[Ban, ...], tolerance: Tolerance, cells: int
+    ) -> tuple[float, Candidate | None]:
         """The bound at these prices, and the solution that the relaxation suggests."""
         incumbent, network = self._incumbent, self._network
         if network.minimise_peak:
@@ -118,9 +128,7 @@ class Pricer:
         most = np.minimum(network.largest[network.usages.table], self._most_memory()).sum(dtype=np.float64)
         token = self.tolerance / 2 if incumbent.settings.gap else 0.25
         term_prices = self.rows.term_prices(prices) + token / max(1.0, most)
-        bound, solution = self.relaxation.solve(
-            term_prices, bans, incumbent.preferred, Tolerance(self.tolerance, _ROUGH / 10 * rough)
-        )
+        bound, solution = self.relaxation.solve(term_prices, bans, incumbent.preferred, tolerance, cells)
         if bound == math.inf:
             return bound, None
         rebate = prices.sum() * self._allowance + token

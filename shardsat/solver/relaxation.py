@@ -13,11 +13,12 @@ from shardsat.solver.folding import Fold
 from shardsat.solver.network import Network
 from shardsat.solver.rounding import Rounder
 from shardsat.solver.settings import Tolerance
+from shardsat.solver.wildcards import CoarseCore
 
 ROUNDOFF = 2.0**-52
 _SWEEPS_PER_ROUNDING = 4
 _MAX_SWEEPS = 400
-_FIRST_BEAM = 8
+_NARROW_BEAM, _WIDE_BEAM = 8, 32
 
 
 class Relaxation:
@@ -30,13 +31,15 @@ class Relaxation:
         self.core = Core(self.elimination)
         self._rounder = Rounder(self.core)
         self._order = np.array(self.elimination.order, dtype=np.int64).reshape(-1, 3)
-        self.widest_beam = 32
         self._follow(np.zeros(len(network.starts), dtype=np.int64))
 
-    def solve(self, prices: Floats, bans: tuple[Ban, ...], preferred: Ints, tolerance: Tolerance) -> tuple[float, Ints]:
+    def solve(
+        self, prices: Floats, bans: tuple[Ban, ...], preferred: Ints, tolerance: Tolerance, cells: int = 0
+    ) -> tuple[float, Ints]:
         """A valid bound on cost + prices x usage, and a solution. Ties go to `preferred`.
 
-        Stops once the two are within `tolerance`, or the bound stalls. An infinite bound proves infeasibility.
+        Stops once the two are within `tolerance`, or the bound stalls. Then, given `cells` for each exact
+        elimination, it goes on with a coarse copy of the core. An infinite bound proves infeasibility.
         """
         self._separate_classes(prices, bans)
         recipe, core = self.recipe, self.core
@@ -46,7 +49,7 @@ class Relaxation:
         solution = np.append(preferred, 0)
         bound = constant
         if len(core.ids) and constant < math.inf:
-            in_core, solution[core.ids] = self._solve_core(preferred[core.ids], constant, tolerance)
+            in_core, solution[core.ids] = self._solve_core(preferred[core.ids], constant, tolerance, cells)
             bound += in_core
         if bound == math.inf:
             return bound, preferred
@@ -61,14 +64,15 @@ class Relaxation:
         roundings = self.recipe.depth + len(self.core.links) + 4
         return ROUNDOFF * (roundings * abs(total) + self.core.magnitude())
 
-    def _solve_core(self, preferred: Ints, constant: float, allowed: Tolerance) -> tuple[float, Ints]:
+    def _solve_core(self, preferred: Ints, constant: float, allowed: Tolerance, cells: int) -> tuple[float, Ints]:
         core = self.core
         best, best_cost = preferred, core.cost(preferred)
+        stickiness = allowed.absolute / 10 / len(preferred)
 
         def round_with(beam: int) -> None:
             nonlocal best, best_cost
             self._deadline.check()
-            cost, solution = self._rounder.round(preferred, beam, stickiness=allowed.absolute / 10 / len(preferred))
+            cost, solution = self._rounder.round(preferred, beam, stickiness)
             if cost < best_cost:
                 best, best_cost = solution, cost
 
@@ -84,13 +88,19 @@ class Relaxation:
             distance = min(best_cost - bound, (bound + constant) / 1000)
             stalled = bound - earlier < max(tolerance / 20, distance / 200)
             if best_cost - bound > tolerance and (stalled or sweeps % _SWEEPS_PER_ROUNDING == 1):
-                round_with(_FIRST_BEAM)
+                round_with(_NARROW_BEAM)
             if best_cost - bound <= tolerance or stalled:
                 break
-        beam = _FIRST_BEAM
-        while best_cost - bound > tolerance and beam < self.widest_beam:
-            beam *= 4
-            round_with(beam)
+        if best_cost - bound > tolerance:
+            round_with(_WIDE_BEAM)
+        if best_cost - bound > tolerance and cells:
+            coarse = CoarseCore(core, best, gap=min(best_cost - bound, (bound + constant) / 100))
+            for raised, solution in coarse.refinements(cells, stickiness, self._deadline):
+                bound = max(bound, raised)
+                if (cost := core.cost(solution)) < best_cost:
+                    best, best_cost = solution, cost
+                if bound >= best_cost - tolerance:
+                    break
         return bound, best
 
     def _separate_classes(self, prices: Floats, bans: tuple[Ban, ...]) -> None:

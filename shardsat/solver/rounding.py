@@ -10,10 +10,6 @@ from shardsat.jit import Ints
 from shardsat.solver import kernels
 from shardsat.solver.core import Core
 
-# A node with more neighbours than this, such as a table that every layer reads, does not tell partial solutions
-# apart. Else its near-ties would fill the beam from the first layer to the last.
-_HUB_DEGREE = 16
-
 
 class Rounder:
     def __init__(self, core: Core) -> None:
@@ -21,7 +17,8 @@ class Rounder:
         neighbours, ends = core.links[:, kernels.NEIGHBOUR], core.nodes[:, kernels.LINKS_END]
         last_neighbour = neighbours[ends - 1]
         self._closing = (last_neighbour[neighbours] == core.owners).astype(np.int64)
-        waits = (last_neighbour > np.arange(len(ends))) & (ends - core.nodes[:, kernels.LINKS] <= _HUB_DEGREE)
+        # Hubs do not tell partial solutions apart, or their near-ties would fill the beam from first layer to last.
+        waits = (last_neighbour > np.arange(len(ends))) & ~core.hubs
         self._hashes = np.random.default_rng(0).integers(2**40, size=len(ends)) * waits
         self._slots = _assign_slots(last_neighbour.tolist())
 

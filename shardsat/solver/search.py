@@ -11,15 +11,15 @@ from shardsat.solver.incumbent import Candidate, Incumbent
 from shardsat.solver.neighbourhood import Neighbourhoods
 from shardsat.solver.network import Network
 from shardsat.solver.presolve import Infeasible, presolve
-from shardsat.solver.prices import Blend, Pricer
+from shardsat.solver.prices import FIRST_CELLS, Blend, Pricer
 from shardsat.solver.settings import Settings
 from shardsat.solver.swaps import recombine
 
 # Each round doubles these.
 _FIRST_BRANCHINGS = 4
-_FIRST_CELLS = 8_000
+_FIRST_NEIGHBOURHOOD = 8_000
 _FIRST_EFFORT = 0.5
-_MAX_CELLS = 1_000_000
+_MAX_NEIGHBOURHOOD = 1_000_000
 _DONORS = 12
 
 
@@ -51,8 +51,10 @@ def _close_gap(incumbent: Incumbent, deadline: Deadline) -> None:
     root = pricer.start()
     if incumbent.done:
         return
-    root = pricer.improve((), root)
-    _swap(incumbent, root.blend, deadline)
+    for cells in (0, FIRST_CELLS):
+        pricer.cells = cells
+        root = pricer.improve((), root)
+        _swap(incumbent, root.blend, deadline)
     tree = Tree(incumbent, pricer, root)
     neighbourhoods = None
     rounds = incumbent.settings.rounds
@@ -64,7 +66,7 @@ def _close_gap(incumbent: Incumbent, deadline: Deadline) -> None:
         if incumbent.done:
             return
         neighbourhoods = neighbourhoods or Neighbourhoods(incumbent, pricer, root, deadline)
-        cells = min(_FIRST_CELLS * scale, _MAX_CELLS)
+        cells = min(_FIRST_NEIGHBOURHOOD * scale, _MAX_NEIGHBOURHOOD)
         neighbourhoods.search(cells, _FIRST_EFFORT * scale, _promising(incumbent, root.blend + tree.blend))
 
 
