@@ -71,7 +71,6 @@ def break_ties(problem: Problem, found: Found, settings: Settings, deadline: Dea
         dearest = sum(problem.type_at(move.target).nbytes for move in problem.schedule.moves) * len(problem.mesh.names)
         weight = max(1, min(first.time + 1, 2**50 // max(1, first.bytes_sent), 2**57 // max(1, dearest)))
         second = replace(problem, byte_weight=weight)
-        settings = settings._replace(gap=settings.gap * first.time / max(1, first.weighed(second)))
     else:
         second, settings = problem, settings._replace(rounds=0)
     other = solve_table(second, settings, deadline).found or found

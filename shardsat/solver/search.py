@@ -11,7 +11,7 @@ from shardsat.solver.incumbent import Candidate, Incumbent
 from shardsat.solver.neighbourhood import Neighbourhoods
 from shardsat.solver.network import Network
 from shardsat.solver.presolve import Infeasible, presolve
-from shardsat.solver.prices import FIRST_CELLS, Blend, Pricer
+from shardsat.solver.prices import FIRST_CELLS, Blend, Priced, Pricer
 from shardsat.solver.settings import Settings
 from shardsat.solver.swaps import recombine
 
@@ -40,43 +40,55 @@ def search(network: Network, settings: Settings, deadline: Deadline) -> Outcome:
         return Outcome(None, None, 0)
     incumbent = Incumbent(presolved.network, settings)
     with contextlib.suppress(OutOfTime):
-        _close_gap(incumbent, deadline)
+        _Search(incumbent, deadline).run()
     if incumbent.best is None:
         return Outcome(None, None, incumbent.bound, infeasible=incumbent.done)
     return Outcome(presolved.lift(incumbent.best.solution), incumbent.to_beat, min(incumbent.bound, incumbent.to_beat))
 
 
-def _close_gap(incumbent: Incumbent, deadline: Deadline) -> None:
-    pricer = Pricer(incumbent, deadline)
-    root = pricer.start()
-    if incumbent.done:
-        return
-    for cells in (0, FIRST_CELLS):
-        pricer.cells = cells
-        root = pricer.improve((), root)
-        _swap(incumbent, root.blend, deadline)
-    tree = Tree(incumbent, pricer, root)
-    neighbourhoods = None
-    rounds = incumbent.settings.rounds
-    for scale in (2**index for index in (itertools.count() if rounds is None else range(rounds))):
-        for _ in range(_FIRST_BRANCHINGS * scale):
-            if incumbent.done or not tree.branch():
-                break
-            _swap(incumbent, tree.blend, deadline)
-        if incumbent.done:
-            return
-        neighbourhoods = neighbourhoods or Neighbourhoods(incumbent, pricer, root, deadline)
-        cells = min(_FIRST_NEIGHBOURHOOD * scale, _MAX_NEIGHBOURHOOD)
-        neighbourhoods.search(cells, _FIRST_EFFORT * scale, _promising(incumbent, root.blend + tree.blend))
+class _Search:
+    def __init__(self, incumbent: Incumbent, deadline: Deadline) -> None:
+        self._incumbent = incumbent
+        self._deadline = deadline
+        self._pricer = Pricer(incumbent, deadline)
+        self._recombined: set[tuple[Candidate, frozenset[Candidate]]] = set()
 
+    def run(self) -> None:
+        root = self._pricer.start()
+        # Message passing alone usually meets the gap. Exact elimination costs more, so it waits until that fails.
+        for cells in (0, FIRST_CELLS):
+            if self._incumbent.done:
+                return
+            self._pricer.cells = cells
+            root = self._pricer.improve((), root)
+            self._swap(root.blend)
+        self._close_gap(root)
 
-def _promising(incumbent: Incumbent, blend: Blend) -> list[Candidate]:
-    return list(dict.fromkeys([*filter(None, [incumbent.best]), *(candidate for candidate, _ in blend)]))
+    def _close_gap(self, root: Priced) -> None:
+        """Branching and CP-SAT take turns, with twice the effort each round."""
+        incumbent, pricer = self._incumbent, self._pricer
+        tree = Tree(incumbent, pricer, root)
+        neighbourhoods = None
+        rounds = incumbent.settings.rounds
+        for scale in (2**index for index in (itertools.count() if rounds is None else range(rounds))):
+            for _ in range(_FIRST_BRANCHINGS * scale):
+                if incumbent.done or not tree.branch():
+                    break
+                self._swap(tree.blend)
+            if incumbent.done:
+                return
+            neighbourhoods = neighbourhoods or Neighbourhoods(incumbent, pricer, root, self._deadline)
+            cells = min(_FIRST_NEIGHBOURHOOD * scale, _MAX_NEIGHBOURHOOD)
+            neighbourhoods.search(cells, _FIRST_EFFORT * scale, self._promising(root.blend + tree.blend))
 
+    def _promising(self, blend: Blend) -> list[Candidate]:
+        return list(dict.fromkeys([*filter(None, [self._incumbent.best]), *(candidate for candidate, _ in blend)]))
 
-def _swap(incumbent: Incumbent, blend: Blend, deadline: Deadline) -> None:
-    """From each end of the blend in turn, since a region that differs throughout can only be had as a base."""
-    for base in _promising(incumbent, sorted(blend, key=lambda part: -part[1])[:2])[::-1]:
-        if not incumbent.done:
-            latest = list(incumbent.seen.values())[-_DONORS:]
-            recombine(incumbent, base, list(dict.fromkeys(_promising(incumbent, blend) + latest)), deadline)
+    def _swap(self, blend: Blend) -> None:
+        """From each end of the blend in turn, since a region that differs throughout can only be had as a base."""
+        incumbent = self._incumbent
+        for base in reversed(self._promising(sorted(blend, key=lambda part: -part[1])[:2])):
+            donors = list(dict.fromkeys(self._promising(blend) + list(incumbent.seen.values())[-_DONORS:]))
+            if not incumbent.done and (base, frozenset(donors)) not in self._recombined:
+                self._recombined.add((base, frozenset(donors)))
+                recombine(incumbent, base, donors, self._deadline)
