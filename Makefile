@@ -15,7 +15,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/.core
+benchmark: .venv/.dev
 	$(BIN)/python experiments/search_speed.py
 
 # The tiny plan compiles and caches the numba kernels, so that no later time limit pays for them.

@@ -16,7 +16,7 @@ _ROLES = {"": "weight", ":grad": "gradient", ":optimizer": "optimizer", ":saved"
 def describe(plan: Plan, full: bool = False) -> str:
     """The verdict, time and memory, each weight's layouts, and the collectives. With `full`, no row is left out."""
     options = plan.options
-    job = f"{options.optimizer} training step".removeprefix("none ") if options.train else "forward pass"
+    job = f"training step (optimizer {options.optimizer})" if options.train else "forward pass"
     heading = f"{_printable(plan.graph.name)}, {job}, on {plan.mesh.devices} x {_printable(plan.hardware.name)}"
     lines = [f"{heading} ({plan.mesh}){', co-sharding on' * options.co_shard}"]
     if plan.reason:

@@ -63,7 +63,7 @@ def eliminate(pool: Floats, steps: Ints, scratch: Floats) -> None:
 
 @kernel
 def restore(pool: Floats, steps: Ints, nodes: Ints, solution: Ints, scratch: Floats) -> None:
-    """Give each eliminated node its best choice, last first, keeping the present one on a tie.
+    """Give each eliminated node its best choice, last first. Ties go to the earliest, so equal layers agree.
 
     Each row of `nodes` has the node and its two neighbours.
     """
@@ -75,10 +75,9 @@ def restore(pool: Floats, steps: Ints, nodes: Ints, solution: Ints, scratch: Flo
             sides = pool[left + choice * step[LEFT_OWN_STRIDE]] + pool[right + choice * step[RIGHT_OWN_STRIDE]]
             scratch[choice] = pool[step[OWN] + choice] + sides
         node, good_enough = nodes[index, 0], _least(scratch[: step[SIZE]]) * _TIE
-        if scratch[solution[node]] > good_enough:
-            solution[node] = 0
-            while scratch[solution[node]] > good_enough:
-                solution[node] += 1
+        solution[node] = 0
+        while scratch[solution[node]] > good_enough:
+            solution[node] += 1
 
 
 # The columns of a link, which is an edge as one of its ends sees it. TABLE has that end's choices as rows, and
