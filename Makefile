@@ -18,11 +18,11 @@ lint: .venv/.dev
 benchmark: .venv/.dev
 	$(BIN)/python experiments/search_speed.py
 
-# The tiny plan compiles and caches the numba kernels, so that no later time limit pays for them.
+# The small plan compiles and caches the numba kernels, so that no later time limit pays for them.
 .venv/.core: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable .
-	$(BIN)/shardsat plan gpt2 --layers 1 --train --mesh 2 --memory 24GiB > /dev/null
+	$(BIN)/shardsat plan llama3-8b --layers 2 --train --mesh 8x8 --seq 4096 --memory 5GiB > /dev/null
 	touch $@
 
 # torch goes in first, at the tested version: left to itself, pip picks the newest CUDA build.

@@ -34,8 +34,8 @@ def problem_of(graph, mesh, pins=(), hardware=TOY, **options):
 
 
 @st.composite
-def graphs(draw, most_ops, most_rank=2):
-    sizes = st.sampled_from([4, 2, 6, 3, 1])
+def graphs(draw, most_ops, most_rank=2, scale=1):
+    sizes = st.sampled_from([size * scale for size in (4, 2, 6, 3, 1)])
     graph = Graph()
 
     def source(shape):
@@ -67,9 +67,9 @@ def graphs(draw, most_ops, most_rank=2):
 
 
 @st.composite
-def questions(draw, most_ops, meshes, most_pins=3, train=None, most_rank=2):
+def questions(draw, most_ops, meshes, most_pins=3, train=None, most_rank=2, scale=1):
     """A graph, a mesh, and keyword arguments for `plan`."""
-    graph, mesh = draw(graphs(most_ops, most_rank)), Mesh(draw(st.sampled_from(meshes)))
+    graph, mesh = draw(graphs(most_ops, most_rank, scale)), Mesh(draw(st.sampled_from(meshes)))
     options = {
         "train": draw(st.booleans()) if train is None else train,
         "optimizer": draw(st.sampled_from(["adam", "sgd", "none"])),

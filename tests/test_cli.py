@@ -138,6 +138,15 @@ def test_the_core_runs_without_torch_and_says_when_it_is_needed():
     assert "pip install '.[torch]'" in done.stderr
 
 
+def test_names_stay_text_whatever_the_terminal_can_print(tmp_path):
+    data = json.loads(MLP.read_text().replace("w1", "gewicht_\u00fc")) | {"name": "\x1b[2Jmodel"}
+    (tmp_path / "graph.json").write_text(json.dumps(data))
+    command = [sys.executable, "-m", "shardsat", "plan", tmp_path / "graph.json", "--mesh", "2"]
+    done = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"}, check=True)
+    assert b"gewicht_\\xfc" in done.stdout
+    assert b"\x1b" not in done.stdout
+
+
 def test_a_terminal_gets_a_progress_line():
     reader, writer = pty.openpty()
     command = [sys.executable, "-m", "shardsat", "plan", "mlp", "--mesh", "2", "--json"]

@@ -74,7 +74,10 @@ def test_direct_equals_table_equals_brute_force(source, data):
 
 
 @settings(max_examples=settings.default.max_examples // 2)
-@given(questions(4, ["2", "2x2", "2x3"]), st.sampled_from([1, 0.9, 0.75, 0.6]))
+@given(
+    st.sampled_from([1, 4099]).flatmap(lambda scale: questions(4, ["2", "2x2", "2x3"], scale=scale)),
+    st.sampled_from([1, 0.9, 0.75, 0.6]),
+)
 def test_the_encodings_agree_on_larger_graphs_and_pins_never_help(question, share):
     graph, mesh, options = question
     free = planned(graph, mesh, options, pins={}, memory=None, objective="time")

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from shardsat.deadline import Deadline
 from shardsat.solver.exact import TableModel
+from shardsat.solver.folding import Fold
 from shardsat.solver.network import FORBIDDEN, NO_NODE, NetworkBuilder
 from shardsat.solver.presolve import Infeasible, presolve
 from shardsat.solver.reduced_costs import reduced_costs
@@ -107,11 +108,45 @@ def test_the_bound_and_the_reduced_costs_are_never_too_high(seed):
     relaxation = Relaxation(network, Deadline())
     bound, _ = relaxation.solve(prices, (), np.zeros(len(network.sizes), dtype=np.int64), Tolerance(0.25))
     assert bound <= priced.min(initial=math.inf)
+    tight, _ = Relaxation(network, Deadline()).solve(prices, (), case.solutions[0, :-1], Tolerance(0.25), cells=10**6)
+    assert priced.min(initial=math.inf) * (1 - 1e-12) - 1 <= tight <= priced.min(initial=math.inf)
     if len(allowed):
         if not len(relaxation.core.ids):
             assert bound == pytest.approx(priced.min(), rel=1e-12)
         for (first, second), excess in reduced_costs(relaxation, math.inf, Deadline()).items():
             assert (bound + excess[allowed[:, first], allowed[:, second]] <= priced * (1 + 1e-12) + 1e-9).all()
+
+
+def repeated_blocks(seed, copies):
+    """A chain of equal, densely joined blocks, whose relaxation is loose. Also returns the exact optimum."""
+    rng, builder, size, block = np.random.default_rng(seed), NetworkBuilder(), 5, 4
+    inside = {pair: rng.integers(100, size=(size, size)) for pair in itertools.combinations(range(block), 2)}
+    across = {(own, own): rng.integers(30, size=(size, size)) for own in range(2)}
+    nodes = [[builder.add_node(size) for _ in range(block)] for _ in range(copies)]
+    for tables, pairs in ((inside, zip(nodes, nodes, strict=True)), (across, itertools.pairwise(nodes))):
+        for earlier, later in pairs:
+            for (first, second), table in tables.items():
+                builder.add_cost(earlier[first], later[second], builder.add_table(table))
+    states = np.indices([size] * block).reshape(block, -1)
+    own = sum(table[states[first], states[second]] for (first, second), table in inside.items())
+    step = sum(table[states[first][:, None], states[second]] for (first, second), table in across.items())
+    least = own
+    for _ in range(copies - 1):
+        least = (least[:, None] + step).min(axis=0) + own
+    return builder.build(1, None), least.min()
+
+
+@settings(max_examples=settings.default.max_examples // 4)
+@given(seeds)
+def test_folding_and_wildcards_reach_the_optimum_of_repeated_blocks(seed):
+    network, optimum = repeated_blocks(seed, copies=40)
+    relaxation = Relaxation(network, Deadline())
+    assert len(Fold(relaxation.core).nodes) < len(relaxation.core.nodes) / 2
+    start = np.zeros(len(network.sizes), dtype=np.int64)
+    for cells in (0, 1000):
+        assert relaxation.solve(np.zeros(0), (), start, Tolerance(0.25), cells)[0] <= optimum
+    bound, solution = relaxation.solve(np.zeros(0), (), start, Tolerance(0.25), cells=10**8)
+    assert math.ceil(bound) == optimum == network.cost(solution)
 
 
 def test_no_time_gives_neither_a_solution_nor_a_claim_of_infeasibility():

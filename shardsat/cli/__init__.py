@@ -1,5 +1,6 @@
 """The command line. A command imports what it needs when it runs, so that `--help` answers at once."""
 
+import io
 import sys
 import warnings
 from typing import Annotated, Any
@@ -35,6 +36,8 @@ def _show_notice(message: Warning | str, category: type[Warning], *_: Any, **__:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Names may hold letters that the locale cannot print.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("always", Notice)
         warnings.showwarning = _show_notice

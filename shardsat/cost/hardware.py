@@ -30,8 +30,8 @@ class Hardware:
     """Whether a node's devices are wired in rings rather than through a switch, which slows an all-to-all."""
 
     def __post_init__(self) -> None:
-        whole_number(self.memory_bytes, "memory_bytes")
-        whole_number(self.devices_per_node, "devices_per_node")
+        for key in ("memory_bytes", "devices_per_node"):
+            object.__setattr__(self, key, whole_number(getattr(self, key), key))
         for key in ("flops", "memory_bandwidth", "node_bandwidth", "network_bandwidth"):
             if not 1 <= getattr(self, key) < math.inf:
                 raise InputError(f"{key} is {getattr(self, key)}. Give a finite rate per second of 1 or more.")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from shardsat.deadline import Deadline, OutOfTime
 from shardsat.encodings.direct import DirectEncoding
 from shardsat.encodings.table import TableEncoding
+from shardsat.errors import InputError
 from shardsat.layout import Layout
 from shardsat.solver.cpsat import minimise
 from shardsat.solver.search import search
@@ -73,5 +74,8 @@ def break_ties(problem: Problem, found: Found, settings: Settings, deadline: Dea
         second = replace(problem, byte_weight=weight)
     else:
         second, settings = problem, settings._replace(rounds=0)
-    other = solve_table(second, settings, deadline).found or found
+    try:
+        other = solve_table(second, settings, deadline).found or found
+    except InputError:  # The second problem's costs can be too large to sum where the first one's were not.
+        return found
     return min(found, other, key=lambda each: (each.price.cost(problem.objective), each.price.time, each.price.peak))

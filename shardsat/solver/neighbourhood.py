@@ -41,7 +41,8 @@ class Neighbourhoods:
         if self._bound == math.inf:
             incumbent.raise_bound(math.inf)
             return
-        threshold = min(incumbent.to_beat - self._bound, self._ranked[cells] if cells < len(self._ranked) else math.inf)
+        could_win = incumbent.to_beat - self._bound
+        threshold = min(could_win, self._ranked[cells] if cells < len(self._ranked) else math.inf)
         kept = {scope: excess < threshold for scope, excess in self._excess.items()}
         for candidate in also:
             choices = [*candidate.solution.tolist(), 0]
@@ -51,7 +52,7 @@ class Neighbourhoods:
             bound = self._solve(kept, effort)
         except Infeasible:
             bound = math.inf
-        incumbent.raise_bound(min(bound, self._bound + threshold))
+        incumbent.raise_bound(bound if threshold == could_win else min(bound, self._bound + threshold))
 
     def _solve(self, kept: dict[Scope, Flags], effort: float) -> float:
         incumbent, network = self._incumbent, self._incumbent.network

@@ -20,6 +20,7 @@ _FIRST_BRANCHINGS = 4
 _FIRST_NEIGHBOURHOOD = 8_000
 _FIRST_EFFORT = 0.5
 _MAX_NEIGHBOURHOOD = 1_000_000
+_MAX_DOUBLINGS = 30
 _DONORS = 12
 
 
@@ -70,7 +71,9 @@ class _Search:
         tree = Tree(incumbent, pricer, root)
         neighbourhoods = None
         rounds = incumbent.settings.rounds
-        for scale in (2**index for index in (itertools.count() if rounds is None else range(rounds))):
+        for scale in (
+            2 ** min(index, _MAX_DOUBLINGS) for index in (itertools.count() if rounds is None else range(rounds))
+        ):
             for _ in range(_FIRST_BRANCHINGS * scale):
                 if incumbent.done or not tree.branch():
                     break
