@@ -4,6 +4,7 @@ import functools
 import heapq
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -46,17 +47,21 @@ def eliminate_all(
             total += least.item()
     choices = [0] * len(sizes)
     for node in reversed(order):
-        values = sum(table[(slice(None), *[choices[other] for other in nodes[1:]])] for nodes, table in buckets[node])
-        choices[node] = int((values <= np.min(values) + tie).argmax())
+        values = np.zeros(sizes[node])
+        for nodes, table in buckets[node]:
+            later: list[Any] = [choices[other] for other in nodes[1:]]
+            values += table[:, *later]
+        choices[node] = int((values <= values.min() + tie).argmax())
     return float(total), choices
 
 
 def _least_sum(tables: list[Floats], cells: int) -> Floats:
     """Over the first axis, which all the tables have. A large sum is made a slice at a time, to save memory."""
+    least: Floats
     if cells > _CELLS_AT_ONCE:
-        sums = (functools.reduce(np.add, slices) for slices in zip(*tables, strict=True))
-        return functools.reduce(np.minimum, sums)
-    least: Floats = functools.reduce(np.add, tables).min(axis=0)
+        least = functools.reduce(np.minimum, (functools.reduce(np.add, slices) for slices in zip(*tables, strict=True)))
+    else:
+        least = functools.reduce(np.add, tables).min(axis=0)
     return least
 
 
