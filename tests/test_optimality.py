@@ -16,7 +16,9 @@ from shardsat.deadline import Deadline
 from shardsat.encodings.strategies import legal_strategies
 from shardsat.encodings.table import TableEncoding
 from shardsat.layout import REDUCTIONS
+from shardsat.planning.solving import solve_table
 from shardsat.solver.network import FORBIDDEN
+from shardsat.solver.settings import Settings
 from shardsat.space.price import price
 
 
@@ -114,3 +116,12 @@ def test_cp_sat_lists_the_strategies_that_the_rules_describe(case, mesh, co_shar
     rule, mesh = case.build()[0].nodes[0].signature.rule, Mesh(mesh)
     found = legal_strategies(rule, mesh, co_shard, (REDUCTIONS,) * len(rule.operands), Deadline())
     assert list(found) == costs.strategies(rule, mesh, co_shard, REDUCTIONS)
+
+
+@pytest.mark.parametrize("train", [False, True])
+@pytest.mark.parametrize("model", ["mlp", "gpt2", "llama3-8b"])
+def test_the_memory_formula_is_tight_on_the_built_in_models(model, train):
+    graph = shardsat.load_model(model, train=train, layers=2, batch=4, seq=256)
+    problem = problem_of(graph, Mesh("2x2"), hardware=shardsat.Hardware.load("h100"), train=train)
+    layouts, priced = solve_table(problem, Settings(gap=0.01), Deadline()).found
+    assert 1 <= priced.peak / replayed_peak(problem, layouts) <= 1.02

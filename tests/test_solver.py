@@ -9,6 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from shardsat.deadline import Deadline
+from shardsat.solver.buckets import eliminate_all
+from shardsat.solver.dominance import undominated_choices
 from shardsat.solver.exact import TableModel
 from shardsat.solver.folding import Fold
 from shardsat.solver.network import FORBIDDEN, NO_NODE, NetworkBuilder
@@ -115,6 +117,27 @@ def test_the_bound_and_the_reduced_costs_are_never_too_high(seed):
             assert bound == pytest.approx(priced.min(), rel=1e-12)
         for (first, second), excess in reduced_costs(relaxation, math.inf, Deadline()).items():
             assert (bound + excess[allowed[:, first], allowed[:, second]] <= priced * (1 + 1e-12) + 1e-9).all()
+
+
+@pytest.mark.parametrize(
+    ("usage", "kept"),
+    [([[0, 5], [0, 5]], [True, False]), ([[0, 5], [0, 6]], [True, False]), ([[0, 6], [0, 5]], [True, True])],
+)
+def test_a_dearer_choice_stays_if_it_saves_memory_beside_any_neighbour(usage, kept):
+    builder = NetworkBuilder()
+    node, neighbour = builder.add_node(2), builder.add_node(2)
+    builder.add_cost(node, NO_NODE, builder.add_table(np.array([[1], [2]])))
+    builder.add_usage(node, neighbour, builder.add_table(np.array(usage)), 0, 1)
+    assert undominated_choices(builder.build(1, 5), Deadline())[node].tolist() == kept
+
+
+def test_a_large_elimination_is_exact_too():
+    tables = {pair: np.random.default_rng(pair).random((8, 8)) for pair in itertools.combinations(range(6), 2)}
+    choices = np.indices([8] * 6, sparse=True)
+    totals = sum(table[choices[first], choices[second]] for (first, second), table in tables.items())
+    least, solution = eliminate_all([8] * 6, list(tables.items()), 10**6, 0, Deadline())
+    assert least == pytest.approx(totals.min()) == totals[tuple(solution)]
+    assert eliminate_all([8] * 6, list(tables.items()), 10**5, 0, Deadline()) is None
 
 
 def repeated_blocks(seed, copies):

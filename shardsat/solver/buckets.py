@@ -4,6 +4,7 @@ import functools
 import heapq
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -57,11 +58,10 @@ def eliminate_all(
 
 def _least_sum(tables: list[Floats], cells: int) -> Floats:
     """Over the first axis, which all the tables have. A large sum is made a slice at a time, to save memory."""
-    least: Floats
     if cells > _CELLS_AT_ONCE:
-        least = functools.reduce(np.minimum, (functools.reduce(np.add, slices) for slices in zip(*tables, strict=True)))
-    else:
-        least = functools.reduce(np.add, tables).min(axis=0)
+        sums: Iterator[Floats] = (sum(slices[1:], slices[0]) for slices in zip(*tables, strict=True))
+        return np.asarray(functools.reduce(np.minimum, sums))
+    least: Floats = sum(tables[1:], tables[0]).min(axis=0)
     return least
 
 
