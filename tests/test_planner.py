@@ -4,10 +4,13 @@ import signal
 from pathlib import Path
 
 import pytest
+from problems import problem_of
 
 import shardsat
 from shardsat import Graph, InputError, Layout, Notice
 from shardsat.deadline import Deadline
+from shardsat.planning.solving import solve_table
+from shardsat.solver.settings import Settings
 
 MLP = Graph.load(Path(__file__).parent / "data" / "mlp.json")
 
@@ -75,6 +78,21 @@ def test_a_binding_limit_is_met_within_the_gap_and_the_same_plan_comes_twice():
     assert first.peak_memory_bytes <= 20 * 2**30 < free.peak_memory_bytes
     assert free.cost < first.lower_bound <= first.cost <= first.lower_bound / 0.999
     assert (first.stages, first.ops) == (second.stages, second.ops)
+
+
+def test_only_as_many_layers_as_the_limit_needs_take_the_lean_strategy():
+    """Here the fast plan and the lean one differ in every layer, and the lean one needs half the limit."""
+    graph = Graph()
+    x = graph.input("x", [512, 1024])
+    for layer in range(100):
+        x = graph.op("add", x, graph.op("relu", graph.op("matmul", x, graph.parameter(f"w{layer}", [1024, 1024]))))
+    graph.output(x)
+    problem = problem_of(
+        graph, shardsat.Mesh("2x4"), hardware=shardsat.Hardware.load("h100"), train=True, memory="500MB"
+    )
+    solved = solve_table(problem, Settings(gap=0.001, rounds=0), Deadline())
+    assert 480e6 < solved.found.price.peak <= 500e6
+    assert solved.found.price.time < 1.01 * solved.bound
 
 
 @pytest.mark.parametrize("encoding", ["table", "direct"])

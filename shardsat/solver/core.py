@@ -42,6 +42,8 @@ class Core:
             :, [kernels.CHOICES, kernels.OWN_START]
         ]
         lengths = self.nodes[self.owners, kernels.CHOICES]
+        self.cells = int(lengths @ links[:, kernels.WIDTH])
+        """How many a sweep up and down visits."""
         links[:, kernels.INCOMING] = np.cumsum(lengths) - lengths
         links[:, kernels.OUTGOING] = links[self.reverse, kernels.INCOMING]
         self.messages = np.zeros(lengths.sum())

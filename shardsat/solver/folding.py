@@ -41,12 +41,12 @@ class Fold:
         if len(self.nodes) >= _WORTHWHILE_SHARE * len(core.nodes):
             return
         own, level = core.own.copy(), math.inf
-        for _ in range(_MAX_BATCHES):
+        copies = len(core.nodes) / len(self.nodes)
+        for _ in range(math.ceil(min(_MAX_BATCHES, tolerance.work * copies / core.cells / _SWEEPS_PER_BATCH))):
             for upward in (True, False) * _SWEEPS_PER_BATCH:
                 deadline.check()
                 # This is no bound, since the copies do not form a network. It does stop moving when they settle.
                 reading = kernels.sweep(core.pool, own, self.nodes, self._links, core.messages, upward, core.scratch)
-            copies = len(core.nodes) / len(self.nodes)
             if not abs(reading - level) * copies > max(tolerance.at(reading * copies), 1e-11 * reading * copies):
                 break
             level = reading

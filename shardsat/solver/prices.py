@@ -22,6 +22,8 @@ Blend = list[tuple[Candidate, float]]
 
 _MAX_STEPS = 40
 _CAP_GROWTH = 4
+# About a second. A proof or a leaner tie is worth no more once the gap is met.
+_POLISH_WORK = 1e9
 FIRST_CELLS = 200_000_000
 # While the prices are still far off, a relaxation is solved to this share of its value.
 _ROUGH = 0.01
@@ -68,7 +70,8 @@ class Pricer:
 
     def _solve_exactly(self, first: Candidate) -> float:
         free = np.zeros(len(first.usages))
-        bound, solution = self.relaxation.solve(free, (), first.solution, Tolerance(0.25))
+        exactly = Tolerance(0.25, work=_POLISH_WORK if self._incumbent.done else math.inf)
+        bound, solution = self.relaxation.solve(free, (), first.solution, exactly)
         self._incumbent.offer(solution)
         self._incumbent.raise_bound(bound)
         if not self._incumbent.done:
@@ -77,7 +80,9 @@ class Pricer:
             self._incumbent.raise_bound(bound)
         # All of this price together is worth less than one unit of cost.
         tie_breaking = free + 0.5 / max(1, first.usages.sum())
-        self._incumbent.offer(self.relaxation.solve(tie_breaking, (), solution, Tolerance(1e-6))[1])
+        self._incumbent.offer(
+            self.relaxation.solve(tie_breaking, (), solution, Tolerance(1e-6, work=_POLISH_WORK / 4))[1]
+        )
         return bound
 
     def improve(self, bans: tuple[Ban, ...], best: Priced) -> Priced:

@@ -78,7 +78,7 @@ class Relaxation:
 
         self._fold.start_messages(allowed, self._deadline)
         bound = -math.inf
-        for sweeps in range(1, _MAX_SWEEPS + 1):
+        for sweeps in range(1, math.ceil(min(_MAX_SWEEPS, allowed.work / core.cells)) + 1):
             self._deadline.check()
             earlier, bound = bound, core.sweep()
             if bound == math.inf:
@@ -108,10 +108,8 @@ class Relaxation:
         marks = prices.copy()
         for term, _, _ in bans:
             marks[term] = -1.0 - term
-        classes = self.recipe.classes
-        if (marks != marks[self.recipe.examples][classes]).any():
-            levels = np.unique(marks, return_inverse=True)[1]
-            self._follow(np.unique(classes * len(marks) + levels, return_inverse=True)[1])
+        if (marks != marks[self.recipe.examples][self.recipe.classes]).any():
+            self._follow(np.unique(marks, return_inverse=True)[1])
 
     def _follow(self, classes: Ints) -> None:
         self._deadline.check()

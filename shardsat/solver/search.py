@@ -7,6 +7,7 @@ from typing import NamedTuple
 from shardsat.deadline import Deadline, OutOfTime
 from shardsat.jit import Ints
 from shardsat.solver.branching import Tree
+from shardsat.solver.crossover import cross_over
 from shardsat.solver.incumbent import Candidate, Incumbent
 from shardsat.solver.neighbourhood import Neighbourhoods
 from shardsat.solver.network import Network
@@ -63,6 +64,8 @@ class _Search:
             self._pricer.cells = cells
             root = self._pricer.improve((), root)
             self._swap(root.blend)
+        cross_over(self._incumbent, self._pricer, root)
+        self._swap(root.blend)
         self._close_gap(root)
 
     def _close_gap(self, root: Priced) -> None:

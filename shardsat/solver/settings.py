@@ -1,5 +1,6 @@
 """How hard to search, and what a search hands back."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ class Progress(NamedTuple):
 class Tolerance(NamedTuple):
     absolute: float
     relative: float = 0.0
+    work: float = math.inf
+    """Message passing also stops after visiting about this many cells."""
 
     def at(self, size: float) -> float:
         return max(self.absolute, self.relative * abs(size))
