@@ -24,8 +24,8 @@ def cross_over(incumbent: Incumbent, pricer: Pricer, priced: Priced) -> None:
     savings = np.bincount(nodes[live], (fast.usages - lean.usages)[live], minlength=len(network.sizes))
     saved_up_to = np.maximum.accumulate(np.cumsum(savings))
     prices = pricer.rows.term_prices(priced.prices)
-    needed, tried = fast.peak - network.limit, set()
-    tilts = list(_TILTS)
+    needed, tilts = fast.peak - network.limit, list(_TILTS)
+    tried: set[tuple[int, float]] = set()
     while tilts and not incumbent.done and len(tried) < _MAX_TRIES:
         seam = int(np.searchsorted(saved_up_to, needed))
         if (seam, tilts[0]) in tried or seam == len(saved_up_to):
