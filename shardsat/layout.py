@@ -81,9 +81,6 @@ class Layout(NamedTuple):
         dims = tuple(tuple(axis for axis in axes if axis in kept) for axes in self.dims)
         return Layout.of(dims, tuple(axis for axis in self.partial if axis in kept), self.reduction)
 
-    def local_shape(self, shape: Shape, mesh: Mesh) -> Shape:
-        return tuple(size // mesh.pieces(axes) for size, axes in zip(shape, self.dims, strict=True))
-
     def check(self, shape: Shape, mesh: Mesh) -> None:
         """Raise unless a tensor of this shape can lie so on this mesh."""
         for axis in (*self.split_axes, *self.partial):

@@ -11,7 +11,7 @@ from transformers import masking_utils
 
 from shardsat.errors import InputError, suggest
 from shardsat.frontends.sizes import DEFAULT_SEQ, Sizes
-from shardsat.frontends.torch_export import first_line, import_module
+from shardsat.frontends.torch_export import import_module, in_brief
 from shardsat.graph.graph import Graph
 
 _DTYPES = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -49,7 +49,7 @@ def _empty_model(settings: dict[str, Any], sizes: Sizes) -> tuple[Any, int]:
             )
     except Exception as error:  # A bad config can fail anywhere in transformers, with any type.
         raise InputError(
-            f"transformers cannot build a causal language model from it ({first_line(error)}). Correct the config."
+            f"transformers cannot build a causal language model from it ({in_brief(error)}). Correct the config."
         ) from None
     return model.train(sizes.train), seq
 

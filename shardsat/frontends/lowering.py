@@ -92,7 +92,6 @@ class Lowerer:
                 needed.update(node.inputs)
                 kept.append(node)
         graph.nodes = kept[::-1]
-        graph.outputs = [str(name) for name in graph.outputs]
 
     def _before(self, op: str, x: str) -> str:
         maker = self._makers.get(x)

@@ -22,7 +22,7 @@ def import_module(module: Any, inputs: Sequence[Any] | Mapping[str, Any], first_
         exported = torch.export.export(module, args, kwargs, strict=False)
     except Exception as error:  # The model's own code runs here, and may raise anything.
         raise InputError(
-            f"torch.export cannot capture the model ({first_line(error)}). "
+            f"torch.export cannot capture the model ({in_brief(error)}). "
             "Check the inputs' sizes, and that no shape or branch depends on a tensor's values."
         ) from None
     graph = Graph(type(module).__name__)
@@ -30,7 +30,7 @@ def import_module(module: Any, inputs: Sequence[Any] | Mapping[str, Any], first_
     lowerer = Lowerer(graph)
     for node in exported.graph.nodes:
         if node.op == "output":
-            results = [values[result] for result in node.args[0] if isinstance(result, torch.fx.Node)]
+            results = [str(values[result]) for result in node.args[0] if isinstance(result, torch.fx.Node)]
             graph.output(*(results[:1] if first_output_only else results))
         elif node.op != "placeholder":
             with located(f"cannot import {node.name!r} ({node.target})"):
@@ -39,7 +39,7 @@ def import_module(module: Any, inputs: Sequence[Any] | Mapping[str, Any], first_
     return graph
 
 
-def first_line(error: Exception) -> str:
+def in_brief(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:240]}"
 
 

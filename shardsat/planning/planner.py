@@ -91,7 +91,7 @@ def plan(
 
 @contextlib.contextmanager
 def _collecting_rarely() -> Iterator[None]:
-    """Building makes a million small objects that all stay. Looking for cycles among them takes a fifth of the time."""
+    """Building makes many small objects that all stay, and looking for cycles among them shows in the profile."""
     thresholds = gc.get_threshold()
     gc.set_threshold(200_000)
     try:

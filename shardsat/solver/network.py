@@ -44,6 +44,10 @@ class Network:
     minimise_peak: bool = False
     """The objective is the peak of memory, and the costs only forbid."""
 
+    @property
+    def memory_matters(self) -> bool:
+        return self.minimise_peak or self.limit is not None
+
     @cached_property
     def cells(self) -> Ints:
         """All tables, end to end."""

@@ -69,20 +69,18 @@ class Pricer:
         return Priced(bound, np.zeros(0), [])
 
     def _solve_exactly(self, first: Candidate) -> float:
-        free = np.zeros(len(first.usages))
-        exactly = Tolerance(0.25, work=_POLISH_WORK if self._incumbent.done else math.inf)
-        bound, solution = self.relaxation.solve(free, (), first.solution, exactly)
-        self._incumbent.offer(solution)
-        self._incumbent.raise_bound(bound)
-        if not self._incumbent.done:
-            bound, solution = self.relaxation.solve(free, (), solution, Tolerance(0.25), FIRST_CELLS)
-            self._incumbent.offer(solution)
-            self._incumbent.raise_bound(bound)
+        incumbent, free = self._incumbent, np.zeros(len(first.usages))
+        work, solution = _POLISH_WORK if incumbent.done else math.inf, first.solution
+        for cells in (0, FIRST_CELLS):
+            bound, solution = self.relaxation.solve(free, (), solution, Tolerance(0.25, work=work), cells)
+            incumbent.offer(solution)
+            incumbent.raise_bound(bound)
+            if incumbent.done:
+                break
         # All of this price together is worth less than one unit of cost.
         tie_breaking = free + 0.5 / max(1, first.usages.sum())
-        self._incumbent.offer(
-            self.relaxation.solve(tie_breaking, (), solution, Tolerance(1e-6, work=_POLISH_WORK / 4))[1]
-        )
+        _, leanest = self.relaxation.solve(tie_breaking, (), solution, Tolerance(1e-6, work=_POLISH_WORK / 4))
+        incumbent.offer(leanest)
         return bound
 
     def improve(self, bans: tuple[Ban, ...], best: Priced) -> Priced:
@@ -155,8 +153,8 @@ class Pricer:
             profile = np.zeros(self._network.horizon)
             for candidate, weight in blend:
                 profile += weight * candidate.profile
-            limited = self._network.minimise_peak or self._network.limit is not None
-            if not (limited and self.rows.add_worst(profile, (self._allowance + overflow) * (1 + 1e-7))):
+            room = (self._allowance + overflow) * (1 + 1e-7)
+            if not (self._network.memory_matters and self.rows.add_worst(profile, room)):
                 return value, prices, blend, overflow > 1e-7 * self._allowance and not self._network.minimise_peak
 
     def _solve_lp(self, known: list[Candidate]) -> tuple[float, Floats, list[float], float]:

@@ -73,10 +73,8 @@ class _Search:
         incumbent, pricer = self._incumbent, self._pricer
         tree = Tree(incumbent, pricer, root)
         neighbourhoods = None
-        rounds = incumbent.settings.rounds
-        for scale in (
-            2 ** min(index, _MAX_DOUBLINGS) for index in (itertools.count() if rounds is None else range(rounds))
-        ):
+        for index in itertools.islice(itertools.count(), incumbent.settings.rounds):
+            scale = 2 ** min(index, _MAX_DOUBLINGS)
             for _ in range(_FIRST_BRANCHINGS * scale):
                 if incumbent.done or not tree.branch():
                     break

@@ -56,8 +56,7 @@ def recombine(incumbent: Incumbent, base: Candidate, donors: list[Candidate], de
         np.concatenate([swap.terms for swap in swaps]),
         np.concatenate([swap.extra_usages for swap in swaps]),
     )
-    limited = network.minimise_peak or network.limit is not None
-    points = {int(known.profile.argmax()) for known in (base, *donors) if limited}
+    points = {int(known.profile.argmax()) for known in (base, *donors) if network.memory_matters}
     for _ in range(_MAX_RESOLVES):
         for point in sorted(points):
             live = (network.starts[terms] <= point) & (point < network.ends[terms])
