@@ -5,6 +5,7 @@ from enum import IntEnum
 
 class ExitStatus(IntEnum):
     DONE = 0
+    CHECK_FAILED = 1
     BAD_INPUT = 2
     INFEASIBLE = 3
     NO_PLAN_IN_TIME = 4
