@@ -30,8 +30,9 @@ def test_docstring_examples(module):
 
 
 def test_every_public_name_and_op_is_documented():
-    usage, formats = ((ROOT / "docs" / page).read_text() for page in ("usage.md", "formats.md"))
-    assert [name for name in shardsat.__all__ if f"`{name}" not in usage or not getattr(shardsat, name)] == []
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    formats = (ROOT / "docs" / "formats.md").read_text()
+    assert [name for name in shardsat.__all__ if f"`{name}" not in manual or not getattr(shardsat, name)] == []
     assert [name for name in OPS if f"`{name}`" not in formats] == []
 
 
