@@ -15,8 +15,10 @@ from shardsat.graph.ops import OPS
 from shardsat.graph.program import forward_program
 from shardsat.graph.training import training_program
 from shardsat.layout import REDUCTIONS
-from shardsat.runtime.call import KERNELS, Call
-from shardsat.runtime.evaluate import evaluate, run_kernel
+from shardsat.runtime.blocks import Span
+from shardsat.runtime.evaluate import evaluate
+from shardsat.runtime.kernels import run_kernel
+from shardsat.runtime.kernels.call import KERNELS, Call
 
 BACKWARD_OPS = {
     "chain_rule",
@@ -34,7 +36,7 @@ def program_of(graph):
 
 
 def test_no_op_lacks_a_part():
-    assert set(OPS) - set(KERNELS) == {"update"}
+    assert set(OPS) == set(KERNELS)
     assert set(OPS) - set(CASES) == BACKWARD_OPS
     assert [name for name, op in OPS.items() if op.differentiable and not (op.gradient or op.lowering)] == []
 
@@ -68,6 +70,7 @@ def computes_the_op(node, strategy, values, mesh):
     tensors, results = node.signature.operands + node.signature.results, []
     for index, device in enumerate(blocks.devices(mesh)):
         regions = [blocks.region(t.shape, layout, mesh, device) for t, layout in zip(tensors, strategy, strict=True)]
+        regions = [tuple(Span(part.start, part.stop - part.start) for part in each) for each in regions]
         results.append(run_kernel(Call(node, regions[:count], regions[count:]), [each[index] for each in cut]))
     return all(
         blocks.holds(list(found), values[name], layout, mesh)

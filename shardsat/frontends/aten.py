@@ -252,11 +252,11 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Ref:
-    """Dropout is left out: a fused kernel stores no mask for it, so it changes no layout and no price."""
     if len(to.shape(query)) != 4:
         raise InputError(f"its query has rank {len(to.shape(query))}. Shape it [batch, heads, sequence, width].")
     operands = [to.transpose(each, _SWAP_HEADS_AND_SEQUENCE) for each in (query, key, value)]
-    output = to.op("flash_attention", *operands, *filter(None, [attn_mask]), causal=is_causal, scale=scale)
+    dropout = {"dropout": dropout_p, "seed": len(to.graph.nodes)} if dropout_p else {}
+    output = to.op("flash_attention", *operands, *filter(None, [attn_mask]), causal=is_causal, scale=scale, **dropout)
     return to.transpose(output, _SWAP_HEADS_AND_SEQUENCE)
 
 

@@ -1,1 +1,1 @@
-"""Running a step on NumPy arrays."""
+"""Running a step: the kernels, a plan as instructions, and the simulator. The back ends build on these."""

@@ -47,8 +47,15 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
+    dropout: float = 0.0,
+    seed: int = 0,
 ) -> Outcome:
-    """Results: the output and the log-sum-exp. A bool mask selects scores; any other is added to them."""
+    """Results: the output and the log-sum-exp. A bool mask selects scores; any other is added to them.
+
+    Dropout changes no layout and no price: a fused kernel draws its mask again rather than store it.
+    """
+    if not 0 <= dropout < 1:
+        raise InputError(f"dropout is {dropout}. Give a probability of at least 0 and below 1.")
     rule = bind(
         f"{QUERY}, {KEY}, {VALUE}{_mask_term(mask)} -> {OUTPUT}, {LOG_SUM}",
         [operand.shape for operand in (query, key, value, mask) if operand],
@@ -79,6 +86,8 @@ def attention_grad(
     *,
     causal: bool,
     scale: float | None,
+    dropout: float,
+    seed: int,
 ) -> Outcome:
     rule = bind(
         f"{OUTPUT}, {OUTPUT}, {LOG_SUM}, {QUERY}, {KEY}, {VALUE}{_mask_term(mask)} -> {QUERY}, {KEY}, {VALUE}",

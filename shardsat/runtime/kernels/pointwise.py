@@ -1,0 +1,113 @@
+"""Kernels of the elementwise ops and the constants."""
+
+import math
+from collections.abc import Callable
+
+from shardsat.runtime.kernels.call import KERNELS, Call, in_wide_floats, kernel_of
+from shardsat.runtime.kernels.library import Array
+from shardsat.runtime.kernels.masks import random_mask
+from shardsat.tensor import promote
+
+_GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+Function = Callable[[Call, Array], Array]
+
+
+def _sigmoid(call: Call, x: Array) -> Array:
+    return (1 + call.xp.tanh(x / 2)) / 2
+
+
+def _normal_cdf(call: Call, x: Array) -> Array:
+    return (1 + call.library.erf(x / math.sqrt(2))) / 2
+
+
+def _gelu_gate(call: Call, x: Array) -> Array:
+    return (1 + call.xp.tanh(_GELU_SCALE * (x + _GELU_CUBIC * x**3))) / 2
+
+
+def _gelu_tanh_slope(call: Call, x: Array) -> Array:
+    gate = _gelu_gate(call, x)
+    return gate + 2 * x * gate * (1 - gate) * _GELU_SCALE * (1 + 3 * _GELU_CUBIC * x**2)
+
+
+@kernel_of("exp", "log", "tanh", "sqrt", "sin", "cos", "abs", "negative")
+@kernel_of("add", "subtract", "multiply", "divide", "maximum", "minimum")
+def _standard(call: Call, *operands: Array) -> Array:
+    return getattr(call.xp, call.node.op)(*map(call.promoted, operands))
+
+
+@kernel_of("equal", "not_equal", "less_than", "less_equal", "greater_than", "greater_equal")
+def _comparison(call: Call, *operands: Array) -> Array:
+    dtype = promote(*call.node.signature.operands)
+    return getattr(call.xp, call.node.op.removesuffix("_than"))(*(call.library.cast(x, dtype) for x in operands))
+
+
+@kernel_of("logical_and", "logical_or", "logical_not")
+def _logical(call: Call, *operands: Array) -> Array:
+    return getattr(call.xp, call.node.op)(*(operand != 0 for operand in operands))
+
+
+_FUNCTIONS: dict[str, Function] = {
+    "sigmoid": _sigmoid,
+    "rsqrt": lambda call, x: 1 / call.xp.sqrt(x),
+    "silu": lambda call, x: x * _sigmoid(call, x),
+    "gelu": lambda call, x: x * (_gelu_gate if call.attrs["approximate"] else _normal_cdf)(call, x),
+    "pow": lambda call, x: x ** call.attrs["exponent"],
+}
+KERNELS.update({name: in_wide_floats(function) for name, function in _FUNCTIONS.items()})
+
+# Each takes the tensor that the op's gradient hands it: the result (y) or the operand (x).
+_SLOPES: dict[str, Function] = {
+    "exp": lambda call, y: y,
+    "tanh": lambda call, y: 1 - y**2,
+    "sigmoid": lambda call, y: y * (1 - y),
+    "sqrt": lambda call, y: 0.5 / y,
+    "rsqrt": lambda call, y: -0.5 * y**3,
+    "relu": lambda call, y: y > 0,
+    "log": lambda call, x: 1 / x,
+    "sin": lambda call, x: call.xp.cos(x),
+    "cos": lambda call, x: -call.xp.sin(x),
+    "abs": lambda call, x: call.xp.sign(x),
+    "silu": lambda call, x: _sigmoid(call, x) * (1 + x * (1 - _sigmoid(call, x))),
+    "gelu": lambda call, x: _normal_cdf(call, x) + x * call.xp.exp(-(x**2) / 2) / math.sqrt(2 * math.pi),
+    "gelu_tanh": _gelu_tanh_slope,
+}
+
+KERNELS["chain_rule"] = in_wide_floats(lambda call, grad, point: grad * _SLOPES[call.attrs["function"]](call, point))
+KERNELS["relu"] = lambda call, x: call.or_zero(~(x < 0), x)
+KERNELS["where"] = lambda call, condition, x, y: call.xp.where(condition != 0, call.promoted(x), call.promoted(y))
+KERNELS["cast"] = lambda call, x: x
+# The optimizer belongs to the caller. Passing the gradient on still takes it through all of the update's moves.
+KERNELS["update"] = lambda call, grad: grad
+
+
+def _number(call: Call, attr: str) -> float:
+    """An integer result must not take a detour through floats."""
+    value: float = call.attrs[attr]
+    return value if call.node.signature.results[0].is_float or not math.isfinite(value) else int(value)
+
+
+@kernel_of("scale")
+def _scale(call: Call, x: Array) -> Array:
+    return call.promoted(x) * _number(call, "scale") + _number(call, "bias")
+
+
+@kernel_of("masked")
+def _masked(call: Call, x: Array, mask: Array) -> Array:
+    return call.or_zero(mask != 0 if call.attrs["keep"] else mask == 0, call.promoted(x) * _number(call, "scale"))
+
+
+@kernel_of("full")
+def _full(call: Call) -> Array:
+    return call.library.full(call.shape, _number(call, "value"), call.library.dtype(call.attrs["dtype"]))
+
+
+@kernel_of("arange")
+def _arange(call: Call) -> Array:
+    (steps,), result = call.positions(call.results[0]), call.node.signature.results[0]
+    if result.is_float:
+        steps = call.library.cast(steps, "f64" if result.dtype == "f64" else "f32")
+    return _number(call, "start") + _number(call, "step") * steps
+
+
+KERNELS["random_mask"] = lambda call: random_mask(call, call.results[0], call.attrs["keep"], call.attrs["seed"])
