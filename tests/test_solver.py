@@ -83,6 +83,17 @@ def test_the_search_finds_and_proves_the_optimum(case, gap):
         assert all(report.bound <= case.optimum for report in reports)
 
 
+@given(networks, seeds, st.sampled_from([0, math.inf]))
+def test_the_outcome_is_never_worse_than_a_start_that_fits(case, seed, seconds):
+    index = np.random.default_rng(seed).choice(np.flatnonzero(case.feasible | ~case.feasible.any()))
+    outcome = search(case.network, Settings(gap=0.9), Deadline(seconds), case.solutions[index, :-1])
+    if case.feasible[index]:
+        assert outcome.bound <= case.optimum
+        assert outcome.objective == case.objective_of(outcome.solution) <= case.objectives[index]
+    else:
+        assert outcome.solution is None
+
+
 @many
 @given(networks)
 @example(RandomNetwork(360))  # CP-SAT's own presolve, left as it is, calls this one infeasible.

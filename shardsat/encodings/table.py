@@ -1,8 +1,8 @@
 """The table encoding: a node for each op and free port, and a table for each move, shared by equal layers."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -58,6 +58,26 @@ class TableEncoding:
         choices = solution.tolist()
         ports = (self._at_port[port] for port in range(len(self._at_port)))
         return [options.layouts[choices[node]] for node, options in ports]
+
+    def choices(self, layouts: Sequence[Layout]) -> Ints:
+        """The inverse of `layouts`. Raises ValueError if no choice of some node gives its ports these layouts."""
+        ports_of: list[list[int]] = [[] for _ in self.network.sizes]
+        for port, (node, _) in self._at_port.items():
+            ports_of[node].append(port)
+
+        @cache
+        def numbers(options: tuple[_Options, ...]) -> dict[tuple[Layout, ...], int]:
+            strategies = zip(*(each.layouts for each in options), strict=True)
+            return {strategy: choice for choice, strategy in enumerate(strategies)}
+
+        found = []
+        for ports in ports_of:
+            wanted = tuple(layouts[port] for port in ports)
+            choice = numbers(tuple(self._at_port[port][1] for port in ports)).get(wanted)
+            if choice is None:
+                raise ValueError(f"ports {ports} cannot have the layouts {', '.join(map(str, wanted))}")
+            found.append(choice)
+        return np.array(found, dtype=np.int64)
 
     def _add_nodes(self) -> None:
         """In the order of the forward pass, each backward op beside its forward one: messages travel in this order."""

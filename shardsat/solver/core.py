@@ -7,7 +7,7 @@ import numpy as np
 from shardsat.jit import Floats, Ints
 from shardsat.solver import kernels
 from shardsat.solver.elimination import Elimination, Recipe
-from shardsat.solver.network import NO_NODE
+from shardsat.solver.network import NO_NODE, spans
 
 _HUB_DEGREE = 11
 
@@ -84,9 +84,3 @@ class Core:
 
     def arrays(self) -> tuple[Floats, Floats, Ints, Ints, Floats]:
         return self.pool, self.own, self.nodes, self.links, self.messages
-
-
-def spans(starts: Ints, lengths: Ints) -> Ints:
-    """The indices from each start on, for its length, end to end."""
-    shifts: Ints = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-    return shifts + np.arange(len(shifts))

@@ -10,7 +10,8 @@ import numpy as np
 from shardsat.deadline import Deadline
 from shardsat.jit import Ints
 from shardsat.solver import kernels
-from shardsat.solver.core import Core, spans
+from shardsat.solver.core import Core
+from shardsat.solver.network import spans
 from shardsat.solver.settings import Tolerance
 
 # Nodes are alike if their surroundings are, out to this many edges.

@@ -164,3 +164,9 @@ def check_total(total: float) -> int:
             f"{FORBIDDEN:.0e}. Check the shapes and the hardware's rates."
         )
     return int(total)
+
+
+def spans(starts: Ints, lengths: Ints) -> Ints:
+    """The indices from each start on, for its length, end to end."""
+    shifts: Ints = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+    return shifts + np.arange(len(shifts))

@@ -30,6 +30,11 @@ class Presolved(NamedTuple):
             solution = projection.lift(solution)
         return solution
 
+    def nearest(self, solution: Ints) -> Ints:
+        for projection in self.projections:
+            solution = projection.nearest(solution)
+        return solution
+
 
 def presolve(network: Network, deadline: Deadline) -> Presolved:
     """Raises Infeasible."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from shardsat.deadline import Deadline
 from shardsat.jit import Ints
-from shardsat.solver.network import NO_NODE, Network, NetworkBuilder
+from shardsat.solver.network import NO_NODE, Network, NetworkBuilder, spans
 
 
 class Projection(NamedTuple):
@@ -20,6 +20,16 @@ class Projection(NamedTuple):
     def lift(self, solution: Ints) -> Ints:
         lifted: Ints = self.options[self.option_starts + np.append(solution, 0)[self.hosts]]
         return lifted
+
+    def nearest(self, solution: Ints) -> Ints:
+        """Each new node takes the choice that agrees with `solution` at most of the old nodes which it decides."""
+        sizes = self.network.sizes
+        hosted = np.flatnonzero(self.hosts != NO_NODE)
+        hosts, firsts = self.hosts[hosted], np.cumsum(sizes) - sizes
+        agrees = self.options[spans(self.option_starts[hosted], sizes[hosts])] == solution[hosted].repeat(sizes[hosts])
+        votes = np.bincount(spans(firsts[hosts], sizes[hosts]), agrees)
+        ranked: Ints = np.lexsort((-votes, np.arange(len(sizes)).repeat(sizes)))
+        return ranked[firsts] - firsts
 
 
 def project(network: Network, options: list[Ints], deadline: Deadline, leaders: Ints | None = None) -> Projection:

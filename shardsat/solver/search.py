@@ -32,8 +32,20 @@ class Outcome(NamedTuple):
     infeasible: bool = False
 
 
-def search(network: Network, settings: Settings, deadline: Deadline) -> Outcome:
-    """Runs until the gap is met, infeasibility is proved, or time is up."""
+def search(network: Network, settings: Settings, deadline: Deadline, start: Ints | None = None) -> Outcome:
+    """Runs until the gap is met, infeasibility is proved, or time is up. Never worse than a `start` that fits."""
+    outcome = _reduce_and_search(network, settings, deadline, start)
+    if start is None:
+        return outcome
+    # Presolve may have dropped the start's choices, or time may have run out before they were looked at.
+    given = Incumbent(network, Settings())
+    given.offer(start)
+    if given.best is None or (outcome.objective is not None and outcome.objective <= given.to_beat):
+        return outcome
+    return Outcome(start, given.to_beat, outcome.bound)
+
+
+def _reduce_and_search(network: Network, settings: Settings, deadline: Deadline, start: Ints | None) -> Outcome:
     try:
         presolved = presolve(network, deadline)
     except Infeasible:
@@ -42,7 +54,7 @@ def search(network: Network, settings: Settings, deadline: Deadline) -> Outcome:
         return Outcome(None, None, 0)
     incumbent = Incumbent(presolved.network, settings)
     with contextlib.suppress(OutOfTime):
-        _Search(incumbent, deadline).run()
+        _Search(incumbent, deadline).run(None if start is None else presolved.nearest(start))
     if incumbent.best is None:
         return Outcome(None, None, incumbent.bound, infeasible=incumbent.done)
     return Outcome(presolved.lift(incumbent.best.solution), incumbent.to_beat, min(incumbent.bound, incumbent.to_beat))
@@ -55,8 +67,10 @@ class _Search:
         self._pricer = Pricer(incumbent, deadline)
         self._recombined: set[tuple[Candidate, frozenset[Candidate]]] = set()
 
-    def run(self) -> None:
+    def run(self, start: Ints | None) -> None:
         root = self._pricer.start()
+        if start is not None:  # Not sooner, or ties in the first relaxation would go the way of a poor start.
+            self._incumbent.offer(start)
         # Message passing alone usually meets the gap. Exact elimination costs more, so it waits until that fails.
         for cells in (0, FIRST_CELLS):
             if self._incumbent.done:
