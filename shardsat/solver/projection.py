@@ -28,8 +28,9 @@ class Projection(NamedTuple):
         hosts, firsts = self.hosts[hosted], np.cumsum(sizes) - sizes
         agrees = self.options[spans(self.option_starts[hosted], sizes[hosts])] == solution[hosted].repeat(sizes[hosts])
         votes = np.bincount(spans(firsts[hosts], sizes[hosts]), agrees)
-        ranked: Ints = np.lexsort((-votes, np.arange(len(sizes)).repeat(sizes)))
-        return ranked[firsts] - firsts
+        ranked = np.lexsort((-votes, np.arange(len(sizes)).repeat(sizes)))
+        choices: Ints = ranked[firsts] - firsts
+        return choices
 
 
 def project(network: Network, options: list[Ints], deadline: Deadline, leaders: Ints | None = None) -> Projection:
