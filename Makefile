@@ -7,7 +7,7 @@ demo: .venv/.core
 	$(BIN)/shardsat plan llama3-8b --train --mesh dp=8,tp=8 --batch 32 --seq 4096 --memory 40GiB
 
 test: lint
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

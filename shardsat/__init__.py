@@ -4,8 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from shardsat.checking.verdict import Verdict, verify
     from shardsat.cost.hardware import Hardware
     from shardsat.errors import InputError, Notice
+    from shardsat.exporting import export
     from shardsat.frontends.load import from_torch, load_model
     from shardsat.graph.graph import Graph
     from shardsat.layout import Layout
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     from shardsat.planning.result import Plan
     from shardsat.planning.single_op import strategies
     from shardsat.report.text import describe
+    from shardsat.running import Run, run
 
 __version__ = "0.1.0"
 
@@ -25,11 +28,16 @@ __all__ = [
     "Mesh",
     "Notice",
     "Plan",
+    "Run",
+    "Verdict",
     "describe",
+    "export",
     "from_torch",
     "load_model",
     "plan",
+    "run",
     "strategies",
+    "verify",
 ]
 
 # Names load on first use: OR-Tools and numba take a second to import, and `--help` needs neither.
@@ -41,15 +49,23 @@ _HOMES = {
     "Mesh": "mesh",
     "Notice": "errors",
     "Plan": "planning.result",
+    "Run": "running",
+    "Verdict": "checking.verdict",
     "describe": "report.text",
+    "export": "exporting",
     "from_torch": "frontends.load",
     "load_model": "frontends.load",
     "plan": "planning.planner",
+    "run": "running",
     "strategies": "planning.single_op",
+    "verify": "checking.verdict",
 }
+_BACK_ENDS = ("jax", "torch")
 
 
 def __getattr__(name: str) -> object:
+    if name in _BACK_ENDS:
+        return import_module(f"shardsat.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'shardsat' has no attribute {name!r}")
     return getattr(import_module(f"shardsat.{_HOMES[name]}"), name)

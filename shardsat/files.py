@@ -18,12 +18,18 @@ Record = TypeVar("Record")
 
 
 def read_json(path: FilePath) -> Any:
-    """The file's value. UTF-8, UTF-16 and byte-order marks are all read; a repeated key is refused."""
     try:
-        # Given bytes, the standard parser works out the encoding, and unlike msgspec it shows repeated keys.
-        return json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats, parse_constant=_no_constant)
+        content = Path(path).read_bytes()
     except OSError as error:
         raise InputError(f"cannot read the file ({error.strerror}). Check the path.") from None
+    return parse_json(content)
+
+
+def parse_json(text: str | bytes) -> Any:
+    """UTF-8, UTF-16 and byte-order marks are all read; a repeated key is refused."""
+    try:
+        # Given bytes, the standard parser works out the encoding, and unlike msgspec it shows repeated keys.
+        return json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_no_constant)
     except json.JSONDecodeError as error:
         raise InputError(
             f"not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}). Correct the syntax there."
@@ -72,9 +78,12 @@ def check_format(data: object, expected: str) -> None:
         )
 
 
-def check_writable(path: FilePath) -> None:
-    """Fail before a long search, not after it."""
+def check_writable(path: FilePath, sources: Iterable[FilePath] = ()) -> None:
+    """Fail before a long search, not after it. `sources` are the files that the job reads."""
     target = Path(path)
+    for source in sources:
+        if os.path.isfile(target) and os.path.exists(source) and target.samefile(source):
+            raise InputError(f"cannot write {target}: it is also the input {source}. Give it a name of its own.")
     if os.path.isdir(target):
         raise InputError(f"cannot write {target}: it is a folder. Give a file's name.")
     if not os.path.isdir(target.parent):

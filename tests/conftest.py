@@ -1,6 +1,13 @@
 import os
+import sys
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+from shardsat.cli import main
+
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 
 # The same examples on every run. EXAMPLES=20 draws twenty times as many, from a fresh seed.
 SCALE = int(os.environ.get("EXAMPLES", "1"))
@@ -13,3 +20,16 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("project")
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the command line in this process. Returns its exit status, its output and its errors."""
+
+    def invoke(*args):
+        monkeypatch.setattr(sys, "argv", ["shardsat", *map(str, args)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return invoke

@@ -10,6 +10,9 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 
 from shardsat import Graph
+from shardsat.graph.ops import OPS
+from shardsat.graph.program import forward_program
+from shardsat.graph.training import training_program
 
 SIZES = st.sampled_from([1, 2, 3, 4, 4, 6])
 CASES = {}
@@ -49,6 +52,11 @@ class Ints:
     @property
     def dtype_numpy(self):
         return bool if self.dtype == "bool" else np.int64
+
+
+def program_of(graph):
+    trainable = graph.requires_grad and graph.types[graph.outputs[0]].is_float and OPS[graph.nodes[0].op].differentiable
+    return training_program(graph, "sgd") if trainable else forward_program(graph)
 
 
 def case(*ops):

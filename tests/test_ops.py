@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from op_cases import CASES
+from op_cases import CASES, program_of
 from oracles import blocks
 
 from shardsat import Graph, Mesh
@@ -15,10 +15,10 @@ from shardsat.graph.ops import OPS
 from shardsat.graph.program import forward_program
 from shardsat.graph.training import training_program
 from shardsat.layout import REDUCTIONS
-from shardsat.runtime.blocks import Span
 from shardsat.runtime.evaluate import evaluate
-from shardsat.runtime.kernels import run_kernel
-from shardsat.runtime.kernels.call import KERNELS, Call
+from shardsat.runtime.kernels.call import KERNELS
+from shardsat.runtime.script import Compute
+from shardsat.runtime.simulator import Simulator
 
 BACKWARD_OPS = {
     "chain_rule",
@@ -28,11 +28,6 @@ BACKWARD_OPS = {
     *(op for op in OPS if op.endswith("_grad")),
 }
 MESHES = [Mesh(a=2), Mesh(a=2, b=2), Mesh(a=3, b=2), Mesh(a=4, b=1)]
-
-
-def program_of(graph):
-    trainable = graph.requires_grad and graph.types[graph.outputs[0]].is_float and OPS[graph.nodes[0].op].differentiable
-    return training_program(graph, "sgd") if trainable else forward_program(graph)
 
 
 def test_no_op_lacks_a_part():
@@ -65,16 +60,13 @@ def test_values_and_gradients_equal_torchs(op, data):
 
 
 def computes_the_op(node, strategy, values, mesh):
-    rng, count = np.random.default_rng(2), len(node.inputs)
+    rng, count, simulator = np.random.default_rng(2), len(node.inputs), Simulator(mesh)
     cut = [blocks.scatter(values[name], layout, mesh, rng) for name, layout in zip(node.inputs, strategy, strict=False)]
-    tensors, results = node.signature.operands + node.signature.results, []
-    for index, device in enumerate(blocks.devices(mesh)):
-        regions = [blocks.region(t.shape, layout, mesh, device) for t, layout in zip(tensors, strategy, strict=True)]
-        regions = [tuple(Span(part.start, part.stop - part.start) for part in each) for each in regions]
-        results.append(run_kernel(Call(node, regions[:count], regions[count:]), [each[index] for each in cut]))
+    op = Compute(0, node, strategy, into=(None,) * len(node.outputs))
+    results = simulator.compute(op, [simulator.hold(each, 0) for each in cut])
     return all(
-        blocks.holds(list(found), values[name], layout, mesh)
-        for found, name, layout in zip(zip(*results, strict=True), node.outputs, strategy[count:], strict=True)
+        blocks.holds(found.blocks, values[name], layout, mesh)
+        for found, name, layout in zip(results, node.outputs, strategy[count:], strict=True)
     )
 
 

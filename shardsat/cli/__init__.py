@@ -8,12 +8,18 @@ from typing import Annotated, Any
 import typer
 
 from shardsat import __version__
+from shardsat.cli.export import export_command
 from shardsat.cli.plan import plan_command
+from shardsat.cli.run import run_command
 from shardsat.cli.status import ExitStatus
+from shardsat.cli.verify import verify_command
 from shardsat.errors import InputError, Notice
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("plan")(plan_command)
+app.command("verify")(verify_command)
+app.command("run")(run_command)
+app.command("export")(export_command)
 
 
 def _show_version(asked: bool) -> None:

@@ -10,8 +10,9 @@ import transformers
 from transformers import masking_utils
 
 from shardsat.errors import InputError, suggest
+from shardsat.extras import in_brief
 from shardsat.frontends.sizes import DEFAULT_SEQ, Sizes
-from shardsat.frontends.torch_export import import_module, in_brief
+from shardsat.frontends.torch_export import import_module
 from shardsat.graph.graph import Graph
 
 _DTYPES = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}

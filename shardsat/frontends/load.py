@@ -1,6 +1,5 @@
 """From what a user calls a model to its graph."""
 
-import importlib.util
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardsat.errors import InputError, Notice, located, suggest
+from shardsat.extras import require
 from shardsat.files import FilePath, read_json
 from shardsat.frontends.builtin import BUILT_IN
 from shardsat.frontends.sizes import Sizes
@@ -37,7 +37,7 @@ def load_model(
     with located(str(path)):
         data = read_json(path)
         if isinstance(data, dict) and data.keys() & {"model_type", "architectures"}:
-            _require("torch", "transformers")
+            require("torch", "importing this model", "torch", "transformers")
             from shardsat.frontends.hugging_face import from_config
 
             return from_config(data, sizes)
@@ -48,16 +48,7 @@ def load_model(
 
 def from_torch(module: Any, example_inputs: Sequence[Any] | Mapping[str, Any]) -> Graph:
     """The forward pass of a torch module, which may be on the meta device. Inputs go by position or by name."""
-    _require("torch")
+    require("torch", "importing this model", "torch")
     from shardsat.frontends.torch_export import import_module
 
     return import_module(module, example_inputs)
-
-
-def _require(*packages: str) -> None:
-    missing = [package for package in packages if importlib.util.find_spec(package) is None]
-    if missing:
-        raise InputError(
-            f"importing this model needs {' and '.join(missing)}. Install shardsat's torch extra: "
-            "pip install '.[torch]' in its checkout."
-        )

@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils import _pytree
 
 from shardsat.errors import InputError, located
+from shardsat.extras import in_brief
 from shardsat.frontends.aten import LOWERINGS
 from shardsat.frontends.lowering import Lowerer, Ref
-from shardsat.graph.graph import Graph, unused_name
+from shardsat.graph.graph import Graph, Returned, unused_name
 from shardsat.tensor import TensorType
 
 
@@ -32,6 +34,8 @@ def import_module(module: Any, inputs: Sequence[Any] | Mapping[str, Any], first_
         if node.op == "output":
             results = [str(values[result]) for result in node.args[0] if isinstance(result, torch.fx.Node)]
             graph.output(*(results[:1] if first_output_only else results))
+            leaves = [values.get(result) if isinstance(result, torch.fx.Node) else None for result in node.args[0]]
+            graph.returns = _returned(_pytree.tree_unflatten(leaves, exported.call_spec.out_spec), graph)
         elif node.op != "placeholder":
             with located(f"cannot import {node.name!r} ({node.target})"):
                 values[node] = _lower(lowerer, node, values)
@@ -39,8 +43,13 @@ def import_module(module: Any, inputs: Sequence[Any] | Mapping[str, Any], first_
     return graph
 
 
-def in_brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:240]}"
+def _returned(form: object, graph: Graph) -> Returned:
+    if isinstance(form, Mapping):
+        parts = {str(key): _returned(part, graph) for key, part in form.items()}
+        return {key: part for key, part in parts.items() if part is not None}
+    if isinstance(form, list | tuple):
+        return [_returned(part, graph) for part in form]
+    return str(form) if form in graph.outputs else None
 
 
 def _declare_sources(graph: Graph, module: Any, exported: Any) -> dict[Any, Any]:

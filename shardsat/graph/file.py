@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from shardsat.errors import InputError, located
+from shardsat.errors import InputError, located, suggest
 from shardsat.files import Record, check_format, convert
 from shardsat.graph.graph import Graph
 from shardsat.graph.ops import OPS
@@ -34,6 +34,7 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
     ops: list[Any] = []
     inputs: dict[str, Any] = {}
     parameters: dict[str, Any] = {}
+    returns: Any = None
     name: str = "graph"
     format: str = FORMAT
 
@@ -59,6 +60,7 @@ def graph_to_json(graph: Graph) -> dict[str, Any]:
             for op, inputs, outputs, attrs, _ in graph.nodes
         ],
         "outputs": list(graph.outputs),
+        **({} if graph.returns is None else {"returns": graph.returns}),
     }
 
 
@@ -91,7 +93,19 @@ def graph_from_json(data: object) -> Graph:
                 f"op {index}: {entry.op} has {len(results)} results and names {len(entry.outputs)}. Name them all."
             )
     graph.output(*file.outputs)
+    _check_returns(file.returns, graph.outputs)
+    graph.returns = file.returns
     return graph
+
+
+def _check_returns(form: object, outputs: list[str]) -> None:
+    pending = [form]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, list | dict):
+            pending += part.values() if isinstance(part, dict) else part
+        elif part is not None and part not in outputs:
+            raise InputError(f"'returns' names {part!r}, which is no output. {suggest(str(part), outputs)}")
 
 
 def _read(entry: object, kind: type[Record], place: str) -> Record:

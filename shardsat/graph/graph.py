@@ -9,6 +9,9 @@ from shardsat.graph.ops import OPS
 from shardsat.graph.ops.definition import Node
 from shardsat.tensor import TensorType
 
+Returned = str | list["Returned"] | dict[str, "Returned"] | None
+"""The form in which a framework's model returns its outputs, with their names in place of the tensors."""
+
 ROLES = ("grad", "optimizer", "saved")
 """`NAME:role` names what training derives from the tensor NAME."""
 
@@ -58,6 +61,7 @@ class Graph:
         self.outputs: list[str] = []
         self.requires_grad: set[str] = set()
         self.nodes: list[Node] = []
+        self.returns: Returned = None
 
     def input(self, name: str, shape: Sequence[int], dtype: str = "bf16", requires_grad: bool = False) -> str:
         with located(f"input {name!r}"):

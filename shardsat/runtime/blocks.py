@@ -102,7 +102,7 @@ def holds_zeros(layout: Layout, mesh: Mesh, place: Place) -> Any:
 
 
 def block_of(array: NDArray[Any], layout: Layout, mesh: Mesh, place: Place) -> NDArray[Any]:
-    block = array[as_index(region(array.shape, layout, mesh, place))]
+    block: NDArray[Any] = array[as_index(region(array.shape, layout, mesh, place))]
     return np.zeros_like(block) if holds_zeros(layout, mesh, place) else block.copy()
 
 

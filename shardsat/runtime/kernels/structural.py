@@ -20,7 +20,9 @@ KERNELS["pad"] = lambda call, x: padded(call, x, call.attrs["paddings"], call.at
 def padded(call: Call, x: Array, paddings: Sequence[tuple[int, int]], value: float = 0) -> Array:
     for dim, margins in enumerate(paddings):
         if any(margins):
-            before, after = (call.library.full((*x.shape[:dim], n, *x.shape[dim + 1 :]), value, x.dtype) for n in margins)
+            before, after = (
+                call.library.full((*x.shape[:dim], n, *x.shape[dim + 1 :]), value, x.dtype) for n in margins
+            )
             x = call.xp.concat([before, x, after], axis=dim)
     return x
 

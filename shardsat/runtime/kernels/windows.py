@@ -25,7 +25,9 @@ def _met(call: Call, tap: Tap, extent: Sequence[int]) -> list[slice]:
 
 
 def _cells(call: Call, image: Array, window: Sequence[int], extent: Sequence[int]) -> Iterator[tuple[Tap, Array]]:
-    image = padded(call, image, [(0, 0), (0, 0), *((size, size) for size in pair(call.attrs["paddings"], "paddings", 0))])
+    image = padded(
+        call, image, [(0, 0), (0, 0), *((size, size) for size in pair(call.attrs["paddings"], "paddings", 0))]
+    )
     return ((tap, image[(..., *_met(call, tap, extent))]) for tap in _taps(window))
 
 

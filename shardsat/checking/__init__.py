@@ -1,0 +1,1 @@
+"""`verify`: a plan's legality, price and numbers, checked afresh."""

@@ -1,0 +1,57 @@
+"""A whole step on the simulator, against the same step unsharded."""
+
+import math
+
+import numpy as np
+
+from shardsat.checking.samples import Mismatch, compare_blocks, index_range, sample, weight_scale
+from shardsat.layout import Layout
+from shardsat.planning.reopen import op_label
+from shardsat.runtime.evaluate import evaluate
+from shardsat.runtime.kernels.library import Array
+from shardsat.runtime.script import Compute, Script
+from shardsat.runtime.simulator import Simulator
+
+# About ten seconds and a gigabyte each.
+_MAX_ELEMENTS = 6 * 10**7
+_MAX_FLOPS = 5 * 10**10
+_MAX_KERNEL_CALLS = 60_000
+
+
+def is_small_enough(script: Script) -> bool:
+    mesh, elements, flops, calls = script.mesh, 0, 0, 0
+    for op in script.instructions:
+        if isinstance(op, Compute):
+            signature = op.node.signature
+            tensors = zip(signature.operands + signature.results, op.layouts, strict=True)
+            elements += sum(each.elements * mesh.devices // mesh.pieces(layout.split_axes) for each, layout in tensors)
+            flops += signature.flops * mesh.devices // mesh.pieces({a for each in op.layouts for a in each.split_axes})
+            calls += mesh.devices
+    sources = sum(each.tensor.elements for each in script.sources.values())
+    return max(elements, sources) <= _MAX_ELEMENTS and flops <= _MAX_FLOPS and calls <= _MAX_KERNEL_CALLS
+
+
+def check_whole_step(script: Script, rng: np.random.Generator) -> Simulator:
+    """Raises Mismatch at the first op whose blocks are wrong. Returns the simulator, with its measurements."""
+    program, mesh = script.program, script.mesh
+    indices, parameters = index_range(step.node for step in program.steps), set(program.graph.parameters)
+    for positive in (False, True):
+        arrays = {
+            name: sample(tensor, rng, indices, positive, weight_scale(tensor) if name in parameters else 1)
+            for name, (_, tensor, _) in script.given.items()
+        }
+        expected = evaluate(program, arrays)
+        if all(np.isfinite(expected[name]).all() for name in script.results):
+            break
+
+    def watch(op: Compute, results: list[list[Array]]) -> None:
+        for blocks, name, layout in zip(results, op.node.outputs, op.layouts[len(op.reads) :], strict=True):
+            compare_blocks(blocks, expected[name], layout, mesh, op_label(op.step, program.steps[op.step]))
+
+    simulator = Simulator(mesh, watch=watch)
+    for name, array in simulator.run(script, arrays).items():
+        compare_blocks([array] * mesh.devices, expected[name], Layout.replicated(array.ndim), mesh, f"result {name!r}")
+    for move, hop, sent in simulator.sent:
+        if math.ceil(sent) != hop.traffic.bytes_sent:
+            raise Mismatch(f"the {hop.collective} of {move.name!r} sends {sent} bytes, not {hop.traffic.bytes_sent}.")
+    return simulator

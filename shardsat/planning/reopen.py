@@ -1,0 +1,143 @@
+"""From a plan back to its problem and its layouts, believing nothing that can be derived or checked again."""
+
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from shardsat.deadline import Deadline
+from shardsat.encodings.strategies import legal_strategies
+from shardsat.errors import InputError, Notice
+from shardsat.graph.file import attrs_to_json
+from shardsat.graph.program import Step
+from shardsat.layout import Layout
+from shardsat.planning.planner import build_problem
+from shardsat.planning.result import Plan, PlannedOp
+from shardsat.space.pins import parse_pins, pinnable
+from shardsat.space.problem import Problem
+
+
+class Unsound(InputError):
+    """The plan reads well, but is not a legal plan for its own graph."""
+
+
+class Reopened(NamedTuple):
+    problem: Problem
+    layouts: list[Layout]
+    """One for each port of the schedule."""
+
+
+def reopen(plan: Plan) -> Reopened:
+    """Raises Unsound unless every strategy is legal, every pin holds and every move exists."""
+    if not isinstance(plan, Plan):
+        raise InputError(f"a Plan is needed, not {plan!r}. Get one from shardsat.plan, or from Plan.load(path).")
+    if plan.status in ("infeasible", "unknown"):
+        raise InputError(f"the plan's status is {plan.status}, so it has no layouts. Plan again with looser limits.")
+    with warnings.catch_warnings(action="ignore", category=Notice):
+        problem = build_problem(plan.graph, plan.mesh, plan.hardware, plan.options, parse_pins(plan.options.pins))
+    reopened = Reopened(problem, _layouts(plan, problem))
+    for fault in (_illegal_strategies, _broken_pins, _illegal_stages, _missing_moves):
+        for message in fault(reopened):
+            raise Unsound(message)
+    _check_summary(plan, reopened)
+    return reopened
+
+
+def op_label(index: int, step: Step) -> str:
+    return f"op {index} ({step.phase} {step.node.op}, which makes {step.node.outputs[0]!r})"
+
+
+def _layouts(plan: Plan, problem: Problem) -> list[Layout]:
+    schedule, steps = problem.schedule, problem.schedule.program.steps
+    if len(plan.ops) != len(steps):
+        raise Unsound(f"the plan lists {len(plan.ops)} ops, and its graph's step has {len(steps)}.")
+    texts: dict[int, tuple[str, str]] = {}
+    for index, (listed, step, slot) in enumerate(zip(plan.ops, steps, schedule.slots, strict=True)):
+        if not _is_step(listed, step):
+            raise Unsound(
+                f"the plan's {listed.op} of {list(listed.inputs)} is not the graph's {op_label(index, step)}."
+            )
+        for port, text in zip(slot.ports, listed.operands + listed.results, strict=True):
+            texts[port] = (text, op_label(index, step))
+    for (name, role), port in schedule.stages.items():
+        if role not in plan.stages.get(name, ()):
+            raise Unsound(f"the plan gives no {role} layout for {name!r}.")
+        texts[port] = (plan.stages[name][role], f"the {role} layout")
+
+    @functools.cache
+    def read(text: str, shape: tuple[int, ...]) -> Layout:
+        layout = Layout.parse(text)
+        layout.check(shape, problem.mesh)
+        return layout.only_on(problem.mesh.splitting_axes)
+
+    layouts = []
+    for port, (text, place) in sorted(texts.items()):
+        try:
+            layouts.append(read(text, problem.type_at(port).shape))
+        except InputError as error:
+            raise Unsound(f"{schedule.ports[port].tensor!r} {problem.type_at(port)}, at {place}: {error}") from None
+    return layouts
+
+
+def _is_step(listed: PlannedOp, step: Step) -> bool:
+    node = step.node
+    return (
+        (listed.op, listed.phase, listed.inputs, listed.outputs) == (node.op, step.phase, node.inputs, node.outputs)
+        and (len(listed.operands), len(listed.results)) == (len(node.inputs), len(node.outputs))
+        # A file may be older than some of an op's attributes.
+        and listed.attrs.items() <= attrs_to_json(node.attrs).items()
+    )
+
+
+def _illegal_strategies(plan: Reopened) -> Iterator[str]:
+    problem, seen = plan.problem, set()
+    for index, (step, slot) in enumerate(zip(problem.schedule.program.steps, problem.schedule.slots, strict=True)):
+        node, strategy = step.node, tuple(plan.layouts[port] for port in slot.ports)
+        if (node.signature, strategy) in seen:
+            continue
+        seen.add((node.signature, strategy))
+        count = len(node.inputs)
+        arriving = tuple((layout.reduction,) if layout.partial else () for layout in strategy[:count])
+        if strategy not in legal_strategies(node.signature.rule, problem.mesh, problem.co_shard, arriving, Deadline()):
+            operands, results = (", ".join(map(str, side)) for side in (strategy[:count], strategy[count:]))
+            yield f"{op_label(index, step)}: its rule, '{node.signature.rule}', does not allow {operands} -> {results}."
+
+
+def _broken_pins(plan: Reopened) -> Iterator[str]:
+    for port, fixed in plan.problem.fixed.items():
+        if plan.layouts[port] != fixed.layout:
+            yield f"the pin '{fixed.pin}' does not hold: {fixed.name!r} lies as {plan.layouts[port]}."
+
+
+def _illegal_stages(plan: Reopened) -> Iterator[str]:
+    problem, layouts = plan
+    for (name, role), port in problem.schedule.stages.items():
+        if layouts[port] not in problem.port_layouts(port, Deadline()):
+            needs = "--co-shard" if layouts[port].is_co_sharded and not problem.co_shard else "a pin to be partial"
+            yield f"the {role} layout of {name!r} is {layouts[port]}, and it needs {needs}."
+    if problem.seed_tie:
+        output, seed = (layouts[port] for port in problem.seed_tie)
+        if seed != Layout(output.dims):
+            yield f"the first output lies as {output}, and the gradient that it is given as {seed}."
+
+
+def _missing_moves(plan: Reopened) -> Iterator[str]:
+    for move in plan.problem.schedule.moves:
+        before, after = plan.layouts[move.source], plan.layouts[move.target]
+        if after.partial and (before.reduction != after.reduction or not set(after.partial) <= set(before.partial)):
+            name = plan.problem.schedule.ports[move.target].tensor
+            yield f"{name!r} cannot move from {before} to {after}: no collective makes a tensor partial."
+
+
+def _check_summary(plan: Plan, reopened: Reopened) -> None:
+    """`tensors` is what users and exports read, so it must say what the step does."""
+    problem, layouts = reopened
+    expected = {name: layouts[port] for name, port in pinnable(problem.schedule).items()}
+    expected |= {fixed.name: fixed.pin.layout.only_on(problem.mesh.splitting_axes) for fixed in problem.fixed.values()}
+    idle = tuple(axis for axis in problem.mesh.names if axis not in problem.mesh.splitting_axes)
+    for name in [*expected, *plan.tensors]:
+        if name not in expected or name not in plan.tensors:
+            raise Unsound(f"'tensors' {'lacks' if name in expected else 'has the unknown tensor'} {name!r}.")
+        listed = plan.tensors[name]
+        if listed.only_on(tuple({*listed.split_axes, *listed.partial}.difference(idle))) != expected[name]:
+            raise Unsound(f"'tensors' says that {name!r} lies as {listed}, but the step holds it as {expected[name]}.")

@@ -1,0 +1,101 @@
+"""Collectives among simulated devices. A device gets another's data only through `Wires.send`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from shardsat.cost.routes import Hop
+from shardsat.mesh import Mesh
+from shardsat.runtime.blocks import as_index, changed_dims, groups, permute_pairs, places, sliced_region
+from shardsat.runtime.kernels.library import Array
+
+_COMBINE: dict[str, Any] = {"sum": np.add, "avg": np.add, "max": np.maximum, "min": np.minimum}
+
+
+class Wires:
+    def __init__(self) -> None:
+        self._sent: Counter[int] = Counter()
+
+    def send(self, sender: int, data: Array) -> Array:
+        if data.size:
+            self._sent[sender] += data.size
+        return data
+
+    @property
+    def elements_sent(self) -> Fraction:
+        """The mean over the devices that send. Loads differ only where an all-reduce's elements do not divide."""
+        return Fraction(self._sent.total(), len(self._sent) or 1)
+
+
+def run_hop(hop: Hop, blocks: Sequence[Array], mesh: Mesh, wires: Wires) -> list[Array]:
+    """Every device's block after the hop."""
+    if hop.collective == "slice":
+        return [
+            block[as_index(sliced_region(block.shape, hop.before, hop.after, mesh, place))].copy()
+            for block, place in zip(blocks, places(mesh), strict=True)
+        ]
+    after = list(blocks)
+    for devices in groups(hop.axes, mesh):
+        group = _Group(hop, mesh, devices, wires)
+        for device, block in zip(devices, getattr(group, hop.collective)([blocks[at] for at in devices]), strict=True):
+            after[device] = block
+    return after
+
+
+class _Group:
+    def __init__(self, hop: Hop, mesh: Mesh, devices: list[int], wires: Wires) -> None:
+        self._hop = hop
+        self._mesh = mesh
+        self._devices = devices
+        self._wires = wires
+        self._size = len(devices)
+        self._joined_dim, self._cut_dim = changed_dims(hop.before, hop.after)
+
+    def all_gather(self, blocks: list[Array]) -> list[Array]:
+        return [np.concatenate(pieces, self._joined_dim) for pieces in self._pass_around(blocks)]
+
+    def reduce_scatter(self, blocks: list[Array]) -> list[Array]:
+        return self._reduce_around([np.split(block, self._size, self._cut_dim) for block in blocks])
+
+    def all_reduce(self, blocks: list[Array]) -> list[Array]:
+        reduced = self._reduce_around([np.array_split(block.reshape(-1), self._size) for block in blocks])
+        return [np.concatenate(pieces).reshape(blocks[0].shape) for pieces in self._pass_around(reduced)]
+
+    def all_to_all(self, blocks: list[Array]) -> list[Array]:
+        chunks = [np.split(block, self._size, self._cut_dim) for block in blocks]
+        members = range(self._size)
+        return [
+            np.concatenate([self._send(sender, to, chunks[sender][to]) for sender in members], self._joined_dim)
+            for to in members
+        ]
+
+    def permute(self, blocks: list[Array]) -> list[Array]:
+        pairs = permute_pairs(self._hop.before, self._hop.after, self._hop.axes, self._mesh)
+        return [self._send(sender, to, blocks[sender]).copy() for sender, to in pairs]
+
+    def _send(self, sender: int, to: int, data: Array) -> Array:
+        return data if sender == to else self._wires.send(self._devices[sender], data)
+
+    def _pass_around(self, pieces: list[Array]) -> list[list[Array]]:
+        """Each member's piece travels once around the ring. Returns what each member has collected."""
+        collected: list[list[Array]] = [[] for _ in pieces]
+        for owner, piece in enumerate(pieces):
+            collected[owner].append(piece)
+            for sender in range(owner, owner + self._size - 1):
+                to = (sender + 1) % self._size
+                collected[to].append(self._send(sender % self._size, to, piece))
+        return collected
+
+    def _reduce_around(self, chunks: list[list[Array]]) -> list[Array]:
+        """Chunk i starts at member i + 1 and ends at member i, and each member on its way adds its own term."""
+        reduction, totals = self._hop.before.reduction, []
+        for owner in range(self._size):
+            total = chunks[(owner + 1) % self._size][owner]
+            for sender in range(owner + 1, owner + self._size):
+                to = (sender + 1) % self._size
+                total = _COMBINE[reduction](self._send(sender % self._size, to, total), chunks[to][owner])
+            totals.append((total / self._size).astype(total.dtype) if reduction == "avg" else total)
+        return totals

@@ -1,0 +1,126 @@
+"""A mesh of NumPy devices in one process, which measures what it sends and what it holds.
+
+Floats are 64 bits wide, so that faults stand out from rounding. Bytes are counted at each tensor's own width.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from shardsat.cost.routes import Hop
+from shardsat.errors import InputError
+from shardsat.graph.ops.update import state_bytes
+from shardsat.mesh import Mesh
+from shardsat.runtime.blocks import assemble, block_of, places, region
+from shardsat.runtime.exchange import Wires, run_hop
+from shardsat.runtime.kernels.library import NUMPY, Array
+from shardsat.runtime.script import Compute, Script, Terminal, Transfer, execute
+
+MAX_DEVICES = 2**16
+
+
+class Buffer:
+    """Memory on each device. It is free again once no value refers to it."""
+
+
+class Sharded(NamedTuple):
+    blocks: list[Array]
+    buffer: Buffer
+
+
+class Sent(NamedTuple):
+    move: Transfer
+    hop: Hop
+    bytes: Fraction
+
+
+Watcher = Callable[[Compute, list[list[Array]]], None]
+"""Is shown each op's results, by result and device."""
+
+
+class Simulator:
+    def __init__(self, mesh: Mesh, draw: int = 0, watch: Watcher | None = None) -> None:
+        if mesh.devices > MAX_DEVICES:
+            raise InputError(f"the simulator runs at most {MAX_DEVICES} devices, not {mesh.devices}. Use fewer.")
+        self._mesh = mesh
+        self._draw = draw
+        self._watch = watch
+        self._lasting: dict[str, Buffer] = {}
+        self._live_bytes = 0
+        self.peak_bytes = 0
+        self.sent: list[Sent] = []
+
+    @property
+    def bytes_sent(self) -> int:
+        return sum(math.ceil(each.bytes) for each in self.sent)
+
+    def run(self, script: Script, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        """A whole step, from whole arrays to whole arrays. `arrays` has the sources, and the seed if there is one."""
+        registers = {each.register: self._load(name, each, arrays[name]) for name, each in script.sources.items()}
+        for name, update in script.updates.items():
+            self._reserve(f"{name}:grad", update.gradient, update.gradient.tensor.item_bytes)
+            optimizer = update.step.node.attrs["optimizer"]
+            self._reserve(f"{name}:optimizer", update.state, state_bytes(optimizer, update.state.tensor))
+        execute(script.forward, self, registers)
+        if script.seed and (seed := script.program.seed):
+            registers[script.seed.register] = self._load(seed, script.seed, arrays[seed])
+        execute(script.instructions[len(script.forward) :], self, registers)
+        return {
+            name: assemble(registers[register].blocks, tensor.shape, layout, self._mesh)
+            for name, (register, tensor, layout) in script.results.items()
+        }
+
+    def compute(self, op: Compute, operands: Sequence[Sharded]) -> list[Sharded]:
+        by_device = [
+            op.on_device([operand.blocks[device] for operand in operands], self._mesh, place, NUMPY, self._draw)
+            for device, place in enumerate(places(self._mesh))
+        ]
+        results = [list(blocks) for blocks in zip(*by_device, strict=True)]
+        if self._watch:
+            self._watch(op, results)
+        if op.node.signature.is_view:
+            return [Sharded(results[0], operands[0].buffer)]
+        return [
+            self.hold(blocks, tensor.item_bytes, into)
+            for blocks, tensor, into in zip(results, op.node.signature.results, op.into, strict=True)
+        ]
+
+    def transfer(self, move: Transfer, value: Sharded) -> Sharded:
+        for hop in move.hops:
+            wires = Wires()
+            blocks = run_hop(hop, value.blocks, self._mesh, wires)
+            value = self.hold(blocks, move.tensor.item_bytes, move.into if hop is move.hops[-1] else None)
+            if hop.collective != "slice":
+                self.sent.append(Sent(move, hop, wires.elements_sent * move.tensor.item_bytes))
+        return Sharded(value.blocks, self._lasting[move.into]) if move.into else value
+
+    def hold(self, blocks: list[Array], item_bytes: int, into: str | None = None) -> Sharded:
+        if into in self._lasting:
+            return Sharded(blocks, self._lasting[into])
+        return Sharded(blocks, self._allocate(max(block.size for block in blocks) * item_bytes))
+
+    def _load(self, name: str, terminal: Terminal, array: Array) -> Sharded:
+        _, tensor, layout = terminal
+        whole = NUMPY.cast(array, tensor.dtype)
+        blocks = [block_of(whole, layout, self._mesh, place) for place in places(self._mesh)]
+        value = self.hold(blocks, tensor.item_bytes, name)
+        self._lasting[name] = value.buffer
+        return value
+
+    def _reserve(self, name: str, terminal: Terminal, item_bytes: int) -> None:
+        part = region(terminal.tensor.shape, terminal.layout, self._mesh, places(self._mesh)[0])
+        self._lasting[name] = self._allocate(math.prod(span.size for span in part) * item_bytes)
+
+    def _allocate(self, size: int) -> Buffer:
+        buffer = Buffer()
+        weakref.finalize(buffer, _release, weakref.ref(self), size)
+        self._live_bytes += size
+        self.peak_bytes = max(self.peak_bytes, self._live_bytes)
+        return buffer
+
+
+def _release(owner: "weakref.ref[Simulator]", size: int) -> None:
+    if simulator := owner():
+        simulator._live_bytes -= size

@@ -1,0 +1,106 @@
+"""One step on real processes, from whole arrays to whole arrays.
+
+Under torchrun this process is one of the ranks. Otherwise a fresh interpreter runs this module, and forks a process
+for each device: they then share one import of torch, and nothing of the caller's.
+"""
+
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import distributed
+from torch.distributed.device_mesh import init_device_mesh
+
+from shardsat.errors import InputError
+from shardsat.runtime.blocks import assemble
+from shardsat.runtime.kernels.library import Array
+from shardsat.runtime.script import Script, execute
+from shardsat.torch.rank import Rank
+
+MAX_LOCAL_PROCESSES = 64
+
+
+def run_on_torch(script: Script, arrays: Mapping[str, Array], floats: str | None, draw: int) -> dict[str, Array]:
+    devices = script.mesh.devices
+    if distributed.is_initialized() or distributed.is_torchelastic_launched():
+        return _run_in_job(script, arrays, floats, draw)
+    if devices > MAX_LOCAL_PROCESSES:
+        raise InputError(
+            f"the plan has {devices} devices, and at most {MAX_LOCAL_PROCESSES} processes are started here. "
+            "Start the command with torchrun, or use the simulator."
+        )
+    with tempfile.TemporaryDirectory(prefix="shardsat-") as folder:  # Private to this user, so its pickles are ours.
+        Path(folder, "job").write_bytes(pickle.dumps((script, dict(arrays), floats, draw)))
+        loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": os.pathsep.join(sys.path)}
+        done = subprocess.run([sys.executable, "-m", __name__, folder], env=environment, capture_output=True, text=True)
+        if done.returncode:
+            cause = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
+            raise InputError(f"the torch processes failed ({cause}). Try --dtype f32, or smaller sizes.")
+        results: dict[str, Array] = pickle.loads(Path(folder, "results").read_bytes())
+        return results
+
+
+def _run_in_job(script: Script, arrays: Mapping[str, Array], floats: str | None, draw: int) -> dict[str, Array]:
+    started_here = not distributed.is_initialized()
+    if started_here:
+        if torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        distributed.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+    try:
+        if distributed.get_world_size() != script.mesh.devices:
+            raise InputError(
+                f"the job has {distributed.get_world_size()} processes and the plan {script.mesh.devices} devices. "
+                "Start one process for each device."
+            )
+        kind = "cuda" if "nccl" in distributed.get_backend() else "cpu"
+        rank = Rank(script, init_device_mesh(kind, script.mesh.sizes, mesh_dim_names=script.mesh.names), floats)
+        return run_rank(script, rank, arrays, draw)
+    finally:
+        if started_here:
+            distributed.destroy_process_group()
+
+
+def run_rank(script: Script, rank: Rank, arrays: Mapping[str, Array], draw: int = 0) -> dict[str, Array]:
+    """This rank's part of the step. Every rank gets the whole results."""
+    rank.draw = draw
+    registers = {each.register: rank.block_of(torch.tensor(arrays[name]), each) for name, each in script.given.items()}
+    execute(script.instructions, rank, registers)
+    own = {name: _as_numpy(registers[terminal.register]) for name, terminal in script.results.items()}
+    everyone: list[dict[str, Array]] = [{}] * distributed.get_world_size()
+    distributed.all_gather_object(everyone, own)
+    in_mesh_order = [everyone[member] for member in rank.device_mesh.mesh.flatten().tolist()]
+    return {
+        name: assemble([each[name] for each in in_mesh_order], tensor.shape, layout, script.mesh)
+        for name, (_, tensor, layout) in script.results.items()
+    }
+
+
+def _as_numpy(block: Array) -> Array:
+    return (block.float() if block.is_floating_point() and block.element_size() < 4 else block).cpu().numpy()
+
+
+def _worker(index: int, folder: Path, job: tuple[Script, dict[str, Array], str | None, int]) -> None:
+    torch.set_num_threads(1)
+    store = (folder / "store").as_uri()
+    distributed.init_process_group("gloo", init_method=store, rank=index, world_size=job[0].mesh.devices)
+    results = _run_in_job(*job)
+    if index == 0:
+        (folder / "results").write_bytes(pickle.dumps(results))
+    distributed.destroy_process_group()
+
+
+def _launch(folder: Path) -> None:
+    job = pickle.loads((folder / "job").read_bytes())
+    method = "fork" if sys.platform == "linux" else "spawn"
+    torch.multiprocessing.start_processes(_worker, (folder, job), job[0].mesh.devices, start_method=method)
+
+
+if __name__ == "__main__":
+    _launch(Path(sys.argv[1]))

@@ -1,0 +1,149 @@
+"""A module whose forward and backward passes are the plan's."""
+
+import inspect
+import warnings
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.utils import _pytree
+
+from shardsat.errors import InputError, Notice, suggest
+from shardsat.graph.graph import Returned
+from shardsat.planning.result import Plan
+from shardsat.runtime.kernels.library import Array
+from shardsat.runtime.script import Script, script_of
+from shardsat.tensor import ITEM_BYTES, parse_dtype
+from shardsat.torch.rank import Rank
+from shardsat.torch.step import PlannedStep, Trainer
+
+
+class Outputs(dict[str, Any]):
+    """Results by name. As with transformers' outputs, `out.loss`, `out["loss"]` and `out[0]` are all one."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the plan's graph returns no {name!r}. {suggest(name, self)}")
+        return self[name]
+
+    def __getitem__(self, key: str | int) -> Any:
+        return super().__getitem__(key) if isinstance(key, str) else list(self.values())[key]
+
+
+def parallelize(module: Any, plan: Plan, device_mesh: Any) -> Any:
+    """Make `module` follow `plan`, in place, and return it. Call this on every rank.
+
+    Its parameters become DTensors, with the first rank's values, and its forward pass becomes the plan's graph.
+    Give it whole inputs, the same on every rank, or DTensors. It returns scalars as tensors, and all else as DTensors.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"parallelize needs a torch module, not {module!r}. Give the one that was planned.")
+    if isinstance(module.forward, PlannedForward):
+        raise InputError("the module already follows a plan. Build it afresh to give it another.")
+    script = script_of(plan)
+    rank = Rank(script, device_mesh, _checked_floats(module, script))
+    replacements = {}
+    for name in script.program.graph.parameters:
+        old, terminal = module.get_parameter(name), script.sources[name]
+        block = rank.block_of(old.detach() if old.is_meta else rank.from_first_rank(old), terminal)
+        replacements[old] = torch.nn.Parameter(rank.as_dtensor(block, terminal), old.requires_grad)
+    for part in module.modules():
+        for name, old in list(part.named_parameters(recurse=False, remove_duplicate=False)):
+            part.register_parameter(name, replacements[old])
+    module.forward = PlannedForward(module, Trainer(script, rank))
+    return module
+
+
+def _checked_floats(module: Any, script: Script) -> str | None:
+    """Checks that the module is the planned one. Returns its dtype if that is wider than the plan's."""
+    graph, own = script.program.graph, dict(module.named_parameters())
+    if strangers := [name for name in graph.parameters if name not in own]:
+        raise InputError(f"the module has no parameter {strangers[0]!r}. {suggest(strangers[0], own)}")
+    differing = set()
+    for name, parameter in own.items():
+        if name not in graph.parameters:
+            raise InputError(f"the plan has no parameter {name!r}. Plan this module, with shardsat.from_torch.")
+        planned, dtype = graph.types[name], parse_dtype(parameter.dtype)
+        narrower = dtype != planned.dtype and ITEM_BYTES[dtype] <= planned.item_bytes
+        if tuple(parameter.shape) != planned.shape or narrower:
+            raise InputError(
+                f"{name!r} is {dtype}{list(parameter.shape)} in the module and {planned} in the plan. "
+                "Plan this module, with shardsat.from_torch."
+            )
+        if script.updates and parameter.requires_grad and name not in graph.requires_grad:
+            raise InputError(f"{name!r} is frozen in the plan but not in the module. Freeze it, or plan again.")
+        differing |= {dtype} - {planned.dtype}
+    if graph.returns is None:
+        message = f"the plan's graph, {graph.name!r}, was not captured from torch. It replaces the module's forward."
+        warnings.warn(message, Notice, stacklevel=3)
+    if not differing:
+        return None
+    floats = max(differing, key=ITEM_BYTES.__getitem__)
+    message = f"the module is in {floats}, wider than planned, so it will hold and send more than the plan says."
+    warnings.warn(message, Notice, stacklevel=3)
+    return floats
+
+
+class PlannedForward:
+    def __init__(self, module: Any, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self._module = module
+        self._graph = graph = trainer.script.program.graph
+        self.__signature__ = inspect.signature(module.forward)
+        buffers = dict(module.named_buffers(remove_duplicate=False))
+        self._buffers = [name for name in graph.inputs if name in buffers]
+        self._arguments = [name for name in graph.inputs if name not in buffers]
+        self._is_random = any(node.op == "random_mask" or node.attrs.get("dropout") for node in graph.nodes)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._is_random and not self._module.training:
+            raise InputError("the plan has dropout, and the module is in eval mode. Plan the module in eval mode too.")
+        given = self._bound(args, kwargs) | {name: self._module.get_buffer(name) for name in self._buffers}
+        given |= {name: self._module.get_parameter(name) for name in self._graph.parameters}
+        for name, value in given.items():
+            planned = self._graph.types[name]
+            if tuple(value.shape) != planned.shape or value.is_floating_point() != planned.is_float:
+                raise InputError(
+                    f"{name!r} is {value.dtype}{list(value.shape)}, and the plan is for {planned}. "
+                    "Give the whole tensor at the planned size, or plan again."
+                )
+        results = PlannedStep.apply(self.trainer, *(given[name] for name in self.trainer.script.sources))
+        by_name = {
+            name: result if result.ndim or not isinstance(result, DTensor) else result.full_tensor()
+            for name, result in zip(self._graph.outputs, results, strict=True)
+        }
+        listed: Returned = list(by_name) if len(by_name) > 1 else self._graph.outputs[0]
+        return _filled(self._graph.returns or listed, by_name)
+
+    def _bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Array]:
+        """By name where the graph knows the name, and otherwise in order. Plain values were fixed by the capture."""
+        named = dict(kwargs)
+        names = [name for name, each in self.__signature__.parameters.items() if each.kind is not each.VAR_POSITIONAL]
+        loose = []
+        for position, value in enumerate(args):
+            if position < len(names) and names[position] in self._arguments:
+                named[names[position]] = value
+            else:
+                loose += _pytree.tree_leaves(value)
+        found = {}
+        for name, value in named.items():
+            if isinstance(value, torch.Tensor):
+                if name not in self._arguments:
+                    raise InputError(f"the plan's graph has no input {name!r}. {suggest(name, self._arguments)}")
+                found[name] = value
+            else:
+                loose += _pytree.tree_leaves(value)
+        loose = [value for value in loose if isinstance(value, torch.Tensor)]
+        missing = [name for name in self._arguments if name not in found]
+        if len(loose) != len(missing):
+            raise InputError(
+                f"the plan's graph takes {len(self._arguments)} tensors, {self._arguments}, "
+                f"and got {len(found) + len(loose)}. Give the inputs that it was planned with."
+            )
+        return found | dict(zip(missing, loose, strict=True))
+
+
+def _filled(form: Returned, values: dict[str, Array]) -> Any:
+    if isinstance(form, dict):
+        return Outputs({key: _filled(part, values) for key, part in form.items()})
+    return tuple(_filled(part, values) for part in form) if isinstance(form, list) else form and values[form]

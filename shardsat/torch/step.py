@@ -1,0 +1,102 @@
+"""A plan's step as one node of torch's autograd graph."""
+
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from shardsat.errors import InputError
+from shardsat.runtime.kernels.library import Array
+from shardsat.runtime.script import Script, Terminal, execute
+from shardsat.torch.rank import Rank, placements
+
+Registers = dict[int, Array]
+_DRAWS = 2**30
+
+
+class Trainer:
+    def __init__(self, script: Script, rank: Rank) -> None:
+        self.script = script
+        self.rank = rank
+        self.masters: dict[str, Any] = {}
+        """Copies of the weights in the optimizer's layouts. Where there is one, it gets the gradient."""
+        self._draw = int(rank.from_first_rank(torch.randint(_DRAWS, ())))
+
+    def forward(self, tensors: tuple[Array, ...]) -> tuple[Registers, int]:
+        sources = zip(self.script.sources.values(), tensors, strict=True)
+        registers = {terminal.register: self._block(tensor, terminal) for terminal, tensor in sources}
+        self.rank.draw = self._draw = (self._draw + 1) % _DRAWS
+        execute(self.script.forward, self.rank, registers)
+        return registers, self._draw
+
+    def backward(self, registers: Registers, draw: int, seed: Array) -> dict[str, Any]:
+        """The gradients, as DTensors, of the inputs and of the parameters that have no master copy."""
+        script, rank = self.script, self.rank
+        rank.draw, instructions = draw, script.backward
+        if script.seed:
+            registers[script.seed.register] = self._block(seed, script.seed)
+        else:  # The pass starts by making a 1, whose place is taken by what autograd hands down.
+            start, *instructions = instructions
+            registers[start.writes[0]] = seed.full_tensor() if isinstance(seed, DTensor) else seed
+        execute(instructions, rank, registers)
+        gradients = {
+            name: rank.as_dtensor(registers[terminal.register], terminal)
+            for name in script.program.graph.inputs
+            if (terminal := script.outputs.get(f"{name}:grad"))
+        }
+        for name, update in script.updates.items():
+            if (master := self.masters.get(name)) is not None:
+                execute([update.inbound], rank, registers)
+                term = rank.as_dtensor(registers.pop(update.state.register).to(master.dtype, copy=True), update.state)
+                master.grad = term if master.grad is None else master.grad.add_(term)
+            else:
+                execute(update.instructions, rank, registers)
+                gradients[name] = rank.as_dtensor(registers.pop(update.arrival.register).clone(), update.arrival)
+        return gradients
+
+    def _block(self, tensor: Array, terminal: Terminal) -> Array:
+        if isinstance(tensor, DTensor):
+            wanted = tuple(placements(terminal.layout, self.rank.mesh))
+            if tensor.device_mesh == self.rank.device_mesh and tuple(tensor.placements) == wanted:
+                return self.rank.library.cast(tensor.to_local().detach(), terminal.tensor.dtype)
+            tensor = tensor.full_tensor()
+        return self.rank.block_of(tensor.detach(), terminal)
+
+
+class PlannedStep(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, trainer: Trainer, *tensors: Array) -> tuple[Array, ...]:
+        script = trainer.script
+        context.trainer = trainer
+        context.registers, context.draw = trainer.forward(tensors)
+        context.save_for_backward(*tensors)  # So that autograd notices if one changes before the backward pass.
+        context.set_materialize_grads(False)
+        outputs = []
+        for name in script.program.graph.outputs:
+            terminal = script.outputs[name]
+            block = context.registers[terminal.register].detach()
+            is_plain = not block.ndim and not terminal.layout.partial
+            # A scalar is often scaled in place, and the backward pass may still need it as it was.
+            outputs.append(block.clone() if is_plain else trainer.rank.as_dtensor(block, terminal))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(context: Any, seed: Array | None, *others: Array | None) -> tuple[Array | None, ...]:
+        trainer, tensors = context.trainer, context.saved_tensors
+        script = trainer.script
+        if not script.backward and not script.seed:
+            raise InputError("the plan has no backward pass. Plan with train=True.")
+        if seed is None or any(other is not None for other in others):
+            first = script.program.graph.outputs[0]
+            raise InputError(f"the plan differentiates its first output, {first!r}, alone. Return the loss first.")
+        if context.registers is None:
+            raise InputError("the backward pass has run, and freed what it needs. Run the forward pass again.")
+        registers, context.registers = context.registers, None
+        gradients = trainer.backward(registers, context.draw, seed)
+        found: list[Array | None] = []
+        for name, tensor, needed in zip(script.sources, tensors, context.needs_input_grad[1:], strict=True):
+            if needed and name not in script.program.graph.requires_grad:
+                raise InputError(f"{name!r} needs a gradient, and the plan has none. Plan it with requires_grad.")
+            gradient = gradients.get(name) if needed else None
+            found.append(gradient if gradient is None or isinstance(tensor, DTensor) else gradient.full_tensor())
+        return (None, *found)
