@@ -17,6 +17,7 @@ import shardsat
 from shardsat import Graph, InputError, Mesh
 from shardsat.deadline import Deadline
 from shardsat.encodings.strategies import legal_strategies
+from shardsat.graph.training import training_program
 from shardsat.jax.shard import JaxLibrary
 from shardsat.runtime.evaluate import evaluate
 from shardsat.runtime.kernels.library import NUMPY
@@ -48,7 +49,9 @@ def test_torch_and_jax_compute_numpys_blocks(op, data):
         ]
 
     expected = first_results(NUMPY, cut, last)
-    on_torch = first_results(TorchLibrary(program, "cpu", "f64"), [list(map(torch.tensor, own)) for own in cut], last)
+    on_torch = first_results(
+        TorchLibrary(program, "cpu", "f64"), [[torch.tensor(x.copy()) for x in own] for own in cut], last
+    )
     with jax.enable_x64():
         on_jax = jax.jit(lambda *traced: first_results(JaxLibrary("f64"), *traced))(cut, last)
     for found in (on_torch, on_jax):
@@ -68,7 +71,9 @@ def compiled_collectives(function, shapes):
     """Each collective of the optimised program as its kind and its result's elements. XLA merges some into tuples."""
     found = Counter()
     pattern = r"= (\(.*?\)|\S+) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)\("
-    for results, kind in re.findall(pattern, function.lower(shapes, 0).compile().as_text()):
+    # On the CPU alone, XLA drops barriers early, and then merges a weight's second gather with its first.
+    compiled = function.lower(shapes, 0).compile({"xla_disable_hlo_passes": "cse_barrier_expander"})
+    for results, kind in re.findall(pattern, compiled.as_text()):
         sizes = [int(np.prod([int(n) for n in dims.split(",") if n])) for dims in re.findall(r"\[([\d,]*)\]", results)]
         kind = kind.replace("collective-", "").replace("-", "_")
         found.update((kind, size) for size in ([sum(sizes)] if kind == "all_to_all" else sizes))
@@ -86,7 +91,7 @@ def compiled_collectives(function, shapes):
 def test_the_compiled_jax_program_has_the_plans_collectives(name, pins):
     graph = small_model(name)
     plan = plan_of(graph, "dp=2,tp=2", train=True, pins=pins)
-    step, types = shardsat.jax.parallelize(plan), program_of(graph).types
+    step, types = shardsat.jax.parallelize(plan), training_program(graph, "adam").types
     shapes = {
         each: jax.ShapeDtypeStruct(types[each].shape, "float32" if types[each].is_float else "int32")
         for each in step.shardings

@@ -15,7 +15,7 @@ from shardsat.layout import Layout
 from shardsat.mesh import Mesh
 from shardsat.solver.network import FORBIDDEN, NO_NODE, Network, NetworkBuilder
 from shardsat.space.memory import ALWAYS
-from shardsat.space.problem import Problem
+from shardsat.space.problem import Charge, Problem
 from shardsat.tensor import TensorType
 
 
@@ -48,7 +48,7 @@ class TableEncoding:
         self._add_nodes()
         self._add_moves()
         self._add_memory()
-        self._tie_seed()
+        self._add_ties()
         self.network: Network = self._builder.build(
             problem.schedule.horizon, problem.memory_limit, minimise_peak=problem.objective == "memory"
         )
@@ -100,10 +100,10 @@ class TableEncoding:
 
     def _add_op(self, index: int) -> None:
         problem = self._problem
-        node, slot = problem.schedule.program.steps[index].node, problem.schedule.slots[index]
+        (node, phase, _), slot = problem.schedule.program.steps[index], problem.schedule.slots[index]
         arriving = tuple(problem.reductions[name] for name in node.inputs)
         pinned = tuple((at, problem.fixed[port].layout) for at, port in enumerate(slot.ports) if port in problem.fixed)
-        key = (node.signature, arriving, pinned)
+        key = (node.signature, arriving, pinned, problem.schedule.program.repeats(phase))
         if key not in self._op_options:
             self._op_options[key] = self._tabulate_op(*key)
         options, times = self._op_options[key]
@@ -112,7 +112,11 @@ class TableEncoding:
         self._builder.add_cost(added, NO_NODE, times)
 
     def _tabulate_op(
-        self, signature: Signature, arriving: tuple[tuple[str, ...], ...], pinned: tuple[tuple[int, Layout], ...]
+        self,
+        signature: Signature,
+        arriving: tuple[tuple[str, ...], ...],
+        pinned: tuple[tuple[int, Layout], ...],
+        repeats: int,
     ) -> tuple[list[_Options], int]:
         problem = self._problem
         tensors = signature.operands + signature.results
@@ -125,7 +129,9 @@ class TableEncoding:
         ]
         options = [self._options(tensor, tuple(each[at] for each in strategies)) for at, tensor in enumerate(tensors)]
         timed = problem.weights[0]
-        times = [timed and compute_time(signature, each, problem.mesh, problem.hardware) for each in strategies]
+        times = [
+            timed and repeats * compute_time(signature, each, problem.mesh, problem.hardware) for each in strategies
+        ]
         return options, self._builder.add_table(np.array(times, dtype=np.int64)[:, None])
 
     def _options(self, tensor: TensorType, layouts: tuple[Layout, ...]) -> _Options:
@@ -133,16 +139,16 @@ class TableEncoding:
 
     def _add_moves(self) -> None:
         problem, builder = self._problem, self._builder
-        tables: dict[tuple[_Options, _Options], tuple[int, int]] = {}
-        for source, target, _, point in problem.schedule.moves:
-            (first, before), (second, after) = self._at_port[source], self._at_port[target]
-            if (before, after) not in tables:
-                move = problem.router.table(before.tensor, before.layouts, after.layouts, self._deadline)
-                cost = np.where(move.possible, problem.move_costs(move), FORBIDDEN)
-                tables[before, after] = (builder.add_table(cost), builder.add_table(move.scratch))
-            cost_table, scratch_table = tables[before, after]
+        tables: dict[tuple[_Options, _Options, Charge], tuple[int, int]] = {}
+        for move in problem.schedule.moves:
+            (first, before), (second, after) = self._at_port[move.source], self._at_port[move.target]
+            if (key := (before, after, problem.charge(move))) not in tables:
+                prices = problem.router.table(before.tensor, before.layouts, after.layouts, self._deadline)
+                cost = np.where(prices.possible, problem.move_costs(prices, key[2]), FORBIDDEN)
+                tables[key] = (builder.add_table(cost), builder.add_table(prices.scratch))
+            cost_table, scratch_table = tables[key]
             builder.add_cost(first, second, cost_table)
-            builder.add_usage(first, second, scratch_table, point, point + 1)
+            builder.add_usage(first, second, scratch_table, move.point, move.point + 1)
 
     def _add_memory(self) -> None:
         tables: dict[tuple[_Options, _Options | None, int], int] = {}
@@ -157,8 +163,11 @@ class TableEncoding:
                 )
             self._builder.add_usage(first, second, tables[own, other, item_bytes], start, end)
 
-    def _tie_seed(self) -> None:
-        if self._problem.seed_tie:
-            (first, output), (second, seed) = (self._at_port[port] for port in self._problem.seed_tie)
-            wanted = self._options(output.tensor, tuple(Layout(layout.dims) for layout in output.layouts))
-            self._builder.add_cost(first, second, self._builder.add_table(FORBIDDEN * (1 - wanted.equals(seed))))
+    def _add_ties(self) -> None:
+        tables: dict[tuple[_Options, _Options, bool], int] = {}
+        for tie in self._problem.ties:
+            (first, own), (second, other) = self._at_port[tie.first], self._at_port[tie.second]
+            if (own, other, tie.reduced) not in tables:
+                wanted = self._options(own.tensor, tuple(map(tie.wanted, own.layouts)))
+                tables[own, other, tie.reduced] = self._builder.add_table(FORBIDDEN * (1 - wanted.equals(other)))
+            self._builder.add_cost(first, second, tables[own, other, tie.reduced])

@@ -11,6 +11,9 @@ from shardsat.tensor import TensorType
 
 Pass = Literal["forward", "backward", "update"]
 
+# The ops by which the terms of a gradient are put together.
+_TERM_OPS = frozenset({"add", "accumulate", "cast", "concat", "negative", "pad", "scale"})
+
 
 class Step(NamedTuple):
     node: Node
@@ -32,6 +35,36 @@ class Program:
     """For each parameter's gradient, the parameter."""
     saved_views: set[str] = field(default_factory=set)
     """The forward views that the backward pass takes again, from the saved tensor that they are views of."""
+    microbatches: int = 1
+    """How often a step runs the forward and backward passes. `graph` and `types` are those of one microbatch."""
+
+    def weight_like(self) -> set[str]:
+        """The parameters, and the views, casts and pieces of them that ops read in their place."""
+        found = set(self.graph.parameters)
+        for node, _, _ in self.steps:
+            rearranges = node.signature.is_view or node.op in ("cast", "slice", "split", "split_with_num", "concat")
+            if rearranges and found.issuperset(node.inputs):
+                found.update(node.outputs)
+        return found
+
+    def gradient_like(self) -> set[str]:
+        """The parameters' gradients, and the terms of no larger size that go into nothing else."""
+        found = set(self.trained)
+        blocked = set(self.outputs) - found
+        for node, phase, _ in reversed(self.steps):
+            if phase == "backward":
+                largest = max((self.types[name].elements for name in node.outputs if name in found), default=0)
+                only_feeds_them = all(name in found and name not in blocked for name in node.outputs)
+                passes_terms = node.signature.is_view or node.op in _TERM_OPS
+                for name in node.inputs:
+                    (
+                        found if only_feeds_them and passes_terms and self.types[name].elements <= largest else blocked
+                    ).add(name)
+        made = {name for step in self.steps if step.phase == "backward" for name in step.node.outputs}
+        return (found - blocked) & made | set(self.trained)
+
+    def repeats(self, phase: Pass) -> int:
+        return 1 if phase == "update" else self.microbatches
 
     def views(self) -> dict[str, Step]:
         """For each forward view, the step that takes it."""

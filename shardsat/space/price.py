@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import get_args
 
+from shardsat.cost.collectives import Traffic
 from shardsat.cost.compute import compute_time, local_elements
 from shardsat.cost.routes import Hop
 from shardsat.layout import Layout
 from shardsat.space.memory import ALWAYS, Category
-from shardsat.space.problem import Objective, Problem
+from shardsat.space.problem import Charge, Objective, Problem
 from shardsat.space.schedule import Move
 from shardsat.tensor import TensorType
 
@@ -21,9 +22,11 @@ class Price:
 
     compute: int
     hops: list[tuple[Move, Hop]]
-    """Every collective, in order. Slices are left out."""
+    """Every collective, in order, with its traffic over all microbatches, less what compute hides. No slices."""
     at_peak: list[tuple[str, Category, int]]
     """The bytes that are live at the peak, by tensor."""
+    hidden: int = 0
+    """The communication time that is taken to overlap compute."""
 
     @property
     def communication(self) -> int:
@@ -72,7 +75,7 @@ def price(problem: Problem, layouts: Sequence[Layout]) -> Price:
         return route, min(len(passed), 2) * max(passed, default=0)
 
     compute = sum(
-        time_of(step.node.signature, tuple(layouts[port] for port in slot.ports))
+        time_of(step.node.signature, tuple(layouts[port] for port in slot.ports)) * schedule.program.repeats(step.phase)
         for step, slot in zip(schedule.program.steps, schedule.slots, strict=True)
     )
     blocks: list[tuple[int, int, int, Category, int]] = [
@@ -80,11 +83,16 @@ def price(problem: Problem, layouts: Sequence[Layout]) -> Price:
         for port, twin, start, end, category, item_bytes in problem.holdings
         if twin == ALWAYS or layouts[twin] != layouts[port]
     ]
-    hops = []
+    hops, hidden = [], 0
     for move in schedule.moves:
         if layouts[move.source] != layouts[move.target]:
             route, scratch = move_of(problem.type_at(move.target), layouts[move.source], layouts[move.target])
-            hops += [(move, hop) for hop in route if hop.collective != "slice"]
+            charge = problem.charge(move)
+            charged = route if charge == Charge() else _charged(route, charge)
+            hops += [(move, hop) for hop in charged if hop.collective != "slice"]
+            if charge.hidden:
+                total = sum(hop.traffic.nanoseconds for hop in route)
+                hidden += total * charge.repeats - charge.exposed(total)
             blocks.append((move.target, move.point, move.point + 1, "temporaries", scratch))
 
     changes = [0] * (schedule.horizon + 1)
@@ -98,4 +106,15 @@ def price(problem: Problem, layouts: Sequence[Layout]) -> Price:
         for port, start, end, category, size in blocks
         if start <= peak < end
     ]
-    return Price(compute, hops, at_peak)
+    return Price(compute, hops, at_peak, hidden)
+
+
+def _charged(route: list[Hop], charge: Charge) -> list[Hop]:
+    """A move's time is rounded once, so each hop gets the growth of the rounded running total."""
+    elapsed = [
+        charge.exposed(each) for each in itertools.accumulate((hop.traffic.nanoseconds for hop in route), initial=0)
+    ]
+    return [
+        hop._replace(traffic=Traffic(after - before, hop.traffic.bytes_sent * charge.repeats))
+        for hop, (before, after) in zip(route, itertools.pairwise(elapsed), strict=True)
+    ]

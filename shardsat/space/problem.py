@@ -2,21 +2,48 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from shardsat.cost.hardware import Hardware
 from shardsat.cost.routes import MoveTable, Router
 from shardsat.deadline import Deadline
+from shardsat.errors import InputError
 from shardsat.jit import Ints
 from shardsat.layout import REDUCTIONS, Layout
 from shardsat.mesh import Mesh
 from shardsat.space.memory import Holding
 from shardsat.space.pins import Fixed
-from shardsat.space.schedule import Schedule
+from shardsat.space.schedule import Move, Schedule
+from shardsat.space.ties import layer_ties
 from shardsat.tensor import TensorType
 
 Objective = Literal["time", "bytes", "memory"]
 Reductions = tuple[str, ...]
+_SHARES = 10**6
+
+
+class Charge(NamedTuple):
+    """How a move's price counts: how often it runs in a step, and the share of its time that compute hides."""
+
+    repeats: int = 1
+    hidden: float = 0.0
+
+    def exposed(self, nanoseconds: Any) -> Any:
+        """Of one time or an array of them."""
+        share = round(self.hidden * _SHARES)
+        # In two parts, so that no product overflows.
+        return (nanoseconds - nanoseconds // _SHARES * share - nanoseconds % _SHARES * share // _SHARES) * self.repeats
+
+
+class Tie(NamedTuple):
+    """Two ports that must lie alike. With `reduced`, the second is split as the first is, and is not partial."""
+
+    first: int
+    second: int
+    reduced: bool = False
+
+    def wanted(self, first: Layout) -> Layout:
+        return Layout(first.dims) if self.reduced else first
 
 
 @dataclass(frozen=True)
@@ -32,6 +59,8 @@ class Problem:
     memory_limit: int | None
     byte_weight: int | None = None
     """If given, the cost is the time plus this many nanoseconds for each byte sent."""
+    overlap: float = 0.0
+    tie_layers: bool = False
 
     @property
     def weights(self) -> tuple[int, int]:
@@ -40,9 +69,22 @@ class Problem:
             return 1, self.byte_weight
         return int(self.objective == "time"), int(self.objective == "bytes")
 
-    def move_costs(self, move: MoveTable) -> Ints:
+    def charge(self, move: Move) -> Charge:
+        hides = self.overlap and (move.phase == "update" or self.schedule.ports[move.target].tensor in self._hideable)
+        return Charge(self.schedule.program.repeats(move.phase), self.overlap if hides else 0.0)
+
+    @cached_property
+    def _hideable(self) -> set[str]:
+        return self.schedule.program.weight_like() | self.schedule.program.gradient_like()
+
+    def move_costs(self, move: MoveTable, charge: Charge = Charge()) -> Ints:  # noqa: B008
         per_nanosecond, per_byte = self.weights
-        return move.nanoseconds * per_nanosecond + move.bytes_sent * per_byte
+        if charge.repeats * int(max(move.nanoseconds.max(initial=0), move.bytes_sent.max(initial=0))) >= 2**59:
+            raise InputError(
+                f"a move repeated {charge.repeats} times costs too much to add up. Use fewer microbatches."
+            )
+        costs: Ints = charge.exposed(move.nanoseconds) * per_nanosecond + move.bytes_sent * charge.repeats * per_byte
+        return costs
 
     def type_at(self, port: int) -> TensorType:
         return self.schedule.program.types[self.schedule.ports[port].tensor]
@@ -67,6 +109,11 @@ class Problem:
         """The held ports of the first output and of its gradient from outside, which is split alike and not partial."""
         program, stages = self.schedule.program, self.schedule.stages
         return (stages[program.outputs[0], "held"], stages[program.seed, "held"]) if program.seed else None
+
+    @cached_property
+    def ties(self) -> list[Tie]:
+        layers = [Tie(*pair) for pair in layer_ties(self.schedule)] if self.tie_layers else []
+        return layers + ([Tie(*self.seed_tie, reduced=True)] if self.seed_tie else [])
 
     def port_layouts(self, port: int, deadline: Deadline) -> tuple[Layout, ...]:
         """What a port may choose from, before any op's rule has its say."""
