@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from shardsat.cost.hardware import Hardware
     from shardsat.errors import InputError, Notice
     from shardsat.exporting import export
-    from shardsat.frontends.load import from_torch, load_model
+    from shardsat.frontends.load import from_jax, from_torch, load_model
     from shardsat.graph.graph import Graph
     from shardsat.layout import Layout
     from shardsat.mesh import Mesh
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from shardsat.planning.single_op import strategies
     from shardsat.report.text import describe
     from shardsat.running import Run, run
+    from shardsat.runtime.kernels.foreign import register_kernel
 
 __version__ = "0.1.0"
 
@@ -32,9 +33,11 @@ __all__ = [
     "Verdict",
     "describe",
     "export",
+    "from_jax",
     "from_torch",
     "load_model",
     "plan",
+    "register_kernel",
     "run",
     "strategies",
     "verify",
@@ -53,9 +56,11 @@ _HOMES = {
     "Verdict": "checking.verdict",
     "describe": "report.text",
     "export": "exporting",
+    "from_jax": "frontends.load",
     "from_torch": "frontends.load",
     "load_model": "frontends.load",
     "plan": "planning.planner",
+    "register_kernel": "runtime.kernels.foreign",
     "run": "running",
     "strategies": "planning.single_op",
     "verify": "checking.verdict",

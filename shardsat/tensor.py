@@ -69,7 +69,7 @@ class TensorType(NamedTuple):
 
 def promote(*tensors: TensorType) -> str:
     """The dtype of a result. As in torch, a 0-d operand widens it only from integer to float."""
-    candidates = [tensor for tensor in tensors if tensor.is_float] or tensors
+    candidates = [tensor for tensor in tensors if tensor.is_float] or tensors or [TensorType((), "f32")]
     dtypes = {tensor.dtype for tensor in candidates if tensor.shape} or {tensor.dtype for tensor in candidates}
     if {"f16", "bf16"} <= dtypes:
         dtypes.add("f32")

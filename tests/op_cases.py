@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
 
-from shardsat import Graph
+from shardsat import Graph, register_kernel
 from shardsat.graph.ops import OPS
 from shardsat.graph.program import forward_program
 from shardsat.graph.training import training_program
@@ -37,7 +37,11 @@ class Case:
                 values[name] = np.asarray(rng.integers(operand.below, size=operand.shape)).astype(operand.dtype_numpy)
             else:
                 graph.input(name, operand, "f64", requires_grad=index not in self.frozen)
-                signs = 1 if self.op in ("log", "sqrt", "rsqrt", "pow") else rng.choice([-1, 1], size=tuple(operand))
+                signs = (
+                    1
+                    if self.op in ("log", "log1p", "sqrt", "rsqrt", "pow")
+                    else rng.choice([-1, 1], size=tuple(operand))
+                )
                 values[name] = np.asarray(signs * rng.uniform(0.5, 1.5, size=tuple(operand)))
         graph.output(graph.multi_op(self.op, list(values), self.attrs)[self.result])
         return graph, values
@@ -91,6 +95,7 @@ RENAMED = {
     "silu": F.silu,
     "identity": lambda x: x,
     "stop_gradient": torch.detach,
+    "floor_divide": lambda x, y: x.detach() // y.detach(),
     "equal": torch.eq,
     "less_than": torch.lt,
     "greater_than": torch.gt,
@@ -98,13 +103,15 @@ RENAMED = {
 
 
 @case("exp", "log", "tanh", "sigmoid", "sqrt", "rsqrt", "sin", "cos", "silu", "relu", "abs", "negative")
-@case("logical_not", "identity", "stop_gradient")
+@case("logical_not", "identity", "stop_gradient", "erf", "log1p", "expm1", "atan")
+@case("floor", "ceil", "round", "trunc", "sign")
 def unary(draw, op):
-    return Case(op, [draw(shapes())], RENAMED.get(op) or getattr(torch, op))
+    function = RENAMED.get(op) or getattr(torch, op)
+    return Case(op, [draw(shapes())], function if OPS[op].differentiable else lambda x: function(x.detach()))
 
 
 @case("add", "subtract", "multiply", "divide", "maximum", "minimum", "logical_and", "logical_or")
-@case("equal", "not_equal", "less_than", "less_equal", "greater_than", "greater_equal")
+@case("floor_divide", "equal", "not_equal", "less_than", "less_equal", "greater_than", "greater_equal")
 def binary(draw, op):
     shape = draw(shapes())
     return Case(op, draw(st.permutations([shape, stretched(draw, shape)])), RENAMED.get(op) or getattr(torch, op))
@@ -313,7 +320,7 @@ def attention(draw, op):
         by_head = (each.transpose(1, 2) for each in (query, key, value))
         return F.scaled_dot_product_attention(*by_head, mask, is_causal=causal, enable_gqa=True).transpose(1, 2)
 
-    return Case(op, operands, reference, {"causal": causal}, frozen=(3,))
+    return Case(op, operands, reference, {"causal": causal}, frozen=draw(st.sampled_from([(), (3,)])))
 
 
 @case("rotary")
@@ -327,21 +334,80 @@ def rotary(draw, op):
     return Case(op, [[*shape, 4], table, table], reference, frozen=(1, 2))
 
 
-@case("conv2d")
+@case("conv2d", "conv2d_image_grad")
 def conv2d(draw, op):
-    batch, channels, features = draw(shapes(3))
-    strides, paddings, window = ([draw(st.integers(least, 2)) for _ in range(2)] for least in (1, 0, 1))
-    operands = [[batch, channels, 4, 5], [features, channels, *window]]
-    return Case(
-        op, operands, lambda x, w: F.conv2d(x, w, None, strides, paddings), {"strides": strides, "paddings": paddings}
+    (batch, channels, features), groups = draw(shapes(3)), draw(st.sampled_from([1, 1, 2, 4]))
+    strides, paddings, window, dilations = ([draw(st.integers(least, 2)) for _ in range(2)] for least in (1, 0, 1, 1))
+    image, weights = [batch, groups * channels, 4, 5], [groups * features, channels, *window]
+    attrs = {"strides": strides, "paddings": paddings, "dilations": dilations, "groups": groups}
+    if op == "conv2d":
+        return Case(op, [image, weights], lambda x, w: F.conv2d(x, w, None, *attrs.values()), attrs)
+    output = list(F.conv2d(torch.zeros(image), torch.zeros(weights), None, *attrs.values()).shape)
+
+    def transposed(y, w):
+        return torch.nn.grad.conv2d_input(image, w, y, *attrs.values())
+
+    return Case(op, [output, weights], transposed, attrs | {"size": image[2:]})
+
+
+@case("max_pool2d", "avg_pool2d")
+def pooling(draw, op):
+    window, strides = ([draw(st.integers(least, 3)) for _ in range(2)] for least in (2, 1))
+    attrs = {"window": window, "strides": strides, "paddings": draw(st.integers(0, 1))}
+    return Case(op, [[*draw(shapes(2, 2)), 4, 5]], lambda x: getattr(F, op)(x, *attrs.values()), attrs)
+
+
+@case("argsort")
+def argsort(draw, op):
+    (shape, axis), descending = shape_and_axis(draw), draw(st.booleans())
+    attrs = {"axis": axis, "descending": descending, "keep": draw(st.integers(1, shape[axis]))}
+    return Case(op, [shape], lambda x: x.argsort(axis, descending).narrow(axis, 0, attrs["keep"]), attrs)
+
+
+@case("scatter_add", "scatter_along_axis")
+def scattering(draw, op):
+    (shape, axis), size = shape_and_axis(draw), draw(SIZES)
+    zeros = torch.zeros(with_size(shape, axis, size), dtype=torch.float64)
+    index, function = (
+        (Ints([shape[axis]], size), zeros.index_add) if op == "scatter_add" else (Ints(shape, size), zeros.scatter_add)
     )
+    return Case(op, [shape, index], lambda x, places: function(axis, places, x), {"axis": axis, "size": size})
 
 
-@case("full", "arange", "random_mask")
+@case("experts")
+def experts(draw, op):
+    tokens, (count, hidden), halves = draw(shapes(1, 2)), draw(shapes(2, 2)), draw(st.integers(1, 2))
+    activation = draw(st.sampled_from(["silu", "gelu", "relu"]))
+
+    def reference(x, choice, share, up, down):
+        wide = torch.einsum("...d,...khfd->h...kf", x, up[choice])
+        active = getattr(F, activation)(wide[0]) * (wide[1] if halves == 2 else 1)
+        return torch.einsum("...kf,...kdf,...k->...d", active, down[choice], share)
+
+    routes = [*tokens, 2]
+    operands = [[*tokens, 3], Ints(routes, count), routes, [count, halves, hidden, 3], [count, 3, hidden]]
+    return Case(op, operands, reference, {"activation": activation})
+
+
+register_kernel("gated_sum", lambda x, y: (x * y).sum(-1), lambda g, x, y: (g[..., None] * y, g[..., None] * x))
+
+
+@case("custom")
+def custom(draw, op):
+    shape = draw(shapes(1))
+    attrs = {"function": "gated_sum", "rule": "... d, ... d -> ...; linear 0 1"}
+    return Case(op, [shape, shape], lambda x, y: (x * y).sum(-1), attrs)
+
+
+@case("full", "arange", "random_mask", "constant")
 def constant(draw, op):
     shape = draw(shapes(1))
     attrs, values = {
         "full": ({"shape": shape, "value": 2.5}, torch.full(shape, 2.5)),
+        "constant": (
+            {"shape": shape, "values": list(range(math.prod(shape)))},
+            torch.arange(math.prod(shape)).view(shape),
+        ),
         "arange": ({"size": shape[0], "start": 3, "step": 2}, torch.arange(3, 3 + 2 * shape[0], 2)),
         "random_mask": ({"shape": shape, "keep": 1.0}, torch.ones(shape, dtype=torch.bool)),
     }[op]

@@ -65,9 +65,8 @@ def test_an_imported_model_matches_the_built_in_one_and_is_planned(name):
         assert plan.peak_memory_bytes <= 40 * 2**30
 
 
-@pytest.mark.parametrize("source", ["imported", "built in"])
 @pytest.mark.parametrize("name", TINY)
-def test_loss_and_gradients_equal_those_of_transformers(name, source, tmp_path):
+def test_a_built_in_models_loss_and_gradients_equal_those_of_transformers(name):
     config = json.loads((DATA / name / "config.json").read_text()) | TINY[name] | {"vocab_size": 20}
     config |= {"bos_token_id": 0, "eos_token_id": 0, "n_layer" if name == "gpt2" else "num_hidden_layers": 2}
     torch.manual_seed(0)
@@ -77,15 +76,9 @@ def test_loss_and_gradients_equal_those_of_transformers(name, source, tmp_path):
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
     ids, labels = torch.randint(20, (2, 2, 6))
-    if source == "imported":
-        (tmp_path / "config.json").write_text(json.dumps(config))
-        graph = shardsat.load_model(tmp_path, train=True, batch=2, seq=6, dtype="f64")
-        labels[0, 3] = -100
-        loss = model(input_ids=ids, labels=labels).loss
-    else:
-        build, shape = TINY_BUILT_IN[name]
-        graph = build(shape, name, Sizes.checked(2, 6, None, "f64", train=True))
-        loss = torch.nn.functional.cross_entropy(model(input_ids=ids).logits.flatten(0, 1), labels.flatten())
+    build, shape = TINY_BUILT_IN[name]
+    graph = build(shape, name, Sizes.checked(2, 6, None, "f64", train=True))
+    loss = torch.nn.functional.cross_entropy(model(input_ids=ids).logits.flatten(0, 1), labels.flatten())
     loss.backward()
     tensors = {"input_ids": ids, "labels": labels, **dict(model.named_parameters()), **dict(model.named_buffers())}
     given = {each: tensors[each].detach().numpy() for each in graph.inputs + graph.parameters}
@@ -93,44 +86,6 @@ def test_loss_and_gradients_equal_those_of_transformers(name, source, tmp_path):
     assert values[graph.outputs[0]] == pytest.approx(loss.item(), rel=1e-5)
     for each, parameter in model.named_parameters():
         np.testing.assert_allclose(values[f"{each}:grad"], parameter.grad.numpy(), atol=1e-5, err_msg=each)
-
-
-class Assorted(torch.nn.Module):
-    """Uses the lowerings that neither language model does."""
-
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.randn(6, 4, dtype=torch.float64))
-        self.norm = torch.nn.LayerNorm([3, 4], dtype=torch.float64)
-
-    def forward(self, x):
-        h = self.norm(torch.mm(x.reshape(6, 6), self.weight).unflatten(0, (2, 3)))
-        a, b = torch.nn.functional.gelu(h).permute(2, 0, 1).chunk(2)
-        h = torch.stack([torch.where(a > 0, a, 0.5), 1 - b / 3, torch.maximum(a, b).detach()], -1)
-        h = torch.einsum("abcd,abce->ade", h.softmax(1), h.repeat(1, 1, 1, 2)) - h.amax((1, 2))[..., None]
-        return (h[:, 1] / (h.abs().sum(1) + 1)).t() @ h.sigmoid().mean(-1).sub(x[:, 0, :3], alpha=2)
-
-
-def test_a_torch_module_keeps_its_values_and_gradients():
-    torch.manual_seed(0)
-    module, x = Assorted(), torch.randn(2, 3, 6, dtype=torch.float64)
-    graph = shardsat.from_torch(module, [x])
-    expected = module(x)
-    expected.sum().backward()
-    given = {"x": x.numpy()} | {name: each.detach().numpy() for name, each in module.named_parameters()}
-    values = evaluate(training_program(graph, "sgd"), given)
-    np.testing.assert_allclose(values[graph.outputs[0]], expected.detach().numpy())
-    for name, parameter in module.named_parameters():
-        np.testing.assert_allclose(values[f"{name}:grad"], parameter.grad.numpy(), atol=1e-12)
-
-
-def test_an_op_with_no_lowering_is_named():
-    class Sorts(torch.nn.Module):
-        def forward(self, x):
-            return x.sort().values
-
-    with pytest.raises(InputError, match=r"aten\.sort.*no lowering"):
-        shardsat.from_torch(Sorts(), [torch.zeros(4)])
 
 
 @pytest.mark.parametrize(

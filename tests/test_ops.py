@@ -23,9 +23,8 @@ from shardsat.runtime.simulator import Simulator
 BACKWARD_OPS = {
     "chain_rule",
     "update",
-    "scatter_add",
-    "scatter_along_axis",
-    *(op for op in OPS if op.endswith("_grad")),
+    "accumulate",
+    *(op for op in OPS if op.endswith("_grad") and op != "conv2d_image_grad"),
 }
 MESHES = [Mesh(a=2), Mesh(a=2, b=2), Mesh(a=3, b=2), Mesh(a=4, b=1)]
 

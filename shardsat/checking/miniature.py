@@ -16,6 +16,7 @@ from shardsat.mesh import Mesh
 from shardsat.planning.reopen import op_label
 from shardsat.rules.rule import Term
 from shardsat.runtime.evaluate import evaluate_op
+from shardsat.runtime.kernels.foreign import lacks_kernel
 from shardsat.runtime.script import Compute, Script, Transfer
 from shardsat.runtime.simulator import Simulator
 from shardsat.tensor import Shape, TensorType
@@ -25,19 +26,21 @@ MAX_ELEMENTS = 2**27
 
 
 def check_strategies(script: Script, rng: np.random.Generator) -> tuple[int, list[str]]:
-    """Returns how many were run, and the ops that are too large even so."""
-    seen, too_large, count = set(), [], 0
+    """Returns how many were run, and the ops that could not be, each with the reason."""
+    seen, left_out, count = set(), [], 0
     for op in script.instructions:
         if isinstance(op, Compute):
             attrs = tuple(value for key, value in op.node.attrs.items() if key != "seed")
             if (key := (op.node.op, op.node.signature.operands, attrs, op.layouts)) not in seen:
                 seen.add(key)
                 label = op_label(op.step, script.program.steps[op.step])
-                if check_strategy(op.node, op.layouts, script.mesh, rng, label):
+                if lacks_kernel(op.node):
+                    left_out.append(f"{label}: no kernel is registered for {op.node.attrs['function']!r}")
+                elif check_strategy(op.node, op.layouts, script.mesh, rng, label):
                     count += 1
                 else:
-                    too_large.append(label)
-    return count, too_large
+                    left_out.append(f"{label}: too large even at its smallest")
+    return count, left_out
 
 
 def check_strategy(node: Node, layouts: tuple[Layout, ...], mesh: Mesh, rng: np.random.Generator, label: str) -> bool:

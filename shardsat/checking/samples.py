@@ -25,8 +25,10 @@ def index_range(nodes: Iterable[Node]) -> int:
     sizes = [2]
     for node in nodes:
         operands, results = node.signature.operands, node.signature.results
-        if node.op in ("embedding", "gather", "take_along_axis"):
-            sizes.append(operands[node.op == "embedding"].shape[node.attrs.get("axis", 0)])
+        if node.op in ("gather", "take_along_axis"):
+            sizes.append(operands[0].shape[node.attrs["axis"]])
+        elif node.op in ("embedding", "experts", "experts_grad"):
+            sizes.append(operands[-1].shape[0])
         elif node.op in ("scatter_add", "scatter_along_axis"):
             sizes.append(results[0].shape[node.attrs["axis"]])
     return min(sizes[1:] or sizes)

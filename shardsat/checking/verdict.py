@@ -13,6 +13,7 @@ from shardsat.checking.whole import check_whole_step, is_small_enough
 from shardsat.errors import whole_number
 from shardsat.planning.reopen import Unsound, reopen
 from shardsat.planning.result import Plan
+from shardsat.runtime.kernels.foreign import lacks_kernel
 from shardsat.runtime.script import write_script
 from shardsat.units import format_bytes
 
@@ -65,12 +66,14 @@ def _checks(plan: Plan, rng: np.random.Generator) -> Iterator[tuple[bool, str]]:
     yield True, f"memory: {format_bytes(peak)}, {'with no limit' if limit is None else 'within ' + format_bytes(limit)}"
 
     script = write_script(reopened)
-    count, too_large = check_strategies(script, rng)
+    count, left_out = check_strategies(script, rng)
     yield True, f"numbers: {count} distinct strategies give the unsharded results, at the smallest sizes that divide"
-    for label in too_large:
-        yield False, f"numbers of {label}: too large even at its smallest"
+    for line in left_out:
+        yield False, f"numbers of {line}"
     yield True, f"numbers: {check_moves(script, rng)} distinct moves deliver their blocks, and send the priced bytes"
-    if is_small_enough(script):
+    if any(lacks_kernel(step.node) for step in script.program.steps):
+        yield False, "whole step: some ops have no kernel"
+    elif is_small_enough(script):
         measured = check_whole_step(script, rng)
         if measured.peak_bytes > peak:
             raise Mismatch(f"the simulated step holds {measured.peak_bytes} bytes, above the plan's peak of {peak}.")

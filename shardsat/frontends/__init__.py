@@ -1,1 +1,1 @@
-"""Where graphs come from: built-in models, files and PyTorch. A front end makes the forward pass only."""
+"""Where graphs come from: built-in models, files, PyTorch, JAX and ONNX. A front end makes the forward pass only."""

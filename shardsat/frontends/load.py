@@ -1,8 +1,9 @@
 """From what a user calls a model to its graph."""
 
 import os
+import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,12 @@ from shardsat.errors import InputError, Notice, located, suggest
 from shardsat.extras import require
 from shardsat.files import FilePath, read_json
 from shardsat.frontends.builtin import BUILT_IN
+from shardsat.frontends.python_file import model_from_file
 from shardsat.frontends.sizes import Sizes
+from shardsat.frontends.unknown import report_unknown_ops
 from shardsat.graph.graph import Graph
+
+Rules = Mapping[str, str]
 
 
 def load_model(
@@ -22,33 +27,91 @@ def load_model(
     seq: int | None = None,
     layers: int | None = None,
     dtype: str | None = None,
+    dims: Mapping[str, int] | None = None,
+    rules: Rules | None = None,
+    strict: bool = False,
 ) -> Graph:
-    """A built-in model's name, a graph file, or a Hugging Face `config.json` or its folder.
+    """A built-in name, a graph file, a Hugging Face config, its folder or `hf:NAME`, `.pt2`, `.onnx` or `file.py:f`.
 
-    With `train`, a language model ends in its loss and keeps its dropout; without, it ends in its logits.
+    With `train`, a built-in or Hugging Face model ends in its loss and keeps its dropout. `dims` sets an ONNX
+    model's symbolic dims. `rules` gives ops a rule by name, and with `strict` an op that has none is an error.
     """
-    sizes = Sizes.checked(batch, seq, layers, dtype, train)
-    word = str(model).strip().lower()
-    if word in BUILT_IN:
-        return BUILT_IN[word](word, sizes)
+    sizes, rules = Sizes.checked(batch, seq, layers, dtype, train), rules or {}
+    asked = {"batch": batch, "seq": seq, "layers": layers, "dtype": dtype, "dim": dims or None}
+    graph, heeded = _load(os.fspath(model).strip(), sizes, asked, rules)
+    if ignored := [name for name, value in asked.items() if value is not None and name not in heeded]:
+        warnings.warn(f"{', '.join(ignored)} ignored: this kind of model has its own sizes.", Notice, stacklevel=2)
+    report_unknown_ops(graph, rules, strict)
+    return graph
+
+
+def _load(model: str, sizes: Sizes, asked: dict[str, Any], rules: Rules) -> tuple[Graph, Sequence[str]]:
+    """The graph, and the sizes that its kind of model heeds."""
+    resizable = ("batch", "seq", "layers", "dtype")
+    if model.lower() in BUILT_IN:
+        return BUILT_IN[model.lower()](model.lower(), sizes), resizable
     if not os.path.exists(model):
-        raise InputError(f"the model {str(model)!r} is neither built in nor a file. {suggest(word, BUILT_IN)}")
+        if model.lower().startswith("hf:"):
+            with located(model):
+                return _from_config(model[3:].strip(), sizes, rules), resizable
+        if match := re.fullmatch(r"(.+\.py):(\w+)", model, re.IGNORECASE):
+            with located(model):
+                graph, heeded = model_from_file(Path(match[1]), match[2], {**asked, "train": sizes.train}, rules)
+            return graph, heeded
+        raise InputError(f"the model {model!r} is neither built in nor a file. {suggest(model.lower(), BUILT_IN)}")
     path = Path(model, "config.json") if os.path.isdir(model) else Path(model)
     with located(str(path)):
+        if path.suffix.lower() == ".py":
+            raise InputError(f"name the function that makes the model, like {path}:make_model.")
+        if path.suffix.lower() == ".pt2":
+            require("torch", "reading a .pt2 file", "torch")
+            from shardsat.frontends.pytorch.archive import import_archive
+
+            return import_archive(path, rules), ()
+        if path.suffix.lower() == ".onnx":
+            require("onnx", "reading an ONNX file", "onnx")
+            from shardsat.frontends.onnx_model.walk import import_onnx
+
+            return import_onnx(path, asked["batch"], asked["seq"], asked["dim"] or {}, rules), ("batch", "seq", "dim")
         data = read_json(path)
         if isinstance(data, dict) and data.keys() & {"model_type", "architectures"}:
-            require("torch", "importing this model", "torch", "transformers")
-            from shardsat.frontends.hugging_face import from_config
-
-            return from_config(data, sizes)
-        if any(size is not None for size in (batch, seq, layers, dtype)):
-            warnings.warn("batch, seq, layers and dtype are ignored: a graph file has its own.", Notice, stacklevel=2)
-        return Graph.from_json({"name": path.stem, **data} if isinstance(data, dict) else data)
+            return _from_config(data, sizes, rules), resizable
+        return Graph.from_json({"name": path.stem, **data} if isinstance(data, dict) else data, rules), ()
 
 
-def from_torch(module: Any, example_inputs: Sequence[Any] | Mapping[str, Any]) -> Graph:
+def _from_config(config: dict[str, Any] | str, sizes: Sizes, rules: Rules) -> Graph:
+    require("torch", "importing this model", "torch", "transformers")
+    from shardsat.frontends.pytorch.hugging_face import fetch_config, from_config
+
+    return from_config(fetch_config(config) if isinstance(config, str) else config, sizes, rules)
+
+
+def from_torch(
+    module: Any, example_inputs: Sequence[Any] | Mapping[str, Any], *, rules: Rules | None = None, strict: bool = False
+) -> Graph:
     """The forward pass of a torch module, which may be on the meta device. Inputs go by position or by name."""
     require("torch", "importing this model", "torch")
-    from shardsat.frontends.torch_export import import_module
+    from shardsat.frontends.pytorch.capture import import_module
 
-    return import_module(module, example_inputs)
+    graph = import_module(module, example_inputs, rules or {})
+    report_unknown_ops(graph, rules or {}, strict)
+    return graph
+
+
+def from_jax(
+    function: Callable[..., Any],
+    *args: Any,
+    parameters: int | Sequence[int] | None = None,
+    rules: Rules | None = None,
+    strict: bool = False,
+) -> Graph:
+    """`function(*args)`, where arrays may be `jax.ShapeDtypeStruct`s.
+
+    `parameters` numbers the arguments that are weights. By default they are the one called `params`, or the first.
+    """
+    require("jax", "importing this model", "jax")
+    from shardsat.frontends.jaxpr.walk import import_function
+
+    graph = import_function(function, args, parameters, rules or {})
+    report_unknown_ops(graph, rules or {}, strict)
+    return graph

@@ -1,62 +1,136 @@
 """Building a graph from a framework's ops, looking through views as it goes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from shardsat.errors import InputError
 from shardsat.graph.graph import Graph, unused_name
 from shardsat.graph.ops.definition import Node
+from shardsat.rules.written import rule_for
 from shardsat.tensor import Shape, TensorType, parse_dtype
+
+MAX_CONSTANT_ELEMENTS = 2**16
+"""A larger constant would bloat every plan file, and becomes an input."""
+
+# Dtypes that we lack, each with the narrowest of ours that holds its values.
+_HELD_AS = {"uint8": "i32", "int16": "i32", "uint16": "i32", "uint32": "i64", "uint64": "i64"}
 
 
 class Ref(str):
     """A tensor's name, as distinct from a string argument."""
 
 
+Operand = Ref | float
+
+
+class Unsupported(Exception):
+    """A lowering cannot express this form of its op. The front end then tries its fallbacks."""
+
+
+def need(condition: object) -> None:
+    if not condition:
+        raise Unsupported
+
+
+def our_dtype(dtype: object) -> str:
+    name = str(dtype).rpartition(".")[2]
+    return _HELD_AS.get(name) or parse_dtype("f8" if name.startswith("float8") else name)
+
+
+def type_of(example: Any) -> TensorType:
+    """Of anything with a shape and a dtype."""
+    return TensorType.checked(tuple(example.shape), our_dtype(example.dtype))
+
+
 class Lowerer:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, rules: Mapping[str, str]) -> None:
         self.graph = graph
+        self._rules = rules
         self._makers: dict[str, Node] = {}
         self._stem = ""
+        self._made_from_stem = 0
         self.expected = TensorType((), "f32")
-        """What the framework says that the current op's result is."""
+        """What the framework says that the current op's first result is."""
 
-    def begin(self, name: str, expected: TensorType | None) -> None:
-        self._stem = name
+    def begin(self, name: str, expected: TensorType | None = None) -> None:
+        self._stem = "".join(letter if letter.isprintable() and letter != ":" else "_" for letter in name) or "t"
         self.expected = expected or self.expected
 
-    def conform(self, result: str) -> Ref:
+    def conform(self, result: str, expected: TensorType) -> Ref:
         """Follow the framework's dtype promotion, and insist on its shape."""
-        if self.shape(result) != self.expected.shape:
-            raise InputError(
-                f"it came out with shape {list(self.shape(result))}, not {list(self.expected.shape)}, "
-                "so this form of the op is not supported. Use its plain form."
-            )
-        return self.cast(result, self.expected.dtype)
+        need(self.shape(result) == expected.shape)
+        return self.cast(result, expected.dtype)
 
     def shape(self, tensor: str) -> Shape:
         return self.graph.types[tensor].shape
+
+    def rank(self, tensor: str) -> int:
+        return len(self.shape(tensor))
+
+    def dtype(self, tensor: str) -> str:
+        return self.graph.types[tensor].dtype
 
     def op(self, op: str, /, *inputs: str, **attrs: Any) -> Ref:
         return self.multi_op(op, *inputs, **attrs)[0]
 
     def multi_op(self, op: str, /, *inputs: str, **attrs: Any) -> list[Ref]:
-        name = unused_name(self._stem if self._stem not in self.graph.types else f"{self._stem}.{op}", self.graph.types)
+        need(all(isinstance(each, Ref) or each in self.graph.types for each in inputs))
+        name = self._stem if self._stem not in self.graph.types else f"{self._stem}.{op}"
+        if name in self.graph.types:  # Counting on, since a loop may come back to one stem thousands of times.
+            self._made_from_stem += 1
+            name = unused_name(f"{name}_{self._made_from_stem}", self.graph.types)
         outputs = self.graph.multi_op(op, [str(each) for each in inputs], attrs, [name])
         self._makers[outputs[0]] = self.graph.nodes[-1]
         return [Ref(output) for output in outputs]
 
-    def tensor(self, value: Ref | float) -> Ref:
+    def rule_for(self, function: str) -> str:
+        return rule_for(function, self._rules)
+
+    def foreign(self, function: str, operands: Iterable[str], results: Sequence[TensorType]) -> list[Ref]:
+        """An op that we cannot lower. It follows the user's rule, or else runs replicated."""
+        shapes, dtypes = zip(*results, strict=True)
+        rule = self.rule_for(function)
+        return self.multi_op("custom", *operands, function=function, rule=rule, shapes=shapes, dtypes=dtypes)
+
+    def constant(self, array: Any, name: str, dtype: str | None = None) -> Ref:
+        """`name` is for a large one, whose values the user will have to supply."""
+        array = np.asarray(array)
+        tensor = TensorType.checked(array.shape, dtype or our_dtype(array.dtype))
+        values = array.astype(np.float64 if tensor.is_float else np.int64).reshape(-1)
+        if (values == values[0]).all():
+            return self.full(tensor.shape, values[0].item(), tensor.dtype)
+        if tensor.elements > MAX_CONSTANT_ELEMENTS:
+            return Ref(self.graph.input(unused_name(name, self.graph.types), *tensor))
+        return self.op("constant", shape=tensor.shape, values=values.tolist(), dtype=tensor.dtype)
+
+    def full(self, shape: Sequence[int], value: float, dtype: str) -> Ref:
+        return self.op("full", shape=tuple(shape), value=float(value), dtype=dtype)
+
+    def known_number(self, x: str) -> float | None:
+        """The value of a tensor that is one constant throughout."""
+        while (maker := self._makers.get(x)) and maker.op in ("reshape", "expand", "full"):
+            if maker.op == "full":
+                return float(maker.attrs["value"])
+            x = maker.inputs[0]
+        return None
+
+    def tensor(self, value: Operand) -> Ref:
         """A plain number becomes a 0-d constant, which does not widen the other operand."""
         if isinstance(value, Ref):
             return value
-        return self.op("full", shape=(), value=float(value), dtype="f64" if isinstance(value, float) else "i64")
+        return self.full((), value, {bool: "bool", int: "i64"}.get(type(value), "f64"))
+
+    def elementwise(self, op: str, *operands: Operand) -> Ref:
+        """An operand that was expanded for the occasion is read as it was before."""
+        tensors = [self.tensor(operand) for operand in operands]
+        shape = np.broadcast_shapes(*map(self.shape, tensors))
+        return self.expand(self.op(op, *map(self.unexpanded, tensors)), shape)
 
     def cast(self, x: str, dtype: object) -> Ref:
-        return (
-            Ref(x) if self.graph.types[x].dtype == parse_dtype(dtype) else self.op("cast", x, dtype=parse_dtype(dtype))
-        )
+        return Ref(x) if self.dtype(x) == our_dtype(dtype) else self.op("cast", x, dtype=our_dtype(dtype))
 
     def scale(self, x: str, scale: float, bias: float = 0) -> Ref:
         return Ref(x) if (scale, bias) == (1, 0) else self.op("scale", x, scale=float(scale), bias=float(bias))
@@ -67,10 +141,19 @@ class Lowerer:
             x = self._before("reshape", x)
         return Ref(x) if self.shape(x) == tuple(shape) else self.op("reshape", x, shape=tuple(shape))
 
+    def expand(self, x: str, shape: Sequence[int]) -> Ref:
+        if math.prod(self.shape(x)) == math.prod(shape):
+            return self.reshape(x, shape)
+        return self.op("expand", self.unexpanded(x), shape=tuple(shape))
+
+    def unexpanded(self, x: str) -> Ref:
+        return self._before("expand", x)
+
     def transpose(self, x: str, perm: Sequence[int]) -> Ref:
+        perm = [dim % len(perm) for dim in perm]
         if (source := self._before("transpose", x)) != x:
             x, perm = source, [self._makers[x].attrs["perm"][dim] for dim in perm]
-        return Ref(x) if list(perm) == sorted(perm) else self.op("transpose", x, perm=tuple(perm))
+        return Ref(x) if perm == sorted(perm) else self.op("transpose", x, perm=tuple(perm))
 
     def unflattened(self, x: str) -> Ref:
         """`x` as it was before a reshape merged its leading dims. Merged, batch and sequence cannot both be split."""
@@ -80,9 +163,19 @@ class Lowerer:
                 return self.reshape(source, (*self.shape(source)[:kept], shape[-1]))
         return Ref(x)
 
-    def drop_unused(self) -> None:
+    def output(self, x: str, name: str | None) -> str:
+        """Under the framework's name for it, where that is free."""
+        if name and name != x and name not in self.graph.types and name.isprintable() and ":" not in name:
+            self.begin(name)
+            x = self.op("identity", x)
+        self.graph.output(str(x))
+        return str(x)
+
+    def finish(self) -> Graph:
         """Remove the views that were looked through, and all else that no output needs."""
         graph = self.graph
+        if not graph.outputs:
+            raise InputError("the model returns no tensor. Make it return its loss or its output.")
         needed, kept = set(graph.outputs), []
         for node in reversed(graph.nodes):
             if needed.isdisjoint(node.outputs):
@@ -92,7 +185,8 @@ class Lowerer:
                 needed.update(node.inputs)
                 kept.append(node)
         graph.nodes = kept[::-1]
+        return graph
 
-    def _before(self, op: str, x: str) -> str:
+    def _before(self, op: str, x: str) -> Ref:
         maker = self._makers.get(x)
-        return maker.inputs[0] if maker and maker.op == op else x
+        return Ref(maker.inputs[0] if maker and maker.op == op else x)

@@ -12,6 +12,7 @@ from shardsat.errors import InputError, located, suggest
 from shardsat.files import Record, check_format, convert
 from shardsat.graph.graph import Graph
 from shardsat.graph.ops import OPS
+from shardsat.rules.written import rule_for
 
 FORMAT = "shardsat.graph/1"
 
@@ -34,7 +35,9 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
     ops: list[Any] = []
     inputs: dict[str, Any] = {}
     parameters: dict[str, Any] = {}
+    rules: dict[str, str] = {}
     returns: Any = None
+    writes: dict[str, str] = {}
     name: str = "graph"
     format: str = FORMAT
 
@@ -61,6 +64,7 @@ def graph_to_json(graph: Graph) -> dict[str, Any]:
         ],
         "outputs": list(graph.outputs),
         **({} if graph.returns is None else {"returns": graph.returns}),
+        **({"writes": dict(graph.writes)} if graph.writes else {}),
     }
 
 
@@ -73,7 +77,8 @@ def attrs_to_json(attrs: Mapping[str, Any]) -> dict[str, Any]:
     return {key: plain(value) for key, value in attrs.items()}
 
 
-def graph_from_json(data: object) -> Graph:
+def graph_from_json(data: object, rules: Mapping[str, str]) -> Graph:
+    """`rules` wins over the file's own."""
     check_format(data, FORMAT)
     file = convert(data, _File)
     graph = Graph(file.name)
@@ -86,7 +91,10 @@ def graph_from_json(data: object) -> Graph:
     ops = [_read(entry, _Op, f"op {index}") for index, entry in enumerate(file.ops)]
     for index in _in_order(ops):
         entry = ops[index]
-        results = graph.multi_op(entry.op, entry.inputs, entry.attrs, entry.outputs, place=f"op {index}")
+        function = entry.attrs.get("function") if entry.op == "custom" else None if entry.op in OPS else entry.op
+        rule = isinstance(function, str) and (rule_for(function, rules) or rule_for(function, file.rules))
+        attrs = entry.attrs | {"rule": rule} if rule else entry.attrs
+        results = graph.multi_op(entry.op, entry.inputs, attrs, entry.outputs, place=f"op {index}")
         named_enough = 1 if OPS[graph.nodes[-1].op].has_statistics else len(results)
         if len(entry.outputs) < named_enough:
             raise InputError(
@@ -94,7 +102,10 @@ def graph_from_json(data: object) -> Graph:
             )
     graph.output(*file.outputs)
     _check_returns(file.returns, graph.outputs)
-    graph.returns = file.returns
+    for name, value in file.writes.items():
+        if name not in graph.inputs or value not in graph.outputs or graph.types[name] != graph.types[value]:
+            raise InputError(f"'writes' maps {name!r} to {value!r}. Map an input to an output of the same type.")
+    graph.returns, graph.writes = file.returns, file.writes
     return graph
 
 

@@ -24,6 +24,8 @@ def make_node(
     outputs: Sequence[str] = (),
 ) -> Node:
     """Check one op against the tensors so far. `outputs` is taken as given."""
+    if op not in OPS and ("rule" in attrs or "shapes" in attrs):
+        op, attrs = "custom", {"function": op, **attrs}
     definition = OPS.get(op) or OPS[one_of(op, OPS, "op")]
     for name in inputs:
         if name not in types:
@@ -62,6 +64,8 @@ class Graph:
         self.requires_grad: set[str] = set()
         self.nodes: list[Node] = []
         self.returns: Returned = None
+        self.writes: dict[str, str] = {}
+        """For each input that the model overwrites, such as a running mean, the output that is its new value."""
 
     def input(self, name: str, shape: Sequence[int], dtype: str = "bf16", requires_grad: bool = False) -> str:
         with located(f"input {name!r}"):
@@ -118,10 +122,10 @@ class Graph:
         return graph_to_json(self)
 
     @staticmethod
-    def from_json(data: object) -> "Graph":
+    def from_json(data: object, rules: Mapping[str, str] | None = None) -> "Graph":
         from shardsat.graph.file import graph_from_json
 
-        return graph_from_json(data)
+        return graph_from_json(data, rules or {})
 
     def save(self, path: FilePath) -> None:
         write_json(path, self.to_json())

@@ -109,10 +109,11 @@ class _Tape:
         if gradient is None or not any(grads):
             return
         writer = self._writer(node.outputs[0], step.origin)
+        needed = tuple(name in self._needing for name in node.inputs)
         for position, name in enumerate(node.inputs):
-            if name in self._needing:
+            if needed[position]:
                 with located(f"cannot differentiate the {node.op} that makes {node.outputs[0]!r}"):
-                    term = gradient(Backward(writer, node, grads, position))
+                    term = gradient(Backward(writer, node, grads, position, needed))
                 if term is not None:
                     self._accumulate(writer, name, _fitted(writer, term, self._program.types[name]))
 

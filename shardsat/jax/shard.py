@@ -29,6 +29,9 @@ class JaxLibrary(Library):
     def cast(self, x: Array, dtype: str) -> Array:
         return jnp.asarray(x).astype(self.dtype(dtype))
 
+    def at_least(self, flags: Array) -> Array:
+        return jnp.arange(flags.shape[0])
+
     def einsum(self, equation: str, *operands: Array) -> Array:
         return jnp.einsum(equation, *operands)
 

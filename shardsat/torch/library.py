@@ -11,6 +11,7 @@ from shardsat.graph.program import Program
 from shardsat.runtime.kernels.attention import causal_mask
 from shardsat.runtime.kernels.call import KERNELS, Call
 from shardsat.runtime.kernels.library import Array, Library
+from shardsat.runtime.kernels.windows import local_groups
 from shardsat.tensor import Shape
 
 
@@ -73,13 +74,14 @@ def _attention_grad(call: Call, grad: Array, *operands: Array) -> Any:
     if call.attrs["dropout"]:
         return KERNELS[call.node.op](call, grad, *operands)
     with torch.enable_grad():
-        leaves = [each.detach().requires_grad_() for each in operands[2:5]]
-        output = _fused_attention(call, *leaves, *operands[5:])
+        leaves = [each.detach().requires_grad_() for each in operands[2 : 2 + len(call.results)]]
+        output = _fused_attention(call, *leaves, *operands[2 + len(leaves) :])
         return list(torch.autograd.grad(output, leaves, grad.to(output.dtype)))
 
 
 def _window(call: Call) -> dict[str, Any]:
-    return {"stride": call.attrs["strides"], "padding": call.attrs["paddings"]}
+    steps = {name: call.attrs[f"{name}s"] for name in ("stride", "padding", "dilation")}
+    return {**steps, "groups": local_groups(call)}
 
 
 _CONVOLUTIONS = {

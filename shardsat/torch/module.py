@@ -1,5 +1,6 @@
 """A module whose forward and backward passes are the plan's."""
 
+import functools
 import inspect
 import warnings
 from typing import Any
@@ -90,15 +91,15 @@ class PlannedForward:
         self._module = module
         self._graph = graph = trainer.script.program.graph
         self.__signature__ = inspect.signature(module.forward)
-        buffers = dict(module.named_buffers(remove_duplicate=False))
-        self._buffers = [name for name in graph.inputs if name in buffers]
-        self._arguments = [name for name in graph.inputs if name not in buffers]
+        own = [name for name in graph.inputs if name not in self.__signature__.parameters]
+        self._buffers = [name for name in own if isinstance(self._attribute(name), torch.Tensor)]
+        self._arguments = [name for name in graph.inputs if name not in self._buffers]
         self._is_random = any(node.op == "random_mask" or node.attrs.get("dropout") for node in graph.nodes)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._is_random and not self._module.training:
             raise InputError("the plan has dropout, and the module is in eval mode. Plan the module in eval mode too.")
-        given = self._bound(args, kwargs) | {name: self._module.get_buffer(name) for name in self._buffers}
+        given = self._bound(args, kwargs) | {name: self._state(name) for name in self._buffers}
         given |= {name: self._module.get_parameter(name) for name in self._graph.parameters}
         for name, value in given.items():
             planned = self._graph.types[name]
@@ -112,8 +113,18 @@ class PlannedForward:
             name: result if result.ndim or not isinstance(result, DTensor) else result.full_tensor()
             for name, result in zip(self._graph.outputs, results, strict=True)
         }
+        for name, value in self._graph.writes.items():
+            whole = by_name[value].detach()
+            self._attribute(name).copy_(whole.full_tensor() if isinstance(whole, DTensor) else whole)
         listed: Returned = list(by_name) if len(by_name) > 1 else self._graph.outputs[0]
         return _filled(self._graph.returns or listed, by_name)
+
+    def _attribute(self, path: str) -> Any:
+        return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), self._module)
+
+    def _state(self, name: str) -> Array:
+        """A buffer that is about to change is copied, since the backward pass may need it as it was."""
+        return self._attribute(name).clone() if name in self._graph.writes else self._attribute(name)
 
     def _bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Array]:
         """By name where the graph knows the name, and otherwise in order. Plain values were fixed by the capture."""

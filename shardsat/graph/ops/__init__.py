@@ -6,6 +6,8 @@ from shardsat.graph.ops import (  # noqa: F401
     convolution,
     einsum,
     elementwise,
+    experts,
+    foreign,
     indexing,
     loss,
     norms,

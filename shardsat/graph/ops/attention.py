@@ -68,10 +68,10 @@ def attention(
 
 @attention.differentiated_by
 def _of_attention(at: Backward) -> str:
-    if at.position == 3:
-        raise InputError("its mask cannot be trained. Put stop_gradient on the mask, or spell the attention out.")
-    grads = at.emitter.emit_all("attention_grad", at.grad, *at.node.outputs, *at.node.inputs, **at.node.attrs)
-    return grads[at.position]
+    operands = (at.grad, *at.node.outputs, *at.node.inputs)
+    return at.emitter.emit_all("attention_grad", *operands, of_mask=at.needed[3:] == (True,), **at.node.attrs)[
+        at.position
+    ]
 
 
 @backward_op("attention_grad")
@@ -88,16 +88,20 @@ def attention_grad(
     scale: float | None,
     dropout: float,
     seed: int,
+    of_mask: bool,
 ) -> Outcome:
+    """Results: the gradients of the query, the key, the value and, with `of_mask`, a learned bias."""
+    wanted = f"{QUERY}, {KEY}, {VALUE}{_mask_term(mask) * of_mask}"
     rule = bind(
-        f"{OUTPUT}, {OUTPUT}, {LOG_SUM}, {QUERY}, {KEY}, {VALUE}{_mask_term(mask)} -> {QUERY}, {KEY}, {VALUE}",
+        f"{OUTPUT}, {OUTPUT}, {LOG_SUM}, {QUERY}, {KEY}, {VALUE}{_mask_term(mask)} -> {wanted}",
         [operand.shape for operand in (grad, output, log_sum, query, key, value, mask) if operand],
         sizes=_members(query, key, value),
         whole=WHOLE,
         linear=[[0]],
     )
     # Five products to the forward pass's two: the scores are computed again.
-    return Outcome(rule, (query.dtype, key.dtype, value.dtype), _forward_flops(query, key, value) * 5 // 2)
+    dtypes = tuple(operand.dtype for operand in (query, key, value, mask) if operand)[: len(rule.results)]
+    return Outcome(rule, dtypes, _forward_flops(query, key, value) * 5 // 2)
 
 
 @op("rotary")

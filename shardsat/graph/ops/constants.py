@@ -1,5 +1,7 @@
 """Ops with no operands. Each device makes its own block."""
 
+import math
+
 from shardsat.errors import InputError
 from shardsat.graph.ops.definition import Ints, Outcome, op
 from shardsat.rules.notation import bind, dim_names, line
@@ -28,3 +30,12 @@ def random_mask(*, shape: Ints, keep: float, seed: int = 0) -> Outcome:
     if not 0 <= keep <= 1:
         raise InputError(f"keep is {keep}. Give a probability from 0 to 1.")
     return _generated(shape, "bool")
+
+
+@op("constant", differentiable=False)
+def constant(*, shape: Ints, values: tuple[int | float, ...], dtype: str = "f32") -> Outcome:
+    """`values` is in row-major order."""
+    outcome = _generated(shape, dtype)
+    if len(values) != math.prod(shape):
+        raise InputError(f"it has {len(values)} values for the shape {list(shape)}. Give {math.prod(shape)}.")
+    return outcome

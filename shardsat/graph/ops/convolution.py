@@ -1,16 +1,21 @@
-"""2-D convolution in NCHW. Image dims are whole: splitting them would need a halo exchange inside the op."""
+"""2-D convolution and pooling in NCHW. Image dims are whole: to split them an op would have to exchange halos."""
+
+from collections.abc import Sequence
 
 from shardsat.errors import InputError, whole_number
 from shardsat.graph.ops.definition import Backward, Ints, Outcome, backward_op, op
 from shardsat.rules.notation import bind
-from shardsat.tensor import TensorType, promote
+from shardsat.tensor import TensorType, floating, promote
 
-IMAGE = "batch channel height width"
-FILTER = "feature channel filter_height filter_width"
-OUTPUT = "batch feature out_height out_width"
+IMAGE = "batch (group channel) height width"
+FILTER = "(group feature) channel filter_height filter_width"
+OUTPUT = "batch (group feature) out_height out_width"
+_SPATIAL = [name for term in (IMAGE, FILTER, OUTPUT) for name in term.split()[-2:]]
+
+Pair = int | Ints
 
 
-def pair(value: int | Ints, attr: str, least: int) -> tuple[int, int]:
+def pair(value: Pair, attr: str, least: int) -> tuple[int, int]:
     """One number for both image dims, or one each."""
     values = (value,) if isinstance(value, int) else value
     if len(values) not in (1, 2):
@@ -18,45 +23,127 @@ def pair(value: int | Ints, attr: str, least: int) -> tuple[int, int]:
     return whole_number(values[0], attr, least), whole_number(values[-1], attr, least)
 
 
-def _convolution(x: TensorType, y: TensorType, operands: str, result: str, extent: Ints) -> Outcome:
-    spatial = [name for term in (IMAGE, FILTER, OUTPUT) for name in term.split()[2:]]
-    sizes = dict(zip(result.split()[2:], pair(extent, "size", 1), strict=True))
-    rule = bind(f"{operands} -> {result}", [x.shape, y.shape], sizes=sizes, whole=spatial, linear=[[0], [1]])
+def _extent(image: Sequence[int], window: Sequence[int], strides: Pair, paddings: Pair, dilations: Pair = 1) -> Ints:
+    extent = []
+    steps = pair(strides, "strides", 1), pair(paddings, "paddings", 0), pair(dilations, "dilations", 1)
+    for size, cells, stride, padding, dilation in zip(image, window, *steps, strict=True):
+        reach = (cells - 1) * dilation + 1
+        if size + 2 * padding < reach:
+            raise InputError(f"a window of {reach} does not fit a padded image of {size + 2 * padding}. Pad more.")
+        extent.append((size + 2 * padding - reach) // stride + 1)
+    return tuple(extent)
+
+
+def _check_ranks(*operands: TensorType) -> None:
+    if any(operand.rank != 4 for operand in operands):
+        ranks = " and ".join(str(operand.rank) for operand in operands)
+        raise InputError(f"its operands have rank {ranks}. Give them rank 4: images as NCHW, and filters as OIHW.")
+
+
+def _check_extent(grad: TensorType, extent: Ints) -> None:
+    if grad.shape[2:] != extent:
+        raise InputError(
+            f"operand 0 is {list(grad.shape[2:])} in size, and the window gives {list(extent)}. Resize it."
+        )
+
+
+def _convolution(operands: dict[str, TensorType], result: str, extent: Ints, groups: int) -> Outcome:
+    sizes = {"group": whole_number(groups, "groups"), **dict(zip(result.split()[-2:], extent, strict=True))}
+    for term, factor, dim in ((IMAGE, "channel", 1), (FILTER, "feature", 0), (OUTPUT, "feature", 1)):
+        if term in operands:
+            sizes[factor], left = divmod(operands[term].shape[dim], groups)
+            if left:
+                raise InputError(
+                    f"{operands[term].shape[dim]} {factor}s do not divide into {groups} groups. Make them."
+                )
+    shapes = [operand.shape for operand in operands.values()]
+    rule = bind(f"{', '.join(operands)} -> {result}", shapes, sizes=sizes, whole=_SPATIAL, linear=[[0], [1]])
     factors = dict(rule.factors)
-    return Outcome(rule, promote(x, y), flops=2 * rule.volume // (factors.get("height", 1) * factors.get("width", 1)))
+    flops = 2 * rule.volume // (factors.get("height", 1) * factors.get("width", 1))
+    return Outcome(rule, promote(*operands.values()), flops)
 
 
 @op("conv2d")
-def conv2d(image: TensorType, weights: TensorType, *, strides: int | Ints = 1, paddings: int | Ints = 0) -> Outcome:
-    if (image.rank, weights.rank) != (4, 4):
-        raise InputError(
-            f"its operands have ranks {image.rank} and {weights.rank}. Give both rank 4, as NCHW and OIHW."
-        )
-    extent = []
-    for size, window, stride, padding in zip(
-        image.shape[2:], weights.shape[2:], pair(strides, "strides", 1), pair(paddings, "paddings", 0), strict=True
-    ):
-        if size + 2 * padding < window:
-            raise InputError(f"a filter of {window} does not fit a padded image of {size + 2 * padding}. Pad more.")
-        extent.append((size + 2 * padding - window) // stride + 1)
-    return _convolution(image, weights, f"{IMAGE}, {FILTER}", OUTPUT, tuple(extent))
+def conv2d(
+    image: TensorType,
+    weights: TensorType,
+    *,
+    strides: Pair = 1,
+    paddings: Pair = 0,
+    dilations: Pair = 1,
+    groups: int = 1,
+) -> Outcome:
+    _check_ranks(image, weights)
+    extent = _extent(image.shape[2:], weights.shape[2:], strides, paddings, dilations)
+    return _convolution({IMAGE: image, FILTER: weights}, OUTPUT, extent, groups)
 
 
 @conv2d.differentiated_by
-def _gradient(at: Backward) -> str:
+def _of_conv2d(at: Backward) -> str:
     name = "conv2d_filter_grad" if at.position else "conv2d_image_grad"
     return at.emit(name, at.grad, at.node.inputs[1 - at.position], size=at.operand.shape[2:], **at.node.attrs)
 
 
-@backward_op("conv2d_image_grad")
+@op("conv2d_image_grad")
 def image_grad(
-    grad: TensorType, weights: TensorType, *, size: Ints, strides: int | Ints, paddings: int | Ints
+    grad: TensorType,
+    weights: TensorType,
+    *,
+    size: Ints,
+    strides: Pair = 1,
+    paddings: Pair = 0,
+    dilations: Pair = 1,
+    groups: int = 1,
 ) -> Outcome:
-    return _convolution(grad, weights, f"{OUTPUT}, {FILTER}", IMAGE, size)
+    """Also the transposed convolution, to an image of this height and width."""
+    _check_ranks(grad, weights)
+    size = pair(size, "size", 1)
+    _check_extent(grad, _extent(size, weights.shape[2:], strides, paddings, dilations))
+    return _convolution({OUTPUT: grad, FILTER: weights}, IMAGE, size, groups)
+
+
+@image_grad.differentiated_by
+def _of_image_grad(at: Backward) -> str:
+    window = {key: value for key, value in at.node.attrs.items() if key != "size"}
+    if at.position:
+        return at.emit("conv2d_filter_grad", at.node.inputs[0], at.grad, size=at.operand.shape[2:], **window)
+    return at.emit("conv2d", at.grad, at.node.inputs[1], **window)
 
 
 @backward_op("conv2d_filter_grad")
 def filter_grad(
-    grad: TensorType, image: TensorType, *, size: Ints, strides: int | Ints, paddings: int | Ints
+    grad: TensorType, image: TensorType, *, size: Ints, strides: Pair, paddings: Pair, dilations: Pair, groups: int
 ) -> Outcome:
-    return _convolution(grad, image, f"{OUTPUT}, {IMAGE}", FILTER, size)
+    _check_ranks(grad, image)
+    _check_extent(grad, _extent(image.shape[2:], pair(size, "size", 1), strides, paddings, dilations))
+    return _convolution({OUTPUT: grad, IMAGE: image}, FILTER, pair(size, "size", 1), groups)
+
+
+_PLANES, _POOLED = "batch channel height width", "batch channel out_height out_width"
+
+
+def _pooling(name: str, linear: bool) -> None:
+    @op(name)
+    def definition(image: TensorType, *, window: Pair, strides: Pair = 1, paddings: Pair = 0) -> Outcome:
+        """Padding counts as zeros in a mean, and not at all in a maximum."""
+        _check_ranks(image)
+        cells = pair(window, "window", 1)
+        sizes = dict(zip(_POOLED.split()[2:], _extent(image.shape[2:], cells, strides, paddings), strict=True))
+        rule = bind(f"{_PLANES} -> {_POOLED}", [image.shape], sizes=sizes, whole=_SPATIAL, linear=[[0]] * linear)
+        return Outcome(rule, floating(image.dtype), flops=image.elements)
+
+    definition.gradient = lambda at: at.emit("pool2d_grad", at.grad, at.node.inputs[0], mean=linear, **at.node.attrs)
+
+
+_pooling("max_pool2d", linear=False)
+_pooling("avg_pool2d", linear=True)
+
+
+@backward_op("pool2d_grad")
+def pool_grad(
+    grad: TensorType, image: TensorType, *, mean: bool, window: Pair, strides: Pair, paddings: Pair
+) -> Outcome:
+    _check_ranks(grad, image)
+    _check_extent(grad, _extent(image.shape[2:], pair(window, "window", 1), strides, paddings))
+    rule = bind(f"{_POOLED}, {_PLANES} -> {_PLANES}", [grad.shape, image.shape], whole=_SPATIAL, linear=[[0]])
+    return Outcome(rule, grad.dtype, flops=2 * image.elements)

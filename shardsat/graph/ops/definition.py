@@ -70,6 +70,8 @@ class Backward(NamedTuple):
     node: Node
     result_grads: tuple[str | None, ...]
     position: int
+    needed: tuple[bool, ...]
+    """For each operand, whether it will be asked about."""
 
     @property
     def grad(self) -> str:

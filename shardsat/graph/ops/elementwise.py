@@ -74,17 +74,20 @@ def _of_extreme(at: Backward) -> str:
 
 for _name in ("exp", "tanh", "sigmoid", "sqrt", "rsqrt"):
     _unary(_name, _at_result)
-for _name in ("log", "sin", "cos", "silu"):
+for _name in ("log", "sin", "cos", "silu", "erf", "log1p", "expm1", "atan"):
     _unary(_name, _at_operand)
 _unary("relu", _at_result, _same)
 _unary("abs", _at_operand, _same)
 _unary("negative", lambda at: at.emit("negative", at.grad), _same, linear=[[0]])
+for _name in ("floor", "ceil", "round", "trunc", "sign"):
+    _unary(_name, None, _same)
 _unary("logical_not", None, lambda _: "bool")
 
 _binary("add", lambda at: at.grad, linear=[[0, 1]])
 _binary("subtract", lambda at: at.emit("negative", at.grad) if at.position else at.grad, linear=[[0, 1]])
 _binary("multiply", lambda at: at.emit("multiply", at.grad, at.node.inputs[1 - at.position]), linear=[[0], [1]])
 _binary("divide", _of_quotient, floating, linear=[[0]])
+_binary("floor_divide", None)
 _binary("maximum", _of_extreme, linear=[[0, 1]], passes=("max",))
 _binary("minimum", _of_extreme, linear=[[0, 1]], passes=("min",))
 for _name in ("equal", "not_equal", "less_than", "less_equal", "greater_than", "greater_equal"):
@@ -150,6 +153,13 @@ def masked(x: TensorType, mask: TensorType, *, keep: bool = True, scale: float =
 masked.differentiated_by(
     lambda at: None if at.position else at.emit("masked", at.grad, at.node.inputs[1], **at.node.attrs)
 )
+
+
+@backward_op("accumulate")
+def accumulate(term: TensorType) -> Outcome:
+    """One microbatch's term of a gradient, on its way into the buffer, which is read and written."""
+    outcome = _pointwise([term], term.dtype, linear=[[0]])
+    return outcome._replace(traffic=(term.item_bytes, 2 * term.item_bytes))
 
 
 @op("cast")

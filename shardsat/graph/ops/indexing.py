@@ -5,7 +5,7 @@ leaves the result partial: that is vocabulary parallelism.
 """
 
 from shardsat.errors import InputError, whole_number
-from shardsat.graph.ops.definition import Backward, Outcome, backward_op, dim_index, op, replaced
+from shardsat.graph.ops.definition import Backward, Outcome, dim_index, op, replaced
 from shardsat.rules.notation import bind, dim_names, line
 from shardsat.tensor import TensorType
 
@@ -38,8 +38,10 @@ def gather(x: TensorType, index: TensorType, *, axis: int = 0) -> Outcome:
     return Outcome(bind(notation, [x.shape, index.shape], linear=[[0]]), x.dtype)
 
 
-@backward_op("scatter_add")
+@op("scatter_add")
 def scatter_add(grad: TensorType, index: TensorType, *, axis: int, size: int, skipped: int = -1) -> Outcome:
+    """The transpose of gather: zeros with this size along the axis, plus the slices that `index` places there."""
+    check_indices(index)
     dims, picks = dim_names(grad.rank - index.rank + 1), dim_names(index.rank, "i")
     dim = dim_index(axis, len(dims))
     notation = line([replaced(dims, dim, *picks), picks], [dims])
@@ -55,8 +57,9 @@ def take_along_axis(x: TensorType, index: TensorType, *, axis: int) -> Outcome:
     return Outcome(bind(line([dims, picked], [picked]), [x.shape, index.shape], linear=[[0]]), x.dtype)
 
 
-@backward_op("scatter_along_axis")
+@op("scatter_along_axis")
 def scatter_along_axis(grad: TensorType, index: TensorType, *, axis: int, size: int) -> Outcome:
+    check_indices(index)
     dims = dim_names(grad.rank)
     dim = dim_index(axis, grad.rank)
     picked = replaced(dims, dim, "pick")
@@ -71,3 +74,12 @@ def _scatter_back(at: Backward) -> str:
     axis = at.node.attrs["axis"]
     scatter = "scatter_add" if at.node.op == "gather" else "scatter_along_axis"
     return at.emit(scatter, at.grad, at.node.inputs[1], axis=axis, size=at.operand.shape[axis])
+
+
+@scatter_add.differentiated_by
+@scatter_along_axis.differentiated_by
+def _gather_back(at: Backward) -> str:
+    index, attrs = at.node.inputs[1], at.node.attrs
+    if attrs.get("skipped", -1) >= 0:
+        raise InputError("it skips an index, and then has no gradient. Mask its operand instead.")
+    return at.emit("gather" if at.node.op == "scatter_add" else "take_along_axis", at.grad, index, axis=attrs["axis"])

@@ -2,7 +2,8 @@
 
 import math
 
-from shardsat.graph.ops.definition import Backward, Ints, Outcome, backward_op, dim_index, dim_indices, op
+from shardsat.errors import whole_number
+from shardsat.graph.ops.definition import Backward, Ints, Outcome, backward_op, dim_index, dim_indices, op, replaced
 from shardsat.rules.notation import bind, dim_names, line
 from shardsat.rules.rule import ADDITIVE
 from shardsat.tensor import TensorType, floating
@@ -67,6 +68,15 @@ def argmax(x: TensorType, *, axis: int | None = None, keepdim: bool = False) -> 
     reduced = reduced_dims(axis, x.rank)
     rule = bind(_notation(x.rank, reduced, keepdim), [x.shape], whole=[dim_names(x.rank)[dim] for dim in reduced])
     return Outcome(rule, "i64", flops=x.elements)
+
+
+@op("argsort", differentiable=False)
+def argsort(x: TensorType, *, axis: int = -1, descending: bool = False, keep: int | None = None) -> Outcome:
+    """The indices that sort a dim, or the first `keep` of them. Equal elements stay in order."""
+    dims, dim = dim_names(x.rank), dim_index(axis, x.rank)
+    sizes = {"kept": whole_number(x.shape[dim] if keep is None else keep, "keep", most=x.shape[dim])}
+    rule = bind(line([dims], [replaced(dims, dim, "kept")]), [x.shape], sizes=sizes, whole=[dims[dim], "kept"])
+    return Outcome(rule, "i64", flops=x.elements * x.shape[dim].bit_length())
 
 
 @op("softmax")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shardsat.runtime.kernels import attention, layers, pointwise, structural, windows  # noqa: F401
+from shardsat.runtime.kernels import attention, experts, foreign, layers, pointwise, structural, windows  # noqa: F401
 from shardsat.runtime.kernels.call import KERNELS, Call
 from shardsat.runtime.kernels.library import Array
 

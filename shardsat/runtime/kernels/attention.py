@@ -74,11 +74,17 @@ def _attention_grad(call: Call, *operands: Array) -> list[Array]:
     grad, output, _, query, key, value = map(call.library.widened, operands[:6])
     weights, _ = _weights(call, query, key, operands[6] if len(operands) > 6 else None)
     weight_grad = _dropped(call, einsum("bqhd,bkhd->bhqk", grad, _for_each_head(call, value, query)))
-    score_grad = weights * (weight_grad - einsum("bqhd,bqhd->bhq", grad, output)[..., None]) * _score_scale(call, query)
+    bias_grad = weights * (weight_grad - einsum("bqhd,bqhd->bhq", grad, output)[..., None])
+    score_grad = bias_grad * _score_scale(call, query)
 
     def by_group(factor: Array, per_query: Array) -> Array:
         per_head = einsum("bhqk,bqhd->bkhd", factor, per_query)
         return call.xp.sum(per_head.reshape((*key.shape[:3], -1, per_head.shape[3])), axis=3)
 
     query_grad = einsum("bhqk,bkhd->bqhd", score_grad, _for_each_head(call, key, query))
-    return [query_grad, by_group(score_grad, query), by_group(_dropped(call, weights), grad)]
+    grads = [query_grad, by_group(score_grad, query), by_group(_dropped(call, weights), grad)]
+    if call.attrs["of_mask"]:
+        shape = operands[6].shape
+        stretched = tuple(dim for dim, size in enumerate((1,) * (4 - len(shape)) + tuple(shape)) if size == 1)
+        grads.append((call.xp.sum(bias_grad, axis=stretched) if stretched else bias_grad).reshape(shape))
+    return grads

@@ -46,6 +46,10 @@ class Library:
     def arange(self, size: int) -> Array:
         return self.xp.arange(size)
 
+    def at_least(self, flags: Array) -> Array:
+        """Indices that take in all the true flags. A library without data-dependent shapes gives them all."""
+        return self.xp.nonzero(flags)[0]
+
     def einsum(self, equation: str, *operands: Array) -> Array:
         return np.einsum(equation, *operands, optimize=sum(operand.size for operand in operands) > 4096)
 

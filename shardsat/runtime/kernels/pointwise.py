@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from shardsat.runtime.kernels.call import KERNELS, Call, in_wide_floats, kernel_of
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.kernels.masks import random_mask
@@ -30,8 +32,9 @@ def _gelu_tanh_slope(call: Call, x: Array) -> Array:
     return gate + 2 * x * gate * (1 - gate) * _GELU_SCALE * (1 + 3 * _GELU_CUBIC * x**2)
 
 
-@kernel_of("exp", "log", "tanh", "sqrt", "sin", "cos", "abs", "negative")
-@kernel_of("add", "subtract", "multiply", "divide", "maximum", "minimum")
+@kernel_of("exp", "log", "tanh", "sqrt", "sin", "cos", "abs", "negative", "log1p", "expm1", "atan")
+@kernel_of("floor", "ceil", "round", "trunc", "sign")
+@kernel_of("add", "subtract", "multiply", "divide", "floor_divide", "maximum", "minimum")
 def _standard(call: Call, *operands: Array) -> Array:
     return getattr(call.xp, call.node.op)(*map(call.promoted, operands))
 
@@ -51,7 +54,8 @@ _FUNCTIONS: dict[str, Function] = {
     "sigmoid": _sigmoid,
     "rsqrt": lambda call, x: 1 / call.xp.sqrt(x),
     "silu": lambda call, x: x * _sigmoid(call, x),
-    "gelu": lambda call, x: x * (_gelu_gate if call.attrs["approximate"] else _normal_cdf)(call, x),
+    "erf": lambda call, x: call.library.erf(x),
+    "gelu": lambda call, x: activate(call, "gelu_tanh" if call.attrs["approximate"] else "gelu", x),
     "pow": lambda call, x: x ** call.attrs["exponent"],
 }
 KERNELS.update({name: in_wide_floats(function) for name, function in _FUNCTIONS.items()})
@@ -67,16 +71,33 @@ _SLOPES: dict[str, Function] = {
     "log": lambda call, x: 1 / x,
     "sin": lambda call, x: call.xp.cos(x),
     "cos": lambda call, x: -call.xp.sin(x),
+    "erf": lambda call, x: 2 / math.sqrt(math.pi) * call.xp.exp(-(x**2)),
+    "log1p": lambda call, x: 1 / (1 + x),
+    "expm1": lambda call, x: call.xp.exp(x),
+    "atan": lambda call, x: 1 / (1 + x**2),
     "abs": lambda call, x: call.xp.sign(x),
     "silu": lambda call, x: _sigmoid(call, x) * (1 + x * (1 - _sigmoid(call, x))),
     "gelu": lambda call, x: _normal_cdf(call, x) + x * call.xp.exp(-(x**2) / 2) / math.sqrt(2 * math.pi),
     "gelu_tanh": _gelu_tanh_slope,
 }
 
-KERNELS["chain_rule"] = in_wide_floats(lambda call, grad, point: grad * _SLOPES[call.attrs["function"]](call, point))
+_GATES: dict[str, Function] = {"silu": _sigmoid, "gelu": _normal_cdf, "gelu_tanh": _gelu_gate, "relu": _SLOPES["relu"]}
+
+
+def activate(call: Call, function: str, x: Array) -> Array:
+    return x * _GATES[function](call, x)
+
+
+def slope_at(call: Call, function: str, point: Array) -> Array:
+    return _SLOPES[function](call, point)
+
+
+KERNELS["chain_rule"] = in_wide_floats(lambda call, grad, point: grad * slope_at(call, call.attrs["function"], point))
 KERNELS["relu"] = lambda call, x: call.or_zero(~(x < 0), x)
 KERNELS["where"] = lambda call, condition, x, y: call.xp.where(condition != 0, call.promoted(x), call.promoted(y))
 KERNELS["cast"] = lambda call, x: x
+# Whoever runs the microbatches adds up their terms, as they arrive in the gradient's layout.
+KERNELS["accumulate"] = lambda call, term: term
 # The optimizer belongs to the caller. Passing the gradient on still takes it through all of the update's moves.
 KERNELS["update"] = lambda call, grad: grad
 
@@ -99,7 +120,9 @@ def _masked(call: Call, x: Array, mask: Array) -> Array:
 
 @kernel_of("full")
 def _full(call: Call) -> Array:
-    return call.library.full(call.shape, _number(call, "value"), call.library.dtype(call.attrs["dtype"]))
+    return call.library.full(
+        call.shape, _number(call, "value"), call.library.dtype(call.node.signature.results[0].dtype)
+    )
 
 
 @kernel_of("arange")
@@ -108,6 +131,12 @@ def _arange(call: Call) -> Array:
     if result.is_float:
         steps = call.library.cast(steps, "f64" if result.dtype == "f64" else "f32")
     return _number(call, "start") + _number(call, "step") * steps
+
+
+@kernel_of("constant")
+def _constant(call: Call) -> Array:
+    values = np.array(call.attrs["values"]).reshape(call.attrs["shape"])
+    return call.promoted(values)[tuple(call.positions(call.results[0]))]
 
 
 KERNELS["random_mask"] = lambda call: random_mask(call, call.results[0], call.attrs["keep"], call.attrs["seed"])

@@ -10,6 +10,7 @@ from shardsat.graph.ops.views import permutation
 from shardsat.runtime.blocks import Span, whole_region
 from shardsat.runtime.kernels.call import KERNELS, Call, kernel_of
 from shardsat.runtime.kernels.library import Array
+from shardsat.tensor import promote
 
 KERNELS["transpose"] = lambda call, x: call.xp.permute_dims(x, permutation(call.attrs["perm"], x.ndim))
 KERNELS["expand"] = lambda call, x: call.xp.broadcast_to(x, call.shape)
@@ -43,7 +44,8 @@ def _einsum(call: Call, *operands: Array) -> Array:
     labels = "".join(dict.fromkeys(result))
     # A dim of size 1 is dropped, since the libraries differ in how they broadcast one.
     stretched = {label for term, x in zip(terms, operands, strict=True) for label in _long_labels(term, x)}
-    squeezed = [call.promoted(x).reshape(tuple(size for size in x.shape if size > 1)) for x in operands]
+    dtype = promote(*call.node.signature.operands)
+    squeezed = [call.library.cast(x, dtype).reshape(tuple(size for size in x.shape if size > 1)) for x in operands]
     left = ",".join(_long_labels(term, x) for term, x in zip(terms, operands, strict=True))
     product = call.library.einsum(f"{left}->{''.join(label for label in labels if label in stretched)}", *squeezed)
     first = [result.index(label) for label in result]
@@ -83,6 +85,17 @@ def _reduce(call: Call, x: Array) -> Array:
 def _argmax(call: Call, x: Array) -> Array:
     comparable = call.library.cast(x, "i32") if call.node.signature.operands[0].dtype == "bool" else x
     return call.xp.argmax(comparable, axis=call.attrs["axis"]).reshape(call.shape)
+
+
+@kernel_of("argsort")
+def _argsort(call: Call, x: Array) -> Array:
+    dim = call.attrs["axis"] % x.ndim
+    if call.attrs["descending"]:  # From the far end, so that equal elements stay in order.
+        backwards = call.xp.argsort(call.xp.flip(x, axis=dim), axis=dim, stable=True)
+        order = x.shape[dim] - 1 - call.xp.flip(backwards, axis=dim)
+    else:
+        order = call.xp.argsort(x, axis=dim, stable=True)
+    return order[(*[slice(None)] * dim, slice(call.shape[dim]))]
 
 
 @kernel_of("cumsum")
@@ -130,7 +143,7 @@ def _scatter_add(call: Call, grad: Array, index: Array) -> Array:
     shape = call.shape
     dim = call.attrs["axis"] % len(shape)
     local, inside = _in_block(call, index.reshape(-1), call.results[0][dim], call.attrs["skipped"])
-    rows = call.library.widened(grad).reshape((*shape[:dim], -1, *shape[dim + 1 :]))
+    rows = call.promoted(grad).reshape((*shape[:dim], -1, *shape[dim + 1 :]))
     kept = call.or_zero(inside.reshape((-1, *[1] * (len(shape) - 1 - dim))), rows)
     return added_along(call, kept, local, dim, shape[dim])
 
@@ -145,4 +158,4 @@ def _take_along_axis(call: Call, x: Array, index: Array) -> Array:
 def _scatter_along_axis(call: Call, grad: Array, index: Array) -> Array:
     where = call.positions(whole_region(tuple(index.shape)))
     where[call.attrs["axis"]], inside = _in_block(call, index, call.results[0][call.attrs["axis"]])
-    return call.library.add_at(call.shape, where, call.or_zero(inside, grad))
+    return call.library.add_at(call.shape, where, call.or_zero(inside, call.promoted(grad)))

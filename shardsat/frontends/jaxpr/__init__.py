@@ -1,0 +1,1 @@
+"""JAX functions, through their jaxprs."""

@@ -1,0 +1,1 @@
+"""ONNX files. Their weights need not be there."""

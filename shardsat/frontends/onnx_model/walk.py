@@ -1,0 +1,279 @@
+"""From an ONNX file to a graph. What depends only on shapes and constants is worked out on the way."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, inliner, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+from shardsat.errors import InputError, located, suggest, whole_number
+from shardsat.extras import in_brief
+from shardsat.frontends.lowering import MAX_CONSTANT_ELEMENTS, Lowerer, Ref, Unsupported, need, our_dtype
+from shardsat.frontends.onnx_model.operators import OPERATORS, Operator
+from shardsat.graph.graph import Graph
+from shardsat.tensor import TensorType
+
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
+_MAX_DEPTH = 8
+
+
+def import_onnx(
+    path: Path, batch: int | None, seq: int | None, dims: Mapping[str, int], rules: Mapping[str, str]
+) -> Graph:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        kept = [
+            (each.domain, each.name)
+            for each in model.functions
+            if {each.name, f"{each.domain}.{each.name}"} & rules.keys()
+        ]
+        model = inliner.inline_selected_functions(model, kept, exclude=True) if model.functions else model
+    except Exception as error:  # Protobuf's errors, the file system's and ONNX's own.
+        raise InputError(f"cannot read it as an ONNX model ({in_brief(error)}). Export the model again.") from None
+    if not model.graph.output:
+        raise InputError("it holds no graph with outputs. Check that it is an ONNX model, and export it again.")
+    stored = {each.name for each in model.graph.initializer}
+    inputs = [each for each in model.graph.input if each.name not in stored]
+    walk = _Walk(Lowerer(Graph(path.stem), rules), model, _symbol_sizes(inputs, batch, seq, dims))
+    try:
+        return walk.run(inputs)
+    except InputError:
+        raise
+    except (ValueError, TypeError, KeyError, IndexError, Unsupported) as error:
+        raise InputError(f"the model is damaged ({in_brief(error)}). Check it with onnx.checker.") from None
+
+
+def _symbol_sizes(inputs: list[Any], batch: int | None, seq: int | None, dims: Mapping[str, int]) -> dict[str, int]:
+    """`batch` sets the symbols of dim 0 and those that say so, and `seq` those of dim 1 and those that say so."""
+    places: dict[str, int] = {}
+    for each in inputs:
+        for position, dim in enumerate(each.type.tensor_type.shape.dim):
+            if not dim.HasField("dim_value"):
+                dim.dim_param = dim.dim_param or f"{each.name}.{position}"
+                places.setdefault(dim.dim_param, position)
+    for symbol in dims:
+        if symbol not in places:
+            raise InputError(f"its inputs have no symbolic dim {symbol!r}. {suggest(symbol, places)}")
+    sizes = {}
+    for symbol, position in places.items():
+        says = [size for word, size in (("batch", batch), ("seq", seq)) if word in symbol.lower()]
+        size = dims.get(symbol, says[0] if says else {0: batch, 1: seq}.get(position))
+        if size is None:
+            raise InputError(f"the dim {symbol!r} is symbolic. Set it with --dim '{symbol}=SIZE', --batch or --seq.")
+        sizes[symbol] = whole_number(size, f"the dim {symbol!r}")
+    return sizes
+
+
+def _dtype(element: int) -> str:
+    return our_dtype(helper.tensor_dtype_to_np_dtype(element))
+
+
+class _Walk:
+    def __init__(self, to: Lowerer, model: Any, symbols: Mapping[str, int]) -> None:
+        self._to = to
+        self._model = model
+        self._symbols = symbols
+        self._opsets = {
+            each.domain.replace("ai.onnx", "", each.domain == "ai.onnx"): each.version for each in model.opset_import
+        }
+        self._declared = {each.name: each.type for each in (*model.graph.value_info, *model.graph.output)}
+        self._tensors: dict[str, Ref] = {}
+        self._known: dict[str, np.ndarray] = {}
+        """Values that are at hand. A small weight is both here and among the tensors."""
+        self._elements: dict[str, int] = {}
+
+    def run(self, inputs: list[Any]) -> Graph:
+        to, graph = self._to, self._model.graph
+        for each in inputs:
+            with located(f"input {each.name!r}"):
+                self._tensors[each.name] = Ref(to.graph.input(_plain(each.name), *self._type(each.type)))
+            self._elements[each.name] = each.type.tensor_type.elem_type
+        statistics = {name for node in graph.node if node.op_type == "BatchNormalization" for name in node.input[3:]}
+        for each in graph.initializer:
+            with located(f"initializer {each.name!r}"):
+                self._add_initializer(each, trained=each.name not in statistics)
+        self._visit_all(graph.node, self._opsets, 0)
+        to.graph.returns = [to.output(self._tensor(each.name), _plain(each.name)) for each in graph.output]
+        return to.finish()
+
+    def _add_initializer(self, stored: Any, trained: bool) -> None:
+        dtype, count = _dtype(stored.data_type), math.prod(stored.dims)
+        is_float, present = TensorType((), dtype).is_float, stored.data_location != stored.EXTERNAL
+        self._elements[stored.name] = stored.data_type
+        is_weight = not present or (count > 1 and (is_float or stored.data_type in (stored.INT8, stored.UINT8)))
+        if present and (not is_weight or count <= 16):
+            self._known[stored.name] = numpy_helper.to_array(stored)
+        if is_weight:
+            self._tensors[stored.name] = Ref(
+                self._to.graph.parameter(_plain(stored.name), list(stored.dims), dtype, is_float and trained)
+            )
+
+    def _type(self, proto: Any) -> TensorType:
+        tensor = proto.tensor_type
+        sizes = [
+            dim.dim_value if dim.HasField("dim_value") else self._symbols.get(dim.dim_param) for dim in tensor.shape.dim
+        ]
+        if not tensor.HasField("shape") or None in sizes:
+            raise InputError(
+                "its shape is not in the file, or is known only from the data, and a plan needs fixed shapes. "
+                "Export the model with its shapes, and with a mask in place of any selection by value."
+            )
+        return TensorType.checked(sizes, _dtype(tensor.elem_type))
+
+    def _tensor(self, name: str) -> Ref:
+        if name not in self._tensors:
+            if name not in self._known:
+                raise InputError(f"{name!r} is not defined before it is read. Check the model with onnx.checker.")
+            need(self._known[name].size)
+            self._to.begin(name)
+            self._tensors[name] = self._to.constant(self._known[name], _plain(name))
+        return self._tensors[name]
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        return self._known[name].shape if name in self._known else self._to.shape(self._tensor(name))
+
+    def _visit_all(self, nodes: Iterable[Any], opsets: Mapping[str, int], depth: int) -> None:
+        for node in nodes:
+            with located(f"cannot import the {node.op_type} that makes {next(iter(node.output), '')!r}"):
+                self._visit(node, opsets, depth)
+
+    def _visit(self, node: Any, opsets: Mapping[str, int], depth: int) -> None:
+        to, names = self._to, list(filter(None, node.input))
+        attrs = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+        if node.op_type in ("Shape", "Size") and not node.domain:
+            sizes = self._shape(names[0])
+            value = math.prod(sizes) if node.op_type == "Size" else sizes[attrs.get("start") : attrs.get("end")]
+            return self._learn(node.output[0], np.array(value, np.int64))
+        input_types = {name: helper.make_tensor_type_proto(self._element(name), self._shape(name)) for name in names}
+        schema, inferred = None, {}
+        with contextlib.suppress(
+            onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError
+        ):
+            schema = onnx.defs.get_schema(node.op_type, opsets.get(node.domain, 1), node.domain)
+            data = {
+                name: numpy_helper.from_array(self._known[name])
+                for name in names
+                if name in self._known and self._known[name].size <= 64
+            }
+            inferred = onnx.shape_inference.infer_node_outputs(schema, node, input_types, data)
+        protos = [self._best(inferred.get(name), self._declared.get(name)) for name in node.output if name]
+        self._elements.update(
+            (name, each.tensor_type.elem_type) for name, each in zip(filter(None, node.output), protos, strict=True)
+        )
+        if schema and self._folds(node, names, protos, opsets):
+            return None
+        if any(each.tensor_type.HasField("shape") and 0 in self._sizes(each) for each in protos):
+            need(len(protos) == 1)
+            return self._learn(
+                node.output[0],
+                np.zeros(self._sizes(protos[0]), helper.tensor_dtype_to_np_dtype(protos[0].tensor_type.elem_type)),
+            )
+        function = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+        lowering = None if node.domain or to.rule_for(function) else OPERATORS.get(node.op_type)
+        if lowering:
+            with contextlib.suppress(Unsupported):
+                types = [self._type(each) for each in protos]
+                operands = [
+                    self._tensor(name) if name and math.prod(self._shape(name)) else None for name in node.input
+                ]
+                to.begin(node.output[0], types[0])
+                found = lowering(
+                    Operator(to, operands, [self._known.get(name) for name in node.input], attrs, opsets[""], types)
+                )
+                results = found if isinstance(found, list) else [found]
+                need(len(results) >= len(types))
+                return self._tensors.update(
+                    zip(filter(None, node.output), map(to.conform, results, types), strict=True)
+                )
+        if (
+            schema
+            and not to.rule_for(function)
+            and depth < _MAX_DEPTH
+            and (body := _body(schema, node, input_types, opsets))
+        ):
+            return self._visit_all(body, opsets, depth + 1)
+        tensors = [self._tensor(name) for name in names if math.prod(self._shape(name))]
+        to.begin(node.output[0])
+        return self._tensors.update(
+            zip(
+                filter(None, node.output),
+                to.foreign(function, tensors, [self._type(each) for each in protos]),
+                strict=True,
+            )
+        )
+
+    def _element(self, name: str) -> int:
+        self._shape(name)
+        return self._elements[name]
+
+    def _sizes(self, proto: Any) -> list[Any]:
+        dims = proto.tensor_type.shape.dim
+        return [dim.dim_value if dim.HasField("dim_value") else self._symbols.get(dim.dim_param) for dim in dims]
+
+    def _best(self, *protos: Any) -> Any:
+        """What inference found, or else what the file says."""
+        given = [each for each in protos if each is not None]
+        complete = [each for each in given if each.tensor_type.HasField("shape") and None not in self._sizes(each)]
+        return next(iter(complete or given), onnx.TypeProto())
+
+    def _learn(self, name: str, value: np.ndarray) -> None:
+        self._known[name], self._elements[name] = value, helper.np_dtype_to_tensor_dtype(value.dtype)
+
+    def _folds(self, node: Any, names: list[str], protos: list[Any], opsets: Mapping[str, int]) -> bool:
+        """Work a node out now, if its inputs are constants and its results are not much larger than they are."""
+        weights = self._to.graph.parameters
+        if any(
+            name not in self._known or self._tensors.get(name) in weights for name in names
+        ) or node.op_type.startswith(_RANDOM):
+            return False
+        room = max(MAX_CONSTANT_ELEMENTS, *(self._known[name].size for name in names)) if names else math.inf
+        if any(None not in (sizes := self._sizes(each)) and math.prod(sizes) > room for each in protos):
+            return False
+        if any(each.g.node or each.t.data_location == each.t.EXTERNAL for each in node.attribute):
+            return False
+        try:
+            results = ReferenceEvaluator(node, opsets=dict(opsets)).run(
+                None, {name: self._known[name] for name in names}
+            )
+        except Exception:  # Then our own lowering has its turn, and says what is wrong.
+            return False
+        for name, value in zip(node.output, results, strict=False):
+            self._learn(name, np.asarray(value))
+        return True
+
+
+def _plain(name: str) -> str:
+    """Names that end like `w:grad` are ours. Others with a colon, such as `onnx::MatMul_7`, can stay."""
+    return name.replace(":", "_") if name.rpartition(":")[2] in ("grad", "optimizer", "saved") else name
+
+
+def _body(schema: Any, node: Any, input_types: Mapping[str, Any], opsets: Mapping[str, int]) -> list[Any] | None:
+    """The standard's own definition of an op in terms of simpler ones."""
+    version = opsets.get(node.domain, 1)
+    if fixed := [each for each in schema.function_opset_versions if each <= version]:
+        text = schema.get_function_with_opset_version(max(fixed))
+    elif varying := [each for each in schema.context_dependent_function_opset_versions if each <= version]:
+        types = [input_types.get(name, onnx.TypeProto()).SerializeToString() for name in node.input]
+        text = schema.get_context_dependent_function_with_opset_version(max(varying), node.SerializeToString(), types)
+    else:
+        return None
+    function = onnx.FunctionProto.FromString(text)
+    defaults = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
+    attributes = defaults | {each.name: each for each in node.attribute}
+    outer = dict.fromkeys(function.input, "") | dict(zip(function.input, node.input, strict=False))
+    outer |= {inner: name for inner, name in zip(function.output, node.output, strict=False) if name} | {"": ""}
+    for inner in function.node:
+        for names in (inner.input, inner.output):
+            names[:] = [outer.get(name, f"{node.output[0]}/{name}") for name in names]
+        for each in [each for each in inner.attribute if each.ref_attr_name]:
+            name, given = each.name, attributes.get(each.ref_attr_name)
+            inner.attribute.remove(each)
+            if given is not None:
+                inner.attribute.append(given)
+                inner.attribute[-1].name = name
+    return list(function.node)

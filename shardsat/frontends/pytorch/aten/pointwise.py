@@ -1,0 +1,163 @@
+"""Elementwise ops, constants and random masks. Every result is cast to torch's dtype afterwards."""
+
+import math
+from typing import Any
+
+from shardsat.frontends import composites
+from shardsat.frontends.composites import arithmetic
+from shardsat.frontends.lowering import Lowerer, Operand, Ref, need
+from shardsat.frontends.pytorch.aten.registry import lowers
+
+_SAME_NAME = "exp expm1 log log1p tanh sigmoid sqrt rsqrt sin cos atan erf silu relu abs floor ceil round trunc sign"
+_RENAMED = {
+    **{name: name for name in f"{_SAME_NAME} maximum minimum where floor_divide".split()},
+    **{name: name for name in ("logical_and", "logical_or", "logical_not")},
+    **{"neg": "negative", "sgn": "sign", "eq": "equal", "ne": "not_equal"},
+    **{"lt": "less_than", "le": "less_equal", "gt": "greater_than", "ge": "greater_equal"},
+}
+_ON_FLAGS = {
+    **dict.fromkeys(("bitwise_and", "__and__"), "logical_and"),
+    **dict.fromkeys(("bitwise_or", "__or__"), "logical_or"),
+    **dict.fromkeys(("bitwise_xor", "__xor__"), "not_equal"),
+    "bitwise_not": "logical_not",
+}
+
+
+def _renamed(name: str, ours: str) -> None:
+    @lowers(name, f"prims.{name}")
+    def lowering(to: Lowerer, *operands: Operand) -> Ref:
+        need(name not in _ON_FLAGS or to.expected.dtype == "bool")
+        if to.expected.dtype == "f64":  # Or an integer operand would go through f32.
+            operands = tuple(to.cast(x, "f64") if isinstance(x, Ref) and to.dtype(x) != "bool" else x for x in operands)
+        return to.elementwise(ours, *operands)
+
+
+for _name, _ours in (_RENAMED | _ON_FLAGS).items():
+    _renamed(_name, _ours)
+
+
+@lowers("alias", "clone", "contiguous", "lift_fresh", "lift_fresh_copy", "to", "_to_copy", "type_as", "requires_grad_")
+@lowers("prims.convert_element_type", "prims.view_of", "prims.clone", "resolve_conj", "resolve_neg", "positive")
+def _same_values(to: Lowerer, x: Ref, *_: Any, **__: Any) -> Ref:
+    return x
+
+
+@lowers("detach")
+def _detach(to: Lowerer, x: Ref) -> Ref:
+    return to.op("stop_gradient", x)
+
+
+@lowers("copy")
+def _copy(to: Lowerer, x: Ref, src: Ref, non_blocking: bool = False) -> Ref:
+    return to.expand(src, to.expected.shape)
+
+
+def _times(to: Lowerer, x: Operand, alpha: float) -> Operand:
+    return to.scale(x, alpha) if isinstance(x, Ref) else x * alpha
+
+
+def _wide(to: Lowerer, x: Operand) -> Operand:
+    """In the result's dtype already, where the op would otherwise round on the way."""
+    return to.cast(x, to.expected.dtype) if isinstance(x, Ref) and not to.graph.types[x].is_float else x
+
+
+@lowers("add", "prims.add")
+def _add(to: Lowerer, x: Operand, other: Operand, alpha: float = 1) -> Ref:
+    return arithmetic(to, "add", _wide(to, x), _times(to, other, alpha))
+
+
+@lowers("sub", "prims.sub")
+def _sub(to: Lowerer, x: Operand, other: Operand, alpha: float = 1) -> Ref:
+    return arithmetic(to, "subtract", _wide(to, x), _times(to, other, alpha))
+
+
+@lowers("rsub")
+def _rsub(to: Lowerer, x: Ref, other: Operand, alpha: float = 1) -> Ref:
+    return arithmetic(to, "subtract", other, _times(to, _wide(to, x), alpha))
+
+
+@lowers("mul", "prims.mul")
+def _mul(to: Lowerer, x: Operand, other: Operand) -> Ref:
+    return arithmetic(to, "multiply", _wide(to, x), other)
+
+
+@lowers("div", "true_divide", "prims.div")
+def _div(to: Lowerer, x: Operand, other: Operand, rounding_mode: str | None = None) -> Ref:
+    if rounding_mode == "floor":
+        return to.elementwise("floor_divide", x, other)
+    if rounding_mode or not to.expected.is_float:
+        return composites.truncated_quotient(to, x, other)
+    return arithmetic(to, "divide", _wide(to, x), other)
+
+
+lowers("remainder", "prims.remainder")(lambda to, x, other: composites.remainder(to, x, other, floored=True))
+lowers("fmod", "prims.fmod")(lambda to, x, other: composites.remainder(to, x, other, floored=False))
+lowers("pow", "prims.pow")(lambda to, x, exponent: composites.power(to, _wide(to, x), _wide(to, exponent)))
+lowers("reciprocal", "prims.reciprocal")(lambda to, x: to.op("pow", _wide(to, x), exponent=-1))
+lowers("clamp", "clip", "clamp_min")(lambda to, x, min=None, max=None: composites.clip(to, x, min, max))
+lowers("clamp_max")(lambda to, x, max: composites.clip(to, x, None, max))
+lowers("isnan")(lambda to, x: to.op("not_equal", x, x))
+lowers("isinf")(lambda to, x: to.elementwise("equal", to.op("abs", x), math.inf))
+lowers("prims.isfinite")(lambda to, x: to.elementwise("less_than", to.op("abs", x), math.inf))
+lowers("prims.tan")(lambda to, x: to.op("divide", to.op("sin", x), to.op("cos", x)))
+lowers("prims.exp2")(lambda to, x: composites.power(to, 2, x))
+lowers("prims.log2")(lambda to, x: to.scale(to.op("log", x), 1 / math.log(2)))
+lowers("prims.log10")(lambda to, x: to.scale(to.op("log", x), 1 / math.log(10)))
+lowers("prims.erfc")(lambda to, x: to.scale(to.op("erf", x), -1, 1))
+lowers("prims.sinh")(lambda to, x: to.scale(to.op("subtract", to.op("expm1", x), to.op("expm1", to.scale(x, -1))), 0.5))
+lowers("prims.cosh")(lambda to, x: to.scale(to.op("add", to.op("exp", x), to.op("exp", to.scale(x, -1))), 0.5))
+lowers("gelu")(lambda to, x, approximate="none": to.op("gelu", x, approximate=approximate == "tanh"))
+
+
+@lowers("masked_fill")
+def _masked_fill(to: Lowerer, x: Ref, mask: Ref, value: Operand) -> Ref:
+    return to.op("masked", x, mask, keep=False) if value == 0 else to.elementwise("where", mask, value, x)
+
+
+def _filled(to: Lowerer, value: Operand) -> Ref:
+    if isinstance(value, Ref):
+        return to.expand(value, to.expected.shape)
+    return to.full(to.expected.shape, value, to.expected.dtype)
+
+
+lowers(
+    "zeros", "zeros_like", "new_zeros", "zero", "empty", "empty_like", "new_empty", "empty_strided", "empty_permuted"
+)(lambda to, *_, **__: _filled(to, 0))
+lowers("ones", "ones_like", "new_ones")(lambda to, *_, **__: _filled(to, 1))
+lowers("scalar_tensor")(lambda to, value, **_: _filled(to, value))
+lowers("full", "full_like", "fill")(lambda to, _, fill_value, **__: _filled(to, fill_value))
+lowers("new_full")(lambda to, _, size, fill_value, **__: _filled(to, fill_value))
+
+
+@lowers("arange")
+def _arange(to: Lowerer, *bounds: float, **_: Any) -> Any:
+    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
+    return _iota(to, to.expected.elements, start, step)
+
+
+@lowers("prims.iota")
+def _iota(to: Lowerer, length: int, start: float, step: float, **_: Any) -> Ref:
+    return to.op("arange", size=length, start=float(start), step=float(step), dtype=to.expected.dtype)
+
+
+def _mask(to: Lowerer, keep: float) -> Ref:
+    return to.op("random_mask", shape=to.expected.shape, keep=float(keep), seed=len(to.graph.nodes))
+
+
+@lowers("bernoulli")
+def _bernoulli(to: Lowerer, x: Ref, p: float, generator: None = None) -> Ref:
+    need(not isinstance(p, Ref))
+    return _mask(to, p)
+
+
+@lowers("dropout")
+def _dropout(to: Lowerer, x: Ref, p: float, train: bool) -> Any:
+    return _native_dropout(to, x, p, train)[0]
+
+
+@lowers("native_dropout")
+def _native_dropout(to: Lowerer, x: Ref, p: float, train: bool | None) -> list[Ref]:
+    if train is False or not p:
+        return [x]
+    mask = _mask(to, 1 - p)
+    return [to.op("masked", x, mask, scale=1 / (1 - p) if p < 1 else 0.0), mask]

@@ -1,0 +1,112 @@
+"""Capturing a module's forward pass with `torch.export`, without touching its weights."""
+
+import contextlib
+import io
+import logging
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils import _pytree
+
+from shardsat.errors import InputError
+from shardsat.extras import in_brief
+from shardsat.frontends.pytorch.program import Captured, import_program
+from shardsat.graph.graph import Graph
+
+
+def import_module(
+    module: Any, inputs: Sequence[Any] | Mapping[str, Any], rules: Mapping[str, str], first_output_only: bool = False
+) -> Graph:
+    """Tied weights are one parameter, under the name that `named_parameters` gives. Buffers become inputs."""
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"a torch module is needed, not {module!r}. Wrap a function in a torch.nn.Module.")
+    if isinstance(inputs, torch.Tensor):
+        inputs = (inputs,)
+    if not isinstance(inputs, Sequence | Mapping):
+        raise InputError(f"the example inputs are {inputs!r}. Give a tuple of tensors, or a dict of them by name.")
+    arguments = ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
+    first_names = {parameter: name for name, parameter in module.named_parameters()}
+    try:
+        with _on_fake_cpu(module, arguments) as (args, kwargs), _suited(module), torch.enable_grad(), quiet():
+            exported = torch.export.export(module, args, kwargs, strict=False)
+    except Exception as error:  # The model's own code runs here, and may raise anything.
+        raise InputError(
+            f"torch.export cannot capture the model ({in_brief(error)}). "
+            "Check the inputs' sizes, and that no shape or branch depends on a tensor's values."
+        ) from None
+    captured = Captured(
+        type(module).__name__,
+        exported.graph_module,
+        exported.graph_signature,
+        exported.call_spec.out_spec,
+        {name: first_names[each] for name, each in module.named_parameters(remove_duplicate=False)},
+        {name for name, each in module.named_parameters() if each.requires_grad},
+        exported.constants,
+    )
+    return import_program(captured, rules, first_output_only)
+
+
+@contextlib.contextmanager
+def weightless() -> Iterator[None]:
+    """Parameters made inside are on the meta device. Constants keep their values."""
+    swapped = torch.utils.weak.WeakIdKeyDictionary()
+
+    def to_meta(module: Any, name: str, parameter: Any) -> Any:
+        if parameter is None or parameter.is_meta or type(parameter) is not torch.nn.Parameter:
+            return None
+        return swapped.setdefault(parameter, torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad))
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+@contextlib.contextmanager
+def _on_fake_cpu(module: Any, arguments: Any) -> Iterator[Any]:
+    """On the meta device, the constants that a forward pass makes would have no values, and others would not mix."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    fakes: dict[int, Any] = {}
+
+    def fake(tensor: Any) -> Any:
+        with mode:
+            made = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", requires_grad=tensor.requires_grad)
+            return torch.nn.Parameter(made, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else made
+
+    originals = [
+        (table, name, tensor)
+        for part in module.modules()
+        for table in (part._parameters, part._buffers, vars(part))
+        for name, tensor in table.items()
+        if isinstance(tensor, torch.Tensor) and (table is not vars(part) or tensor.device.type != "cpu")
+    ]
+    try:
+        for table, name, tensor in originals:
+            table[name] = fakes[id(tensor)] = fakes[id(tensor)] if id(tensor) in fakes else fake(tensor)
+        # Each input is made afresh, so that one tensor given twice is still two inputs.
+        yield _pytree.tree_map_only(torch.Tensor, fake, arguments)
+    finally:
+        for table, name, tensor in originals:
+            table[name] = tensor
+
+
+def _suited(module: Any) -> contextlib.AbstractContextManager[None]:
+    if "transformers" not in sys.modules:
+        return contextlib.nullcontext()
+    from shardsat.frontends.pytorch.transformers_paths import training_paths
+
+    return training_paths(module)
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Torch logs and prints whole graphs when a capture fails, and our own message says what to do."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(disabled)

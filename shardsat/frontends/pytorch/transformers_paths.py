@@ -1,0 +1,71 @@
+"""Making a transformers model take, while it is captured, the paths that it takes in training."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+from torch.nn import functional
+from transformers import masking_utils
+from transformers.integrations import moe
+
+_ACTIVATIONS: dict[str, Any] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+# Only ever traced, so it needs shapes and no kernel.
+torch.library.define(
+    "shardsat::experts", "(Tensor x, Tensor choice, Tensor share, Tensor up, Tensor down, str activation) -> Tensor"
+)
+torch.library.register_fake("shardsat::experts", lambda x, *_: torch.empty_like(x))
+
+
+@contextlib.contextmanager
+def training_paths(module: Any) -> Iterator[None]:
+    """No cache; attention with a causal flag and its own few key heads; and experts as one op.
+
+    While being exported, transformers would otherwise build a dense mask and repeat the keys, to be safe for any input.
+    """
+    answers = {"find_packed_sequence_indices": None, "is_torchdynamo_exporting": False}
+    with contextlib.ExitStack() as patches:
+        for function, answer in answers.items():
+            patches.enter_context(mock.patch.object(masking_utils, function, return_value=answer, create=True))
+        for part in module.modules():
+            if isinstance(part, transformers.PreTrainedModel) and getattr(part.config, "use_cache", False):
+                patches.callback(setattr, part.config, "use_cache", part.config.use_cache)
+                part.config.use_cache = False
+            if hasattr(part, "has_gate") and hasattr(part, "down_proj") and "forward" not in vars(part):
+                patches.enter_context(mock.patch.object(part, "forward", _experts_forward(part)))
+        yield
+
+
+def _experts_forward(experts: Any) -> Any:
+    activation = _activation(experts)
+
+    def forward(hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
+        if activation is None:  # It gathers a weight matrix for each token: right, but costly to plan for.
+            return moe.batched_mm_experts_forward(experts, hidden_states, top_k_index, top_k_weights)
+        up, down = experts.gate_up_proj if experts.has_gate else experts.up_proj, experts.down_proj
+        if experts.is_transposed:
+            up, down = up.transpose(1, 2), down.transpose(1, 2)
+        up = up.unflatten(1, (1 + experts.has_gate, -1))
+        return torch.ops.shardsat.experts(hidden_states, top_k_index, top_k_weights, up, down, activation)
+
+    return forward
+
+
+def _activation(experts: Any) -> str | None:
+    """Which of ours the experts compute, found by trying them."""
+    if experts.has_bias or getattr(experts, "has_post_expert_norm", False):
+        return None
+    gate, other = torch.linspace(-30, 30, 122, dtype=torch.float64, device="cpu").reshape(2, 1, -1)
+    gate = gate + torch.linspace(0, 30, 61, dtype=torch.float64, device="cpu")
+    with contextlib.suppress(Exception):  # A gate with weights of its own cannot be tried.
+        found = experts._apply_gate(torch.cat([gate, other], -1)) / other if experts.has_gate else experts.act_fn(gate)
+        return next(name for name, function in _ACTIVATIONS.items() if torch.allclose(found, function(gate)))
+    return None

@@ -1,0 +1,20 @@
+"""Tiny Hugging Face configs, by model type."""
+
+_TEXT = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 20}
+_DECODER = _TEXT | {"num_key_value_heads": 2, "head_dim": 4, "bos_token_id": 1, "eos_token_id": 1, "pad_token_id": 0}
+_NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+
+TINY = {
+    "gpt2": {"n_embd": 16, "n_head": 4, "n_layer": 2, "n_positions": 8, "vocab_size": 20, "bos_token_id": 0}
+    | {"eos_token_id": 0, "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0},
+    "llama": _DECODER,
+    "qwen2": _DECODER,
+    "gemma": _DECODER,
+    "gemma2": _DECODER | {"sliding_window": 4},
+    "mixtral": _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "bert": _TEXT | _NO_DROPOUT | {"max_position_embeddings": 8},
+    "t5": {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 4, "vocab_size": 20, "dropout_rate": 0}
+    | {"decoder_start_token_id": 0},
+    "vit": _TEXT | _NO_DROPOUT | {"image_size": 8, "patch_size": 4, "num_labels": 6},
+    "resnet": {"embedding_size": 4, "hidden_sizes": [8, 16], "depths": [1, 2], "num_labels": 6, "image_size": 16},
+}
