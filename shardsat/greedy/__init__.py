@@ -1,0 +1,1 @@
+"""The baseline: Paddle's greedy merge of shardings, for one op and over a whole step."""
