@@ -1,5 +1,6 @@
 """The command line, as a user meets it."""
 
+import functools
 import json
 import os
 import pty
@@ -9,20 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from shardsat.cli import main
-
 MLP = Path(__file__).parent / "data" / "mlp.json"
 
 
 @pytest.fixture
-def run(monkeypatch, capsys):
-    def invoke(*args):
-        monkeypatch.setattr(sys, "argv", ["shardsat", "plan", *map(str, args)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return invoke
+def run(cli):
+    return functools.partial(cli, "plan")
 
 
 def test_the_main_job_fits_one_screen(run):
@@ -55,12 +48,11 @@ def test_json_is_the_plan_file(run, tmp_path):
     assert list(plan["memory"]) == ["weights", "gradients", "optimizer", "activations", "temporaries"]
 
 
-@pytest.mark.parametrize(
-    ("flag", "value", "code", "word"), [("--memory", "1MiB", 3, "infeasible"), ("--time-limit", 0, 4, "unknown")]
-)
-def test_no_plan_leaves_the_output_file_alone(flag, value, code, word, run, tmp_path):
+@pytest.mark.parametrize(("seconds", "code", "word"), [(60, 3, "infeasible"), (0, 4, "unknown")])
+def test_no_plan_leaves_the_output_file_alone(seconds, code, word, run, tmp_path):
     (tmp_path / "plan.json").write_text("old")
-    status, out, err = run(MLP, "--mesh", "4", flag, value, "--json", "-o", tmp_path / "plan.json")
+    flags = ["--memory", "1MiB", "--time-limit", seconds]
+    status, out, err = run(MLP, "--mesh", "4", *flags, "--json", "-o", tmp_path / "plan.json")
     assert (status, json.loads(out)["status"]) == (code, word)
     assert f"{word}: " in err
     assert (tmp_path / "plan.json").read_text() == "old"
@@ -124,7 +116,7 @@ def without(modules, args):
     return python(f"{block}; from shardsat.cli import main; main()")
 
 
-@pytest.mark.parametrize("args", [["--help"], ["plan", "--help"]])
+@pytest.mark.parametrize("args", [["--help"], ["plan", "--help"], ["compare", "--help"], ["infer", "--help"]])
 def test_help_imports_nothing_heavy(args):
     done = without(["numpy", "numba", "ortools", "torch"], args)
     assert (done.returncode, done.stderr) == (0, "")

@@ -9,6 +9,7 @@ from problems import problem_of
 import shardsat
 from shardsat import Graph, InputError, Layout, Notice
 from shardsat.deadline import Deadline
+from shardsat.planning import planner
 from shardsat.planning.solving import solve_table
 from shardsat.solver.settings import Settings
 
@@ -99,15 +100,20 @@ def test_only_as_many_layers_as_the_limit_needs_take_the_lean_strategy():
 def test_time_may_run_out_anywhere_and_is_never_called_infeasible(encoding, monkeypatch):
     graph = shardsat.load_model("mlp", layers=2)
     options = {"train": True, "memory": "4.5GiB", "gap": 0, "encoding": encoding, "threads": 1}
-    optimum = shardsat.plan(graph, "4", **options).cost
+    comparison = shardsat.compare(graph, "4", **options)
+    optimum, baseline = comparison.plan.cost, comparison.best.cost
     statuses = set()
     for looks in (int(1.4**power) for power in range(1, 40, 2)):
         left = iter(range(looks))
-        monkeypatch.setattr(Deadline, "remaining", property(lambda _, left=left: 60.0 * (next(left, None) is not None)))
+
+        class RunningOut(Deadline):
+            remaining = property(lambda _, left=left: 60.0 * (next(left, None) is not None))
+
+        monkeypatch.setattr(planner, "Deadline", RunningOut)
         plan = shardsat.plan(graph, "4", **options)
         statuses.add(plan.status)
-        assert plan.lower_bound <= optimum <= (plan.cost or optimum)
-    assert {"unknown", "optimal"} <= statuses <= {"unknown", "feasible", "optimal"}
+        assert plan.lower_bound <= optimum <= plan.cost <= baseline
+    assert statuses == {"feasible", "optimal"}
 
 
 def test_ctrl_c_returns_the_best_plan_so_far():

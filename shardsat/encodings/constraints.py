@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from ortools.sat.python.cp_model import CpModel, IntVar, LinearExpr
@@ -158,6 +158,23 @@ def partial_passes_only_where_linear(model: CpModel, op: RuleVariables) -> None:
         for factor in op.rule.lacked_by(term):
             for literal in op.on_factor(factor):
                 model.add_implication(literal, own)
+
+
+def spell_layout(model: CpModel, op: RuleVariables, index: int, choice: Mapping[Layout, IntVar]) -> None:
+    """The layout whose literal holds is the one that the op's variables spell for its term `index`."""
+    term = op.terms[index]
+    for axis in op.axes:
+        for at, dim in enumerate(term):
+            split = [literal for layout, literal in choice.items() if axis in layout.dims[at]]
+            model.add(LinearExpr.sum(split) == LinearExpr.sum(op.splitting(dim, axis)))
+        partial = [literal for layout, literal in choice.items() if axis in layout.partial]
+        model.add(LinearExpr.sum(partial) == LinearExpr.sum(op.leaving_partial(index, axis)))
+    for layout, literal in choice.items():
+        for dim, axes in zip(term, layout.dims, strict=True):
+            for major, minor in itertools.pairwise(axes):
+                model.add(op.position(dim, major) < op.position(dim, minor)).only_enforce_if(literal)
+        if layout.partial:
+            model.add_implication(literal, op.reduction.get(layout.reduction, False))
 
 
 def _dims(op: RuleVariables) -> list[Dim]:

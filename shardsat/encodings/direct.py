@@ -8,7 +8,7 @@ from ortools.sat.python.cp_model import CpModel, IntVar, LinearExpr
 
 from shardsat.cost.compute import local_elements, roofline
 from shardsat.deadline import Deadline
-from shardsat.encodings.constraints import RuleVariables, encode_rule
+from shardsat.encodings.constraints import RuleVariables, encode_rule, spell_layout
 from shardsat.graph.ops.definition import Signature
 from shardsat.layout import Layout
 from shardsat.solver.network import check_total
@@ -41,6 +41,11 @@ class DirectEncoding:
         """The layout at each port, from every variable's value by index."""
         return [next(layout for layout, literal in port.items() if values[literal.index]) for port in self._ports]
 
+    def hint(self, layouts: Sequence[Layout]) -> None:
+        """Have CP-SAT try these layouts, one for each port, first."""
+        for port, layout in zip(self._ports, layouts, strict=True):
+            self.model.add_hint(port[layout], True)
+
     def objective(self, values: Sequence[int]) -> int:
         return sum(values[variable.index] * weight for variable, weight in self._objective)
 
@@ -59,25 +64,9 @@ class DirectEncoding:
             op = encode_rule(self.model, node.signature.rule, problem.mesh, problem.co_shard, arriving)
             ports = [self._ports[port] for port in slot.ports]
             for index, port in enumerate(ports):
-                self._follow_rule(op, index, port)
+                spell_layout(self.model, op, index, port)
             if problem.weights[0] and not node.signature.is_view:
                 self._costs.append(self._compute_time(node.signature, op, ports))
-
-    def _follow_rule(self, op: RuleVariables, index: int, port: Choice) -> None:
-        """The port's layout is the one that the op's variables spell for its term `index`."""
-        model, term = self.model, op.terms[index]
-        for axis in op.axes:
-            for at, dim in enumerate(term):
-                split = [literal for layout, literal in port.items() if axis in layout.dims[at]]
-                model.add(LinearExpr.sum(split) == LinearExpr.sum(op.splitting(dim, axis)))
-            partial = [literal for layout, literal in port.items() if axis in layout.partial]
-            model.add(LinearExpr.sum(partial) == LinearExpr.sum(op.leaving_partial(index, axis)))
-        for layout, literal in port.items():
-            for dim, axes in zip(term, layout.dims, strict=True):
-                for major, minor in itertools.pairwise(axes):
-                    model.add(op.position(dim, major) < op.position(dim, minor)).only_enforce_if(literal)
-            if layout.partial:
-                model.add_implication(literal, op.reduction.get(layout.reduction, False))
 
     def _compute_time(self, signature: Signature, op: RuleVariables, ports: list[Choice]) -> Weighted:
         """A literal for each case of the roofline: the axes that share the work, and the bytes touched."""

@@ -1,12 +1,14 @@
 """An op's legal strategies, as CP-SAT enumerates them from its constraints."""
 
+import functools
 import math
 from dataclasses import replace
 
 from ortools.sat.python.cp_model import CpModel
 
 from shardsat.deadline import Deadline
-from shardsat.encodings.constraints import Strategy, encode_rule
+from shardsat.encodings.constraints import Strategy, encode_rule, spell_layout
+from shardsat.layout import REDUCTIONS, Layout
 from shardsat.mesh import Mesh
 from shardsat.rules.rule import Rule
 from shardsat.solver.cpsat import all_solutions
@@ -36,6 +38,21 @@ def legal_strategies(
             _cache.clear()
         _cache[key] = tuple(sorted(strategies))
     return _cache[key]
+
+
+def completions(rule: Rule, mesh: Mesh, co_shard: bool, known: tuple[Layout | None, ...]) -> tuple[Strategy, ...]:
+    """The legal strategies that have the `known` layouts, which must leave out the mesh axes of size 1."""
+    return _completions(_with_sizes_that_matter(rule, mesh), mesh, co_shard, known)
+
+
+@functools.lru_cache(maxsize=_CACHE_SIZE)
+def _completions(rule: Rule, mesh: Mesh, co_shard: bool, known: tuple[Layout | None, ...]) -> tuple[Strategy, ...]:
+    model = CpModel()
+    variables = encode_rule(model, rule, mesh, co_shard, [REDUCTIONS] * len(rule.operands))
+    for index, layout in enumerate(known):
+        if layout is not None:
+            spell_layout(model, variables, index, {layout: model.new_constant(1)})
+    return tuple(sorted(map(variables.read, all_solutions(model, Deadline()))))
 
 
 def _with_sizes_that_matter(rule: Rule, mesh: Mesh) -> Rule:

@@ -23,7 +23,7 @@ from shardsat.mesh import Mesh
 from shardsat.planning.conflict import explain_infeasible
 from shardsat.planning.options import Options, checked_options
 from shardsat.planning.result import Plan
-from shardsat.planning.solving import break_ties, solve_direct, solve_table
+from shardsat.planning.solving import best_baseline, break_ties, solve_direct, solve_table
 from shardsat.planning.summary import in_units, with_layouts
 from shardsat.solver.contest import contest_json
 from shardsat.solver.settings import Settings
@@ -121,9 +121,13 @@ def build_problem(graph: Graph, mesh: Mesh, hardware: Hardware, options: Options
 
 def _search(problem: Problem, blank: Plan, settings: Settings, deadline: Deadline) -> Plan:
     direct = blank.options.encoding == "direct"
-    found, bound, infeasible = (solve_direct if direct else solve_table)(problem, settings, deadline)
+    baseline = best_baseline(problem, deadline)
+    searched, bound, infeasible = (solve_direct if direct else solve_table)(problem, settings, deadline, baseline)
+    if infeasible and baseline:
+        raise RuntimeError("the solver calls the problem infeasible, but a baseline fits")
     if infeasible:
         return replace(blank, status="infeasible", reason=explain_infeasible(problem, settings, deadline))
+    found = min(filter(None, (searched, baseline)), key=lambda each: each.rank(problem), default=None)
     if found is None:
         return replace(blank, lower_bound=in_units(bound, problem.objective))
     if direct or problem.objective != "time":  # The table search breaks ties in time as it goes.

@@ -1,4 +1,4 @@
-"""Solving a problem by either encoding, and breaking the ties that its objective leaves."""
+"""Solving a problem by either encoding, from its best baseline, and breaking the ties that its objective leaves."""
 
 import math
 from dataclasses import replace
@@ -8,6 +8,7 @@ from shardsat.deadline import Deadline, OutOfTime
 from shardsat.encodings.direct import DirectEncoding
 from shardsat.encodings.table import TableEncoding
 from shardsat.errors import InputError
+from shardsat.greedy.baselines import Baselines
 from shardsat.layout import Layout
 from shardsat.solver.cpsat import minimise
 from shardsat.solver.search import search
@@ -20,6 +21,13 @@ class Found(NamedTuple):
     layouts: list[Layout]
     price: Price
 
+    def rank(self, problem: Problem) -> tuple[int, int, int]:
+        """Lower is better: by the objective, then by time, then by memory."""
+        return self.price.cost(problem.objective), self.price.time, self.price.peak
+
+    def fits(self, problem: Problem) -> bool:
+        return problem.memory_limit is None or self.price.peak <= problem.memory_limit
+
 
 class Solved(NamedTuple):
     found: Found | None
@@ -27,20 +35,33 @@ class Solved(NamedTuple):
     infeasible: bool = False
 
 
-def solve_table(problem: Problem, settings: Settings, deadline: Deadline) -> Solved:
+def best_baseline(problem: Problem, deadline: Deadline) -> Found | None:
+    """Of those that fit. Only the ones that could still win are priced."""
+    best, baselines = None, Baselines(problem, deadline)
+    for greedy in baselines.unaided():
+        if greedy.least_cost <= baselines.ceiling:
+            found = Found(greedy.layouts, price(problem, greedy.layouts))
+            if found.fits(problem) and (best is None or found.rank(problem) < best.rank(problem)):
+                best, baselines.ceiling = found, found.price.cost(problem.objective)
+    return best
+
+
+def solve_table(problem: Problem, settings: Settings, deadline: Deadline, start: Found | None = None) -> Solved:
     try:
         encoding = TableEncoding(problem, deadline)
     except OutOfTime:
         return Solved(None)
-    outcome = search(encoding.network, settings, deadline)
+    outcome = search(encoding.network, settings, deadline, encoding.choices(start.layouts) if start else None)
     if outcome.solution is None:
         return Solved(None, outcome.bound, outcome.infeasible)
     return Solved(_checked(problem, encoding.layouts(outcome.solution), outcome.objective), outcome.bound)
 
 
-def solve_direct(problem: Problem, settings: Settings, deadline: Deadline) -> Solved:
+def solve_direct(problem: Problem, settings: Settings, deadline: Deadline, start: Found | None = None) -> Solved:
     try:
         encoding = DirectEncoding(problem, deadline)
+        if start:
+            encoding.hint(start.layouts)
         values, bound = minimise(encoding.model, settings, deadline, report=settings.report)
     except OutOfTime:
         return Solved(None)
@@ -78,4 +99,4 @@ def break_ties(problem: Problem, found: Found, settings: Settings, deadline: Dea
         other = solve_table(second, settings, deadline).found or found
     except InputError:  # The second problem's costs can be too large to sum where the first one's were not.
         return found
-    return min(found, other, key=lambda each: (each.price.cost(problem.objective), each.price.time, each.price.peak))
+    return min(found, other, key=lambda each: each.rank(problem))
