@@ -10,17 +10,22 @@ if TYPE_CHECKING:
     from shardsat.exporting import export
     from shardsat.frontends.load import from_torch, load_model
     from shardsat.graph.graph import Graph
+    from shardsat.greedy.paddle_forms import from_dims_mapping, from_placements, to_dims_mapping, to_placements
     from shardsat.layout import Layout
     from shardsat.mesh import Mesh
+    from shardsat.planning.comparison import Comparison, compare
+    from shardsat.planning.inference import infer
     from shardsat.planning.planner import plan
     from shardsat.planning.result import Plan
     from shardsat.planning.single_op import strategies
+    from shardsat.report.comparison import describe_comparison
     from shardsat.report.text import describe
     from shardsat.running import Run, run
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Comparison",
     "Graph",
     "Hardware",
     "InputError",
@@ -30,18 +35,26 @@ __all__ = [
     "Plan",
     "Run",
     "Verdict",
+    "compare",
     "describe",
+    "describe_comparison",
     "export",
+    "from_dims_mapping",
+    "from_placements",
     "from_torch",
+    "infer",
     "load_model",
     "plan",
     "run",
     "strategies",
+    "to_dims_mapping",
+    "to_placements",
     "verify",
 ]
 
 # Names load on first use: OR-Tools and numba take a second to import, and `--help` needs neither.
 _HOMES = {
+    "Comparison": "planning.comparison",
     "Graph": "graph.graph",
     "Hardware": "cost.hardware",
     "InputError": "errors",
@@ -51,13 +64,20 @@ _HOMES = {
     "Plan": "planning.result",
     "Run": "running",
     "Verdict": "checking.verdict",
+    "compare": "planning.comparison",
     "describe": "report.text",
+    "describe_comparison": "report.comparison",
     "export": "exporting",
+    "from_dims_mapping": "greedy.paddle_forms",
+    "from_placements": "greedy.paddle_forms",
     "from_torch": "frontends.load",
+    "infer": "planning.inference",
     "load_model": "frontends.load",
     "plan": "planning.planner",
     "run": "running",
     "strategies": "planning.single_op",
+    "to_dims_mapping": "greedy.paddle_forms",
+    "to_placements": "greedy.paddle_forms",
     "verify": "checking.verdict",
 }
 _BACK_ENDS = ("jax", "torch")

@@ -8,7 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from shardsat import __version__
+from shardsat.cli.compare import compare_command
 from shardsat.cli.export import export_command
+from shardsat.cli.infer import infer_command
 from shardsat.cli.plan import plan_command
 from shardsat.cli.run import run_command
 from shardsat.cli.status import ExitStatus
@@ -17,6 +19,8 @@ from shardsat.errors import InputError, Notice
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("plan")(plan_command)
+app.command("compare")(compare_command)
+app.command("infer")(infer_command)
 app.command("verify")(verify_command)
 app.command("run")(run_command)
 app.command("export")(export_command)

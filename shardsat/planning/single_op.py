@@ -7,6 +7,7 @@ from shardsat.deadline import Deadline
 from shardsat.encodings.strategies import legal_strategies
 from shardsat.errors import InputError, located, one_of
 from shardsat.graph.graph import make_node
+from shardsat.graph.ops.definition import Node
 from shardsat.layout import REDUCTIONS, Layout
 from shardsat.mesh import Mesh
 from shardsat.tensor import TensorType
@@ -41,14 +42,19 @@ def strategies(
     >>> len(strategies("matmul", [[8, 4], [4, 6]], "tp=2"))
     4
     """
-    dtypes = dtypes or ["i64" if _INDEX_OPERAND.get(op) == index else "f32" for index in range(len(shapes))]
-    if len(dtypes) != len(shapes):
-        raise InputError(f"there are {len(dtypes)} dtypes for {len(shapes)} shapes. Give one for each.")
-    types = {}
-    for index, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=True)):
-        with located(f"operand {index}"):
-            types[f"operand {index}"] = TensorType.checked(shape, dtype)
-    rule = make_node(types, op, list(types), {**(attrs or {}), **more_attrs}).signature.rule
+    rule = lone_node(op, shapes, dtypes or [None] * len(shapes), {**(attrs or {}), **more_attrs}).signature.rule
     arriving = (tuple(one_of(word, REDUCTIONS, "reduction") for word in partial),) * len(shapes)
     found = legal_strategies(rule, Mesh(mesh), co_shard, arriving, Deadline())
     return [OpStrategy(each[: len(shapes)], each[len(shapes) :]) for each in found]
+
+
+def lone_node(op: str, shapes: Sequence[Sequence[int]], dtypes: Sequence[str | None], attrs: Mapping[str, Any]) -> Node:
+    """An op outside any graph. An operand with no dtype is f32, or i64 if it holds indices."""
+    if len(dtypes) != len(shapes):
+        raise InputError(f"there are {len(dtypes)} dtypes for {len(shapes)} shapes. Give one for each.")
+    indices = None if attrs.get("soft_label") else _INDEX_OPERAND.get(op)
+    types = {}
+    for index, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=True)):
+        with located(f"operand {index}"):
+            types[f"operand {index}"] = TensorType.checked(shape, dtype or ("i64" if index == indices else "f32"))
+    return make_node(types, op, list(types), attrs)

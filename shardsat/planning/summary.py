@@ -16,6 +16,10 @@ def in_units(amount: int, objective: Objective) -> int | float:
     return amount / 1e9 if objective == "time" else amount
 
 
+def from_units(amount: float, objective: Objective) -> int:
+    return round(amount * 10**9) if objective == "time" else int(amount)
+
+
 def with_layouts(blank: Plan, problem: Problem, found: Found, bound: int) -> Plan:
     schedule, (layouts, price) = problem.schedule, found
     cost = price.cost(problem.objective)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from shardsat.layout import Layout
 from shardsat.planning.result import Collective, Plan, Reason
 from shardsat.report.folding import fold
+from shardsat.report.tables import printable, table
 from shardsat.units import format_bytes, format_seconds
 
 _MAX_WEIGHT_ROWS = 20
@@ -15,10 +16,7 @@ _ROLES = {"": "weight", ":grad": "gradient", ":optimizer": "optimizer", ":saved"
 
 def describe(plan: Plan, full: bool = False) -> str:
     """The verdict, time and memory, each weight's layouts, and the collectives. With `full`, no row is left out."""
-    options = plan.options
-    job = f"training step (optimizer {options.optimizer})" if options.train else "forward pass"
-    heading = f"{_printable(plan.graph.name)}, {job}, on {plan.mesh.devices} x {_printable(plan.hardware.name)}"
-    lines = [f"{heading} ({plan.mesh}){', co-sharding on' * options.co_shard}"]
+    lines = [heading(plan)]
     if plan.reason:
         return "\n".join([*lines, *_infeasible(plan, plan.reason)])
     if plan.cost is None:
@@ -26,8 +24,15 @@ def describe(plan: Plan, full: bool = False) -> str:
         return "\n".join(
             [*lines, f"unknown: no plan was found before {cause}, and none is ruled out. Raise --time-limit."]
         )
-    sections = [[*lines, _verdict(plan)], _totals(plan), _layouts(plan, full), _collectives(plan.collectives)]
+    sections = [[*lines, verdict(plan)], _totals(plan), _layouts(plan, full), _collectives(plan.collectives)]
     return "\n\n".join("\n".join(section) for section in sections if section)
+
+
+def heading(plan: Plan) -> str:
+    options = plan.options
+    job = f"training step (optimizer {options.optimizer})" if options.train else "forward pass"
+    devices = f"{plan.mesh.devices} x {printable(plan.hardware.name)}"
+    return f"{printable(plan.graph.name)}, {job}, on {devices} ({plan.mesh}){', co-sharding on' * options.co_shard}"
 
 
 def objective_format(objective: str) -> Callable[[float], str]:
@@ -38,7 +43,7 @@ def format_gap(gap: float) -> str:
     return f"{100 * gap:.3g}%" if gap >= 1e-6 or not gap else "under 0.0001%"
 
 
-def _verdict(plan: Plan) -> str:
+def verdict(plan: Plan) -> str:
     show, objective = objective_format(plan.options.objective), plan.options.objective
     what = {"time": "a step", "bytes": "sent", "memory": "at the peak"}[objective]
     searched = f"{plan.search_seconds:.1f} s of search{', interrupted' * plan.interrupted}"
@@ -66,7 +71,7 @@ def _totals(plan: Plan) -> list[str]:
         ),
         *(("", "", ", ".join(parts[start : start + 3])) for start in range(0, len(parts), 3)),
     ]
-    return _table(rows, right=(1,))
+    return table(rows, right=(1,))
 
 
 def _layouts(plan: Plan, full: bool) -> list[str]:
@@ -80,7 +85,7 @@ def _layouts(plan: Plan, full: bool) -> list[str]:
         largest = sorted(range(len(groups)), key=lambda index: -groups[index][1][0].nbytes * groups[index][2])
         kept = sorted(largest if full or len(groups) <= most + 1 else largest[:most])
         rows: list[Sequence[str]] = [
-            (_printable(name), str(tensor), *_cells(held)) for name, (tensor, held), _ in map(groups.__getitem__, kept)
+            (printable(name), str(tensor), *_cells(held)) for name, (tensor, held), _ in map(groups.__getitem__, kept)
         ]
         left_out = len(groups) - len(kept)
         return rows + [(f"... {left_out} more rows of smaller {what}: --full lists them",)] * bool(left_out)
@@ -89,7 +94,7 @@ def _layouts(plan: Plan, full: bool) -> list[str]:
     weights = rows_of(graph.parameters, roles, _MAX_WEIGHT_ROWS, "weights")
     boundary = rows_of(ends, [""], _MAX_BOUNDARY_ROWS, "inputs and outputs")
     header = ("tensor", "type", "layout", *(_ROLES[role] for role in roles[1:]))
-    return _table([header, *weights, *boundary])
+    return table([header, *weights, *boundary])
 
 
 def _cells(layouts: Sequence[Layout | None]) -> list[str]:
@@ -111,7 +116,7 @@ def _collectives(collectives: list[Collective]) -> list[str]:
         sent, seconds = sum(each.bytes_sent for each in group), sum(each.seconds for each in group)
         passes = ", ".join(f"{count} {phase}" for phase, count in Counter(each.phase for each in group).items())
         rows.append((kind, "*".join(axes), str(len(group)), format_bytes(sent), format_seconds(seconds), passes))
-    return _table(rows, right=(2, 3, 4))
+    return table(rows, right=(2, 3, 4))
 
 
 def _infeasible(plan: Plan, reason: Reason) -> list[str]:
@@ -124,35 +129,16 @@ def _infeasible(plan: Plan, reason: Reason) -> list[str]:
         lines.append(
             f"  limit  {format_bytes(plan.options.memory or 0)} per device"
             if is_limit
-            else f"  pin    {_printable(member)}"
+            else f"  pin    {printable(member)}"
         )
     if reason.least_memory_bytes is not None:
         least = reason.least_memory_bytes
         lines.append(f"The leanest plan found needs {format_bytes(least)} (--memory {least}). Largest at its peak:")
-        lines += _table(
-            [("", _printable(each.name), format_bytes(each.bytes)) for each in reason.largest_tensors], right=(2,)
+        lines += table(
+            [("", printable(each.name), format_bytes(each.bytes)) for each in reason.largest_tensors], right=(2,)
         )
     remedies = ["remove a pin"] * any(member != limit for member in reason.conflict)
     if limit in reason.conflict:
         remedies += ["raise --memory", "use more devices or a smaller batch"]
         remedies += ["add --co-shard"] * (not plan.options.co_shard and len(plan.mesh.splitting_axes) > 1)
     return [*lines, f"To get a plan: {', or '.join(remedies)}."]
-
-
-def _printable(text: str) -> str:
-    """Names come from users' files, and must not steer the terminal."""
-    return text if text.isprintable() else ascii(text)
-
-
-def _table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
-    """A row of one cell is a remark, and does not widen its column."""
-    widths: dict[int, int] = defaultdict(int)
-    for row in rows:
-        for column, cell in enumerate(row if len(row) > 1 else ()):
-            widths[column] = max(widths[column], len(cell))
-    return [
-        "  ".join(
-            cell.rjust(widths[at]) if at in right else cell.ljust(widths[at]) for at, cell in enumerate(row)
-        ).rstrip()
-        for row in rows
-    ]

@@ -1,0 +1,24 @@
+"""`shardsat compare`."""
+
+import functools
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from shardsat.cli.job import Job, takes_job
+
+
+@takes_job
+def compare_command(
+    job: Job,
+    against: Annotated[Path | None, Option(help="Also price this plan of the same model.", metavar="FILE")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the plan and the baselines as JSON.")] = False,
+    full: Annotated[bool, Option("--full", help="List every baseline and every loss.")] = False,
+) -> None:
+    """Show the best plan for MODEL beside what the greedy merge makes from the standard recipes."""
+    from shardsat.planning.comparison import compare
+    from shardsat.report.comparison import describe_comparison
+
+    result = job.run(functools.partial(compare, against=against), against)
+    job.finish(result.plan, result.to_json if as_json else None, lambda: describe_comparison(result, full))

@@ -1,0 +1,114 @@
+"""A comparison on one screen."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec.structs import astuple
+
+from shardsat.planning.comparison import Baseline, Comparison
+from shardsat.planning.losses import OpChoice
+from shardsat.planning.result import Plan
+from shardsat.report.tables import printable, table
+from shardsat.report.text import describe, format_gap, heading, objective_format, verdict
+from shardsat.units import format_bytes, format_seconds
+
+_MAX_RECIPES = 8
+_MAX_APART = 3
+_MAX_LOSSES = 3
+_WIDTH = 120
+_INDENT = " " * 21
+
+
+def describe_comparison(comparison: Comparison, full: bool = False) -> str:
+    """The verdict, the figures side by side, and where the best baseline loses. With `full`, no row is left out."""
+    plan, best = comparison.plan, comparison.best
+    opening = [describe(plan)] if plan.cost is None else [heading(plan), verdict(plan), *_headline(comparison)]
+    given = [each for each in comparison.baselines + comparison.apart if each.source == "given"]
+    merge_alone = [each for each in comparison.baselines if each.source == "plan"]
+    explained = [best, *merge_alone * full] if best else merge_alone
+    sections = [opening, _figures(comparison, full), *(_losses(each, plan, full) for each in explained + given)]
+    return "\n\n".join("\n".join(section) for section in sections if section)
+
+
+def _headline(comparison: Comparison) -> list[str]:
+    plan, best, ratio = comparison.plan, comparison.best, comparison.ratio
+    if best is None:
+        lines = ["No greedy baseline fits" + (" in memory." if any(comparison.baselines) else " the pins.")]
+    elif best.cost == plan.cost and plan.status == "optimal":
+        lines = [f"The baseline '{best.name}' is already optimal."]
+    elif best.cost == plan.cost:
+        gap = format_gap(plan.gap or 0)
+        lines = [f"Nothing better than the baseline '{best.name}' was found. It is within {gap} of the bound."]
+    else:
+        costs = f"{ratio:.2f}x the plan" if ratio and ratio >= 1.005 else f"{_excess(best, plan)} more than the plan"
+        lines = [f"The best greedy baseline that fits costs {costs}: {best.name}."]
+    winners = [
+        each for each in comparison.apart if each.source == "unaided" and each.fits and each.cost < (plan.cost or 0)
+    ]
+    return lines + [f"Add --co-shard: with it, '{each.name}' would beat this plan." for each in winners[:1]]
+
+
+def _excess(baseline: Baseline, plan: Plan) -> str:
+    return objective_format(plan.options.objective)(baseline.cost - (plan.cost or 0))
+
+
+def _figures(comparison: Comparison, full: bool) -> list[str]:
+    plan = comparison.plan
+
+    def rows_of(baselines: list[Baseline], most: int) -> list[Sequence[str]]:
+        """The cheapest, and whatever else must be seen: the best that fits, the pins, and those that are no recipe."""
+        always = ("pins", comparison.best and comparison.best.name)
+        shown = [
+            each
+            for place, each in enumerate(baselines)
+            if full or place < most or each.source != "unaided" or each.name in always
+        ]
+        rows: list[Sequence[str]] = [
+            (
+                printable(each.name),
+                *_totals(each),
+                f"{each.cost / plan.cost:.2f}x" if plan.cost else "",
+                str(each.repairs),
+                "yes" if each.fits else "NO",
+            )
+            for each in shown
+        ]
+        hidden = Counter(each.fits for each in baselines if each not in shown)
+        remark = f"... {hidden.total()} costlier ones, of which {hidden[False]} do not fit: --full lists them"
+        return rows + [(remark,)] * bool(hidden)
+
+    rows: list[Sequence[str]] = [("", "time", "sent", "memory", "ratio", "repairs", "fits")]
+    rows += [("plan", *_totals(plan))] * (plan.cost is not None)
+    rows += rows_of(comparison.baselines, _MAX_RECIPES)
+    if comparison.apart:
+        rows += [("",), ("outside this plan's space, since they co-shard or break a pin:",)]
+        rows += rows_of(comparison.apart, _MAX_APART)
+    return table(rows, right=range(1, 7))
+
+
+def _totals(priced: Plan | Baseline) -> tuple[str, str, str]:
+    sent, peak = priced.bytes_sent or 0, priced.peak_memory_bytes or 0
+    return format_seconds(priced.step_seconds or 0), format_bytes(sent), format_bytes(peak)
+
+
+def _losses(baseline: Baseline, plan: Plan, full: bool) -> list[str]:
+    if not baseline.losses or baseline.cost <= (plan.cost or 0):
+        return []
+    show = objective_format(plan.options.objective)
+    lines = [f"Where '{printable(baseline.name)}' loses most, of {_excess(baseline, plan)} net:"]
+    for loss in baseline.losses[: None if full else _MAX_LOSSES]:
+        others = f" and {len(loss.tensors) - 1} like it" if len(loss.tensors) > 1 else ""
+        lines.append(f"{show(loss.loss):>11}  {loss.op} that makes {printable(loss.tensors[0])}{others}")
+        for word, choice in (("chose", loss.chosen), ("better", loss.better)):
+            lines.append(f"{word:>19}  {choice.strategy}, at {show(choice.cost)}{' each' * bool(others)}")
+            if loss.chosen.collectives != loss.better.collectives:
+                lines += textwrap.wrap(_collectives(choice), _WIDTH, initial_indent=_INDENT, subsequent_indent=_INDENT)
+    return lines
+
+
+def _collectives(choice: OpChoice) -> str:
+    by_pass: dict[str, list[str]] = {}
+    for (phase, kind, axes), count in Counter(map(astuple, choice.collectives)).items():
+        by_pass.setdefault(phase, []).append(f"{f'{count} ' * (count > 1)}{kind}({'*'.join(axes)})")
+    return "; ".join(f"{phase} {' '.join(texts)}" for phase, texts in by_pass.items())
