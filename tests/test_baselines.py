@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from op_cases import CASES, program_of
 from oracles import costs
 from problems import TOY, problem_of, questions
 
@@ -61,6 +62,22 @@ def test_the_optimum_costs_no_more_than_any_baseline_that_fits(question, data):
         for step, slot in zip(problem.schedule.program.steps, problem.schedule.slots, strict=True):
             legal = costs.strategies(step.node.signature.rule, mesh, problem.co_shard, REDUCTIONS)
             assert tuple(greedy.layouts[port] for port in slot.ports) in legal
+
+
+@settings(max_examples=3 * settings().max_examples)
+@given(st.one_of(*CASES.values()), st.booleans(), st.data())
+def test_every_op_gets_a_legal_strategy_from_any_layouts(case, co_shard, data):
+    (graph, _), mesh = case.build(), Mesh(a=2, b=2)
+    sources = graph.inputs + graph.parameters
+    pins = {
+        name: data.draw(st.sampled_from(costs.layouts(graph.types[name].shape, mesh, co_shard, ()))) for name in sources
+    }
+    train = any(step.phase == "backward" for step in program_of(graph).steps)
+    problem = problem_of(graph, mesh, pins, train=train, co_shard=co_shard)
+    encoding = TableEncoding(problem, Deadline())
+    made = baselines_of(problem)
+    assert ("pins" if pins else "replicated") in made
+    assert all(encoding.layouts(encoding.choices(each.layouts)) == each.layouts for each in made.values())
 
 
 def test_the_baselines_are_the_same_when_no_time_is_left_to_list_strategies(monkeypatch):

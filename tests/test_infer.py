@@ -70,6 +70,18 @@ def test_a_bad_line_does_not_stop_the_others(old, new, parts, infer):
     assert [part for part in ["line 1", *parts] if part not in bad["error"]] == []
 
 
+def test_an_op_with_no_gradient():
+    case = {
+        "op": "equal",
+        "direction": "grad",
+        "mesh": [2],
+        "inputs": [{"shape": [4]}] * 2,
+        "outputs": [{"shape": [4]}],
+    }
+    with pytest.raises(InputError, match="this equal has no gradient"):
+        shardsat.infer(case)
+
+
 def test_a_file_that_cannot_be_read(infer, cli):
     assert infer(gzip.compress(b"{}" * 99)[:-9])[:2] == (2, [])
     status, _, err = cli("infer", "missing.jsonl")

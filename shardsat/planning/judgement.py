@@ -11,6 +11,7 @@ from shardsat.encodings.constraints import Strategy
 from shardsat.encodings.strategies import completions, legal_strategies
 from shardsat.errors import InputError, located
 from shardsat.graph.graph import Graph
+from shardsat.graph.ops import OPS
 from shardsat.graph.ops.definition import Node
 from shardsat.graph.training import training_program
 from shardsat.greedy.moves import reachable
@@ -38,6 +39,9 @@ class Judge:
             self._differentiate(graph)
 
     def _differentiate(self, graph: Graph) -> None:
+        op = graph.nodes[0].op
+        if not (graph.requires_grad and graph.types["result"].is_float and OPS[op].differentiable):
+            raise InputError(f"this {op} has no gradient. Ask for the direction 'forward' or 'reverse'.")
         graph.output("result")
         program = training_program(graph, "none")
         self._inputs += ("result:grad",)
