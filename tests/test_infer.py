@@ -65,8 +65,9 @@ def test_a_line_a_case_in_order(saved, infer):
 )
 def test_a_bad_line_does_not_stop_the_others(old, new, parts, infer):
     good = json.dumps(CONTESTED)
-    status, (bad, after), _ = infer(f"{good.replace(old, new)}\n{good}\n")
+    status, (bad, after), err = infer(f"{good.replace(old, new)}\n{good}\n")
     assert (status, list(bad), after["legal"]) == (0, ["id", "error"], True)
+    assert "1 of 2 lines" in err
     assert [part for part in ["line 1", *parts] if part not in bad["error"]] == []
 
 
@@ -83,7 +84,7 @@ def test_an_op_with_no_gradient():
 
 
 def test_a_file_that_cannot_be_read(infer, cli):
-    assert infer(gzip.compress(b"{}" * 99)[:-9])[:2] == (2, [])
+    assert infer(gzip.compress(b"{}" * 99)[:-9])[:2] == infer("\n")[:2] == (2, [])
     status, _, err = cli("infer", "missing.jsonl")
     assert status == 2
     assert "missing.jsonl: cannot read" in err

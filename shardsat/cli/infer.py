@@ -5,16 +5,14 @@ import json
 import logging
 import re
 import sys
+import warnings
 import zlib
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from shardsat.cli.job import HardwareName
-from shardsat.errors import InputError, located
-
-if TYPE_CHECKING:
-    from shardsat.cost.hardware import Hardware
+from shardsat.errors import InputError, Notice, located
 
 _GZIP_MAGIC = b"\x1f\x8b"
 
@@ -31,6 +29,7 @@ def infer_command(
 ) -> None:
     """Answer as Paddle's greedy rule does, one op a line, and say whether the answer is legal."""
     from shardsat.cost.hardware import Hardware
+    from shardsat.planning.inference import infer
 
     with located(cases):
         lines = _read_lines(cases)
@@ -39,12 +38,22 @@ def infer_command(
         log = logging.getLogger("shardsat.infer")
         log.addHandler(logging.StreamHandler(sys.stderr))
         log.setLevel(logging.INFO)
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            print(json.dumps(_reply(line, number, optimal, device), separators=(",", ":")))
+    unanswered = 0
+    for number, line in lines:
+        case = None
+        try:
+            case = _parsed(line)
+            reply = infer(case, optimal=optimal, hardware=device)
+        except InputError as error:
+            reply = {"id": case.get("id") if isinstance(case, dict) else None, "error": f"line {number}: {error}"}
+            unanswered += 1
+        print(json.dumps(reply, separators=(",", ":")))
+    if unanswered:
+        message = f"{unanswered} of {len(lines)} lines could not be read as cases. Each one's 'error' says why."
+        warnings.warn(message, Notice, stacklevel=1)
 
 
-def _read_lines(path: str) -> list[str]:
+def _read_lines(path: str) -> list[tuple[int, str]]:
     try:
         with open(sys.stdin.fileno() if path == "-" else path, "rb") as file:
             data = file.read()
@@ -53,16 +62,18 @@ def _read_lines(path: str) -> list[str]:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read the file ({cause}). Check the path, and that the file is whole.") from None
     # Splitting at other line breaks would cut the JSON strings that hold one.
-    return re.split(r"\r\n?|\n", data.decode(json.detect_encoding(data), errors="replace"))
+    lines = re.split(r"\r\n?|\n", data.decode(json.detect_encoding(data), errors="replace"))
+    numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+    if not numbered:
+        raise InputError("it holds no cases. Write one JSON object a line.")
+    return numbered
 
 
-def _reply(line: str, number: int, optimal: bool, hardware: "Hardware") -> dict[str, Any]:
+def _parsed(line: str) -> Any:
     from shardsat.files import parse_json
-    from shardsat.planning.inference import infer
 
-    case = None
     try:
-        case = parse_json(line)
-        return infer(case, optimal=optimal, hardware=hardware)
+        return parse_json(line)
     except InputError as error:
-        return {"id": case.get("id") if isinstance(case, dict) else None, "error": f"line {number}: {error}"}
+        cause = str(error).replace("at line 1, ", "at ")
+        raise InputError(f"{cause} Each line must hold one whole case.") from None

@@ -39,7 +39,7 @@ def _headline(comparison: Comparison) -> list[str]:
         lines = [f"The baseline '{best.name}' is already optimal."]
     elif best.cost == plan.cost:
         gap = format_gap(plan.gap or 0)
-        lines = [f"Nothing better than the baseline '{best.name}' was found. It is within {gap} of the bound."]
+        lines = [f"Nothing better than the baseline '{best.name}' was found (gap {gap})."]
     else:
         costs = f"{ratio:.2f}x the plan" if ratio and ratio >= 1.005 else f"{_excess(best, plan)} more than the plan"
         lines = [f"The best greedy baseline that fits costs {costs}: {best.name}."]
