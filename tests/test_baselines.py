@@ -153,6 +153,14 @@ def test_axes_that_split_one_dim_act_as_one():
     assert price(flat, one.layouts).compute == price(grid, two.layouts).compute
 
 
+def test_the_gradient_of_a_product_keeps_its_co_shards():
+    graph = Graph()
+    graph.output(graph.op("matmul", graph.input("x", [8, 4]), graph.parameter("w", [4, 4])))
+    problem = problem_of(graph, Mesh(a=2, b=2), pins={"x": "[a*b, -]"}, train=True)
+    hops = price(problem, baselines_of(problem)["pins"].layouts).hops
+    assert {problem.schedule.ports[move.target].tensor for move, _ in hops} == {"w:grad"}
+
+
 def test_recipes_find_the_batch_and_see_weights_through_views():
     graph = Graph()
     table = graph.input("buffer", [8])

@@ -1,5 +1,6 @@
 """`shardsat compare`, as a user meets it."""
 
+import doctest
 import json
 import re
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 import shardsat
 from shardsat import Graph, InputError
+from shardsat.planning import inference
 from shardsat.planning.losses import accounts
 from shardsat.planning.reopen import reopen
 from shardsat.planning.solving import Found
@@ -63,6 +65,13 @@ def test_the_ops_shares_add_up_to_the_cost(objective):
     problem, layouts = reopen(shardsat.plan(graph, "2x4", train=True, objective=objective, memory="8GB", time_limit=0))
     priced = price(problem, layouts)
     assert sum(each.cost for each in accounts(problem, Found(layouts, priced))) == priced.cost(objective) > 0
+
+
+def test_the_examples_run(capsys):
+    page = (Path(__file__).parent.parent / "docs" / "greedy.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
+    assert "optimal" in capsys.readouterr().out
+    assert doctest.testmod(inference) == (0, 2)
 
 
 def test_a_recipe_that_is_optimal_is_called_so(cli):

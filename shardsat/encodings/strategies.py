@@ -28,6 +28,7 @@ def legal_strategies(
     rule = _with_sizes_that_matter(rule, mesh)
     key = (rule, mesh, co_shard, arriving)
     if key not in _cache:
+        deadline.check()
         model = CpModel()
         variables = encode_rule(model, rule, mesh, co_shard, arriving)
         strategies = []

@@ -117,7 +117,7 @@ class Baselines:
         schedule, first = self._problem.schedule, self._stager.stage(flow.layouts)
         least = flow.nanoseconds + sum(cost for name, cost in first.costs.items() if name not in self._restaged)
         for name, style in styles.items():
-            if self._costs.in_objective(least) > self.ceiling:
+            if self._costs.least_price(least) > self.ceiling:
                 return
             wishes = self._wishes(first.layouts, style)
             decided = flow.layouts | wishes | self._pinned
@@ -125,8 +125,8 @@ class Baselines:
             changed = {schedule.ports[port].tensor for port in (*wishes, *tied)}
             layouts, costs = self._stager.restage(decided | tied, first, changed)
             total = flow.nanoseconds + sum(costs.values()) + self._finish_updates(layouts)
-            if total < IMPOSSIBLE and all(layouts[port] == pin for port, pin in self._pinned.items()):
-                yield GreedyPlan(name, layouts, flow.repairs, self._costs.in_objective(total))
+            if total < IMPOSSIBLE and keeps_pins_and_ties(self._problem, layouts):
+                yield GreedyPlan(name, layouts, flow.repairs, self._costs.least_price(total))
 
     def _wishes(self, layouts: Sequence[Layout], style: _Style) -> dict[int, Layout]:
         schedule, stages = self._problem.schedule, self._problem.schedule.stages
@@ -160,6 +160,12 @@ class Baselines:
             total += self._costs.compute(signature, (layout, layout))
             total += self._costs.move(signature.results[0], layout, layouts[held])
         return total
+
+
+def keeps_pins_and_ties(problem: Problem, layouts: Sequence[Layout]) -> bool:
+    return all(layouts[port] == fixed.layout for port, fixed in problem.fixed.items()) and all(
+        layouts[tie.second] == tie.wanted(layouts[tie.first]) for tie in problem.ties
+    )
 
 
 def _as_read(name: str, layout: Layout) -> _Storage:

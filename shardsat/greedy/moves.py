@@ -4,7 +4,7 @@ import functools
 
 from shardsat.cost.compute import compute_time, local_elements
 from shardsat.layout import Layout
-from shardsat.space.problem import Problem
+from shardsat.space.problem import Charge, Problem
 from shardsat.tensor import TensorType
 
 IMPOSSIBLE = 2**200
@@ -25,9 +25,11 @@ class LocalCosts:
         self.compute = functools.cache(functools.partial(compute_time, mesh=problem.mesh, hardware=problem.hardware))
         self.elements = functools.cache(functools.partial(local_elements, mesh=problem.mesh))
 
-    def in_objective(self, amount: int) -> int:
-        """The objective's share of a sum of these costs. They say nothing of memory."""
-        return {"time": amount, "bytes": amount // _BYTE_OVER_ANY_TIME, "memory": 0}[self._problem.objective]
+    def least_price(self, amount: int) -> int:
+        """The least that a sum of these costs can come to by the objective. They say nothing of memory."""
+        if self._problem.objective == "time":
+            return int(Charge(hidden=self._problem.overlap).exposed(amount))
+        return amount // _BYTE_OVER_ANY_TIME if self._problem.objective == "bytes" else 0
 
     def _move(self, tensor: TensorType, source: Layout, target: Layout) -> int:
         if source == target:

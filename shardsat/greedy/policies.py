@@ -83,9 +83,8 @@ def _pass_if_alike(operands: Sequence[Layout]) -> list[Axes]:
 def _pass_common(operands: Sequence[Layout]) -> list[Axes]:
     first = operands[0]
     alike = all(layout.reduction == first.reduction for layout in operands)
-    return [tuple(axis for axis in first.partial if alike and all(axis in each.partial for each in operands))] * len(
-        operands
-    )
+    common = tuple(axis for axis in first.partial if alike and all(axis in layout.partial for layout in operands))
+    return [common] * len(operands)
 
 
 def _pass_one_factor(operands: Sequence[Layout]) -> list[Axes]:
@@ -108,18 +107,18 @@ class Policy(NamedTuple):
     """Places among the operands and then the results, in the order read. By default, all the results."""
 
     def fused(self) -> "Policy":
-        """For a start that uses several mesh axes as one, where a user of Paddle would flatten the mesh."""
-        return self._replace(merge=_single if self.merge is _aligned else self.merge, co_shards=True)
+        """For a recipe, where a user of Paddle would flatten the mesh and take its vocabulary-parallel layer."""
+        return self._replace(merge=_single if self.merge in (_aligned, _embedding) else self.merge, co_shards=True)
 
 
 _CO_SHARDED = Policy(_general, co_shards=True, reverse=_general, reverse_co_shards=True)
 _UNARY = ("exp", "tanh", "sigmoid", "sqrt", "rsqrt", "log", "sin", "cos", "silu", "relu", "abs", "gelu", "pow")
 
 _POLICIES: dict[str, Policy] = {
-    **dict.fromkeys((*_UNARY, "negative", "logical_not", "softmax", "chain_rule", "softmax_grad"), _CO_SHARDED),
     **dict.fromkeys(
-        ("transpose", "cast", "scale", "identity", "stop_gradient"), _CO_SHARDED._replace(passing=_pass_if_alike)
+        (*_UNARY, "scale", "negative", "logical_not", "softmax", "chain_rule", "softmax_grad"), _CO_SHARDED
     ),
+    **dict.fromkeys(("transpose", "cast", "identity", "stop_gradient"), _CO_SHARDED._replace(passing=_pass_if_alike)),
     **dict.fromkeys(("squeeze", "unsqueeze"), Policy(_general, reverse=_general)),
     **dict.fromkeys(("concat", "stack"), Policy(_aligned, co_shards=True, passing=_pass_common)),
     "einsum": Policy(_einsum, notation=labels.by_equation),
@@ -141,8 +140,13 @@ _POLICIES: dict[str, Policy] = {
     "attention_grad": Policy(notation=labels.with_whole_queries),
 }
 _DEFAULT = Policy()
-# Paddle adds up a gradient's terms with add_n, which leaves them partial. Multiply's gradient rule reduces first.
-_IN_GRADIENTS = {"add": Policy(passing=_pass_if_alike), "multiply": _DEFAULT}
+_IN_GRADIENTS = {
+    # Paddle adds up a gradient's terms with add_n, which leaves them partial. Multiply's gradient rule reduces first.
+    "add": Policy(passing=_pass_if_alike),
+    "multiply": _DEFAULT,
+    # These stand for the gradient rules of matmul and tile too, which keep co-shards.
+    **dict.fromkeys(("einsum", "sum"), Policy(co_shards=True)),
+}
 
 
 def policy_of(node: Node, in_gradient: bool = False) -> Policy:

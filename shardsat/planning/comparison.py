@@ -11,7 +11,7 @@ from shardsat.deadline import Deadline
 from shardsat.errors import InputError, Notice, located
 from shardsat.files import FilePath
 from shardsat.graph.graph import Graph
-from shardsat.greedy.baselines import Baselines, GreedyPlan
+from shardsat.greedy.baselines import Baselines, GreedyPlan, keeps_pins_and_ties
 from shardsat.greedy.recipes import recipes
 from shardsat.mesh import Mesh
 from shardsat.planning.losses import Loss, OpChoice, accounts, losses
@@ -93,7 +93,9 @@ def compare(
     rivals, apart = _priced(problem, maker.unaided(), "unaided"), _co_sharded_recipes(problem)
     if given:
         layouts = given.layouts
-        inside = all(layout in problem.port_layouts(port, Deadline()) for port, layout in enumerate(layouts))
+        inside = keeps_pins_and_ties(problem, layouts) and all(
+            layout in problem.port_layouts(port, Deadline()) for port, layout in enumerate(layouts)
+        )
         (rivals if inside else apart).append(_Rival(given.name, "given", Found(layouts, price(problem, layouts))))
     own = None
     if result.cost is not None:

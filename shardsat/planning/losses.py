@@ -100,7 +100,8 @@ def accounts(problem: Problem, found: Found) -> list[OpChoice]:
     texts = []
     for (node, phase, origin), slot in zip(schedule.program.steps, schedule.slots, strict=True):
         strategy = tuple(layouts[port] for port in slot.ports)
-        costs[origin] += time_of(node.signature, strategy) if problem.objective == "time" else 0
+        if problem.objective == "time":
+            costs[origin] += time_of(node.signature, strategy) * schedule.program.repeats(phase)
         texts += [text_of(strategy, len(node.inputs))] if phase == "forward" else []
     costs[len(texts) - 1] += costs[len(texts)]  # The gradient of a scalar loss derives from no op.
     return [OpChoice(text, tuple(collectives.get(index, ())), costs[index]) for index, text in enumerate(texts)]
