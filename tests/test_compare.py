@@ -79,6 +79,13 @@ def test_a_recipe_that_is_optimal_is_called_so(cli):
     assert "already optimal" not in cli("compare", MLP, "--mesh", "dp=4", "--time-limit", 0)[1]
 
 
+def test_the_merge_alone_loses_little_on_a_data_parallel_plan():
+    """The plan looks up every token in a slice of the table, which must not leave the merge with a whole batch."""
+    comparison = shardsat.compare(shardsat.load_model("gpt2", train=True, layers=2), "8", train=True)
+    (merged,) = (each for each in comparison.baselines if each.source == "plan")
+    assert comparison.plan.cost <= merged.cost < 1.05 * comparison.plan.cost
+
+
 def test_a_hint_when_co_sharding_would_win(cli):
     job = ["compare", "gpt2", "--layers", 2, "--train", "--mesh", "dp=2,tp=4"]
     assert "Add --co-shard: with it, 'ZeRO-2 (dp*tp)'" in cli(*job)[1]

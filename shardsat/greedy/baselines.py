@@ -13,6 +13,8 @@ from shardsat.greedy.stages import Stager
 from shardsat.greedy.walk import Start, Walker
 from shardsat.layout import Layout
 from shardsat.space.problem import Problem
+from shardsat.space.schedule import Schedule
+from shardsat.tensor import Shape
 
 
 class GreedyPlan(NamedTuple):
@@ -108,7 +110,7 @@ class Baselines:
             for tensor, port in zip(step.node.inputs, slot.operands, strict=True)
         }
         sources = {source: read.get(source, held(source)) for source in graph.inputs + graph.parameters}
-        return self._plans(Start(sources), {name: _Style(storing)})
+        return self._plans(Start(sources, after=_after_lookups(schedule, layouts)), {name: _Style(storing)})
 
     def _plans(self, start: Start, styles: Mapping[str, _Style]) -> Iterator[GreedyPlan]:
         flow = self._walker.walk(start, self.ceiling if self._problem.objective == "time" else math.inf)
@@ -160,6 +162,27 @@ class Baselines:
             total += self._costs.compute(signature, (layout, layout))
             total += self._costs.move(signature.results[0], layout, layouts[held])
         return total
+
+
+def _after_lookups(schedule: Schedule, layouts: Sequence[Layout]) -> dict[str, Callable[[Layout], Layout]]:
+    """Embedded tokens are a model's real input, so they start as the plan's first product reads that shape.
+
+    A plan often looks up all tokens by a slice of the table, and a merge would never split the batch after that.
+    """
+    entering: dict[Shape, Layout] = {}
+    after = {}
+    for (node, phase, _), slot in reversed(list(zip(schedule.program.steps, schedule.slots, strict=True))):
+        if phase == "forward" and node.op in ("matmul", "einsum"):
+            entering |= {
+                each.shape: layouts[port] for each, port in zip(node.signature.operands, slot.operands, strict=True)
+            }
+        elif node.op == "embedding" and (layout := entering.get(node.signature.results[0].shape)):
+            after[node.outputs[0]] = _moving_to(Layout(layout.dims))
+    return after
+
+
+def _moving_to(target: Layout) -> Callable[[Layout], Layout]:
+    return lambda _: target
 
 
 def keeps_pins_and_ties(problem: Problem, layouts: Sequence[Layout]) -> bool:
