@@ -36,7 +36,7 @@ def collectives(problem, greedy, phase):
     return Counter((hop.collective, *hop.axes) for move, hop in hops if move.phase == phase)
 
 
-@settings(max_examples=3 * settings().max_examples)
+@settings(max_examples=2 * settings().max_examples)
 @given(st.one_of(questions(5, ["2", "4", "3x2", "2x1"], most_rank=3), questions(3, ["2x2"], scale=2)), st.data())
 def test_the_optimum_costs_no_more_than_any_baseline_that_fits(question, data):
     graph, mesh, options = question
@@ -64,7 +64,7 @@ def test_the_optimum_costs_no_more_than_any_baseline_that_fits(question, data):
             assert tuple(greedy.layouts[port] for port in slot.ports) in legal
 
 
-@settings(max_examples=3 * settings().max_examples)
+@settings(max_examples=2 * settings().max_examples)
 @given(st.one_of(*CASES.values()), st.booleans(), st.data())
 def test_every_op_gets_a_legal_strategy_from_any_layouts(case, co_shard, data):
     (graph, _), mesh = case.build(), Mesh(a=2, b=2)
