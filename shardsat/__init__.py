@@ -10,11 +10,15 @@ if TYPE_CHECKING:
     from shardsat.exporting import export
     from shardsat.frontends.load import from_jax, from_torch, load_model
     from shardsat.graph.graph import Graph
+    from shardsat.greedy.paddle_forms import from_dims_mapping, from_placements, to_dims_mapping, to_placements
     from shardsat.layout import Layout
     from shardsat.mesh import Mesh
+    from shardsat.planning.comparison import Comparison, compare
+    from shardsat.planning.inference import infer
     from shardsat.planning.planner import plan
     from shardsat.planning.result import Plan
     from shardsat.planning.single_op import strategies
+    from shardsat.report.comparison import describe_comparison
     from shardsat.report.text import describe
     from shardsat.running import Run, run
     from shardsat.runtime.kernels.foreign import register_kernel
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Comparison",
     "Graph",
     "Hardware",
     "InputError",
@@ -31,20 +36,28 @@ __all__ = [
     "Plan",
     "Run",
     "Verdict",
+    "compare",
     "describe",
+    "describe_comparison",
     "export",
+    "from_dims_mapping",
     "from_jax",
+    "from_placements",
     "from_torch",
+    "infer",
     "load_model",
     "plan",
     "register_kernel",
     "run",
     "strategies",
+    "to_dims_mapping",
+    "to_placements",
     "verify",
 ]
 
 # Names load on first use: OR-Tools and numba take a second to import, and `--help` needs neither.
 _HOMES = {
+    "Comparison": "planning.comparison",
     "Graph": "graph.graph",
     "Hardware": "cost.hardware",
     "InputError": "errors",
@@ -54,15 +67,22 @@ _HOMES = {
     "Plan": "planning.result",
     "Run": "running",
     "Verdict": "checking.verdict",
+    "compare": "planning.comparison",
     "describe": "report.text",
+    "describe_comparison": "report.comparison",
     "export": "exporting",
+    "from_dims_mapping": "greedy.paddle_forms",
     "from_jax": "frontends.load",
+    "from_placements": "greedy.paddle_forms",
     "from_torch": "frontends.load",
+    "infer": "planning.inference",
     "load_model": "frontends.load",
     "plan": "planning.planner",
     "register_kernel": "runtime.kernels.foreign",
     "run": "running",
     "strategies": "planning.single_op",
+    "to_dims_mapping": "greedy.paddle_forms",
+    "to_placements": "greedy.paddle_forms",
     "verify": "checking.verdict",
 }
 _BACK_ENDS = ("jax", "torch")
