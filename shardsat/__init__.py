@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from shardsat.planning.single_op import strategies
     from shardsat.report.text import describe
     from shardsat.running import Run, run
+    from shardsat.solver.solve import Solution, solve
 
 __version__ = "0.1.0"
 
@@ -29,6 +30,7 @@ __all__ = [
     "Notice",
     "Plan",
     "Run",
+    "Solution",
     "Verdict",
     "describe",
     "export",
@@ -36,6 +38,7 @@ __all__ = [
     "load_model",
     "plan",
     "run",
+    "solve",
     "strategies",
     "verify",
 ]
@@ -51,12 +54,14 @@ _HOMES = {
     "Plan": "planning.result",
     "Run": "running",
     "Verdict": "checking.verdict",
+    "Solution": "solver.solve",
     "describe": "report.text",
     "export": "exporting",
     "from_torch": "frontends.load",
     "load_model": "frontends.load",
     "plan": "planning.planner",
     "run": "running",
+    "solve": "solver.solve",
     "strategies": "planning.single_op",
     "verify": "checking.verdict",
 }

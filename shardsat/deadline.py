@@ -1,10 +1,11 @@
 """One clock for the time limit and for Ctrl-C."""
 
+import copy
 import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
@@ -15,8 +16,15 @@ class OutOfTime(Exception):
 class Deadline:
     def __init__(self, seconds: float = math.inf) -> None:
         self._start = time.monotonic()
-        self._seconds = seconds
+        self.seconds = seconds
         self.interrupted = False
+        self._ended: Callable[[], bool] = lambda: False
+
+    def until(self, ended: Callable[[], bool]) -> "Deadline":
+        """The same deadline, which also runs out as soon as `ended` says so."""
+        sooner = copy.copy(self)
+        sooner._ended = lambda: self.remaining <= 0 or ended()
+        return sooner
 
     @property
     def elapsed(self) -> float:
@@ -24,7 +32,7 @@ class Deadline:
 
     @property
     def remaining(self) -> float:
-        return 0.0 if self.interrupted else max(0.0, self._seconds - self.elapsed)
+        return 0.0 if self.interrupted or self._ended() else max(0.0, self.seconds - self.elapsed)
 
     def check(self) -> None:
         if self.remaining <= 0:

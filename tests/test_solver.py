@@ -7,68 +7,19 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from networks import RandomNetwork, many, networks, seeds
 
 from shardsat.deadline import Deadline
 from shardsat.solver.buckets import eliminate_all
 from shardsat.solver.dominance import undominated_choices
 from shardsat.solver.exact import TableModel
 from shardsat.solver.folding import Fold
-from shardsat.solver.network import FORBIDDEN, NO_NODE, NetworkBuilder
+from shardsat.solver.network import NO_NODE, NetworkBuilder
 from shardsat.solver.presolve import Infeasible, presolve
 from shardsat.solver.reduced_costs import reduced_costs
 from shardsat.solver.relaxation import Relaxation
 from shardsat.solver.search import search
 from shardsat.solver.settings import Settings, Tolerance
-
-HORIZON = 6
-many = settings(max_examples=settings.default.max_examples * 4)
-
-
-class RandomNetwork:
-    """With parallel edges, forbidden costs, edges that one end decides, memory on edges and empty intervals."""
-
-    def __init__(self, seed, limited=True, minimise_peak=False):
-        rng = np.random.default_rng(seed)
-        sizes = rng.integers(1, 5, size=rng.integers(1, 8)).tolist()
-        scale = int(rng.choice([4, 1000, 10**12]))
-        builder = NetworkBuilder()
-        nodes = [builder.add_node(size) for size in sizes]
-        self.solutions = np.array(list(itertools.product(*map(range, sizes), [0])))
-        self.costs = np.zeros(len(self.solutions), dtype=np.int64)
-        self.loads = np.zeros((HORIZON, len(self.solutions)), dtype=np.int64)
-        scopes = [(node, NO_NODE) for node in nodes]
-        scopes += [pair for pair in itertools.permutations(nodes, 2) if rng.random() < 0.5]
-        for first, second in scopes:
-            shape = (sizes[first], [*sizes, 1][second])
-            cost = rng.integers(scale, size=shape) * (not minimise_peak)
-            if rng.random() < 0.2:
-                cost[rng.random(shape) < 0.3] = FORBIDDEN
-            elif rng.random() < 0.05:
-                cost[np.arange(shape[1]) != rng.integers(shape[1], size=(shape[0], 1))] = FORBIDDEN
-            builder.add_cost(first, second, builder.add_table(cost))
-            self.costs = np.minimum(self.costs + cost[self.solutions[:, first], self.solutions[:, second]], FORBIDDEN)
-            if second == NO_NODE or rng.random() < 0.2:
-                usage, (start, end) = (
-                    rng.integers(min(scale, 10 ** (9 + seed % 3)), size=shape),
-                    sorted(rng.integers(HORIZON + 1, size=2)),
-                )
-                builder.add_usage(first, second, builder.add_table(usage), start, end)
-                self.loads[start:end] += usage[self.solutions[:, first], self.solutions[:, second]]
-        peaks = self.loads.max(axis=0)
-        limit = max(0, int(np.quantile(peaks, rng.random() ** 2)) - int(rng.integers(2))) if limited else None
-        self.network = builder.build(HORIZON, limit, minimise_peak)
-        self.feasible = (self.costs < FORBIDDEN) & (peaks <= (math.inf if limit is None else limit))
-        self.objectives = peaks if minimise_peak else self.costs
-        self.optimum = int(self.objectives[self.feasible].min()) if self.feasible.any() else None
-
-    def objective_of(self, solution):
-        (index,) = np.flatnonzero((self.solutions[:, :-1] == solution).all(axis=1))
-        assert self.feasible[index]
-        return self.objectives[index]
-
-
-seeds = st.integers(0, 2**32)
-networks = st.builds(RandomNetwork, seeds, st.sampled_from([True, True, False]), st.sampled_from([False, False, True]))
 
 
 @many

@@ -11,6 +11,7 @@ from shardsat import __version__
 from shardsat.cli.export import export_command
 from shardsat.cli.plan import plan_command
 from shardsat.cli.run import run_command
+from shardsat.cli.solve import solve_command
 from shardsat.cli.status import ExitStatus
 from shardsat.cli.verify import verify_command
 from shardsat.errors import InputError, Notice
@@ -20,6 +21,7 @@ app.command("plan")(plan_command)
 app.command("verify")(verify_command)
 app.command("run")(run_command)
 app.command("export")(export_command)
+app.command("solve")(solve_command)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,12 +1,14 @@
 """The nodes that elimination leaves, as the arrays that message passing runs on."""
 
 import itertools
+import math
 
 import numpy as np
 
 from shardsat.jit import Floats, Ints
 from shardsat.solver import kernels
 from shardsat.solver.elimination import Elimination, Recipe
+from shardsat.solver.lanes import LANES
 from shardsat.solver.network import NO_NODE, spans
 
 _HUB_DEGREE = 11
@@ -46,8 +48,8 @@ class Core:
         """How many a sweep up and down visits."""
         links[:, kernels.INCOMING] = np.cumsum(lengths) - lengths
         links[:, kernels.OUTGOING] = links[self.reverse, kernels.INCOMING]
-        self.messages = np.zeros(lengths.sum())
-        self.scratch = np.zeros(2 * max(sizes))
+        self.messages = np.zeros(lengths.sum() + LANES)
+        self.scratch = np.zeros(3 * (max(sizes) + LANES))
         self.pool = self.own = np.zeros(0)
         self.own_places = self._own_cells = np.zeros(0, dtype=np.int64)
 
@@ -57,7 +59,7 @@ class Core:
         self.links[:, kernels.TABLE] = [recipe.start_of_rows(node, other) for node, other in self._pairs]
         self.links[:, kernels.BACK_TABLE] = self.links[self.reverse, kernels.TABLE]
         self.own_places = np.array([recipe.place.get((node, NO_NODE), 0) for node in self._neighbours], dtype=np.int64)
-        self._own_cells = spans(self.own_places, self.nodes[:, kernels.CHOICES])
+        self._own_cells = np.pad(spans(self.own_places, self.nodes[:, kernels.CHOICES]), (0, LANES))
 
     def load_own_costs(self) -> None:
         """Take a copy for each node, because sweeps strike choices out of it."""
@@ -65,22 +67,33 @@ class Core:
 
     def sweep(self) -> float:
         """Up and then down. Returns the bound."""
-        kernels.sweep(*self.arrays(), True, self.scratch)
-        return kernels.sweep(*self.arrays(), False, self.scratch)
+        return sweep_both_ways(*self.arrays())
 
     def cost(self, choices: Ints) -> float:
         theirs = choices[self.links[:, kernels.NEIGHBOUR]]
         cells = self.links[:, kernels.TABLE] + choices[self.owners] * self.links[:, kernels.WIDTH] + theirs
         return float(self.own[self.nodes[:, kernels.OWN_START] + choices].sum() + self.pool[cells].sum() / 2)
 
-    def magnitude(self) -> float:
-        """What the rounding errors of a sweep scale with: messages cancel, so it is their size and not their sum."""
-        if not len(self.nodes):
-            return 0.0
-        own = np.maximum.reduceat(np.where(self.own < np.inf, self.own, 0), self.nodes[:, kernels.OWN_START])
-        incoming = np.maximum.reduceat(self.messages, self.links[:, kernels.INCOMING])
-        degrees = self.nodes[:, kernels.LINKS_END] - self.nodes[:, kernels.LINKS]
-        return float(((degrees + 8) * (own + np.add.reduceat(incoming, self.nodes[:, kernels.LINKS]))).sum())
-
     def arrays(self) -> tuple[Floats, Floats, Ints, Ints, Floats]:
         return self.pool, self.own, self.nodes, self.links, self.messages
+
+
+def sweep_both_ways(
+    pool: Floats, own: Floats, nodes: Ints, links: Ints, messages: Floats, warmth: float = 0.0, reach: float = math.inf
+) -> float:
+    """Up and then down, as `kernels.sweep` describes."""
+    room = nodes[:, kernels.CHOICES].max(initial=0).item() + LANES
+    widest = max(room, links[:, kernels.WIDTH].max(initial=0).item() + LANES)
+    scratch, rows = np.empty(3 * widest), np.empty(room, dtype=np.int64)
+    kernels.sweep(pool, own, nodes, links, messages, True, warmth, reach, scratch, rows)
+    return kernels.sweep(pool, own, nodes, links, messages, False, warmth, reach, scratch, rows)
+
+
+def sweep_magnitude(own: Floats, nodes: Ints, links: Ints, messages: Floats) -> float:
+    """What the rounding errors of a sweep scale with: messages cancel, so it is their size and not their sum."""
+    if not len(nodes):
+        return 0.0
+    own = np.maximum.reduceat(np.where(own < np.inf, own, 0), nodes[:, kernels.OWN_START])
+    incoming = np.cumsum([0, *np.maximum.reduceat(messages, links[:, kernels.INCOMING])])
+    first, end = nodes[:, kernels.LINKS], nodes[:, kernels.LINKS_END]
+    return float((end - first + 8) @ (own + incoming[end] - incoming[first]))

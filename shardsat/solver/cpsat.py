@@ -11,6 +11,8 @@ from shardsat.deadline import Deadline, OutOfTime
 from shardsat.errors import InputError
 from shardsat.solver.settings import Progress, Settings
 
+MOST_WEIGHT = 2**61
+"""CP-SAT refuses a sum whose coefficients add up to much more."""
 _POLL_SECONDS = 0.02
 
 
@@ -68,6 +70,7 @@ def minimise(
     parameters.subsolvers.append("max_lp")  # With several workers, the usual first one would lower the level again.
     parameters.random_seed = settings.seed
     parameters.relative_gap_limit = settings.gap
+    parameters.absolute_gap_limit = 0  # It compares floats, which cannot tell huge objectives apart.
     parameters.max_deterministic_time = effort
     listener = report and _Listener(
         lambda found: report(Progress(round(found.objective_value), int(found.best_objective_bound)))

@@ -1,70 +1,71 @@
 """Choices that another beats in cost and in memory, whatever the neighbours choose."""
 
-import functools
+import itertools
 
 import numpy as np
 
 from shardsat.deadline import Deadline
-from shardsat.jit import Flags, Ints
+from shardsat.jit import Flags, Ints, kernel
 from shardsat.solver.network import FORBIDDEN, Network
 
-Side = tuple[int, bool]
-"""A table, and whether the node is its second end."""
-
-_CELLS_AT_ONCE = 2**22
+# The columns of a side, which is a table as one of its ends sees it.
+_START, _OWN_STRIDE, _OTHER_STRIDE, _WIDTH, _IS_USAGE = range(5)
 
 
 def undominated_choices(network: Network, deadline: Deadline) -> list[Flags]:
     """Worked out once for all nodes that touch the same tables."""
-    count = len(network.sizes)
-    touching: list[tuple[list[Side], list[Side]]] = [([], []) for _ in range(count + 1)]
-    for kind, terms in enumerate((network.costs, network.usages)):
-        for first, second, table in terms.rows():
-            touching[first][kind].append((table, False))
-            touching[second][kind].append((table, True))
-
-    def own_rows(side: Side) -> Ints:
-        return network.tables[side[0]].T if side[1] else network.tables[side[0]]
-
-    @functools.cache
-    def probe(side: Side) -> Ints:
-        """[i, j]: what j takes more than i, in the column that suits i best. It rules out most pairs cheaply."""
-        table = own_rows(side)
-        extra: Ints = table[:, table.argmin(axis=1)].T - table.min(axis=1)[:, None]
-        return extra
-
-    @functools.cache
-    def survivors(size: int, costs: tuple[Side, ...], usages: tuple[Side, ...]) -> Flags:
-        deadline.check()
-        candidates = ~np.eye(size, dtype=np.bool_)
-        for side in usages:
-            candidates &= probe(side) <= 0
-        candidates &= sum((probe(side) for side in costs), np.zeros((size, size))) <= 0
-        beaten, beater = candidates.nonzero()
-        for side in usages:
-            holds = _worst_extra(own_rows(side), beaten, beater, deadline) <= 0
-            beaten, beater = beaten[holds], beater[holds]
-        extra = np.zeros(len(beaten), dtype=np.int64)
-        for side in costs:
-            extra = np.minimum(extra + _worst_extra(own_rows(side), beaten, beater, deadline), 2 * FORBIDDEN)
-        alive = np.ones(size, dtype=np.bool_)
-        # One at a time, so that of two equal choices one stays: the earlier.
-        for loser, winner in zip(beaten[extra <= 0][::-1].tolist(), beater[extra <= 0][::-1].tolist(), strict=True):
-            alive[loser] &= ~alive[winner]
-        return alive
-
-    sides = zip(network.sizes.tolist(), touching[:count], strict=True)
-    return [survivors(size, tuple(costs), tuple(usages)) for size, (costs, usages) in sides]
+    sizes = np.append(network.sizes, 1)
+    first, second, table = (np.concatenate(pair) for pair in zip(network.usages, network.costs, strict=True))
+    start, ones, is_usage = network.offsets[table], np.ones_like(table), np.arange(len(table)) < len(network.starts)
+    as_first = (start, sizes[second], ones, sizes[second], is_usage)
+    as_second = (start, ones, sizes[second], sizes[first], is_usage)
+    nodes, sides = np.append(first, second), np.hstack([as_first, as_second]).T
+    order = np.lexsort((-sides[:, _IS_USAGE], nodes))
+    sides, bounds = sides[order], np.searchsorted(nodes[order], np.arange(len(sizes)))
+    known: dict[tuple[int, bytes], Flags] = {}
+    masks = []
+    for size, (begin, end) in zip(network.sizes.tolist(), itertools.pairwise(bounds.tolist()), strict=True):
+        key = (size, sides[begin:end].tobytes())
+        if key not in known:
+            deadline.check()
+            known[key] = np.ones(size, dtype=np.bool_)
+            _strike_beaten(network.cells, sides[begin:end], known[key], np.empty(end - begin, dtype=np.int64))
+        masks.append(known[key])
+    return masks
 
 
-def _worst_extra(table: Ints, beaten: Ints, beater: Ints, deadline: Deadline) -> Ints:
-    """For each pair, the most that the beater takes beyond the beaten, over the columns that allow the beaten."""
-    worst = np.zeros(len(beaten), dtype=np.int64)
-    step = max(1, _CELLS_AT_ONCE // table.shape[1])
-    for start in range(0, len(beaten), step):
-        deadline.check()
-        own, other = table[beaten[start : start + step]], table[beater[start : start + step]]
-        extra = np.where(other < FORBIDDEN, other - own, 2 * FORBIDDEN)
-        allowed = own < FORBIDDEN
-        worst[start : start + step] = extra.max(axis=1, where=allowed, initial=-FORBIDDEN) * allowed.any(axis=1)
-    return worst
+@kernel
+def _strike_beaten(cells: Ints, sides: Ints, alive: Flags, best_columns: Ints) -> None:
+    """The last choice is tried first, so that of two equal ones the earlier stays."""
+    for beaten in range(len(alive) - 1, -1, -1):
+        for side in range(len(sides)):
+            row, stride, best = sides[side, _START] + beaten * sides[side, _OWN_STRIDE], sides[side, _OTHER_STRIDE], 0
+            for column in range(sides[side, _WIDTH]):
+                if cells[row + column * stride] < cells[row + best * stride]:
+                    best = column
+            best_columns[side] = best
+        for beater in range(len(alive)):
+            if beater == beaten or not alive[beater]:
+                continue
+            # A first look, at the columns that suit the beaten choice best, clears it of most rivals cheaply.
+            extra, every_column = 0, False
+            while extra <= 0 and alive[beaten]:
+                extra = 0
+                for side in range(len(sides)):
+                    start, own_stride = sides[side, _START], sides[side, _OWN_STRIDE]
+                    first_column = 0 if every_column else best_columns[side]
+                    worst = -FORBIDDEN
+                    for column in range(first_column, sides[side, _WIDTH] if every_column else first_column + 1):
+                        top = start + column * sides[side, _OTHER_STRIDE]
+                        own, other = cells[top + beaten * own_stride], cells[top + beater * own_stride]
+                        if own < FORBIDDEN and worst < FORBIDDEN:
+                            worst = max(worst, other - own) if other < FORBIDDEN else FORBIDDEN
+                    if worst == FORBIDDEN or (worst > 0 and sides[side, _IS_USAGE]):
+                        extra = 1
+                        break
+                    if worst > -FORBIDDEN and not sides[side, _IS_USAGE]:
+                        extra += worst
+                alive[beaten] = extra > 0 or not every_column
+                every_column = True
+            if not alive[beaten]:
+                break

@@ -12,6 +12,7 @@ import numpy as np
 from shardsat.deadline import Deadline
 from shardsat.jit import Floats, Ints
 from shardsat.solver import kernels
+from shardsat.solver.lanes import LANES
 from shardsat.solver.network import FORBIDDEN, NO_NODE, Network
 
 Scope = tuple[int, int]
@@ -81,8 +82,8 @@ class Recipe:
         self._first_place = dict(self.place)
         self._plan_eliminations()
         self._plan_transposes()
-        self.pool = np.zeros(self._used)
-        self.scratch = np.zeros(max(elimination.sizes))
+        self.pool = np.zeros(self._used + LANES)
+        self.scratch = np.zeros((max(elimination.sizes) + LANES) ** 2)
         self.depth = max(self._depth.values())
         """No entry has been through more roundings than this."""
 
@@ -97,7 +98,7 @@ class Recipe:
             pool[self._first_place[first, second] + np.flatnonzero((sizes < least) | (sizes > most))] = np.inf
         for steps in self._batches:
             deadline.check()
-            kernels.eliminate(pool, steps, self.scratch)
+            kernels.eliminate(pool, steps, self.scratch, np.empty(max(elimination.sizes), dtype=np.int64))
         for (start, rows, columns), copy in self._transposes.items():
             pool[copy : copy + rows * columns] = self._grid(start, rows, columns).T.ravel()
 
@@ -135,8 +136,8 @@ class Recipe:
             key = tuple(listed)
             if key not in known:
                 size = elimination.sizes[scope[0]] * elimination.sizes[scope[1]]
-                known[key] = self._reserve(size, len(key) + 2)
-                additions += [(known[key], offsets[table], size, weight) for table, weight in key]
+                start = known[key] = self._reserve(size, len(key) + 2)
+                additions += [(start, offsets[table], size, weight) for table, weight in key]
             self.place[scope] = known[key]
         self._additions = np.array(additions, dtype=np.int64).reshape(-1, 4)
         self._sums_end = self._used

@@ -7,7 +7,7 @@ from ortools.sat.python.cp_model import CpModel
 
 from shardsat.deadline import Deadline
 from shardsat.jit import Flags, Ints
-from shardsat.solver.cpsat import minimise
+from shardsat.solver.cpsat import MOST_WEIGHT, minimise
 from shardsat.solver.elimination import CONSTANT, Scope
 from shardsat.solver.network import FORBIDDEN, NO_NODE, Network, Terms
 from shardsat.solver.rows import overflowing_points
@@ -98,7 +98,19 @@ class TableModel:
             kept = (numbers >= 0) & (weights > 0)
             parts.append(np.array([numbers[kept], weights[kept], np.full(kept.sum(), term)]))
         variables, weights, owners = np.concatenate(parts, axis=1)
-        return variables, weights, owners
+        if weights.sum(dtype=np.float64) < MOST_WEIGHT:
+            return variables, weights, owners
+        # Huge weights: a variable for each term takes the chosen cell's. That is exact, but has no useful LP.
+        everyone, first = np.arange(len(terms.table)), len(self._proto.variables)
+        for largest in self._network.largest[terms.table].tolist():
+            self._proto.variables.add().domain.extend((0, largest))
+        for variable, weight, owner in zip(variables.tolist(), weights.tolist(), owners.tolist(), strict=True):
+            at_least = self._proto.constraints.add()
+            at_least.enforcement_literal.append(variable)
+            at_least.linear.vars.append(first + owner)
+            at_least.linear.coeffs.append(1)
+            at_least.linear.domain.extend((weight, FORBIDDEN))
+        return first + everyone, np.ones_like(everyone), everyone
 
     def _watch(self, point: int) -> None:
         variables, weights, terms = self._usage

@@ -10,7 +10,7 @@ import numpy as np
 from shardsat.deadline import Deadline
 from shardsat.jit import Ints
 from shardsat.solver import kernels
-from shardsat.solver.core import Core
+from shardsat.solver.core import Core, sweep_both_ways
 from shardsat.solver.network import spans
 from shardsat.solver.settings import Tolerance
 
@@ -44,14 +44,14 @@ class Fold:
         own, level = core.own.copy(), math.inf
         copies = len(core.nodes) / len(self.nodes)
         for _ in range(math.ceil(min(_MAX_BATCHES, tolerance.work * copies / core.cells / _SWEEPS_PER_BATCH))):
-            for upward in (True, False) * _SWEEPS_PER_BATCH:
+            for _ in range(_SWEEPS_PER_BATCH):
                 deadline.check()
                 # This is no bound, since the copies do not form a network. It does stop moving when they settle.
-                reading = kernels.sweep(core.pool, own, self.nodes, self._links, core.messages, upward, core.scratch)
+                reading = sweep_both_ways(core.pool, own, self.nodes, self._links, core.messages)
             if not abs(reading - level) * copies > max(tolerance.at(reading * copies), 1e-11 * reading * copies):
                 break
             level = reading
-        core.messages[:] = core.messages[self._sources]
+        core.messages[: len(self._sources)] = core.messages[self._sources]
 
 
 def _colours(core: Core) -> Ints:

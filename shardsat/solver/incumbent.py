@@ -1,6 +1,7 @@
 """What a search knows so far: the solutions seen, the best that fits, and the bound."""
 
 import math
+import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,34 +23,49 @@ class Candidate:
 
 
 class Incumbent:
-    def __init__(self, network: Network, settings: Settings) -> None:
+    """Several threads may share one."""
+
+    def __init__(self, network: Network, settings: Settings, most_seen: int = 500) -> None:
         self.network = network
         self.settings = settings
-        self.seen: dict[bytes, Candidate] = {}
+        self._lock = threading.Lock()
+        self._seen: dict[bytes, Candidate] = {}
+        self._most_seen = most_seen
         self.best: Candidate | None = None
         self.bound = 0
         """No solution is below this. Above the network's ceiling, it proves that there is none."""
 
+    @property
+    def seen(self) -> list[Candidate]:
+        """The latest solutions, oldest first."""
+        with self._lock:
+            return list(self._seen.values())
+
     def offer(self, solution: Ints) -> Candidate | None:
         """Price a solution, and keep it if it is the best that fits. None if it is forbidden."""
-        key = solution.tobytes()
-        if key not in self.seen:
-            network = self.network
-            if (cost := network.cost(solution)) >= FORBIDDEN:
-                return None
-            usages = network.values(network.usages, solution)
-            profile = network.profile(usages)
-            new = self.seen[key] = Candidate(solution, cost, usages, profile, int(profile.max()))
+        key, network = solution.tobytes(), self.network
+        if known := self._seen.get(key):
+            return known
+        if (cost := network.cost(solution)) >= FORBIDDEN:
+            return None
+        usages = network.values(network.usages, solution)
+        profile = network.profile(usages)
+        new = Candidate(solution, cost, usages, profile, int(profile.max()))
+        with self._lock:
+            self._seen[key] = new
+            if len(self._seen) > self._most_seen:
+                del self._seen[next(old for old, candidate in self._seen.items() if candidate is not self.best)]
             if self.fits(new) and (self.best is None or (new.cost, new.peak) < (self.best.cost, self.best.peak)):
                 self.best = new
                 self._report()
-        return self.seen[key]
+        return new
 
     def raise_bound(self, bound: float) -> None:
         """`bound` holds for all solutions better than the best. Objectives are whole, so it rounds up."""
-        if bound > self.bound:
-            self.bound = self.to_beat if bound >= self.to_beat else math.ceil(bound)
-            self._report()
+        with self._lock:
+            if bound > self.bound:
+                self.bound = self.to_beat if bound == math.inf else min(self.to_beat, math.ceil(bound))
+                self._report()
 
     def fits(self, candidate: Candidate) -> bool:
         return self.network.limit is None or candidate.peak <= self.network.limit
@@ -62,9 +78,9 @@ class Incumbent:
         return self.network.ceiling + 1 if self.best is None else self.objective(self.best)
 
     @property
-    def good_enough(self) -> float:
-        """A bound this high ends the search."""
-        return self.to_beat if self.best is None else self.to_beat * (1 - self.settings.gap)
+    def good_enough(self) -> int:
+        """A bound this high ends the search. In whole numbers, since a float cannot tell huge objectives apart."""
+        return self.to_beat if self.best is None else self.to_beat - int(self.to_beat * self.settings.gap)
 
     @property
     def done(self) -> bool:
@@ -73,7 +89,7 @@ class Incumbent:
     @property
     def preferred(self) -> Ints:
         """Breaking ties the same way every time keeps solutions alike, so that their parts can be swapped."""
-        known = self.best or next(reversed(self.seen.values()), None)
+        known = self.best or next(reversed(self.seen), None)
         return known.solution if known else np.zeros(len(self.network.sizes), dtype=np.int64)
 
     def _report(self) -> None:

@@ -1,11 +1,12 @@
 """The compiled loops. Priced tables lie end to end in one `pool`, with infinity for what is forbidden.
 
-They are few and plain, because a first run has to compile them.
+They are few and plain, because a first run has to compile them. Every array of floats ends in LANES spare cells.
 """
 
 import numpy as np
 
 from shardsat.jit import Floats, Ints, kernel
+from shardsat.solver.lanes import LANES, filled, lesser, load, root, store
 
 # Choices this close to the best count as tied. Mirror-image plans differ by rounding alone.
 _TIE = 1 + 1e-14
@@ -22,16 +23,35 @@ def add_tables(pool: Floats, cells: Floats, additions: Ints, weights: Floats) ->
 
 
 @kernel
-def _lower(least: Floats, row: Floats, shift: float) -> None:
-    for cell in range(len(least)):
-        least[cell] = min(least[cell], row[cell] + shift)
+def _min_plus(out: Floats, width: int, pool: Floats, rows: Ints, shifts: Floats, height: int, warmth: float) -> None:
+    """out[column] = the least of pool[rows[k] + column] + shifts[k]. At a `warmth` above 0 the minimum is soft.
+
+    The soft one is -warmth x log(sum of exp(-value / warmth)), by rough series: no bound is read from it.
+    """
+    for column in range(0, width, LANES):
+        least = filled(np.inf)
+        for row in range(height):
+            least = lesser(load(pool, rows[np.uint64(row)] + column) + shifts[np.uint64(row)], least)
+        if warmth > 0:
+            total, rate = filled(0.0), 1 / (32 * warmth)
+            for row in range(height):
+                excess = load(pool, rows[np.uint64(row)] + column) + shifts[np.uint64(row)] - least
+                small = lesser(excess * rate, filled(1.0))
+                weight = (small * 0.5 - 1.0) * small + 1.0
+                for _ in range(5):
+                    weight = weight * weight
+                total = total + weight
+            near_one = root(root(root(total)))
+            ratio = (near_one - 1.0) / (near_one + 1.0)
+            least = least - ratio * (ratio * ratio * (1 / 3) + 1.0) * (16 * warmth)
+        store(out, column, least)
 
 
 @kernel
-def _least(values: Floats) -> float:
+def _least(values: Floats, count: int) -> float:
     least = np.inf
-    for cell in range(len(values)):
-        least = min(least, values[cell])
+    for cell in range(count):
+        least = min(least, values[np.uint64(cell)])
     return least
 
 
@@ -41,24 +61,26 @@ LEFT_SIZE, RIGHT_SIZE, BEFORE, AFTER = range(8, 12)
 
 
 @kernel
-def eliminate(pool: Floats, steps: Ints, scratch: Floats) -> None:
+def eliminate(pool: Floats, steps: Ints, scratch: Floats, rows: Ints) -> None:
     """after[l, r] = before[l, r] + the least over the node's choices of own + left[l] + right[r]."""
     for index in range(len(steps)):
         step = steps[index]
-        width = step[RIGHT_SIZE]
-        after = pool[step[AFTER] : step[AFTER] + step[LEFT_SIZE] * width]
-        for cell in range(len(after)):
-            after[cell] = np.inf
-        for choice in range(step[SIZE]):
+        size, width = step[SIZE], step[RIGHT_SIZE]
+        shifts, least, by_rows = scratch[:size], scratch[size : size + width + LANES], scratch[size + width + LANES :]
+        for choice in range(size):
             for right in range(width):
-                scratch[right] = pool[step[RIGHT] + choice * step[RIGHT_OWN_STRIDE] + right * step[RIGHT_STRIDE]]
-            for left in range(step[LEFT_SIZE]):
+                by_rows[choice * width + right] = pool[
+                    step[RIGHT] + choice * step[RIGHT_OWN_STRIDE] + right * step[RIGHT_STRIDE]
+                ]
+        for left in range(step[LEFT_SIZE]):
+            height = 0
+            for choice in range(size):
                 toward_left = pool[step[LEFT] + choice * step[LEFT_OWN_STRIDE] + left * step[LEFT_STRIDE]]
-                shift = pool[step[OWN] + choice] + toward_left
-                if shift < np.inf:
-                    _lower(after[left * width : (left + 1) * width], scratch, shift)
-        for cell in range(len(after)):
-            after[cell] += pool[step[BEFORE] + cell]
+                rows[height], shifts[height] = choice * width, pool[step[OWN] + choice] + toward_left
+                height += shifts[height] < np.inf
+            _min_plus(least, width, by_rows, rows, shifts, height, 0.0)
+            for right in range(width):
+                pool[step[AFTER] + left * width + right] = least[right] + pool[step[BEFORE] + left * width + right]
 
 
 @kernel
@@ -74,7 +96,7 @@ def restore(pool: Floats, steps: Ints, nodes: Ints, solution: Ints, scratch: Flo
         for choice in range(step[SIZE]):
             sides = pool[left + choice * step[LEFT_OWN_STRIDE]] + pool[right + choice * step[RIGHT_OWN_STRIDE]]
             scratch[choice] = pool[step[OWN] + choice] + sides
-        node, good_enough = nodes[index, 0], _least(scratch[: step[SIZE]]) * _TIE
+        node, good_enough = nodes[index, 0], _least(scratch, step[SIZE]) * _TIE
         solution[node] = 0
         while scratch[solution[node]] > good_enough:
             solution[node] += 1
@@ -89,51 +111,67 @@ OWN_START, CHOICES, LINKS, LATER_LINKS, LINKS_END = range(5)
 
 @kernel
 def _gather_belief(belief: Floats, own: Floats, node: Ints, links: Ints, first_link: int, messages: Floats) -> None:
-    for choice in range(len(belief)):
-        belief[choice] = own[node[OWN_START] + choice]
-    for link in range(first_link, node[LINKS_END]):
-        incoming = messages[links[link, INCOMING] :]
-        for choice in range(len(belief)):
-            belief[choice] += incoming[choice]
+    for choice in range(0, node[CHOICES], LANES):
+        total = load(own, node[OWN_START] + choice)
+        for link in range(first_link, node[LINKS_END]):
+            total = total + load(messages, links[link, INCOMING] + choice)
+        store(belief, choice, total)
+
+
+@kernel
+def gather_beliefs(beliefs: Floats, own: Floats, nodes: Ints, links: Ints, messages: Floats) -> None:
+    for position in range(len(nodes)):
+        node = nodes[position]
+        _gather_belief(beliefs[node[OWN_START] :], own, node, links, node[LINKS], messages)
 
 
 @kernel
 def sweep(
-    pool: Floats, own: Floats, nodes: Ints, links: Ints, messages: Floats, upward: bool, scratch: Floats
+    pool: Floats,
+    own: Floats,
+    nodes: Ints,
+    links: Ints,
+    messages: Floats,
+    upward: bool,
+    warmth: float,
+    reach: float,
+    scratch: Floats,
+    rows: Ints,
 ) -> float:
-    """One pass of TRW-S. Returns the lower bound that its messages prove.
+    """One pass of TRW-S. With no `warmth` and infinite `reach`, it returns the lower bound that its messages prove.
 
+    Choices whose share of a node's belief is `reach` or more above the best take no part in its messages.
     A choice found to have no finite partner is marked infinite in `own`, so that messages stay finite.
     """
-    bound = 0.0
+    bound, third = 0.0, len(scratch) // 3
+    belief, shifts, message = scratch[:third], scratch[third : 2 * third], scratch[2 * third :]
     for position in range(len(nodes)):
         node = nodes[position if upward else len(nodes) - 1 - position]
-        belief = scratch[: node[CHOICES]]
+        size = node[CHOICES]
         _gather_belief(belief, own, node, links, node[LINKS], messages)
-        least = _least(belief)
+        least = _least(belief, size)
         if least == np.inf:
             return np.inf
         first, end = (node[LATER_LINKS], node[LINKS_END]) if upward else (node[LINKS], node[LATER_LINKS])
-        chains = max(node[LATER_LINKS] - node[LINKS], node[LINKS_END] - node[LATER_LINKS])
+        chains = max(node[LATER_LINKS] - node[LINKS], node[LINKS_END] - node[LATER_LINKS], 1)
         share = 1 / chains
         bound += least * (chains - (end - first)) * share
-        for index in range(first, end):
-            link = links[index]
-            width = link[WIDTH]
-            message = messages[link[OUTGOING] : link[OUTGOING] + width]
-            for cell in range(width):
-                message[cell] = np.inf
-            for choice in range(len(belief)):
-                shift = belief[choice] * share - messages[link[INCOMING] + choice]
-                if shift < np.inf:
-                    _lower(message, pool[link[TABLE] + choice * width :], shift)
-            floor = _least(message)
+        for link in range(first, end):
+            width, outgoing = links[link, WIDTH], links[link, OUTGOING]
+            table, incoming, height = links[link, TABLE], links[link, INCOMING], np.uint64(0)
+            for choice in range(size):
+                portion = belief[np.uint64(choice)] * share
+                rows[height], shifts[height] = table + choice * width, portion - messages[np.uint64(incoming + choice)]
+                height += np.uint64(portion < least * share + reach)
+            _min_plus(message, width, pool, rows, shifts, int(height), warmth)
+            floor = _least(message, width)
             bound += floor
             for cell in range(width):
-                if message[cell] == np.inf:
-                    own[link[NEIGHBOUR_OWN] + cell], message[cell] = np.inf, 0.0
-                else:
-                    message[cell] -= floor
+                value = message[np.uint64(cell)]
+                if value < np.inf:
+                    messages[np.uint64(outgoing + cell)] = value - floor
+                elif reach == np.inf:
+                    own[links[link, NEIGHBOUR_OWN] + cell], messages[outgoing + cell] = np.inf, 0.0
     return bound
 
 

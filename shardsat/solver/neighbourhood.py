@@ -12,7 +12,6 @@ from shardsat.solver.incumbent import Candidate, Incumbent
 from shardsat.solver.network import FORBIDDEN, NO_NODE
 from shardsat.solver.presolve import Infeasible, presolve
 from shardsat.solver.prices import Priced, Pricer
-from shardsat.solver.projection import project
 from shardsat.solver.reduced_costs import reduced_costs
 from shardsat.solver.settings import Tolerance
 
@@ -35,7 +34,7 @@ class Neighbourhoods:
             self._bound -= 4 * pricer.relaxation.rounding_error(abs(self._bound) + cutoff)
             self._ranked = np.sort(np.concatenate([[], *(cells[cells <= cutoff] for cells in self._excess.values())]))
 
-    def search(self, cells: int, effort: float, also: list[Candidate]) -> None:
+    def search(self, cells: int, effort: float, threads: int, also: list[Candidate]) -> None:
         """Over about `cells` cells, and those that the candidates use."""
         incumbent = self._incumbent
         if self._bound == math.inf:
@@ -49,16 +48,14 @@ class Neighbourhoods:
             for (first, second), mask in kept.items():
                 mask[choices[first], choices[second]] = True
         try:
-            bound = self._solve(kept, effort)
+            bound = self._solve(kept, effort, threads)
         except Infeasible:
             bound = math.inf
         incumbent.raise_bound(bound if threshold == could_win else min(bound, self._bound + threshold))
 
-    def _solve(self, kept: dict[Scope, Flags], effort: float) -> float:
+    def _solve(self, kept: dict[Scope, Flags], effort: float, threads: int) -> float:
         incumbent, network = self._incumbent, self._incumbent.network
         options = [np.flatnonzero(kept[node, NO_NODE]) for node in range(len(network.sizes))]
-        if not all(map(len, options)):
-            raise Infeasible
         masks: dict[tuple[bytes, int], tuple[int, Flags]] = {}
         terms = [
             (first, second, masks.setdefault((mask.tobytes(), len(mask)), (len(masks), mask))[0])
@@ -66,13 +63,12 @@ class Neighbourhoods:
             if second != NO_NODE
         ]
         network = network.with_costs(terms, [FORBIDDEN * ~mask for _, mask in masks.values()])
-        narrowed = project(network, options, self._deadline)
-        presolved = presolve(narrowed.network, self._deadline)
-        points = sorted({int(points[0]) for points in self._pricer.rows.points})
-        settings = incumbent.settings._replace(gap=incumbent.settings.gap / 4)
+        presolved = presolve(network, self._deadline, options)
+        points = sorted({int(presolved.points[points[0]]) for points in self._pricer.rows.points})
+        settings = incumbent.settings._replace(gap=incumbent.settings.gap / 4, threads=threads)
         solution, bound = TableModel(presolved.network, self._deadline).solve(
             incumbent.to_beat, points, settings, effort
         )
         if solution is not None:
-            incumbent.offer(narrowed.lift(presolved.lift(solution)))
+            incumbent.offer(presolved.lift(solution))
         return bound

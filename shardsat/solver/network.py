@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardsat.errors import InputError
-from shardsat.jit import Ints
+from shardsat.jit import Floats, Ints
 
 FORBIDDEN = 10**18
 NO_NODE = -1
@@ -57,6 +57,11 @@ class Network:
     def offsets(self) -> Ints:
         return np.cumsum([0, *(table.size for table in self.tables)], dtype=np.int64)
 
+    @property
+    def cost_cells(self) -> int:
+        """How many there would be if no table were shared."""
+        return int(np.diff(self.offsets)[self.costs.table].sum())
+
     @cached_property
     def largest(self) -> Ints:
         """For each table, its largest entry that is not forbidden."""
@@ -95,6 +100,12 @@ class Network:
         np.subtract.at(changes, self.ends, usage_values)
         return np.cumsum(changes[:-1])
 
+    def term_prices(self, point_prices: Floats) -> Floats:
+        """What a byte of each usage term costs, given the price of a byte at each point."""
+        running = np.cumsum(np.append(0, point_prices))
+        prices: Floats = running[self.ends] - running[self.starts]
+        return prices
+
     def with_costs(self, terms: list[tuple[int, int, int]], new_tables: list[Ints]) -> "Network":
         """More cost terms, whose table numbers count from the start of `new_tables`."""
         first, second, table = np.array(terms, dtype=np.int64).reshape(-1, 3).T
@@ -106,9 +117,8 @@ class Network:
 class NetworkBuilder:
     def __init__(self) -> None:
         self._sizes: list[int] = []
-        self._tables: list[Ints] = []
+        self.tables: list[Ints] = []
         self._numbers: dict[tuple[tuple[int, ...], bytes], int] = {}
-        self._transposed: dict[int, int] = {}
         self._costs: list[tuple[int, int, int]] = []
         self._usages: list[tuple[int, int, int, int, int]] = []
 
@@ -118,42 +128,49 @@ class NetworkBuilder:
 
     def add_table(self, table: Ints) -> int:
         """Equal tables get one number, which is how the solver knows equal layers."""
-        key = (table.shape, hashlib.blake2b(table.tobytes()).digest())
+        key = (table.shape, hashlib.sha256(table.tobytes()).digest())
         if key not in self._numbers:
-            self._numbers[key] = len(self._tables)
-            self._tables.append(table)
+            self._numbers[key] = len(self.tables)
+            self.tables.append(table)
         return self._numbers[key]
 
     def add_cost(self, first: int, second: int, table: int) -> None:
-        self._costs.append(self._oriented(first, second, table))
+        self._costs.append((first, second, table))
 
     def add_usage(self, first: int, second: int, table: int, start: int, end: int) -> None:
-        if start < end:
-            self._usages.append((*self._oriented(first, second, table), start, end))
+        self._usages.append((first, second, table, start, end))
 
     def build(self, horizon: int, limit: int | None, minimise_peak: bool = False) -> Network:
-        """Leaves out the terms that are zero whatever is chosen."""
-        matters = np.array([table.any() for table in self._tables], dtype=np.bool_)
-        costs = np.array(self._costs, dtype=np.int64).reshape(-1, 3)
-        usages = np.array(self._usages, dtype=np.int64).reshape(-1, 5)
-        costs, usages = costs[matters[costs[:, 2]]].T.copy(), usages[matters[usages[:, 2]]].T.copy()
-        used = np.union1d(costs[2], usages[2])
-        costs[2], usages[2] = np.searchsorted(used, costs[2]), np.searchsorted(used, usages[2])
-        tables = [self._tables[number] for number in used]
+        costs = np.array(self._costs, dtype=np.int64).reshape(-1, 3).T
+        usages = np.array(self._usages, dtype=np.int64).reshape(-1, 5).T
         sizes = np.array(self._sizes, dtype=np.int64)
-        network = Network(
-            sizes, tables, Terms(*costs), Terms(*usages[:3]), usages[3], usages[4], horizon, limit, minimise_peak
+        loose = Network(
+            sizes, [], Terms(*costs), Terms(*usages[:3]), usages[3], usages[4], horizon, limit, minimise_peak
         )
-        for terms in (network.costs, network.usages):
+        return self.tidied(loose)
+
+    def tidied(self, loose: Network) -> Network:
+        """`loose` with this builder's tables, the greater end of each term first, and no term that is always zero."""
+        matters = np.array([table.any() for table in self.tables], dtype=np.bool_)
+        live = np.flatnonzero(matters[loose.usages.table] & (loose.starts < loose.ends))
+        costs = self._oriented(loose.costs.only(np.flatnonzero(matters[loose.costs.table])))
+        usages = self._oriented(loose.usages.only(live))
+        used = np.union1d(costs.table, usages.table)
+        costs, usages = (terms._replace(table=np.searchsorted(used, terms.table)) for terms in (costs, usages))
+        tables = [self.tables[number] for number in used]
+        network = replace(
+            loose, tables=tables, costs=costs, usages=usages, starts=loose.starts[live], ends=loose.ends[live]
+        )
+        for terms in (costs, usages):
             check_total(network.largest[terms.table].sum(dtype=np.float64))
         return network
 
-    def _oriented(self, first: int, second: int, table: int) -> tuple[int, int, int]:
-        if first >= second:
-            return first, second, table
-        if table not in self._transposed:
-            self._transposed[table] = self.add_table(self._tables[table].T)
-        return second, first, self._transposed[table]
+    def _oriented(self, terms: Terms) -> Terms:
+        flipped, table = terms.first < terms.second, terms.table.copy()
+        distinct, positions = np.unique(table[flipped], return_inverse=True)
+        transposes = [self.add_table(self.tables[number].T) for number in distinct.tolist()]
+        table[flipped] = np.array(transposes, dtype=np.int64)[positions]
+        return Terms(np.maximum(terms.first, terms.second), np.minimum(terms.first, terms.second), table)
 
 
 def check_total(total: float) -> int:
@@ -170,3 +187,14 @@ def spans(starts: Ints, lengths: Ints) -> Ints:
     """The indices from each start on, for its length, end to end."""
     shifts: Ints = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
     return shifts + np.arange(len(shifts))
+
+
+def distinct_rows(*columns: Ints) -> tuple[Ints, Ints]:
+    """The first index of each distinct row of the columns, and for each index, which of those it equals."""
+    order = np.lexsort(columns[::-1])
+    opens = np.arange(len(order)) == 0
+    for column in columns:
+        opens[1:] |= np.diff(column[order]) != 0
+    numbers = np.empty(len(order), dtype=np.int64)
+    numbers[order] = np.cumsum(opens) - 1
+    return order[opens], numbers

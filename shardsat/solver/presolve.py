@@ -10,6 +10,7 @@ import numpy as np
 from shardsat.deadline import Deadline
 from shardsat.jit import Flags, Ints
 from shardsat.solver.dominance import undominated_choices
+from shardsat.solver.merging import keep_possible_peaks, merge_terms
 from shardsat.solver.network import FORBIDDEN, NO_NODE, Network
 from shardsat.solver.projection import Projection, project
 
@@ -24,6 +25,8 @@ class Infeasible(Exception):
 class Presolved(NamedTuple):
     network: Network
     projections: list[Projection]
+    points: Ints
+    """For each old point of the schedule, the new one that stands in for it."""
 
     def lift(self, solution: Ints) -> Ints:
         for projection in reversed(self.projections):
@@ -36,9 +39,14 @@ class Presolved(NamedTuple):
         return solution
 
 
-def presolve(network: Network, deadline: Deadline) -> Presolved:
-    """Raises Infeasible."""
-    projections = []
+def presolve(network: Network, deadline: Deadline, options: list[Ints] | None = None) -> Presolved:
+    """Of the solutions in which node v takes one of `options[v]`, if those are given. Raises Infeasible."""
+    projections, points = [], np.arange(network.horizon)
+    if options is not None:
+        if not all(map(len, options)):
+            raise Infeasible
+        projections.append(project(network, options, deadline))
+        network = projections[-1].network
     while True:
         network = forbid_what_cannot_fit(network)
         choices_before = network.sizes.sum()
@@ -48,9 +56,10 @@ def presolve(network: Network, deadline: Deadline) -> Presolved:
             raise Infeasible
         leaders = contract_decided_nodes(network, options)
         projections.append(project(network, options, deadline, leaders))
-        network = projections[-1].network
+        network, stand_ins = keep_possible_peaks(projections[-1].network)
+        network, points = merge_terms(network, deadline), stand_ins[points]
         if network.sizes.sum() >= _WORTH_ANOTHER_ROUND * choices_before:
-            return Presolved(network, projections)
+            return Presolved(network, projections, points)
 
 
 def forbid_what_cannot_fit(network: Network) -> Network:

@@ -90,7 +90,7 @@ class Pricer:
         blend: Blend = []
         damped, rough = bool(bans), True
         for _ in range(_MAX_STEPS):
-            known = [seen for seen in incumbent.seen.values() if _obeys(seen, bans)]
+            known = [seen for seen in incumbent.seen if _obeys(seen, bans)]
             value, prices, blend, capped = self._blend(known)
             best_prices = np.pad(best_prices, (0, len(prices) - len(best_prices)))
             if bound >= incumbent.good_enough or (value - bound <= self.tolerance and not capped):

@@ -1,12 +1,13 @@
 """A smaller network made by narrowing, fixing and merging nodes, and the way back from its solutions."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from shardsat.deadline import Deadline
 from shardsat.jit import Ints
-from shardsat.solver.network import NO_NODE, Network, NetworkBuilder, spans
+from shardsat.solver.network import NO_NODE, Network, NetworkBuilder, Terms, distinct_rows, spans
 
 
 class Projection(NamedTuple):
@@ -39,31 +40,27 @@ def project(network: Network, options: list[Ints], deadline: Deadline, leaders: 
     A node left with one choice disappears. Tables that were shared stay shared wherever they are cut alike.
     """
     builder = NetworkBuilder()
-    count = len(options)
-    leaders = np.arange(count) if leaders is None else leaders
-    numbers = [
-        builder.add_node(len(kept)) if len(kept) > 1 and leader == node else NO_NODE
-        for node, (kept, leader) in enumerate(zip(options, leaders.tolist(), strict=True))
-    ]
-    hosts = np.array(numbers, dtype=np.int64)[leaders]
-    host_of = [*hosts.tolist(), NO_NODE]
-    kept_of = [*options, np.zeros(1, dtype=np.int64)]
-    cut_of = [kept.tobytes() for kept in kept_of]
-    tables: dict[tuple[int, bytes, bytes, bool], int] = {}
+    everyone, lengths = np.arange(len(options)), np.array([len(kept) for kept in options], dtype=np.int64)
+    leaders = everyone if leaders is None else leaders
+    stays = (lengths > 1) & (leaders == everyone)
+    hosts = np.where(stays, np.cumsum(stays) - 1, NO_NODE)[leaders]
+    host_of, kept_of = np.append(hosts, NO_NODE), [*options, np.zeros(1, dtype=np.int64)]
+    cuts: dict[bytes, int] = {}
+    cut_of = np.array([cuts.setdefault(kept.tobytes(), len(cuts)) for kept in kept_of], dtype=np.int64)
 
-    def moved(first: int, second: int, table: int) -> tuple[int, int, int]:
-        merged = host_of[first] == host_of[second]
-        key = (table, cut_of[first], cut_of[second], merged)
-        if key not in tables:
+    def moved(terms: Terms) -> Terms:
+        merged = host_of[terms.first] == host_of[terms.second]
+        examples, kinds = distinct_rows(terms.table, cut_of[terms.first], cut_of[terms.second], merged.astype(np.int64))
+        tables = []
+        for (first, second, table), diagonal in zip(terms.only(examples).rows(), merged[examples], strict=True):
             deadline.check()
             old, rows, columns = network.tables[table], kept_of[first], kept_of[second]
-            tables[key] = builder.add_table(old[rows, columns][:, None] if merged else old[rows[:, None], columns])
-        return host_of[first], NO_NODE if merged else host_of[second], tables[key]
+            if diagonal:
+                tables.append(builder.add_table(old[rows, columns][:, None]))
+            else:
+                tables.append(builder.add_table(old.take(rows, axis=0).take(columns, axis=1)))
+        seconds = np.where(merged, NO_NODE, host_of[terms.second])
+        return Terms(host_of[terms.first], seconds, np.array(tables, dtype=np.int64)[kinds])
 
-    for term in network.costs.rows():
-        builder.add_cost(*moved(*term))
-    for term, start, end in zip(network.usages.rows(), network.starts.tolist(), network.ends.tolist(), strict=True):
-        builder.add_usage(*moved(*term), start, end)
-    starts = np.cumsum([0, *map(len, options)], dtype=np.int64)[:-1]
-    smaller = builder.build(network.horizon, network.limit, network.minimise_peak)
-    return Projection(smaller, hosts, starts, np.concatenate(kept_of))
+    loose = replace(network, sizes=lengths[stays], costs=moved(network.costs), usages=moved(network.usages))
+    return Projection(builder.tidied(loose), hosts, np.cumsum(lengths) - lengths, np.concatenate(kept_of))

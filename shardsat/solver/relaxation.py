@@ -7,7 +7,7 @@ import numpy as np
 from shardsat.deadline import Deadline
 from shardsat.jit import Floats, Ints
 from shardsat.solver import kernels
-from shardsat.solver.core import Core
+from shardsat.solver.core import Core, sweep_magnitude
 from shardsat.solver.elimination import CONSTANT, Ban, Elimination, Recipe
 from shardsat.solver.folding import Fold
 from shardsat.solver.network import Network
@@ -62,7 +62,7 @@ class Relaxation:
         Tables are sums of terms that are not negative, so their error is relative, as is that of the final sum.
         """
         roundings = self.recipe.depth + len(self.core.links) + 4
-        return ROUNDOFF * (roundings * abs(total) + self.core.magnitude())
+        return ROUNDOFF * (roundings * abs(total) + sweep_magnitude(*self.core.arrays()[1:]))
 
     def _solve_core(self, preferred: Ints, constant: float, allowed: Tolerance, cells: int) -> tuple[float, Ints]:
         core = self.core

@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from shardsat.deadline import Deadline, OutOfTime
@@ -14,15 +16,23 @@ from shardsat.solver.network import Network
 from shardsat.solver.presolve import Infeasible, presolve
 from shardsat.solver.prices import FIRST_CELLS, Blend, Priced, Pricer
 from shardsat.solver.settings import Settings
+from shardsat.solver.smoothing.annealer import can_anneal
+from shardsat.solver.smoothing.explorer import Explorer
 from shardsat.solver.swaps import recombine
 
 # Each round doubles these.
 _FIRST_BRANCHINGS = 4
 _FIRST_NEIGHBOURHOOD = 8_000
 _FIRST_EFFORT = 0.5
+_FIRST_MOVES = 8
 _MAX_NEIGHBOURHOOD = 1_000_000
 _MAX_DOUBLINGS = 30
 _DONORS = 12
+# With more hubs than this, exact elimination is hopeless and plain messages stall far below the relaxation's optimum.
+_MOST_HUBS = 32
+# Until the gap is this small, exploring gains more than an attempt at a proof.
+_PROVABLE, _PROVABLE_WITH_HUBS = 0.03, 1e-4
+_OPENING_MOVES = 1000
 
 
 class Outcome(NamedTuple):
@@ -63,41 +73,87 @@ def _reduce_and_search(network: Network, settings: Settings, deadline: Deadline,
 class _Search:
     def __init__(self, incumbent: Incumbent, deadline: Deadline) -> None:
         self._incumbent = incumbent
-        self._deadline = deadline
-        self._pricer = Pricer(incumbent, deadline)
+        self._closing = self._stopped = False
+        # While the gap is being closed, the thread that meets it stops the others.
+        self._deadline = deadline.until(lambda: self._stopped or (self._closing and incumbent.done))
+        self._pricer = Pricer(incumbent, self._deadline)
         self._recombined: set[tuple[Candidate, frozenset[Candidate]]] = set()
 
     def run(self, start: Ints | None) -> None:
-        root = self._pricer.start()
+        incumbent, pricer = self._incumbent, self._pricer
+        root = pricer.start()
         if start is not None:  # Not sooner, or ties in the first relaxation would go the way of a poor start.
-            self._incumbent.offer(start)
-        # Message passing alone usually meets the gap. Exact elimination costs more, so it waits until that fails.
-        for cells in (0, FIRST_CELLS):
-            if self._incumbent.done:
-                return
+            incumbent.offer(start)
+        explorable = can_anneal(incumbent.network) and incumbent.network.cost_cells > _FIRST_NEIGHBOURHOOD
+        tangled = explorable and pricer.relaxation.core.hubs.sum() > _MOST_HUBS
+        if not tangled:
+            root = self._price(root, cells=0)
+        if incumbent.done:
+            return
+        self._closing = True
+        explorer = Explorer(incumbent, self._deadline) if explorable else None
+        with self._helpers(explorer):
+            if explorer:
+                patience, provable = (None, _PROVABLE_WITH_HUBS) if tangled else (_OPENING_MOVES, _PROVABLE)
+                moves = itertools.islice(
+                    itertools.count(), patience if incumbent.settings.rounds is None else _FIRST_MOVES
+                )
+                explorer.explore(moves, lambda: incumbent.bound >= (1 - provable) * incumbent.to_beat)
+            # Exact elimination costs more than message passing, so it waits until that has failed.
+            root = self._price(root, FIRST_CELLS)
+            cross_over(incumbent, pricer, root)
+            self._swap(root.blend)
+            self._close_gap(root, explorer)
+
+    def _price(self, root: Priced, cells: int) -> Priced:
+        if not self._incumbent.done:
             self._pricer.cells = cells
             root = self._pricer.improve((), root)
             self._swap(root.blend)
-        cross_over(self._incumbent, self._pricer, root)
-        self._swap(root.blend)
-        self._close_gap(root)
+        return root
 
-    def _close_gap(self, root: Priced) -> None:
-        """Branching and CP-SAT take turns, with twice the effort each round."""
+    def _close_gap(self, root: Priced, explorer: Explorer | None) -> None:
+        """Branching, CP-SAT and any explorer take turns, with twice the effort each round."""
         incumbent, pricer = self._incumbent, self._pricer
         tree = Tree(incumbent, pricer, root)
         neighbourhoods = None
-        for index in itertools.islice(itertools.count(), incumbent.settings.rounds):
+        threads = 1 if explorer else incumbent.settings.threads
+        for index in self._rounds():
             scale = 2 ** min(index, _MAX_DOUBLINGS)
             for _ in range(_FIRST_BRANCHINGS * scale):
-                if incumbent.done or not tree.branch():
+                if not tree.branch():
                     break
                 self._swap(tree.blend)
-            if incumbent.done:
-                return
             neighbourhoods = neighbourhoods or Neighbourhoods(incumbent, pricer, root, self._deadline)
             cells = min(_FIRST_NEIGHBOURHOOD * scale, _MAX_NEIGHBOURHOOD)
-            neighbourhoods.search(cells, _FIRST_EFFORT * scale, self._promising(root.blend + tree.blend))
+            neighbourhoods.search(cells, _FIRST_EFFORT * scale, threads, self._promising(root.blend + tree.blend))
+            if explorer:
+                explorer.explore(range(_FIRST_MOVES * scale))
+
+    @contextlib.contextmanager
+    def _helpers(self, explorer: Explorer | None) -> Iterator[None]:
+        """Every further thread explores until this one is done."""
+
+        def help_out(explorer: Explorer) -> None:
+            try:
+                explorer.explore(itertools.count())
+            except OutOfTime:
+                pass
+            finally:
+                self._stopped = True
+
+        threads = self._incumbent.settings.threads
+        with ThreadPoolExecutor(threads) as pool:
+            running = [pool.submit(help_out, explorer) for _ in range(threads - 1)] if explorer else []
+            try:
+                yield
+            finally:
+                self._stopped = True
+                for helper in running:
+                    helper.result()
+
+    def _rounds(self) -> Iterator[int]:
+        return itertools.islice(itertools.count(), self._incumbent.settings.rounds)
 
     def _promising(self, blend: Blend) -> list[Candidate]:
         return list(dict.fromkeys([*filter(None, [self._incumbent.best]), *(candidate for candidate, _ in blend)]))
@@ -106,7 +162,7 @@ class _Search:
         """From each end of the blend in turn, since a region that differs throughout can only be had as a base."""
         incumbent = self._incumbent
         for base in reversed(self._promising(sorted(blend, key=lambda part: -part[1])[:2])):
-            donors = list(dict.fromkeys(self._promising(blend) + list(incumbent.seen.values())[-_DONORS:]))
+            donors = list(dict.fromkeys(self._promising(blend) + incumbent.seen[-_DONORS:]))
             if not incumbent.done and (base, frozenset(donors)) not in self._recombined:
                 self._recombined.add((base, frozenset(donors)))
                 recombine(incumbent, base, donors, self._deadline)

@@ -12,7 +12,7 @@ from ortools.sat.python.cp_model import CpModel, LinearExpr
 from shardsat.deadline import Deadline
 from shardsat.jit import Ints
 from shardsat.solver import kernels
-from shardsat.solver.cpsat import minimise
+from shardsat.solver.cpsat import MOST_WEIGHT, minimise
 from shardsat.solver.incumbent import Candidate, Incumbent
 from shardsat.solver.network import NO_NODE, Network, Terms
 from shardsat.solver.rows import overflowing_points
@@ -41,7 +41,7 @@ def recombine(incumbent: Incumbent, base: Candidate, donors: list[Candidate], de
             for swap in _swaps(network, edges, base, donor)
         }.values()
     )
-    if not swaps:
+    if not swaps or sum(abs(swap.extra_cost) + int(abs(swap.extra_usages).sum()) for swap in swaps) > MOST_WEIGHT:
         return
     model = CpModel()
     taken = [model.new_bool_var("") for _ in swaps]

@@ -1,0 +1,75 @@
+"""`shardsat solve`."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from shardsat.cli.status import ExitStatus
+
+if TYPE_CHECKING:
+    from shardsat.solver.solve import Solution
+
+_EXIT = {"infeasible": ExitStatus.INFEASIBLE, "unknown": ExitStatus.NO_PLAN_IN_TIME}
+# Kept back from the time limit for starting Python and stopping the search, so that the process ends within it.
+_RESERVE_SECONDS, _RESERVE_SHARE = 2.0, 0.05
+
+
+def solve_command(
+    problem: Annotated[Path, Argument(help="An IOPDDL contest problem: JSON, plain or gzipped.", metavar="PROBLEM")],
+    time_limit: Annotated[float, Option(help="Seconds for reading the file and solving it.")] = 60.0,
+    gap: Annotated[float, Option(help="Stop within this share of the bound. 0 asks for a proof.")] = 0.0,
+    threads: Annotated[int | None, Option(help="Default: the cores, up to 8.")] = None,
+    seed: Annotated[int, Option(help="For the search's random choices.")] = 0,
+    output: Annotated[Path | None, Option("--output", "-o", help="Write the result here.", metavar="FILE")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the result as JSON, with the solution.")] = False,
+) -> None:
+    """Solve a sharding problem of the IOPDDL contest, with a proved lower bound."""
+    started = time.monotonic()
+    from shardsat.files import check_writable, write_whole
+    from shardsat.report.progress import progress_line
+    from shardsat.solver.settings import checked_seconds
+    from shardsat.solver.solve import solve
+
+    if output is not None:
+        check_writable(output, [problem])
+    seconds = checked_seconds(time_limit)
+    # A short limit is not spent on imports, or it would leave nothing.
+    seconds -= min(_RESERVE_SECONDS, _RESERVE_SHARE * seconds) + min(time.monotonic() - started, seconds / 4)
+    with progress_line() as line:
+        line.say("reading the problem")
+
+        def report(cost: int | None, bound: int) -> None:
+            line.say(f"{'no solution yet' if cost is None else f'cost {cost:,}'}, bound {bound:,}")
+
+        result = solve(problem, time_limit=seconds, gap=gap, threads=threads, seed=seed, progress=report)
+    # Totals can pass 64 bits, which the standard encoder writes exactly.
+    encoded = json.dumps(result.to_json(), separators=(",", ":"))
+    try:
+        if output is not None and result.status not in _EXIT:
+            write_whole(output, [encoded.encode(), b"\n"])
+    finally:
+        if as_json:
+            print(encoded)
+        if result.status in _EXIT:
+            print(f"{result.status}: {result.reason}", file=sys.stderr)
+        elif not as_json:
+            print(_summary(result))
+    raise typer.Exit(_EXIT.get(result.status, ExitStatus.DONE))
+
+
+def _summary(result: "Solution") -> str:
+    from shardsat.report.text import format_gap
+
+    assert result.solution is not None and result.gap is not None
+    lines = [
+        f"{result.status}: cost {result.cost}, lower bound {result.lower_bound}, gap {format_gap(result.gap)}",
+        f"{len(result.solution)} nodes, {result.seconds:.1f} s{', interrupted' if result.interrupted else ''}"
+        + ("" if result.peak_usage is None else f", peak usage {result.peak_usage}"),
+    ]
+    shown = len(result.solution) <= 30
+    return "\n".join([*lines, f"solution {result.solution}" if shown else "--json or -o FILE gives the solution."])

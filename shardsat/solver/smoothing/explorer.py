@@ -1,0 +1,134 @@
+"""What a thread does on a hard network, move after move: cool, branch, dive, or mix the best dive's solutions."""
+
+import contextlib
+import itertools
+import math
+import threading
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from shardsat.deadline import Deadline
+from shardsat.solver.incumbent import Incumbent
+from shardsat.solver.mixing import Mixer
+from shardsat.solver.presolve import Infeasible
+from shardsat.solver.smoothing.annealer import Annealer
+from shardsat.solver.smoothing.diving import HUB_DEGREE, Dive
+from shardsat.solver.smoothing.splitting import SoftTree
+
+# Warmths are in units of the bound's share for one node. Each stage of cooling goes from one of these to the next.
+_COOLING = np.geomspace(1 / 3, 1 / 500, 10)
+_DIVING_STAGES = range(2, 7)
+_COLDEST_DIVE, _WARMEST_DIVE = 0.005, 0.03
+_LEAST_NOISE, _MOST_NOISE = 0.005, 0.06
+# A stage has this many steps, or fewer if they would take over 2% of the time limit at 10^9 cells a second.
+_LEAST_STEPS, _STEPS = 6, 30
+_CELLS_PER_SECOND_OF_LIMIT = 2e7
+# While a branching closes less of its leaf's gap than this, the pauses between branchings double.
+_WORTH_BRANCHING = 0.02
+_MOVES_PER_MIXING = 4
+_SHARE_NEAR_BEST = 0.7
+_FEW_HUBS = 8
+_IDLE_BATCHES = 2
+
+
+class Explorer:
+    """Several threads may explore at once. One at a time works on the bound, and the others look for solutions."""
+
+    def __init__(self, incumbent: Incumbent, deadline: Deadline) -> None:
+        self._incumbent = incumbent
+        self._deadline = deadline
+        self._cooling = Annealer(incumbent.network, deadline)
+        affordable = _CELLS_PER_SECOND_OF_LIMIT * deadline.seconds / max(1, 2 * self._cooling.field.cells)
+        self._steps = int(np.clip(affordable, _LEAST_STEPS, _STEPS))
+        self._stage = self._next_branching = 0
+        self._pause = 1
+        self._root: Annealer | None = None
+        """Cool enough to dive from, and still warm enough to change its mind."""
+        self._tree: SoftTree | None = None
+        self._best_mixer: Mixer | None = None
+        self._moves = itertools.count()
+        self._bounding, self._mixing = threading.Lock(), threading.Lock()
+
+    def explore(self, moves: Iterable[int], enough: Callable[[], bool] = lambda: False) -> None:
+        for _ in itertools.takewhile(lambda _: not enough(), moves):
+            self._deadline.check()
+            move = next(self._moves)
+            rng = np.random.default_rng([self._incumbent.settings.seed, move])
+            if move >= self._next_branching and self._bounding.acquire(blocking=self._root is None):
+                try:
+                    self._raise_bound(move)
+                finally:
+                    self._bounding.release()
+            elif move % _MOVES_PER_MIXING == 0 and self._best_mixer and self._mixing.acquire(blocking=False):
+                try:
+                    self._best_mixer.mix(self._incumbent, rng)
+                finally:
+                    self._mixing.release()
+            else:
+                self._dive(rng)
+
+    @property
+    def _unit(self) -> float:
+        return max(1, self._incumbent.bound) / len(self._incumbent.network.sizes)
+
+    def _raise_bound(self, move: int) -> None:
+        if self._tree is not None:
+            gain = max(self._tree.branch(), self._tree.branch())
+            self._pause = 2 if gain > _WORTH_BRANCHING else 2 * self._pause
+            self._next_branching = move + self._pause
+            return
+        annealer, stage = self._cooling, self._stage
+        annealer.cool(np.geomspace(_COOLING[stage], _COOLING[stage + 1], self._steps) * self._unit, momentum=0.9)
+        self._incumbent.raise_bound(annealer.bound())
+        self._stage += 1
+        if self._stage in _DIVING_STAGES:
+            self._root = annealer.copy()
+        if self._stage == len(_COOLING) - 1:
+            self._tree = SoftTree(self._incumbent, annealer, self._steps)
+        if self._stage == _DIVING_STAGES[-1]:  # A lone thread should have a solution before it cools further.
+            self._next_branching = move + 2
+
+    def _dive(self, rng: np.random.Generator) -> None:
+        incumbent, annealer = self._incumbent, self._starting_point(rng)
+        warmth = self._unit * _log_uniform(rng, _COLDEST_DIVE, _WARMEST_DIVE)
+        annealer.cool(np.geomspace(2 * warmth, warmth, self._steps // 3), momentum=0.85)
+        dive = Dive(annealer, warmth, _log_uniform(rng, _LEAST_NOISE, _MOST_NOISE), rng)
+        # The greatest hubs go first, and a dive that they have already spoilt is given up.
+        for degree in (_log_uniform(rng, 2 * HUB_DEGREE, annealer.field.degrees.max() / 8), HUB_DEGREE):
+            (dive.fix_in_turn if incumbent.best is None or rng.random() < 0.5 else dive.fix_together)(degree)
+            if annealer.bound() >= incumbent.to_beat:
+                return
+        annealer.cool(np.geomspace(2 * warmth, warmth / 5, self._steps), momentum=0.85)
+        if annealer.bound() < incumbent.to_beat:
+            with contextlib.suppress(Infeasible):
+                self._finish(Mixer(incumbent.network, annealer.field.options(), annealer.prices, self._deadline), rng)
+
+    def _starting_point(self, rng: np.random.Generator) -> Annealer:
+        """The root with some of the best solution's hubs kept, or else a leaf, the lower the likelier."""
+        assert self._root is not None
+        best, degrees = self._incumbent.best, self._root.field.degrees
+        if best and (degrees > HUB_DEGREE).sum() > _FEW_HUBS and rng.random() < _SHARE_NEAR_BEST:
+            great = degrees > _log_uniform(rng, HUB_DEGREE, degrees.max() / 4)
+            kept = np.flatnonzero(great & (rng.random(len(degrees)) < rng.uniform(0.1, 0.7)))
+            annealer = self._root.copy()
+            annealer.field.fix(kept, best.solution[kept])
+            return annealer
+        if self._tree and len(leaves := self._tree.leaves) > 1:
+            return self._tree.annealer_at(leaves[int(len(leaves) * rng.random() ** 2)])
+        return self._root.copy()
+
+    def _finish(self, mixer: Mixer, rng: np.random.Generator) -> None:
+        """Mix until it has the best solution, or has stopped catching up."""
+        incumbent, earlier, idle = self._incumbent, math.inf, 0
+        while idle < _IDLE_BATCHES:
+            mixer.mix(incumbent, rng)
+            if mixer.cost <= incumbent.to_beat:
+                self._best_mixer = mixer
+                return
+            idle += not earlier - mixer.cost > (mixer.cost - incumbent.to_beat) / 4
+            earlier = mixer.cost
+
+
+def _log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
+    return math.exp(rng.uniform(math.log(low), math.log(max(low, high))))
