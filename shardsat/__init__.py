@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from shardsat.report.text import describe
     from shardsat.running import Run, run
     from shardsat.runtime.kernels.foreign import register_kernel
+    from shardsat.solver.solve import Solution, solve
 
 __version__ = "0.1.0"
 
@@ -35,6 +36,7 @@ __all__ = [
     "Notice",
     "Plan",
     "Run",
+    "Solution",
     "Verdict",
     "compare",
     "describe",
@@ -49,6 +51,7 @@ __all__ = [
     "plan",
     "register_kernel",
     "run",
+    "solve",
     "strategies",
     "to_dims_mapping",
     "to_placements",
@@ -66,6 +69,7 @@ _HOMES = {
     "Notice": "errors",
     "Plan": "planning.result",
     "Run": "running",
+    "Solution": "solver.solve",
     "Verdict": "checking.verdict",
     "compare": "planning.comparison",
     "describe": "report.text",
@@ -80,6 +84,7 @@ _HOMES = {
     "plan": "planning.planner",
     "register_kernel": "runtime.kernels.foreign",
     "run": "running",
+    "solve": "solver.solve",
     "strategies": "planning.single_op",
     "to_dims_mapping": "greedy.paddle_forms",
     "to_placements": "greedy.paddle_forms",
