@@ -31,7 +31,7 @@ def run(
 
     The simulator computes in f64. Torch and JAX use the graph's dtypes, or `dtype` for all floats.
     """
-    backend, seed = one_of(backend, BACKENDS, "back end"), whole_number(seed, "the seed", least=0, most=2**30)
+    backend, seed = one_of(backend, BACKENDS, "back end"), whole_number(seed, "the seed", least=0, most=2**31 - 1)
     floats = parse_dtype(dtype) if dtype else None
     if floats not in (None, "f64") and (backend == "simulate" or floats not in FLOATS - {"f8"}):
         choices = "f64" if backend == "simulate" else "f64, f32, f16 or bf16"
@@ -42,9 +42,9 @@ def run(
         for name, array in check_arrays(script, {name: np.asarray(each) for name, each in arrays.items()}).items()
     }
     if backend == "simulate":
-        simulator = Simulator(script.mesh, draw=seed)
+        simulator = Simulator(script.mesh)
         with np.errstate(all="ignore"):
-            found = Run(simulator.run(script, given), simulator.bytes_sent, simulator.peak_bytes)
+            found = Run(simulator.run(script, given, seed), simulator.bytes_sent, simulator.peak_bytes)
     elif backend == "torch":
         from shardsat.torch.launch import run_on_torch
 

@@ -1,9 +1,11 @@
 import os
 import sys
+import warnings
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+import shardsat
 from shardsat.cli import main
 
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
@@ -33,3 +35,11 @@ def cli(monkeypatch, capsys):
         return stop.value.code, *capsys.readouterr()
 
     return invoke
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled_solver():
+    """A first search compiles and says so, which tests of what is printed do not expect."""
+    graph = shardsat.load_model("llama3-8b", train=True, layers=2, seq=4096)
+    with warnings.catch_warnings(action="ignore"):
+        shardsat.plan(graph, "8x8", train=True, memory="5GiB", gap=0.01)

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from oracles import costs
 
 from shardsat import Graph, Hardware, InputError, Mesh
+from shardsat.planning.building import build_problem
 from shardsat.planning.options import checked_options
-from shardsat.planning.planner import build_problem
 from shardsat.space.pins import parse_pins, pinnable
 
 # So slow that, on tensors of a few elements, computing and communicating both matter.

@@ -51,7 +51,7 @@ class Recorder(TorchDispatchMode):
         self.ops.add(name)
         if "c10d" in name:
             group = next((arg for arg in args if isinstance(arg, torch.ScriptObject)), None)
-            size = distributed.ProcessGroup.unbox(group).size() if group else 0
+            size = distributed.ProcessGroup.unbox(group).size() if group is not None else 0
             if "allreduce" in name:
                 self.collectives["all_reduce", -(-2 * args[0][0].nbytes * (size - 1) // size)] += 1
             elif "allgather" in name:
@@ -195,6 +195,29 @@ def dropout_changes_each_step_and_the_gradient_follows_it():
         torch.testing.assert_close(ours.first.weight.grad.full_tensor(), weights["first.weight"].grad)
         with pytest.raises(InputError, match="eval mode"):
             ours.eval()(x)
+
+    return run
+
+
+@scenario
+def microbatches_accumulate_and_running_statistics_are_kept():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 4))
+    x = torch.randn(16, 4)
+    plan = plan_of(
+        shardsat.from_torch(model, [x]), MESH, train=True, microbatches=2, reduce_dtype="f64", pins={"input": "[dp, -]"}
+    )
+
+    def run(device_mesh):
+        ours = parallelize(copy.deepcopy(model), plan, device_mesh)
+        for half in x.chunk(2):
+            assert ours[0].weight.grad is None
+            (model(half) ** 2).sum().backward()
+            (ours(half).full_tensor() ** 2).sum().backward()
+        torch.testing.assert_close(ours[0].weight.grad.full_tensor(), model[0].weight.grad, atol=1e-4, rtol=0)
+        torch.testing.assert_close(dict(ours.named_buffers()), dict(model.named_buffers()))
+        with pytest.raises(InputError, match="each of the 2 microbatches"):
+            ours(x)
 
     return run
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from shardsat.checking.samples import Mismatch, compare_blocks, index_range, sample, scattered
 from shardsat.errors import InputError
-from shardsat.graph.graph import make_node
 from shardsat.graph.ops.definition import Node
+from shardsat.graph.resize import resized
 from shardsat.layout import Layout
 from shardsat.mesh import Mesh
 from shardsat.planning.reopen import op_label
@@ -43,9 +43,11 @@ def check_strategies(script: Script, rng: np.random.Generator) -> tuple[int, lis
     return count, left_out
 
 
-def check_strategy(node: Node, layouts: tuple[Layout, ...], mesh: Mesh, rng: np.random.Generator, label: str) -> bool:
+def check_strategy(
+    node: Node, layouts: tuple[Layout, ...], mesh: Mesh, rng: np.random.Generator, label: str, shrink: bool = True
+) -> bool:
     """Raises Mismatch if the blocks do not make up the op's results. False if the op cannot be made small enough."""
-    mesh, node = _used_part(mesh, layouts), shrunk(node, layouts, mesh)
+    mesh, node = _used_part(mesh, layouts), shrunk(node, layouts, mesh) if shrink else node
     tensors, count = node.signature.operands + node.signature.results, len(node.inputs)
     held = (each.elements // mesh.pieces(layout.split_axes) for each, layout in zip(tensors, layouts, strict=True))
     if sum(held) * mesh.devices > MAX_ELEMENTS:
@@ -55,6 +57,8 @@ def check_strategy(node: Node, layouts: tuple[Layout, ...], mesh: Mesh, rng: np.
         expected = evaluate_op(node, operands)
         if all(np.isfinite(result).all() for result in expected):
             break
+    if (found := [result.shape for result in expected]) != [each.shape for each in tensors[count:]]:
+        raise Mismatch(f"{label}: unsharded, the results have the shapes {found}, which are not the rule's.")
     simulator = Simulator(mesh)
     values = [simulator.hold(scattered(*pair, mesh, rng), 0) for pair in zip(operands, layouts, strict=False)]
     what = f"{label}, run on {', '.join(str(list(each.shape)) for each in tensors[:count]) or 'no operands'}"
@@ -69,7 +73,7 @@ def check_strategy(node: Node, layouts: tuple[Layout, ...], mesh: Mesh, rng: np.
 
 def shrunk(node: Node, layouts: Sequence[Layout], mesh: Mesh) -> Node:
     """The op with each factor cut to the pieces that it is split into, times 2 if they hold more than one element."""
-    rule, tensors = node.signature.rule, node.signature.operands + node.signature.results
+    rule = node.signature.rule
     terms, sizes = rule.operands + rule.results, dict(rule.factors)
     pieces = dict.fromkeys(sizes, 1)
     for term, layout in zip(terms, layouts, strict=True):
@@ -83,28 +87,14 @@ def shrunk(node: Node, layouts: Sequence[Layout], mesh: Mesh) -> Node:
     for chosen in (small, small | {factor: sizes[factor] for factor in rule.whole}):
         shapes = [_shape(term, chosen) for term in terms]
         with contextlib.suppress(InputError):
-            smaller = _resized(
-                node, [TensorType(shape, each.dtype) for shape, each in zip(shapes, tensors, strict=True)]
-            )
-            if [each.shape for each in smaller.signature.results] == shapes[len(node.inputs) :]:
-                for layout, shape in zip(layouts, shapes, strict=True):
-                    layout.check(shape, mesh)
-                return smaller
+            for layout, shape in zip(layouts, shapes, strict=True):
+                layout.check(shape, mesh)
+            return resized(node, shapes)
     return node
 
 
 def _shape(term: Term, sizes: dict[str, int]) -> Shape:
     return tuple(math.prod(sizes[factor] for factor in dim) for dim in term)
-
-
-def _resized(node: Node, tensors: Sequence[TensorType]) -> Node:
-    attrs, result = dict(node.attrs), tensors[len(node.inputs)].shape
-    if "shape" in attrs:
-        attrs["shape"] = result
-    if isinstance(attrs.get("size"), int):
-        attrs["size"] = result[attrs.get("axis", 0)]
-    types = {str(index): tensor for index, tensor in enumerate(tensors[: len(node.inputs)])}
-    return make_node(types, node.op, list(types), attrs, node.outputs)
 
 
 def check_moves(script: Script, rng: np.random.Generator) -> int:
@@ -124,7 +114,7 @@ def check_move(move: Transfer, mesh: Mesh, rng: np.random.Generator) -> None:
     whole = sample(small, rng, 2**30, positive=False)
     simulator, what = Simulator(mesh), f"moving {move.name!r} from {stops[0]} to {stops[-1]}"
     value = simulator.hold(scattered(whole, stops[0], mesh, rng), 0)
-    compare_blocks(simulator.transfer(replace(move, into=None), value).blocks, whole, stops[-1], mesh, what)
+    compare_blocks(simulator.transfer(replace(move, into=None, adds=False), value).blocks, whole, stops[-1], mesh, what)
     for _, hop, sent in simulator.sent:
         if (measured := math.ceil(sent * move.tensor.elements / small.elements)) != hop.traffic.bytes_sent:
             raise Mismatch(f"{what}: its {hop.collective} sends {measured} bytes, not {hop.traffic.bytes_sent}.")

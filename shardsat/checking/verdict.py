@@ -38,7 +38,7 @@ class Verdict:
 
     def __str__(self) -> str:
         lines = [f"ok       {each}" for each in self.checked] + [f"not run  {each}" for each in self.not_checked]
-        return "\n".join([*lines, "the plan is verified" if self.passed else f"FAILED   {self.failure}"])
+        return "\n".join([*lines, "verified" if self.passed else f"FAILED   {self.failure}"])
 
 
 def verify(plan: Plan, *, seed: int = 0) -> Verdict:
@@ -59,6 +59,8 @@ def _checks(plan: Plan, rng: np.random.Generator) -> Iterator[tuple[bool, str]]:
     yield True, f"legality: the {len(plan.ops)} ops are the graph's own, and each strategy meets its op's constraints"
     yield True, f"moves: all {len(reopened.problem.schedule.moves)} connect"
     yield True, f"pins: {len(plan.options.pins)} given, and none is broken"
+    if plan.options.constrained:
+        yield False, "constraints: those given in Python are not in the file"
     check_price(plan, reopened)
     yield True, f"price: the time, the bytes, the memory and all {len(plan.collectives)} collectives are as stated"
     check_limit(plan)

@@ -9,12 +9,15 @@ import typer
 
 from shardsat import __version__
 from shardsat.cli.compare import compare_command
+from shardsat.cli.explain import diff_command, explain_command
 from shardsat.cli.export import export_command
 from shardsat.cli.infer import infer_command
 from shardsat.cli.plan import plan_command
+from shardsat.cli.report import report_command
 from shardsat.cli.run import run_command
 from shardsat.cli.solve import solve_command
 from shardsat.cli.status import ExitStatus
+from shardsat.cli.sweep import sweep_command
 from shardsat.cli.verify import verify_command
 from shardsat.errors import InputError, Notice
 
@@ -25,6 +28,10 @@ app.command("infer")(infer_command)
 app.command("verify")(verify_command)
 app.command("run")(run_command)
 app.command("export")(export_command)
+app.command("explain")(explain_command)
+app.command("diff")(diff_command)
+app.command("report")(report_command)
+app.command("sweep")(sweep_command)
 app.command("solve")(solve_command)
 
 

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
 
 from typer import Argument, Exit, Option
 
-from shardsat.cli.status import ExitStatus
-from shardsat.errors import located
+from shardsat.cli.status import status_of
+from shardsat.errors import InputError, located
 
 if TYPE_CHECKING:
+    from shardsat.graph.graph import Graph
     from shardsat.planning.result import Plan
     from shardsat.space.pins import Pin
 
@@ -20,8 +21,7 @@ Result = TypeVar("Result")
 
 HardwareName = Annotated[str, Option(help="a100, h100, h200, tpu-v4, tpu-v5e, tpu-v5p, or a hardware file.")]
 _SIZES = ("batch", "seq", "layers", "dtype")
-_NOT_KEYWORDS = ("model", "mesh", "pin", "pins", "output", *_SIZES)
-_EXIT = {"infeasible": ExitStatus.INFEASIBLE, "unknown": ExitStatus.NO_PLAN_IN_TIME}
+_NOT_KEYWORDS = ("model", "mesh", "pin", "pins", "dim", "rule", "strict", "output", *_SIZES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,18 +29,25 @@ class Job:
     model: Annotated[
         str,
         Argument(
-            help="mlp, gpt2, llama3-8b, llama3-70b, llama3-405b, a graph file, "
-            "or a Hugging Face config.json or its folder.",
+            help="mlp, gpt2, llama3-8b, llama3-70b, llama3-405b, a graph file, a Hugging Face config.json, its folder "
+            "or hf:NAME, a .pt2 or .onnx file, or file.py:function. A .pt2 or .py file can run code.",
             metavar="MODEL",
         ),
     ]
     mesh: Annotated[str, Option(help="Named axes, outermost first: dp=8,tp=8, or 8x8.", metavar="AXES")]
     train: Annotated[bool, Option("--train", help="Plan forward, backward and the optimizer's update.")] = False
     optimizer: Annotated[str, Option(metavar="adam|sgd|none", help="Whose state to hold in training.")] = "adam"
+    recompute: Annotated[str, Option(metavar="none|block", help="Compute each block's activations again.")] = "none"
+    microbatches: Annotated[int, Option(help="Cut the batch into this many, and add up their gradients.")] = 1
+    reduce_dtype: Annotated[str | None, Option(help="Of the weights' gradients. Default: the weights' own.")] = None
+    overlap: Annotated[float, Option(help="The share of weight and gradient traffic that compute hides.")] = 0.0
     batch: Annotated[int | None, Option(help="Global batch size. Default: 32.")] = None
     seq: Annotated[int | None, Option(help="Sequence length. Default: the lesser of 2048 and the model's own.")] = None
     layers: Annotated[int | None, Option(help="Number of layers. Default: the model's own.")] = None
     dtype: Annotated[str | None, Option(help="Of weights and activations. Default: bf16.")] = None
+    dim: Annotated[list[str] | None, Option(help="Set a symbolic dim of an ONNX model.", metavar="NAME=SIZE")] = None
+    rule: Annotated[list[str] | None, Option(help="Give an op a rule: 'NAME=b d -> b d; whole d'.")] = None
+    strict: Annotated[bool, Option("--strict", help="Refuse an op that has no sharding rule.")] = False
     hardware: HardwareName = "h100"
     memory: Annotated[str, Option(help="Limit per device: 40GiB, 40GB, bytes or none.", metavar="SIZE")] = "hardware"
     objective: Annotated[str, Option(metavar="time|bytes|memory", help="What to minimise.")] = "time"
@@ -50,6 +57,7 @@ class Job:
     ] = None
     pins: Annotated[Path | None, Option(help="A JSON object of pins. --pin wins over it.", metavar="FILE")] = None
     co_shard: Annotated[bool, Option("--co-shard", help="Let one tensor dim take several mesh axes.")] = False
+    tie_layers: Annotated[bool, Option("--tie-layers", help="Give equal layers the same layouts.")] = False
     time_limit: Annotated[float, Option(help="Seconds for building the problem and solving it.")] = 60.0
     gap: Annotated[float, Option(help="Stop within this share of the bound. 0 asks for a proof.")] = 0.001
     encoding: Annotated[str, Option(metavar="auto|direct|table", help="How to put the problem to the solver.")] = "auto"
@@ -63,48 +71,78 @@ class Job:
     def run(self, function: Callable[..., Result], *also_read: Path | None) -> Result:
         """Import the model and call `plan`, or a function that takes what it does, under a progress line."""
         from shardsat.files import check_writable
-        from shardsat.frontends.load import load_model
         from shardsat.mesh import Mesh
         from shardsat.report.progress import progress_line
 
-        mesh, flags = Mesh(self.mesh), dataclasses.asdict(self)
+        mesh = Mesh(self.mesh)
         if self.output is not None:
             check_writable(self.output, filter(None, (self.model, self.hardware, self.pins, *also_read)))
         with progress_line() as line:
             line.say("importing the model")
-            pins = _pins(self.pins, self.pin or [])
-            graph = load_model(self.model, train=self.train, **{name: flags[name] for name in _SIZES})
-            line.say("building the problem (a first run also compiles, for a few seconds)")
-            keywords = {name: value for name, value in flags.items() if name not in _NOT_KEYWORDS}
-            progress = _reporter(line.say, self.objective.strip().lower())
-            return function(graph, mesh, pins=pins, progress=progress, **keywords)
+            keywords, graph = self.keywords(), self.load()
+            line.say("building the problem")
+            return function(graph, mesh, progress=_reporter(line.say, self.objective.strip().lower()), **keywords)
+
+    def load(self) -> "Graph":
+        from shardsat.frontends.load import load_model
+
+        dims = _by_name(self.dim, "--dim", "seq=512")
+        for name, size in dims.items():
+            if not size.isdecimal() or len(size) > 18:
+                raise InputError(f"--dim {name}={size}: give a whole number for its size, like {name}=512.")
+        return load_model(
+            self.model,
+            train=self.train,
+            dims={name: int(size) for name, size in dims.items()},
+            rules=_by_name(self.rule, "--rule", "my_op=b d -> b d; whole d"),
+            strict=self.strict,
+            **{name: getattr(self, name) for name in _SIZES},
+        )
+
+    def keywords(self) -> dict[str, Any]:
+        """For `plan`."""
+        flags = {name: value for name, value in dataclasses.asdict(self).items() if name not in _NOT_KEYWORDS}
+        return flags | {"pins": _pins(self.pins, self.pin or [])}
 
     def finish(self, plan: "Plan", to_json: Callable[[], object] | None, to_text: Callable[[], str]) -> NoReturn:
         """Save the plan, print the JSON if asked or else the text, and exit. With no plan, the text is an error."""
         import msgspec
 
+        status = status_of(plan.status)
         try:
-            if self.output is not None and plan.status not in _EXIT:
+            if self.output is not None and not status:
                 plan.save(self.output)
         finally:  # A file that cannot be written must not cost the user the search.
             if to_json:
                 sys.stdout.buffer.write(msgspec.json.encode(to_json()) + b"\n")
-            if plan.status in _EXIT or not to_json:
-                print(to_text(), file=sys.stderr if plan.status in _EXIT else sys.stdout)
-        raise Exit(_EXIT.get(plan.status, ExitStatus.DONE))
+            if status or not to_json:
+                print(to_text(), file=sys.stderr if status else sys.stdout)
+        raise Exit(status)
 
 
-def takes_job(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of Job in place of the command's first parameter."""
-    shared = inspect.signature(Job).parameters
+def takes_job(command: Callable[..., None], *, without: tuple[str, ...] = ()) -> Callable[..., None]:
+    """Show Typer the fields of Job in place of the command's first parameter, but for those that it does `without`."""
+    shared = {name: each for name, each in inspect.signature(Job).parameters.items() if name not in without}
     own = list(inspect.signature(command).parameters.values())[1:]
 
     def with_flags(**flags: Any) -> None:
-        command(Job(**{name: flags.pop(name) for name in shared}), **flags)
+        given = {name: flags.pop(name) for name in shared}
+        command(Job(**{"mesh": "", **given}), **flags)
 
     with_flags.__doc__ = command.__doc__
-    with_flags.__dict__["__signature__"] = inspect.Signature([*shared.values(), *own])
+    listed = [each.replace(kind=each.KEYWORD_ONLY) for each in (*shared.values(), *own)]
+    with_flags.__dict__["__signature__"] = inspect.Signature(listed)
     return with_flags
+
+
+def _by_name(entries: list[str] | None, flag: str, example: str) -> dict[str, str]:
+    found = {}
+    for entry in entries or ():
+        name, equals, value = entry.partition("=")
+        if not equals or not name.strip():
+            raise InputError(f"cannot read {flag} {entry!r}. Write it like {flag} '{example}'.")
+        found[name.strip()] = value.strip()
+    return found
 
 
 def _pins(path: Path | None, flags: list[str]) -> list["Pin"]:

@@ -9,3 +9,9 @@ class ExitStatus(IntEnum):
     BAD_INPUT = 2
     INFEASIBLE = 3
     NO_PLAN_IN_TIME = 4
+
+
+def status_of(plan_status: str) -> ExitStatus:
+    return {"infeasible": ExitStatus.INFEASIBLE, "unknown": ExitStatus.NO_PLAN_IN_TIME}.get(
+        plan_status, ExitStatus.DONE
+    )

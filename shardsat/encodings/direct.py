@@ -4,15 +4,17 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
-from ortools.sat.python.cp_model import CpModel, IntVar, LinearExpr
+from ortools.sat.python.cp_model import INFEASIBLE, CpModel, CpSolver, IntVar, LinearExpr
 
 from shardsat.cost.compute import local_elements, roofline
 from shardsat.deadline import Deadline
+from shardsat.encodings.choices import Constraints, add_constraints
 from shardsat.encodings.constraints import RuleVariables, encode_rule, spell_layout
 from shardsat.graph.ops.definition import Signature
 from shardsat.layout import Layout
 from shardsat.solver.network import check_total
 from shardsat.space.memory import ALWAYS
+from shardsat.space.pins import Pin
 from shardsat.space.problem import Problem
 
 Choice = dict[Layout, IntVar]
@@ -20,9 +22,13 @@ Choice = dict[Layout, IntVar]
 
 Weighted = list[tuple[IntVar, int]]
 
+_CORE_EFFORT = 0.5
+
 
 class DirectEncoding:
-    def __init__(self, problem: Problem, deadline: Deadline) -> None:
+    def __init__(self, problem: Problem, deadline: Deadline, loose: bool = False) -> None:
+        """With `loose`, pins are not built in, but left for `core` to assume."""
+        self._loose = loose
         self._problem = problem
         self._deadline = deadline
         self.model = CpModel()
@@ -33,7 +39,7 @@ class DirectEncoding:
         self._pick_one_layout_per_port()
         self._obey_op_rules()
         self._connect_by_moves()
-        self._tie_seed()
+        self._keep_ties()
         self._count_memory()
         self._set_objective()
 
@@ -46,6 +52,26 @@ class DirectEncoding:
         for port, layout in zip(self._ports, layouts, strict=True):
             self.model.add_hint(port[layout], True)
 
+    def constrain(self, constraints: Constraints) -> None:
+        add_constraints(constraints, self.model, self._problem, self._ports.__getitem__)
+
+    def core(self) -> set[Pin] | None:
+        """Pins that suffice to make the problem infeasible, if CP-SAT proves that quickly."""
+        literals = {fixed.pin: self.model.new_bool_var("") for fixed in self._problem.fixed.values()}
+        for port, fixed in self._problem.fixed.items():
+            self.model.add_implication(literals[fixed.pin], self._ports[port][fixed.layout])
+        self.model.minimize(0)
+        self.model.add_assumptions(literals.values())
+        solver = CpSolver()
+        solver.parameters.num_workers = 1
+        solver.parameters.max_deterministic_time = _CORE_EFFORT
+        solver.parameters.max_time_in_seconds = self._deadline.remaining
+        solver.parameters.catch_sigint_signal = False
+        if solver.solve(self.model) != INFEASIBLE:
+            return None
+        needed = set(solver.sufficient_assumptions_for_infeasibility())
+        return {pin for pin, literal in literals.items() if literal.index in needed}
+
     def objective(self, values: Sequence[int]) -> int:
         return sum(values[variable.index] * weight for variable, weight in self._objective)
 
@@ -53,12 +79,13 @@ class DirectEncoding:
         for port in range(len(self._problem.schedule.ports)):
             self._deadline.check()
             layouts = self._problem.port_layouts(port, self._deadline)
-            self._ports.append({layout: self.model.new_bool_var("") for layout in layouts})
+            layouts += self._problem.unpinned_layouts(port, self._deadline) if self._loose else ()
+            self._ports.append({layout: self.model.new_bool_var("") for layout in dict.fromkeys(layouts)})
             self.model.add_exactly_one(self._ports[-1].values())
 
     def _obey_op_rules(self) -> None:
         problem = self._problem
-        for (node, _, _), slot in zip(problem.schedule.program.steps, problem.schedule.slots, strict=True):
+        for (node, phase, _), slot in zip(problem.schedule.program.steps, problem.schedule.slots, strict=True):
             self._deadline.check()
             arriving = [problem.reductions[name] for name in node.inputs]
             op = encode_rule(self.model, node.signature.rule, problem.mesh, problem.co_shard, arriving)
@@ -66,7 +93,10 @@ class DirectEncoding:
             for index, port in enumerate(ports):
                 spell_layout(self.model, op, index, port)
             if problem.weights[0] and not node.signature.is_view:
-                self._costs.append(self._compute_time(node.signature, op, ports))
+                repeats = problem.schedule.program.repeats(phase)
+                self._costs.append(
+                    [(case, time * repeats) for case, time in self._compute_time(node.signature, op, ports)]
+                )
 
     def _compute_time(self, signature: Signature, op: RuleVariables, ports: list[Choice]) -> Weighted:
         """A literal for each case of the roofline: the axes that share the work, and the bytes touched."""
@@ -92,18 +122,20 @@ class DirectEncoding:
 
     def _connect_by_moves(self) -> None:
         problem = self._problem
-        for source, target, _, point in problem.schedule.moves:
+        for each in problem.schedule.moves:
+            source, target, _, point = each
             before, after = list(self._ports[source]), list(self._ports[target])
             move = problem.router.table(problem.type_at(target), before, after, self._deadline)
             pairs = self._pair(source, target, [(before[i], after[j]) for i, j in np.argwhere(move.possible)])
-            self._costs.append(list(zip(pairs, problem.move_costs(move)[move.possible].tolist(), strict=True)))
+            self._costs.append(
+                list(zip(pairs, problem.move_costs(move, problem.charge(each))[move.possible].tolist(), strict=True))
+            )
             self._usages.append((list(zip(pairs, move.scratch[move.possible].tolist(), strict=True)), point, point + 1))
 
-    def _tie_seed(self) -> None:
-        if self._problem.seed_tie:
-            output, seed = self._problem.seed_tie
-            pairs = [(layout, Layout(layout.dims)) for layout in self._ports[output]]
-            self._pair(output, seed, [pair for pair in pairs if pair[1] in self._ports[seed]])
+    def _keep_ties(self) -> None:
+        for tie in self._problem.ties:
+            for layout, literal in self._ports[tie.first].items():
+                self.model.add_implication(literal, self._ports[tie.second].get(tie.wanted(layout), False))
 
     def _pair(self, first: int, second: int, allowed: list[tuple[Layout, Layout]]) -> list[IntVar]:
         """A literal for each allowed pair of layouts. Those in a row or a column sum to their port's literal."""

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from shardsat.errors import InputError
 from shardsat.graph.graph import Graph, make_node, unused_name
+from shardsat.graph.microbatches import BatchDim
 from shardsat.graph.ops import OPS
 from shardsat.graph.ops.definition import Node
 from shardsat.tensor import TensorType
@@ -37,6 +38,9 @@ class Program:
     """The forward views that the backward pass takes again, from the saved tensor that they are views of."""
     microbatches: int = 1
     """How often a step runs the forward and backward passes. `graph` and `types` are those of one microbatch."""
+    batch_dims: dict[str, BatchDim] = field(default_factory=dict)
+    averaged: set[str] = field(default_factory=set)
+    """The outputs that are means over the microbatches. Others with no batch dim are sums."""
 
     def weight_like(self) -> set[str]:
         """The parameters, and the views, casts and pieces of them that ops read in their place."""

@@ -1,64 +1,53 @@
 """The backward pass and the optimizer's update, by reverse-mode differentiation of the forward program."""
 
-from typing import Any
+from dataclasses import replace
 
 from shardsat.errors import InputError, located
+from shardsat.graph.gradient_dtype import retype_gradients
 from shardsat.graph.graph import Graph, unused_name
+from shardsat.graph.microbatches import microbatch_of
 from shardsat.graph.ops import OPS
 from shardsat.graph.ops.definition import Backward, Node
 from shardsat.graph.program import Program, Step, Writer, forward_program
+from shardsat.graph.recompute import BackwardWriter, Remaker
 from shardsat.tensor import TensorType
 
 
-def training_program(graph: Graph, optimizer: str) -> Program:
+def training_program(
+    graph: Graph, optimizer: str, recompute: str = "none", microbatches: int = 1, reduce_dtype: str | None = None
+) -> Program:
     """The gradient of a tensor `t` is named `t:grad`. None is built for a tensor that needs none."""
-    program = forward_program(graph)
+    program = forward_program(graph) if microbatches == 1 else _for_one_microbatch(graph, microbatches)
     first_use: dict[str, int] = {}
     for step in program.steps:
         for name in step.node.inputs:
             first_use.setdefault(name, step.origin)
-    differentiated = _Tape(program).differentiate()
+    differentiated = _Tape(program, recompute, reduce_dtype).differentiate()
     program.outputs += [f"{name}:grad" for name in graph.inputs if name in differentiated]
-    for name in graph.parameters:
-        if name in differentiated:
-            program.trained[f"{name}:grad"] = name
-            writer = Writer(program, "update", first_use.get(name, 0), name)
-            writer.emit("update", f"{name}:grad", optimizer=optimizer)
+    program.trained = {f"{name}:grad": name for name in graph.parameters if name in differentiated}
+    sources = {f"{name}:grad": name for name in graph.inputs} | {program.seed or "": graph.outputs[0]}
+    program.batch_dims |= {name: program.batch_dims[of] for name, of in sources.items() if of in program.batch_dims}
+    if reduce_dtype:
+        retype_gradients(program, reduce_dtype)
+    for gradient, name in program.trained.items():
+        writer = Writer(program, "update", first_use.get(name, 0), name)
+        writer.emit("update", gradient, optimizer=optimizer, dtype=graph.types[name].dtype)
     return program
 
 
-class _BackwardWriter(Writer):
-    """Takes each forward view again where the backward pass reads it.
-
-    Only the tensor under a view is then saved: its memory counts once, and in the layout that it really has.
-    """
-
-    def __init__(self, program: Program, origin: int, stem: str, views: dict[str, Step], taken: dict[str, str]) -> None:
-        super().__init__(program, "backward", origin, stem)
-        self._views = views
-        self._taken = taken
-
-    def emit_all(self, op: str, *inputs: str, name: str | None = None, **attrs: Any) -> tuple[str, ...]:
-        return super().emit_all(op, *map(self._readable, inputs), name=name, **attrs)
-
-    def _readable(self, name: str) -> str:
-        chain = []
-        while name in self._views and name not in self._taken:
-            chain.append(self._views[name].node)
-            name = chain[-1].inputs[0]
-        name = self._taken.get(name, name)
-        for node in reversed(chain):
-            name = self._taken[node.outputs[0]] = super().emit_all(node.op, name, **node.attrs)[0]
-            self.program.saved_views.add(node.outputs[0])
-        return name
+def _for_one_microbatch(graph: Graph, count: int) -> Program:
+    small, batch_dims, summed = microbatch_of(graph, count)
+    averaged = set(graph.outputs) - summed - batch_dims.keys()
+    return replace(forward_program(small), microbatches=count, batch_dims=batch_dims, averaged=averaged)
 
 
 class _Tape:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, recompute: str, reduce_dtype: str | None) -> None:
         self._program = program
         self._forward = list(program.steps)
-        self._views = program.views()
-        self._taken_views: dict[str, str] = {}
+        self._remaker = Remaker(program, recompute)
+        self._reduce_dtype = reduce_dtype
+        self._parameters = set(program.graph.parameters)
         self._needing = _needing_gradients(program)
         self._terms: dict[str, list[str]] = {}
         """For each tensor, the terms of its gradient that are yet to be added."""
@@ -96,11 +85,12 @@ class _Tape:
             seed = self._program.seed = unused_name(f"{loss}:grad.seed", self._program.types)
             self._program.types[seed] = tensor
         else:
-            seed = self._writer(loss, len(self._forward)).emit("full", shape=(), value=1, dtype=tensor.dtype)
+            share = 1 / self._program.microbatches if loss in self._program.averaged else 1
+            seed = self._writer(loss, len(self._forward)).emit("full", shape=(), value=share, dtype=tensor.dtype)
         self._terms[loss] = [seed]
 
     def _writer(self, name: str, origin: int) -> Writer:
-        return _BackwardWriter(self._program, origin, f"{name}:grad", self._views, self._taken_views)
+        return BackwardWriter(self._program, origin, f"{name}:grad", self._remaker)
 
     def _pull_back(self, step: Step) -> None:
         node = step.node
@@ -138,6 +128,10 @@ class _Tape:
         writer = self._writer(name, origin)
         for term in others:
             total = writer.emit("add", total, term)
+        if name in self._parameters and self._reduce_dtype:
+            total = writer.emit("cast", total, dtype=self._reduce_dtype)
+        if name in self._parameters and self._program.microbatches > 1:
+            total = writer.emit("accumulate", total)
         if total in self._final_names:
             total = writer.emit("identity", total)
         self._final_names[total] = f"{name}:grad"

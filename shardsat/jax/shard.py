@@ -14,7 +14,7 @@ from shardsat.mesh import Mesh
 from shardsat.runtime import blocks
 from shardsat.runtime.kernels.library import Array, Library
 from shardsat.runtime.script import Compute, Transfer
-from shardsat.tensor import Shape
+from shardsat.tensor import Shape, TensorType
 
 _ALL_REDUCE = {"sum": lax.psum, "avg": lax.pmean, "max": lax.pmax, "min": lax.pmin}
 
@@ -48,14 +48,21 @@ class Shard:
     def __init__(self, mesh: Mesh, library: Library, draw: Array) -> None:
         self._mesh = mesh
         self._library = library
-        self._draw = draw
+        self.draw = draw
         self._place = {axis: lax.axis_index(axis) for axis in mesh.names}
 
     def compute(self, op: Compute, operands: Sequence[Array]) -> list[Array]:
-        return op.on_device(operands, self._mesh, self._place, self._library, self._draw)
+        return op.on_device(operands, self._mesh, self._place, self._library, self.draw)
 
     def transfer(self, move: Transfer, value: Array) -> Array:
         return functools.reduce(self._hop, move.hops, value)
+
+    def add(self, total: Array, term: Array) -> Array:
+        return total + term
+
+    def zeros(self, tensor: TensorType, layout: Layout) -> Array:
+        part = blocks.region(tensor.shape, layout, self._mesh, self._place)
+        return jnp.zeros([span.size for span in part], self._library.dtype(tensor.dtype))
 
     def made_partial(self, block: Array, layout: Layout) -> Array:
         if not layout.partial:

@@ -14,8 +14,9 @@ from shardsat.layout import Layout
 from shardsat.mesh import Mesh
 from shardsat.planning.result import Plan
 from shardsat.runtime.arrays import check_arrays
+from shardsat.runtime.batches import merged, share_of, stacked
 from shardsat.runtime.kernels.library import Array
-from shardsat.runtime.script import Instruction, Script, Terminal, execute, script_of
+from shardsat.runtime.script import Script, execute, script_of
 
 Arrays = Mapping[str, Array]
 _MAX_HOST_DEVICES = 256
@@ -32,25 +33,30 @@ class Step:
         self._script = script
         self._library = JaxLibrary(floats)
         self.mesh = mesh
-        self.shardings = {name: NamedSharding(mesh, _spec(each.layout)) for name, each in script.given.items()}
-        """Where the step expects each input and parameter."""
-        updates = script.updates
-        passes = [script.forward, [*script.backward, *(update.inbound for update in updates.values())]]
-        gradients = {f"{name}:grad": update.state for name, update in updates.items()}
-        self.function = self._jitted(script.given, passes, script.outputs | gradients)
+        program, updates = script.program, script.updates
+        given = {name: _spec(each.layout, name in program.batch_dims) for name, each in script.given.items()}
+        self.shardings = {name: NamedSharding(mesh, spec) for name, spec in given.items()}
+        """Where `function` expects each input and parameter. Microbatches are stacked along a new dim 0."""
+        outputs = {name: _spec(each.layout, program.microbatches > 1) for name, each in script.outputs.items()}
+        states = {name: _spec(update.state.layout) for name, update in updates.items()}
+        self.function = self._jitted(self._step, given, outputs | {f"{name}:grad": states[name] for name in states})
         """The jitted `function(arrays, draw)`, which can be lowered without data."""
         self.to_weights = self._jitted(
-            {name: update.state for name, update in updates.items()},
-            [[each for update in updates.values() for each in (update.step, update.outbound)]],
-            {name: update.arrival for name, update in updates.items()},
+            self._spread, states, {name: _spec(updates[name].arrival.layout) for name in updates}
         )
         """The jitted `to_weights(changes, 0)`, which moves them from the state's layouts to the weights'."""
 
     def __call__(self, arrays: Arrays, draw: int = 0) -> dict[str, Array]:
         """`draw` selects the random masks: give the step's number. A gradient from outside defaults to ones."""
-        placed = jax.device_put(check_arrays(self._script, arrays), self.shardings)
-        results: dict[str, Array] = self.function(placed, draw)
-        return results
+        program = self._script.program
+        given = {
+            name: stacked(program, name, array) if name in program.batch_dims else share_of(program, name, array)
+            for name, array in check_arrays(self._script, arrays).items()
+        }
+        results: dict[str, Array] = self.function(jax.device_put(given, self.shardings), draw)
+        return results | {
+            name: merged(program, name, results[name]) for name in self._script.outputs if program.microbatches > 1
+        }
 
     def apply(self, arrays: Arrays, changes: Arrays) -> dict[str, Array]:
         """`arrays`, with each trained parameter's change added. `changes` goes by the parameters' names."""
@@ -60,25 +66,47 @@ class Step:
         moved = self.to_weights(dict(changes), 0)
         return {**arrays, **{name: jax.device_put(arrays[name], self.shardings[name]) + moved[name] for name in moved}}
 
-    def _jitted(
-        self, given: dict[str, Terminal], passes: list[list[Instruction]], results: dict[str, Terminal]
-    ) -> Callable[..., Any]:
-        def on_device(arrays: Arrays, draw: Array) -> dict[str, Array]:
-            shard = Shard(self._script.mesh, self._library, draw)
-            registers = {
-                register: shard.made_partial(self._library.cast(arrays[name], tensor.dtype), layout)
-                for name, (register, tensor, layout) in given.items()
-            }
-            for index, instructions in enumerate(passes):
-                if index:  # Or XLA would keep a gathered weight for the backward pass, which the plan has no room for.
-                    registers = jax.lax.optimization_barrier(registers)
-                execute(instructions, shard, registers)
-            return {name: shard.reduced(registers[at], each, each.partial) for name, (at, _, each) in results.items()}
+    def _jitted(self, on_device: Callable[[Shard, Arrays], Arrays], given: Any, results: Any) -> Callable[..., Any]:
+        def mapped(arrays: Arrays, draw: Array) -> Arrays:
+            return on_device(Shard(self._script.mesh, self._library, draw), arrays)
 
-        before, after = ({name: _spec(each.layout) for name, each in side.items()} for side in (given, results))
-        specs = {"in_specs": (before, PartitionSpec()), "out_specs": after}
-        jitted: Callable[..., Any] = jax.jit(jax.shard_map(on_device, mesh=self.mesh, check_vma=False, **specs))
+        specs = {"in_specs": (given, PartitionSpec()), "out_specs": results}
+        jitted: Callable[..., Any] = jax.jit(jax.shard_map(mapped, mesh=self.mesh, check_vma=False, **specs))
         return jitted
+
+    def _step(self, shard: Shard, arrays: Arrays) -> Arrays:
+        script, count, draw = self._script, self._script.program.microbatches, shard.draw
+        held = [update.gradient for update in script.updates.values()]
+
+        def microbatch(sums: dict[int, Array], own: tuple[Arrays, Array]) -> tuple[dict[int, Array], Arrays]:
+            shard.draw, blocks = draw * count + own[1], {**arrays, **own[0]}
+            registers = {
+                register: shard.made_partial(self._library.cast(blocks[name], tensor.dtype), layout)
+                for name, (register, tensor, layout) in script.given.items()
+            }
+            execute(script.forward, shard, registers)
+            # Or XLA would keep for the backward pass what the plan gathers or computes again, and has no room for.
+            registers = jax.lax.optimization_barrier(registers) | sums
+            execute(script.backward, shard, registers)
+            outputs = {
+                name: shard.reduced(registers[at], each, each.partial) for name, (at, _, each) in script.outputs.items()
+            }
+            return {each.register: registers[each.register] for each in held}, outputs
+
+        if count == 1:
+            sums, outputs = microbatch({}, ({}, 0))
+        else:
+            stacks = {name: array for name, array in arrays.items() if name in script.program.batch_dims}
+            zeros = {each.register: shard.zeros(each.tensor, each.layout) for each in held}
+            sums, outputs = jax.lax.scan(microbatch, zeros, (stacks, np.arange(count, dtype=np.int32)))
+        execute([update.inbound for update in script.updates.values()], shard, sums)
+        return {**outputs, **{f"{name}:grad": sums[update.state.register] for name, update in script.updates.items()}}
+
+    def _spread(self, shard: Shard, changes: Arrays) -> Arrays:
+        updates = self._script.updates
+        registers = {update.state.register: changes[name] for name, update in updates.items()}
+        execute([each for update in updates.values() for each in (update.step, update.outbound)], shard, registers)
+        return {name: registers[update.arrival.register] for name, update in updates.items()}
 
 
 def parallelize(plan: Plan, mesh: Any = None) -> Step:
@@ -118,5 +146,5 @@ def run_on_jax(script: Script, arrays: Arrays, floats: str | None, draw: int) ->
         return {name: np.asarray(results[name]) for name in script.results}
 
 
-def _spec(layout: Layout) -> Any:
-    return PartitionSpec(*(axes or None for axes in layout.dims))
+def _spec(layout: Layout, is_stack: bool = False) -> Any:
+    return PartitionSpec(*[None] * is_stack, *(axes or None for axes in layout.dims))

@@ -14,8 +14,9 @@ from shardsat.graph.graph import Graph
 from shardsat.greedy.baselines import Baselines, GreedyPlan, keeps_pins_and_ties
 from shardsat.greedy.recipes import recipes
 from shardsat.mesh import Mesh
+from shardsat.planning.building import build_problem
 from shardsat.planning.losses import Loss, OpChoice, accounts, losses
-from shardsat.planning.planner import build_problem, plan
+from shardsat.planning.planner import plan
 from shardsat.planning.reopen import reopen
 from shardsat.planning.result import Plan
 from shardsat.planning.solving import Found
@@ -66,6 +67,11 @@ class Comparison:
         rest = {"baselines": self.baselines, "apart": self.apart, "best": self.best and self.best.name}
         return {"plan": self.plan.to_json(), **msgspec.json.decode(msgspec.json.encode(rest)), "ratio": self.ratio}
 
+    def _repr_html_(self) -> str:
+        from shardsat.report.page import notebook_html
+
+        return notebook_html(self)
+
     def __repr__(self) -> str:
         return f"<Comparison of {self.plan!r} with {len(self.baselines)} baselines, ratio {self.ratio}>"
 
@@ -85,10 +91,17 @@ def compare(
     **options: Any,
 ) -> Comparison:
     """Plan as `plan` does, with its keywords, and price the greedy baselines and the plan `against` the same way."""
-    given = None if against is None else _given_plan(against, graph, Mesh(mesh), bool(options.get("train")))
-    result = plan(graph, mesh, **options)
+    if options.get("constraints"):
+        raise InputError("the greedy merge cannot follow constraints written in Python. Compare under pins instead.")
+    given = None if against is None else _given_plan(against, graph, Mesh(mesh), options)
+    return beside_baselines(plan(graph, mesh, **options), given, adopt=True)
+
+
+def beside_baselines(result: Plan, given: GreedyPlan | None = None, adopt: bool = False) -> Comparison:
     with warnings.catch_warnings(action="ignore", category=Notice):
-        problem = build_problem(graph, result.mesh, result.hardware, result.options, parse_pins(result.options.pins))
+        problem = build_problem(
+            result.graph, result.mesh, result.hardware, result.options, parse_pins(result.options.pins)
+        )
     maker = Baselines(problem, Deadline(0))
     rivals, apart = _priced(problem, maker.unaided(), "unaided"), _co_sharded_recipes(problem)
     if given:
@@ -103,7 +116,7 @@ def compare(
         own = Found(layouts, price(problem, layouts))
         rivals += _priced(problem, maker.from_plan("the plan's inputs and weights", layouts), "plan")
     # A search that stopped short of a proof may be beaten by a baseline that it never saw.
-    fitting = [*filter(None, [own]), *(rival.found for rival in rivals if rival.found.fits(problem))]
+    fitting = [*filter(None, [own]), *(rival.found for rival in rivals if adopt and rival.found.fits(problem))]
     best = min(fitting, key=lambda found: found.rank(problem), default=None)
     if best is not None and best is not own:
         result = with_layouts(result, problem, best, from_units(result.lower_bound or 0, problem.objective))
@@ -111,12 +124,15 @@ def compare(
     return Comparison(result, _described(problem, rivals, better), _described(problem, apart, better))
 
 
-def _given_plan(against: Plan | FilePath, graph: Graph, mesh: Mesh, train: bool) -> GreedyPlan:
+def _given_plan(against: Plan | FilePath, graph: Graph, mesh: Mesh, options: Mapping[str, Any]) -> GreedyPlan:
     other, name = (against, "the given plan") if isinstance(against, Plan) else (Plan.load(against), str(against))
     with located(name):
         if other.mesh != mesh:
             raise InputError(f"it is for the mesh {other.mesh}, not {mesh}. Compare on its mesh, or plan it again.")
-        if other.options.train != train:
+        for name_of, default in (("recompute", "none"), ("microbatches", 1), ("reduce_dtype", None)):
+            if (its := getattr(other.options, name_of)) != options.get(name_of, default):
+                raise InputError(f"it was made with {name_of} {its}. Compare with the same, or plan it again.")
+        if other.options.train != bool(options.get("train")):
             remedy = "Add --train" if other.options.train else "Leave out --train"
             raise InputError(f"it is for {'training' if other.options.train else 'the forward pass'}. {remedy}.")
         if isinstance(graph, Graph) and other.graph.to_json() | {"name": ""} != graph.to_json() | {"name": ""}:

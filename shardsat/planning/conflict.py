@@ -1,48 +1,133 @@
-"""Why a problem has no plan."""
+"""Why a problem has no plan: a minimal set of the user's pins and limits, and what would make room."""
 
+import contextlib
+import warnings
 from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
-from shardsat.deadline import Deadline
-from shardsat.planning.result import Reason, TensorBytes
-from shardsat.planning.solving import solve_table
+from msgspec import structs
+
+from shardsat.deadline import Deadline, OutOfTime
+from shardsat.encodings.direct import DirectEncoding
+from shardsat.errors import InputError, Notice
+from shardsat.mesh import Mesh
+from shardsat.planning.building import build_problem
+from shardsat.planning.result import Plan, Reason, Remedy, TensorBytes
+from shardsat.planning.solving import Solved, is_small, solve_table
 from shardsat.solver.settings import Settings
-from shardsat.space.pins import Pin
+from shardsat.space.pins import Pin, parse_pins, resolve_pins
 from shardsat.space.problem import Problem
 
 _LARGEST_TENSORS = 5
+_TIED = "tie_layers"
+
+Member = Pin | str
 
 
-def explain_infeasible(problem: Problem, settings: Settings, deadline: Deadline) -> Reason:
-    """The conflict is always a proved one. Where time runs out, it may name more than it needs to."""
-    settings = settings._replace(rounds=2, report=None)
-    leanest = solve_table(replace(problem, objective="memory", memory_limit=None), settings._replace(gap=0), deadline)
-    if leanest.infeasible:
-        problem = replace(problem, memory_limit=None)
-    conflict = [str(pin) for pin in _needed_pins(problem, settings, deadline)]
-    if problem.memory_limit is not None:
-        conflict.append(f"memory={problem.memory_limit}")
-    if leanest.found is None:
-        return Reason(conflict)
+def explain_infeasible(asked: Plan, problem: Problem, settings: Settings, deadline: Deadline) -> Reason:
+    """The conflict is always a proved one. Where time runs out, it may name more than it needs to, and says so."""
+    finder = _Finder(problem, parse_pins(asked.options.pins), settings._replace(report=None), deadline)
+    leanest = finder.leanest(problem, gap=0)
+    members = finder.shrink(memory_is_cause=not leanest.infeasible)
+    reason = Reason([str(member) for member in members], minimal=finder.all_decided)
+    if leanest.found is None or finder.limit not in members:
+        return reason
     sizes: Counter[str] = Counter()
     for name, _, size in leanest.found.price.at_peak:
         sizes[name] += size
-    largest = [TensorBytes(name, size) for name, size in sizes.most_common(_LARGEST_TENSORS)]
-    return Reason(conflict, leanest.found.price.peak, largest)
+    return structs.replace(
+        reason,
+        least_memory_bytes=leanest.found.price.peak,
+        least_memory_bound=max(leanest.bound, (problem.memory_limit or 0) + 1),
+        largest_tensors=[TensorBytes(name, size) for name, size in sizes.most_common(_LARGEST_TENSORS)],
+        remedies=list(_remedies(asked, finder, leanest.found.price.peak)),
+    )
 
 
-def _needed_pins(problem: Problem, settings: Settings, deadline: Deadline) -> list[Pin]:
-    """Drop pins, in ever smaller batches, for as long as the rest is still proved infeasible."""
-    pins = list(dict.fromkeys(fixed.pin for fixed in problem.fixed.values()))
-    batch = len(pins)
-    while batch:
-        for dropped in [pins[start : start + batch] for start in range(0, len(pins), batch)]:
-            rest = [pin for pin in pins if pin not in dropped]
-            fixed = {port: fixed for port, fixed in problem.fixed.items() if fixed.pin in rest}
-            if (
-                deadline.remaining
-                and solve_table(replace(problem, fixed=fixed), settings._replace(gap=1), deadline).infeasible
-            ):
-                pins = rest
-        batch //= 2
-    return pins
+class _Finder:
+    def __init__(self, problem: Problem, pins: list[Pin], settings: Settings, deadline: Deadline) -> None:
+        self._problem = problem
+        self._pins = list(dict.fromkeys(pins[::-1]))[::-1]
+        self._settings = settings if is_small(problem) else settings._replace(rounds=2)
+        self.deadline = deadline
+        self.limit = f"memory={problem.memory_limit}"
+        self.all_decided = True
+
+    def leanest(self, problem: Problem, gap: float) -> Solved:
+        settings = self._settings._replace(gap=gap, rounds=0 if gap else self._settings.rounds)
+        return solve_table(replace(problem, objective="memory", memory_limit=None), settings, self.deadline)
+
+    def shrink(self, memory_is_cause: bool) -> list[Member]:
+        problem = self._problem
+        members: list[Member] = [*self._pins, *[_TIED] * problem.tie_layers]
+        members += [self.limit] * (memory_is_cause and problem.memory_limit is not None)
+        # A pin that makes an input partial allows plans too, so dropping it early could make up a new conflict.
+        allowing = [pin for pin in self._pins if pin.layout.partial]
+        if is_small(problem) and (core := self._core(members)) is not None:
+            kept = [member for member in members if member in core or member in allowing]
+            members = kept if self._is_infeasible(kept) else members
+        members = self._drop(members, lambda member: member not in allowing and member != self.limit)
+        # Dropping a pin can uncover an earlier one, so one pass may not be enough.
+        while True:
+            self.all_decided, before = True, members
+            members = self._drop(members, lambda member: member != self.limit or bool(allowing), batch=1)
+            if members == before:
+                return members
+
+    def _drop(self, members: list[Member], may_go: Callable[[Member], bool], batch: int | None = None) -> list[Member]:
+        """In ever smaller batches, for as long as the rest is still proved infeasible."""
+        size = batch or len(members)
+        while size > (0 if batch else 1):
+            loose = [member for member in members if may_go(member)]
+            for dropped in [loose[start : start + size] for start in range(0, len(loose), size)]:
+                rest = [member for member in members if member not in dropped]
+                members = rest if self._is_infeasible(rest) else members
+            size //= 2
+        return members
+
+    def _with(self, members: list[Member]) -> Problem:
+        problem, pins = self._problem, [member for member in members if isinstance(member, Pin)]
+        return replace(
+            problem,
+            fixed=resolve_pins(pins, problem.schedule, problem.mesh),
+            memory_limit=problem.memory_limit if self.limit in members else None,
+            tie_layers=_TIED in members,
+        )
+
+    def _is_infeasible(self, members: list[Member]) -> bool:
+        try:
+            solved = solve_table(self._with(members), self._settings._replace(gap=1), self.deadline)
+        except InputError:  # A glob that does not fit a tensor, now that the later pin for that one is gone.
+            return False
+        self.all_decided &= solved.infeasible or solved.found is not None
+        return solved.infeasible
+
+    def _core(self, members: list[Member]) -> list[Member] | None:
+        """CP-SAT's own account of which assumptions it needed."""
+        with contextlib.suppress(OutOfTime, InputError):
+            core = DirectEncoding(self._with(members), self.deadline, loose=True).core()
+            if core is not None:
+                return [member for member in members if not isinstance(member, Pin) or member in core]
+        return None
+
+
+def _remedies(asked: Plan, finder: _Finder, least: int) -> Iterator[Remedy]:
+    """Each is tried, by a short search for its leanest plan."""
+    options, mesh = asked.options, asked.mesh
+    doubled = Mesh({axis: size * 2 if axis == mesh.names[0] else size for axis, size in mesh.to_json().items()})
+    trials: list[tuple[str, Mesh, dict[str, Any], bool]] = [
+        ("--recompute block", mesh, {"recompute": "block"}, options.train and options.recompute == "none"),
+        (f"--mesh {doubled}", doubled, {}, True),
+        ("--co-shard", mesh, {"co_shard": True}, not options.co_shard and len(mesh.splitting_axes) > 1),
+    ]
+    for change, on, changes, applies in trials:
+        found = None
+        if applies and finder.deadline.remaining:
+            with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore", category=Notice):
+                changed = structs.replace(options, **changes)
+                problem = build_problem(asked.graph, on, asked.hardware, changed, parse_pins(options.pins))
+                found = finder.leanest(problem, gap=0.02).found
+        if found and found.price.peak < least:
+            yield Remedy(change, found.price.peak, found.price.peak <= (options.memory or 0))

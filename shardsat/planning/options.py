@@ -1,20 +1,22 @@
 """What a plan was asked for, checked once and stored with it."""
 
 import math
-import os
-from typing import Literal, cast, get_args
+from typing import Any, Literal, cast, get_args
 
 import msgspec
 
 from shardsat.cost.hardware import Hardware
 from shardsat.errors import InputError, located, one_of, whole_number
 from shardsat.graph.ops.update import OPTIMIZERS
+from shardsat.graph.recompute import RECOMPUTE
+from shardsat.solver.settings import checked_seconds, checked_settings
 from shardsat.space.pins import Pin
 from shardsat.space.problem import Objective
+from shardsat.tensor import FLOATS, parse_dtype
 from shardsat.units import parse_bytes
 
 Encoding = Literal["auto", "direct", "table"]
-_DEFAULT_MAX_THREADS = 8
+MAX_MICROBATCHES = 2**16
 
 
 class Options(msgspec.Struct, frozen=True):
@@ -29,6 +31,19 @@ class Options(msgspec.Struct, frozen=True):
     encoding: Encoding
     threads: int
     seed: int
+    recompute: str = "none"
+    microbatches: int = 1
+    reduce_dtype: str | None = None
+    overlap: float = 0.0
+    tie_layers: bool = False
+    constrained: bool = False
+    """Whether the user added constraints in Python, which no file can hold."""
+
+    def keywords(self) -> dict[str, Any]:
+        """For `plan`, to ask the same again."""
+        if self.constrained:
+            raise InputError("the plan was made under constraints in Python, which it lacks. Call plan with them.")
+        return {name: value for name, value in msgspec.structs.asdict(self).items() if name != "constrained"}
 
 
 def checked_options(
@@ -45,34 +60,51 @@ def checked_options(
     encoding: str,
     threads: int | None,
     seed: int,
+    recompute: str = "none",
+    microbatches: int = 1,
+    reduce_dtype: str | None = None,
+    overlap: float = 0.0,
+    tie_layers: bool = False,
+    constrained: bool = False,
 ) -> Options:
-    if time_limit is not None and not time_limit >= 0:
-        raise InputError(f"the time limit is {time_limit}. Give 0 or more seconds.")
-    if not 0 <= gap <= 1:
-        raise InputError(f"the gap is {gap}. Give a share from 0 to 1, like 0.001 for 0.1%.")
-    return Options(
+    seconds, settings = checked_seconds(time_limit), checked_settings(gap, threads, seed)
+    if not 0 <= overlap <= 1:
+        raise InputError(f"the overlap is {overlap}. Give a share from 0 to 1, like 0.8.")
+    options = Options(
         train=bool(train),
         optimizer=one_of(optimizer, OPTIMIZERS, "optimizer"),
-        memory=_memory_limit(memory, hardware),
+        memory=memory_limit(memory, hardware),
         objective=cast(Objective, one_of(objective, get_args(Objective), "objective")),
         pins=[str(pin) for pin in pins],
         co_shard=bool(co_shard),
-        time_limit=None if time_limit is None or time_limit == math.inf else float(time_limit),
-        gap=float(gap),
+        time_limit=None if seconds == math.inf else seconds,
+        gap=settings.gap,
         encoding=cast(Encoding, one_of(encoding, get_args(Encoding), "encoding")),
-        threads=_default_threads() if threads is None else whole_number(threads, "threads", most=1024),
-        seed=whole_number(seed, "the seed", least=0, most=2**31 - 1),
+        threads=settings.threads,
+        seed=settings.seed,
+        recompute=one_of(recompute, RECOMPUTE, "way to recompute"),
+        microbatches=whole_number(microbatches, "microbatches", most=MAX_MICROBATCHES),
+        reduce_dtype=None if reduce_dtype is None else parse_dtype(reduce_dtype),
+        overlap=float(overlap),
+        tie_layers=bool(tie_layers),
+        constrained=constrained,
     )
+    if options.reduce_dtype not in (None, *FLOATS):
+        raise InputError(f"gradients cannot be reduced in {reduce_dtype}. Choose from: {', '.join(sorted(FLOATS))}.")
+    in_training = {
+        "recompute": options.recompute != "none",
+        "microbatches": microbatches > 1,
+        "reduce-dtype": reduce_dtype,
+    }
+    for flag, given in in_training.items():
+        if given and not train:
+            raise InputError(f"--{flag} is for training. Add --train, or leave it out.")
+    return options
 
 
-def _memory_limit(memory: int | str | None, hardware: Hardware) -> int | None:
+def memory_limit(memory: int | str | None, hardware: Hardware) -> int | None:
     word = str(memory).strip().lower()
     if word in ("none", "hardware"):
         return None if word == "none" else hardware.memory_bytes
     with located("memory limit"):
         return parse_bytes(cast(int | str, memory))
-
-
-def _default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _DEFAULT_MAX_THREADS)

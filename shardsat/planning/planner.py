@@ -1,7 +1,6 @@
 """The main job."""
 
 import contextlib
-import functools
 import gc
 import math
 import warnings
@@ -11,26 +10,27 @@ from dataclasses import replace
 import msgspec
 
 from shardsat.cost.hardware import Hardware
-from shardsat.cost.routes import Router
 from shardsat.deadline import Deadline, OutOfTime
+from shardsat.encodings.choices import Constraints
 from shardsat.encodings.table import TableEncoding
 from shardsat.errors import InputError, Notice
 from shardsat.files import FilePath, check_writable, write_whole
 from shardsat.graph.graph import Graph
-from shardsat.graph.program import forward_program
-from shardsat.graph.training import training_program
 from shardsat.mesh import Mesh
+from shardsat.planning.building import build_problem
 from shardsat.planning.conflict import explain_infeasible
-from shardsat.planning.options import Options, checked_options
-from shardsat.planning.result import Plan
-from shardsat.planning.solving import best_baseline, break_ties, solve_direct, solve_table
+from shardsat.planning.constrained import solve_constrained
+from shardsat.planning.options import checked_options
+from shardsat.planning.result import Plan, Reason
+from shardsat.planning.solving import Solved, best_baseline, break_ties, is_small, solve_direct, solve_table
 from shardsat.planning.summary import in_units, with_layouts
 from shardsat.solver.contest import contest_json
-from shardsat.solver.settings import Settings
-from shardsat.space.memory import memory_terms
-from shardsat.space.pins import GivenPins, Pin, parse_pins, resolve_pins
+from shardsat.solver.settings import Progress, Settings
+from shardsat.space.pins import GivenPins, parse_pins
 from shardsat.space.problem import Problem
-from shardsat.space.schedule import build_schedule
+from shardsat.units import format_seconds
+
+_MAX_HISTORY = 200
 
 
 def plan(
@@ -39,10 +39,16 @@ def plan(
     *,
     train: bool = False,
     optimizer: str = "adam",
+    recompute: str = "none",
+    microbatches: int = 1,
+    reduce_dtype: str | None = None,
+    overlap: float = 0.0,
     hardware: Hardware | FilePath = "h100",
     memory: int | str | None = "hardware",
     objective: str = "time",
     pins: GivenPins = (),
+    constraints: Constraints | None = None,
+    tie_layers: bool = False,
     co_shard: bool = False,
     time_limit: float | None = 60.0,
     gap: float = 0.001,
@@ -50,13 +56,15 @@ def plan(
     threads: int | None = None,
     seed: int = 0,
     dump_network: FilePath | None = None,
+    diagnose: bool = True,
     progress: Callable[[float | None, float], None] | None = None,
 ) -> Plan:
     """Find the best way to shard `graph` over `mesh`. The arguments are the command line's options.
 
-    `memory=None` lifts the limit. `progress` is called with the cost and the bound whenever one improves.
-    Bad input raises InputError. Infeasibility and running out of time are statuses of the plan, and Ctrl-C
-    ends the search as the time limit does.
+    `memory=None` lifts the limit. `constraints(model, tensor)` adds CP-SAT constraints over `tensor(name)`.
+    `progress` is called with the cost and the bound whenever one improves. Without `diagnose`, an infeasible plan
+    has no reason. Bad input raises InputError. Infeasibility and running out of time are statuses of the plan, and
+    Ctrl-C ends the search as the time limit does.
     """
     if not isinstance(graph, Graph):
         raise InputError(f"plan needs a Graph, not {graph!r}. Build one, or get one from load_model or from_torch.")
@@ -74,19 +82,35 @@ def plan(
         encoding=encoding,
         threads=threads,
         seed=seed,
+        recompute=recompute,
+        microbatches=microbatches,
+        reduce_dtype=reduce_dtype,
+        overlap=overlap,
+        tie_layers=tie_layers,
+        constrained=constraints is not None,
     )
     deadline = Deadline(math.inf if options.time_limit is None else options.time_limit)
-    settings = Settings(options.gap, options.threads, options.seed)
-    if progress:
-        unit = functools.partial(in_units, objective=options.objective)
-        settings = settings._replace(report=lambda now: progress(now.cost and unit(now.cost), unit(now.bound)))
+    history: list[tuple[float | None, float]] = []
+
+    def report(now: Progress) -> None:
+        history.append((now.cost and in_units(now.cost, options.objective), in_units(now.bound, options.objective)))
+        if progress:
+            progress(*history[-1])
+
+    settings = Settings(options.gap, options.threads, options.seed, report=report)
     with deadline.ending_on_interrupt(), _collecting_rarely():
         problem = build_problem(graph, mesh, hardware, options, parsed_pins)
-        options = msgspec.structs.replace(options, co_shard=problem.co_shard)
+        blank = Plan(graph, mesh, hardware, msgspec.structs.replace(options, co_shard=problem.co_shard), "unknown", 0.0)
         if dump_network is not None:
             _dump(problem, dump_network, deadline)
-        result = _search(problem, Plan(graph, mesh, hardware, options, "unknown", 0.0), settings, deadline)
-    return replace(result, search_seconds=deadline.elapsed, interrupted=deadline.interrupted)
+        result = _search(problem, blank, constraints, settings, deadline)
+        if result.status == "infeasible" and diagnose:
+            result = replace(result, reason=_reason(problem, blank, settings, deadline))
+    if (result.hidden_seconds or 0) > (result.compute_seconds or 0):
+        hidden, compute = (format_seconds(each or 0) for each in (result.hidden_seconds, result.compute_seconds))
+        warnings.warn(f"--overlap hides {hidden} of traffic behind only {compute} of compute.", Notice, stacklevel=2)
+    thinned = history[:: len(history) // _MAX_HISTORY + 1]
+    return replace(result, search_seconds=deadline.elapsed, interrupted=deadline.interrupted, history=thinned)
 
 
 @contextlib.contextmanager
@@ -100,39 +124,43 @@ def _collecting_rarely() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-def build_problem(graph: Graph, mesh: Mesh, hardware: Hardware, options: Options, pins: list[Pin]) -> Problem:
-    schedule = build_schedule(training_program(graph, options.optimizer) if options.train else forward_program(graph))
-    fixed = resolve_pins(pins, schedule, mesh)
-    needing = next((each.pin for each in fixed.values() if each.layout.is_co_sharded), None)
-    if needing and not options.co_shard:
-        warnings.warn(f"co-sharding is on, because pin '{needing}' needs it.", Notice, stacklevel=3)
-    return Problem(
-        schedule=schedule,
-        holdings=memory_terms(schedule),
-        mesh=mesh,
-        hardware=hardware,
-        router=Router(mesh, hardware, by_bytes=options.objective == "bytes"),
-        fixed=fixed,
-        co_shard=options.co_shard or needing is not None,
-        objective=options.objective,
-        memory_limit=options.memory,
-    )
-
-
-def _search(problem: Problem, blank: Plan, settings: Settings, deadline: Deadline) -> Plan:
-    direct = blank.options.encoding == "direct"
-    baseline = best_baseline(problem, deadline)
-    searched, bound, infeasible = (solve_direct if direct else solve_table)(problem, settings, deadline, baseline)
-    if infeasible and baseline:
-        raise RuntimeError("the solver calls the problem infeasible, but a baseline fits")
+def _search(
+    problem: Problem, blank: Plan, constraints: Constraints | None, settings: Settings, deadline: Deadline
+) -> Plan:
+    encoding = blank.options.encoding
+    if constraints is None:
+        solved = _from_baseline(problem, encoding == "direct", settings, deadline)
+    elif encoding == "direct" or (encoding == "auto" and is_small(problem)):
+        solved = solve_direct(problem, settings, deadline, constraints=constraints)
+    else:
+        solved = solve_constrained(problem, constraints, settings, deadline)
+    found, bound, infeasible = solved
     if infeasible:
-        return replace(blank, status="infeasible", reason=explain_infeasible(problem, settings, deadline))
-    found = min(filter(None, (searched, baseline)), key=lambda each: each.rank(problem), default=None)
+        return replace(blank, status="infeasible")
+    if problem.tie_layers and found:  # The plan's own bound and gap are those of the untied problem.
+        blank = replace(blank, tied_lower_bound=in_units(bound, problem.objective))
+        bound = solve_table(replace(problem, tie_layers=False), settings._replace(report=None), deadline, found).bound
     if found is None:
-        return replace(blank, lower_bound=in_units(bound, problem.objective))
-    if direct or problem.objective != "time":  # The table search breaks ties in time as it goes.
-        found = break_ties(problem, found, settings, deadline)
+        return replace(blank, lower_bound=in_units(0 if problem.tie_layers else bound, problem.objective))
     return with_layouts(blank, problem, found, bound)
+
+
+def _from_baseline(problem: Problem, direct: bool, settings: Settings, deadline: Deadline) -> Solved:
+    baseline = best_baseline(problem, deadline)
+    solved = (solve_direct if direct else solve_table)(problem, settings, deadline, baseline)
+    if solved.infeasible and baseline:
+        raise RuntimeError("the solver calls the problem infeasible, but a baseline fits")
+    found = min(filter(None, (solved.found, baseline)), key=lambda each: each.rank(problem), default=None)
+    if found and (direct or problem.objective != "time"):  # The table search breaks ties in time as it goes.
+        found = break_ties(problem, found, settings, deadline)
+    return solved._replace(found=found)
+
+
+def _reason(problem: Problem, blank: Plan, settings: Settings, deadline: Deadline) -> Reason:
+    if blank.options.constrained and not solve_table(problem, Settings(gap=1), deadline).infeasible:
+        limit = [f"memory={problem.memory_limit}"] * (problem.memory_limit is not None)
+        return Reason(["constraints", *blank.options.pins, *limit], minimal=False)
+    return explain_infeasible(blank, problem, settings, deadline)
 
 
 def _dump(problem: Problem, path: FilePath, deadline: Deadline) -> None:

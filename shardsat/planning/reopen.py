@@ -10,8 +10,9 @@ from shardsat.encodings.strategies import legal_strategies
 from shardsat.errors import InputError, Notice
 from shardsat.graph.file import attrs_to_json
 from shardsat.graph.program import Step
+from shardsat.greedy.moves import reachable
 from shardsat.layout import Layout
-from shardsat.planning.planner import build_problem
+from shardsat.planning.building import build_problem
 from shardsat.planning.result import Plan, PlannedOp
 from shardsat.space.pins import parse_pins, pinnable
 from shardsat.space.problem import Problem
@@ -27,12 +28,25 @@ class Reopened(NamedTuple):
     """One for each port of the schedule."""
 
 
-def reopen(plan: Plan) -> Reopened:
-    """Raises Unsound unless every strategy is legal, every pin holds and every move exists."""
+def need_layouts(plan: Plan) -> Plan:
     if not isinstance(plan, Plan):
         raise InputError(f"a Plan is needed, not {plan!r}. Get one from shardsat.plan, or from Plan.load(path).")
     if plan.status in ("infeasible", "unknown"):
         raise InputError(f"the plan's status is {plan.status}, so it has no layouts. Plan again with looser limits.")
+    if plan.cost is None or None in (
+        plan.step_seconds,
+        plan.compute_seconds,
+        plan.communication_seconds,
+        plan.bytes_sent,
+        plan.peak_memory_bytes,
+    ):
+        raise Unsound(f"the plan's status is {plan.status}, but it lacks some of its figures.")
+    return plan
+
+
+def reopen(plan: Plan) -> Reopened:
+    """Raises Unsound unless every strategy is legal, every pin holds and every move exists."""
+    need_layouts(plan)
     with warnings.catch_warnings(action="ignore", category=Notice):
         problem = build_problem(plan.graph, plan.mesh, plan.hardware, plan.options, parse_pins(plan.options.pins))
     reopened = Reopened(problem, _layouts(plan, problem))
@@ -115,16 +129,16 @@ def _illegal_stages(plan: Reopened) -> Iterator[str]:
         if layouts[port] not in problem.port_layouts(port, Deadline()):
             needs = "--co-shard" if layouts[port].is_co_sharded and not problem.co_shard else "a pin to be partial"
             yield f"the {role} layout of {name!r} is {layouts[port]}, and it needs {needs}."
-    if problem.seed_tie:
-        output, seed = (layouts[port] for port in problem.seed_tie)
-        if seed != Layout(output.dims):
-            yield f"the first output lies as {output}, and the gradient that it is given as {seed}."
+    for tie in problem.ties:
+        if layouts[tie.second] != tie.wanted(layouts[tie.first]):
+            first, second = (f"{problem.schedule.ports[port].tensor!r}, as {layouts[port]}" for port in tie[:2])
+            yield f"{first}, and {second}, must lie alike."
 
 
 def _missing_moves(plan: Reopened) -> Iterator[str]:
     for move in plan.problem.schedule.moves:
         before, after = plan.layouts[move.source], plan.layouts[move.target]
-        if after.partial and (before.reduction != after.reduction or not set(after.partial) <= set(before.partial)):
+        if not reachable(before, after):
             name = plan.problem.schedule.ports[move.target].tensor
             yield f"{name!r} cannot move from {before} to {after}: no collective makes a tensor partial."
 

@@ -11,7 +11,8 @@ from shardsat.files import FilePath, check_format, convert, read_json, write_jso
 from shardsat.graph.graph import Graph
 from shardsat.layout import Layout
 from shardsat.mesh import Mesh
-from shardsat.planning.options import Options
+from shardsat.planning.options import Options, checked_options
+from shardsat.space.pins import parse_pins
 
 FORMAT = "shardsat.plan/1"
 
@@ -27,6 +28,8 @@ class Collective(msgspec.Struct, frozen=True, rename={"phase": "pass"}):
     seconds: float
     before: str
     after: str
+    repeats: int = 1
+    """How often it runs in a step. The bytes and the seconds are over all those times."""
 
 
 class PlannedOp(msgspec.Struct, frozen=True, rename={"phase": "pass"}):
@@ -46,12 +49,24 @@ class TensorBytes(msgspec.Struct, frozen=True):
     bytes: int
 
 
+class Remedy(msgspec.Struct, frozen=True):
+    """A change of options, and the peak of the leanest plan found with it."""
+
+    change: str
+    peak_memory_bytes: int
+    fits: bool
+
+
 class Reason(msgspec.Struct, frozen=True):
-    """Why no plan exists. The last two describe the leanest plan found, if the memory limit is part of the cause."""
+    """Why no plan exists. All but `conflict` and `minimal` are given only if the memory limit is part of the cause."""
 
     conflict: list[str]
     least_memory_bytes: int | None = None
     largest_tensors: list[TensorBytes] = []
+    least_memory_bound: int | None = None
+    remedies: list[Remedy] = []
+    minimal: bool = False
+    """Whether it is proved that a plan exists once any one member of the conflict is dropped."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,6 +95,10 @@ class Plan:
     ops: list[PlannedOp] = field(default_factory=list)
     stages: dict[str, dict[str, str]] = field(default_factory=dict)
     """For every tensor of `ops`, its layout at each of `held`, `forward`, `saved` and `backward` that it has."""
+    hidden_seconds: float | None = None
+    tied_lower_bound: int | float | None = None
+    history: list[tuple[int | float | None, int | float]] = field(default_factory=list)
+    """The cost and the bound, as the search improved them."""
 
     def to_json(self) -> dict[str, Any]:
         plain = {name: getattr(self, name) for name in _PLAIN_FIELDS}
@@ -98,11 +117,16 @@ class Plan:
         given = convert(data, dict[str, Any])
         values = {}
         for each in fields(Plan):
+            if each.name not in given and each.name in _OPTIONAL:
+                continue
             if each.name not in given:
                 raise InputError(f"the key {each.name!r} is missing. Give a file that 'shardsat plan -o' wrote.")
             with located(each.name):
                 value, kind = given[each.name], cast(type[Any], each.type)
                 values[each.name] = _READERS[each.name](value) if each.name in _READERS else convert(value, kind)
+        with located("options"):
+            stored = msgspec.structs.asdict(values["options"])
+            values["options"] = checked_options(values["hardware"], parse_pins(stored.pop("pins")), **stored)
         return Plan(**values)
 
     def save(self, path: FilePath) -> None:
@@ -112,6 +136,11 @@ class Plan:
     def load(path: FilePath) -> "Plan":
         with located(str(path)):
             return Plan.from_json(read_json(path))
+
+    def _repr_html_(self) -> str:
+        from shardsat.report.page import notebook_html
+
+        return notebook_html(self)
 
     def __repr__(self) -> str:
         return f"<Plan for {self.graph.name!r} on {self.mesh}: {self.status}, cost {self.cost}, gap {self.gap}>"
@@ -123,4 +152,5 @@ _READERS: dict[str, Any] = {
     "hardware": Hardware.from_json,
     "tensors": lambda tensors: {name: Layout.parse(each) for name, each in convert(tensors, dict[str, Any]).items()},
 }
+_OPTIONAL = ("hidden_seconds", "tied_lower_bound", "history")
 _PLAIN_FIELDS = [each.name for each in fields(Plan) if each.name not in _READERS]

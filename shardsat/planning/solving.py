@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shardsat.deadline import Deadline, OutOfTime
+from shardsat.encodings.choices import Constraints
 from shardsat.encodings.direct import DirectEncoding
 from shardsat.encodings.table import TableEncoding
 from shardsat.errors import InputError
@@ -15,6 +16,8 @@ from shardsat.solver.search import search
 from shardsat.solver.settings import Settings
 from shardsat.space.price import Price, price
 from shardsat.space.problem import Problem
+
+_SMALL = 1500
 
 
 class Found(NamedTuple):
@@ -57,9 +60,22 @@ def solve_table(problem: Problem, settings: Settings, deadline: Deadline, start:
     return Solved(_checked(problem, encoding.layouts(outcome.solution), outcome.objective), outcome.bound)
 
 
-def solve_direct(problem: Problem, settings: Settings, deadline: Deadline, start: Found | None = None) -> Solved:
+def is_small(problem: Problem) -> bool:
+    """Whether one CP-SAT model can hold it."""
+    return len(problem.schedule.ports) << 2 * len(problem.mesh.splitting_axes) <= _SMALL
+
+
+def solve_direct(
+    problem: Problem,
+    settings: Settings,
+    deadline: Deadline,
+    start: Found | None = None,
+    constraints: Constraints | None = None,
+) -> Solved:
     try:
         encoding = DirectEncoding(problem, deadline)
+        if constraints:
+            encoding.constrain(constraints)
         if start:
             encoding.hint(start.layouts)
         values, bound = minimise(encoding.model, settings, deadline, report=settings.report)
@@ -91,6 +107,7 @@ def break_ties(problem: Problem, found: Found, settings: Settings, deadline: Dea
     elif problem.objective == "bytes":
         # A byte should outweigh any time, as far as sums cannot overflow and floats still tell two times apart.
         dearest = sum(problem.type_at(move.target).nbytes for move in problem.schedule.moves) * len(problem.mesh.names)
+        dearest *= problem.schedule.program.microbatches
         weight = max(1, min(first.time + 1, 2**50 // max(1, first.bytes_sent), 2**57 // max(1, dearest)))
         second = replace(problem, byte_weight=weight)
     else:

@@ -44,6 +44,7 @@ def with_layouts(blank: Plan, problem: Problem, found: Found, bound: int) -> Pla
             seconds=hop.traffic.nanoseconds / 1e9,
             before=text(hop.before),
             after=text(hop.after),
+            repeats=schedule.program.repeats(move.phase),
         )
         for move, hop in price.hops
     ]
@@ -60,6 +61,7 @@ def with_layouts(blank: Plan, problem: Problem, found: Found, bound: int) -> Pla
         step_seconds=price.time / 1e9,
         compute_seconds=price.compute / 1e9,
         communication_seconds=price.communication / 1e9,
+        hidden_seconds=price.hidden / 1e9 if problem.overlap else None,
         bytes_sent=price.bytes_sent,
         peak_memory_bytes=price.peak,
         memory=price.memory,

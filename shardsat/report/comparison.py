@@ -23,7 +23,7 @@ _INDENT = " " * 21
 def describe_comparison(comparison: Comparison, full: bool = False) -> str:
     """The verdict, the figures side by side, and where the best baseline loses. With `full`, no row is left out."""
     plan, best = comparison.plan, comparison.best
-    opening = [describe(plan)] if plan.cost is None else [heading(plan), verdict(plan), *_headline(comparison)]
+    opening = [describe(plan)] if plan.cost is None else [heading(plan), verdict(plan), *headline(comparison)]
     given = [each for each in comparison.baselines + comparison.apart if each.source == "given"]
     merge_alone = [each for each in comparison.baselines if each.source == "plan"]
     explained = [best, *merge_alone * full] if best else merge_alone
@@ -31,7 +31,7 @@ def describe_comparison(comparison: Comparison, full: bool = False) -> str:
     return "\n\n".join("\n".join(section) for section in sections if section)
 
 
-def _headline(comparison: Comparison) -> list[str]:
+def headline(comparison: Comparison) -> list[str]:
     plan, best, ratio = comparison.plan, comparison.best, comparison.ratio
     if best is None:
         lines = ["No greedy baseline fits" + (" in memory." if any(comparison.baselines) else " the pins.")]
@@ -103,11 +103,13 @@ def _losses(baseline: Baseline, plan: Plan, full: bool) -> list[str]:
         for word, choice in (("chose", loss.chosen), ("better", loss.better)):
             lines.append(f"{word:>19}  {choice.strategy}, at {show(choice.cost)}{' each' * bool(others)}")
             if loss.chosen.collectives != loss.better.collectives:
-                lines += textwrap.wrap(_collectives(choice), _WIDTH, initial_indent=_INDENT, subsequent_indent=_INDENT)
+                lines += textwrap.wrap(
+                    collectives_line(choice), _WIDTH, initial_indent=_INDENT, subsequent_indent=_INDENT
+                )
     return lines
 
 
-def _collectives(choice: OpChoice) -> str:
+def collectives_line(choice: OpChoice) -> str:
     by_pass: dict[str, list[str]] = {}
     for (phase, kind, axes), count in Counter(map(astuple, choice.collectives)).items():
         by_pass.setdefault(phase, []).append(f"{f'{count} ' * (count > 1)}{kind}({'*'.join(axes)})")

@@ -1,11 +1,19 @@
 """A line on the terminal that shows how the search is going."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    ProgressColumn,
+    SpinnerColumn,
+    TextColumn,
+    TimeElapsedColumn,
+)
 
 
 class ProgressLine:
@@ -19,9 +27,21 @@ class ProgressLine:
 
 @contextmanager
 def progress_line() -> Iterator[ProgressLine]:
-    """Draws on standard error, and only if that is a terminal. The line is gone afterwards."""
-    columns = (SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
-    display = Progress(
+    with _display(SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)) as display:
+        yield ProgressLine(display)
+
+
+@contextmanager
+def progress_bar(unit: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function of how many are done and how many there are."""
+    with _display(BarColumn(), MofNCompleteColumn(), TextColumn(unit), TimeElapsedColumn()) as display:
+        task = display.add_task("", total=None)
+        yield lambda done, total: display.update(task, completed=done, total=total, refresh=True)
+
+
+def _display(*columns: ProgressColumn) -> Progress:
+    """Draws on standard error, and only if that is a terminal. It is gone afterwards."""
+    return Progress(
         *columns,
         console=Console(stderr=True),
         transient=True,
@@ -29,5 +49,3 @@ def progress_line() -> Iterator[ProgressLine]:
         refresh_per_second=4,
         disable=not sys.stderr.isatty(),
     )
-    with display:
-        yield ProgressLine(display)

@@ -17,8 +17,10 @@ _ROLES = {"": "weight", ":grad": "gradient", ":optimizer": "optimizer", ":saved"
 def describe(plan: Plan, full: bool = False) -> str:
     """The verdict, time and memory, each weight's layouts, and the collectives. With `full`, no row is left out."""
     lines = [heading(plan)]
-    if plan.reason:
-        return "\n".join([*lines, *_infeasible(plan, plan.reason)])
+    if plan.status == "infeasible":
+        return "\n".join(
+            [*lines, *(_infeasible(plan, plan.reason) if plan.reason else ["infeasible: no plan exists."])]
+        )
     if plan.cost is None:
         cause = "the interrupt" if plan.interrupted else "the time limit"
         return "\n".join(
@@ -32,7 +34,15 @@ def heading(plan: Plan) -> str:
     options = plan.options
     job = f"training step (optimizer {options.optimizer})" if options.train else "forward pass"
     devices = f"{plan.mesh.devices} x {printable(plan.hardware.name)}"
-    return f"{printable(plan.graph.name)}, {job}, on {devices} ({plan.mesh}){', co-sharding on' * options.co_shard}"
+    remarks = {
+        "co-sharding on": options.co_shard,
+        "blocks recomputed": options.recompute != "none",
+        f"{options.microbatches} microbatches": options.microbatches > 1,
+        f"gradients in {options.reduce_dtype}": options.reduce_dtype,
+        f"{options.overlap:.0%} overlap": options.overlap,
+        "layers tied": options.tie_layers,
+    }
+    return ", ".join([printable(plan.graph.name), job, f"on {devices} ({plan.mesh})", *filter(remarks.get, remarks)])
 
 
 def objective_format(objective: str) -> Callable[[float], str]:
@@ -50,12 +60,17 @@ def verdict(plan: Plan) -> str:
     if plan.status == "optimal":
         return f"optimal: {show(plan.cost or 0)} {what}, proved (gap 0%), after {searched}"
     bound = f"proved bound {show(plan.lower_bound or 0)} (gap {format_gap(plan.gap or 0)})"
-    return f"feasible: {show(plan.cost or 0)} {what}, {bound}, after {searched}"
+    line = f"feasible: {show(plan.cost or 0)} {what}, {bound}, after {searched}"
+    if plan.tied_lower_bound is None:
+        return line
+    excess, tied = show((plan.cost or 0) - (plan.lower_bound or 0)), show(plan.tied_lower_bound)
+    return f"{line}\nThat bound is for untied layers, so tying costs at most {excess}. No tied plan is below {tied}."
 
 
 def _totals(plan: Plan) -> list[str]:
     limit = plan.options.memory
     times = {"compute": plan.compute_seconds, "communication": plan.communication_seconds}
+    times |= {"and hidden behind compute": plan.hidden_seconds} if plan.hidden_seconds else {}
     parts = [f"{name} {format_bytes(size)}" for name, size in (plan.memory or {}).items() if size]
     rows = [
         (
@@ -114,31 +129,57 @@ def _collectives(collectives: list[Collective]) -> list[str]:
     rows = [("collective", "axes", "count", "sent", "time", "passes")]
     for (kind, axes), group in sorted(groups.items(), key=lambda item: -sum(each.seconds for each in item[1])):
         sent, seconds = sum(each.bytes_sent for each in group), sum(each.seconds for each in group)
-        passes = ", ".join(f"{count} {phase}" for phase, count in Counter(each.phase for each in group).items())
-        rows.append((kind, "*".join(axes), str(len(group)), format_bytes(sent), format_seconds(seconds), passes))
+        passes = ", ".join(f"{count} {phase}" for phase, count in _runs_by_phase(group).items())
+        rows.append(
+            (
+                kind,
+                "*".join(axes),
+                str(sum(each.repeats for each in group)),
+                format_bytes(sent),
+                format_seconds(seconds),
+                passes,
+            )
+        )
     return table(rows, right=(2, 3, 4))
+
+
+def _runs_by_phase(collectives: list[Collective]) -> Counter[str]:
+    runs: Counter[str] = Counter()
+    for each in collectives:
+        runs[each.phase] += each.repeats
+    return runs
 
 
 def _infeasible(plan: Plan, reason: Reason) -> list[str]:
     limit = f"memory={plan.options.memory}"
-    lines = [
-        f"infeasible: no plan exists. {'These cannot all hold' if len(reason.conflict) > 1 else 'This cannot hold'}:"
-    ]
-    for member in reason.conflict:
-        is_limit = member == limit
-        lines.append(
-            f"  limit  {format_bytes(plan.options.memory or 0)} per device"
-            if is_limit
-            else f"  pin    {printable(member)}"
-        )
-    if reason.least_memory_bytes is not None:
-        least = reason.least_memory_bytes
-        lines.append(f"The leanest plan found needs {format_bytes(least)} (--memory {least}). Largest at its peak:")
+    known = {
+        limit: f"limit  {format_bytes(plan.options.memory or 0)} per device",
+        "tie_layers": "option --tie-layers",
+        "constraints": "your own constraints",
+    }
+    these = "These cannot all hold" if len(reason.conflict) > 1 else "This cannot hold"
+    lines = [f"infeasible: no plan exists. {these}:"]
+    lines += [f"  {known.get(member) or 'pin    ' + printable(member)}" for member in reason.conflict]
+    if not reason.minimal and len(reason.conflict) > 1:
+        lines.append("It is not proved that each of them is needed for that.")
+    if (least := reason.least_memory_bytes) is not None:
+        proved, bound = least == reason.least_memory_bound, format_bytes(reason.least_memory_bound or 0)
+        opening = "The least limit that works is" if proved else f"No plan needs under {bound}. The leanest found needs"
+        lines.append(f"{opening} {format_bytes(least)} (--memory {least}). Largest at its peak:")
         lines += table(
             [("", printable(each.name), format_bytes(each.bytes)) for each in reason.largest_tensors], right=(2,)
         )
-    remedies = ["remove a pin"] * any(member != limit for member in reason.conflict)
+    if reason.remedies:
+        lines.append("What would help, with the leanest plan found for each:")
+        rows = [("", each.change, format_bytes(each.peak_memory_bytes), "fits" * each.fits) for each in reason.remedies]
+        lines += table(rows, right=(2,))
+    remedies = ["remove a pin"] * any(member not in known for member in reason.conflict)
+    remedies += ["drop --tie-layers"] * ("tie_layers" in reason.conflict)
+    remedies += ["loosen the constraints"] * ("constraints" in reason.conflict)
     if limit in reason.conflict:
-        remedies += ["raise --memory", "use more devices or a smaller batch"]
-        remedies += ["add --co-shard"] * (not plan.options.co_shard and len(plan.mesh.splitting_axes) > 1)
+        remedies += [
+            "raise --memory",
+            "use more devices",
+            "use a smaller batch" + " or --microbatches" * plan.options.train,
+        ]
     return [*lines, f"To get a plan: {', or '.join(remedies)}."]

@@ -10,6 +10,7 @@ import numpy as np
 
 from shardsat.errors import InputError
 from shardsat.files import FilePath, write_whole
+from shardsat.runtime.batches import whole_type
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script
 
@@ -17,7 +18,8 @@ from shardsat.runtime.script import Script
 def check_arrays(script: Script, arrays: Mapping[str, Array]) -> dict[str, Array]:
     """Those that the step needs, if all are there and fit. A gradient from outside defaults to ones."""
     checked, seed = {}, script.program.seed
-    for name, (_, tensor, _) in script.given.items():
+    for name in script.given:
+        tensor = whole_type(script.program, name)
         if name == seed:
             array = arrays.get(f"{script.program.outputs[0]}:grad")
             array = np.ones(tensor.shape, np.float32) if array is None else array

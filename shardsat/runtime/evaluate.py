@@ -12,17 +12,17 @@ from shardsat.runtime.kernels.call import Call
 from shardsat.runtime.kernels.library import NUMPY, Array
 
 
-def evaluate_op(node: Node, operands: Sequence[Array]) -> list[Array]:
+def evaluate_op(node: Node, operands: Sequence[Array], draw: int = 0) -> list[Array]:
     signature = node.signature
     regions = ([whole_region(tensor.shape) for tensor in side] for side in (signature.operands, signature.results))
-    return run_kernel(Call(node, next(regions), next(regions)), operands)
+    return run_kernel(Call(node, next(regions), next(regions), draw=draw), operands)
 
 
-def evaluate(program: Program, given: Mapping[str, Array]) -> dict[str, Array]:
-    """Every tensor, from the inputs and parameters. A gradient from outside defaults to ones."""
+def evaluate(program: Program, given: Mapping[str, Array], draw: int = 0) -> dict[str, Array]:
+    """Every tensor of one microbatch, from the inputs and parameters. A gradient from outside defaults to ones."""
     values = {name: NUMPY.cast(value, program.types[name].dtype) for name, value in given.items()}
     if program.seed:
         values.setdefault(program.seed, np.ones(program.types[program.seed].shape))
     for node, _, _ in program.steps:
-        values.update(zip(node.outputs, evaluate_op(node, [values[name] for name in node.inputs]), strict=True))
+        values.update(zip(node.outputs, evaluate_op(node, [values[name] for name in node.inputs], draw), strict=True))
     return values

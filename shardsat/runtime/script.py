@@ -1,9 +1,9 @@
 """A plan as straight-line code that every device runs. Values live in registers, one for each port."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from shardsat.cost.routes import Hop
 from shardsat.errors import InputError
@@ -13,6 +13,7 @@ from shardsat.layout import Layout
 from shardsat.mesh import Mesh
 from shardsat.planning.reopen import Reopened, Unsound, reopen
 from shardsat.planning.result import Plan
+from shardsat.runtime.batches import over_microbatches
 from shardsat.runtime.blocks import Place, region
 from shardsat.runtime.kernels import run_kernel
 from shardsat.runtime.kernels.call import Call
@@ -53,6 +54,8 @@ class Transfer:
     writes: tuple[int, ...] = ()
     into: str | None = None
     """The lasting buffer that the last hop writes into, if any."""
+    adds: bool = False
+    """Whether the value joins those of earlier microbatches, rather than replace them."""
     frees: tuple[int, ...] = ()
 
 
@@ -62,9 +65,13 @@ Instruction = Compute | Transfer
 class Devices(Protocol[Value]):
     """Whatever runs a script. A value is a tensor as these devices hold it: one block, or all of them."""
 
+    draw: Any
+
     def compute(self, op: Compute, operands: Sequence[Value]) -> list[Value]: ...
 
     def transfer(self, move: Transfer, value: Value) -> Value: ...
+
+    def add(self, total: Value, term: Value) -> Value: ...
 
 
 def execute(instructions: Iterable[Instruction], devices: Devices[Value], registers: dict[int, Value]) -> None:
@@ -72,11 +79,16 @@ def execute(instructions: Iterable[Instruction], devices: Devices[Value], regist
         if isinstance(each, Compute):
             registers.update(zip(each.writes, devices.compute(each, [registers[at] for at in each.reads]), strict=True))
         else:
-            registers[each.writes[0]] = devices.transfer(each, registers[each.reads[0]])
-            if len(each.reads) > 1:
-                registers[each.writes[0]] = registers[each.reads[1]]
+            registers[each.writes[0]] = _arriving(each, devices, registers)
         for register in each.frees:
             del registers[register]
+
+
+def _arriving(move: Transfer, devices: Devices[Value], registers: dict[int, Value]) -> Value:
+    value = devices.transfer(move, registers[move.reads[0]])
+    if move.adds and move.writes[0] in registers:
+        return devices.add(registers[move.writes[0]], value)
+    return registers[move.reads[1]] if len(move.reads) > 1 else value
 
 
 class Terminal(NamedTuple):
@@ -127,9 +139,41 @@ class Script:
         return self.outputs | {f"{name}:grad": update.arrival for name, update in self.updates.items()}
 
     @property
+    def updating(self) -> list[Instruction]:
+        return [each for update in self.updates.values() for each in update.instructions]
+
+    @property
     def instructions(self) -> list[Instruction]:
-        updates = [each for update in self.updates.values() for each in update.instructions]
-        return self.forward + self.backward + updates
+        return self.forward + self.backward + self.updating
+
+    def run(
+        self,
+        devices: Devices[Value],
+        arrays: Mapping[str, Array],
+        draw: int,
+        load: Callable[[str, Terminal, Array], Value],
+        fetch: Callable[[Value, Terminal], Array],
+    ) -> dict[str, Array]:
+        """A whole step, from whole NumPy arrays to whole ones. `load` cuts one into blocks, and `fetch` joins them."""
+        registers: dict[int, Value] = {}
+
+        def microbatch(own: dict[str, Array], own_draw: int) -> dict[str, Array]:
+            devices.draw = own_draw
+            registers.update((each.register, load(name, each, own[name])) for name, each in self.sources.items())
+            execute(self.forward, devices, registers)
+            if self.seed and (seed := self.program.seed):
+                registers[self.seed.register] = load(seed, self.seed, own[seed])
+            execute(self.backward, devices, registers)
+            outputs = {name: fetch(registers[each.register], each) for name, each in self.outputs.items()}
+            for each in self.outputs.values() if own_draw + 1 < (draw + 1) * self.program.microbatches else ():
+                del registers[each.register]
+            return outputs
+
+        results = over_microbatches(self.program, arrays, draw, microbatch)
+        execute(self.updating, devices, registers)
+        return results | {
+            f"{name}:grad": fetch(registers[each.arrival.register], each.arrival) for name, each in self.updates.items()
+        }
 
 
 def script_of(plan: Plan) -> Script:
@@ -190,7 +234,8 @@ def _in_order(plan: Reopened) -> list[tuple[Pass, Instruction]]:
         hops = route(tensor, layouts[source], layouts[target]) if layouts[source] != layouts[target] else []
         is_held_again = role == "saved" and name in lasting and layouts[target] == layouts[held]
         reads = (source, held) if is_held_again else (source,)
-        at_point[point] = phase, Transfer(name, tensor, hops, phase, reads, (target,), buffers.get(target))
+        adds = program.microbatches > 1 and target == held and name in program.trained
+        at_point[point] = phase, Transfer(name, tensor, hops, phase, reads, (target,), buffers.get(target), adds)
         if target in buffers and not hops:
             unmoved_into[source] = buffers[target]
     for index, ((node, phase, _), slot) in enumerate(zip(program.steps, schedule.slots, strict=True)):

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+import numpy as np
+
 from shardsat.cost.routes import Hop
 from shardsat.errors import InputError
 from shardsat.graph.ops.update import state_bytes
@@ -16,7 +18,7 @@ from shardsat.mesh import Mesh
 from shardsat.runtime.blocks import assemble, block_of, places, region
 from shardsat.runtime.exchange import Wires, run_hop
 from shardsat.runtime.kernels.library import NUMPY, Array
-from shardsat.runtime.script import Compute, Script, Terminal, Transfer, execute
+from shardsat.runtime.script import Compute, Script, Terminal, Transfer
 
 MAX_DEVICES = 2**16
 
@@ -41,11 +43,11 @@ Watcher = Callable[[Compute, list[list[Array]]], None]
 
 
 class Simulator:
-    def __init__(self, mesh: Mesh, draw: int = 0, watch: Watcher | None = None) -> None:
+    def __init__(self, mesh: Mesh, watch: Watcher | None = None) -> None:
         if mesh.devices > MAX_DEVICES:
             raise InputError(f"the simulator runs at most {MAX_DEVICES} devices, not {mesh.devices}. Use fewer.")
         self._mesh = mesh
-        self._draw = draw
+        self.draw = 0
         self._watch = watch
         self._lasting: dict[str, Buffer] = {}
         self._live_bytes = 0
@@ -56,25 +58,22 @@ class Simulator:
     def bytes_sent(self) -> int:
         return sum(math.ceil(each.bytes) for each in self.sent)
 
-    def run(self, script: Script, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        """A whole step, from whole arrays to whole arrays. `arrays` has the sources, and the seed if there is one."""
-        registers = {each.register: self._load(name, each, arrays[name]) for name, each in script.sources.items()}
+    def run(self, script: Script, arrays: Mapping[str, Array], draw: int = 0) -> dict[str, Array]:
+        """`arrays` has the sources, and the seed if there is one."""
         for name, update in script.updates.items():
             self._reserve(f"{name}:grad", update.gradient, update.gradient.tensor.item_bytes)
             optimizer = update.step.node.attrs["optimizer"]
-            self._reserve(f"{name}:optimizer", update.state, state_bytes(optimizer, update.state.tensor))
-        execute(script.forward, self, registers)
-        if script.seed and (seed := script.program.seed):
-            registers[script.seed.register] = self._load(seed, script.seed, arrays[seed])
-        execute(script.instructions[len(script.forward) :], self, registers)
-        return {
-            name: assemble(registers[register].blocks, tensor.shape, layout, self._mesh)
-            for name, (register, tensor, layout) in script.results.items()
-        }
+            self._reserve(f"{name}:optimizer", update.state, state_bytes(optimizer, update.arrival.tensor))
+        return script.run(self, arrays, draw, self._load, self._fetch)
+
+    def add(self, total: Sharded, term: Sharded) -> Sharded:
+        return Sharded(
+            [np.asarray(own + new) for own, new in zip(total.blocks, term.blocks, strict=True)], total.buffer
+        )
 
     def compute(self, op: Compute, operands: Sequence[Sharded]) -> list[Sharded]:
         by_device = [
-            op.on_device([operand.blocks[device] for operand in operands], self._mesh, place, NUMPY, self._draw)
+            op.on_device([operand.blocks[device] for operand in operands], self._mesh, place, NUMPY, self.draw)
             for device, place in enumerate(places(self._mesh))
         ]
         results = [list(blocks) for blocks in zip(*by_device, strict=True)]
@@ -91,7 +90,9 @@ class Simulator:
         for hop in move.hops:
             wires = Wires()
             blocks = run_hop(hop, value.blocks, self._mesh, wires)
-            value = self.hold(blocks, move.tensor.item_bytes, move.into if hop is move.hops[-1] else None)
+            value = self.hold(
+                blocks, move.tensor.item_bytes, move.into if hop is move.hops[-1] and not move.adds else None
+            )
             if hop.collective != "slice":
                 self.sent.append(Sent(move, hop, wires.elements_sent * move.tensor.item_bytes))
         return Sharded(value.blocks, self._lasting[move.into]) if move.into else value
@@ -108,6 +109,9 @@ class Simulator:
         value = self.hold(blocks, tensor.item_bytes, name)
         self._lasting[name] = value.buffer
         return value
+
+    def _fetch(self, value: Sharded, terminal: Terminal) -> Array:
+        return assemble(value.blocks, terminal.tensor.shape, terminal.layout, self._mesh)
 
     def _reserve(self, name: str, terminal: Terminal, item_bytes: int) -> None:
         part = region(terminal.tensor.shape, terminal.layout, self._mesh, places(self._mesh)[0])

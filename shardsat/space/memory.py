@@ -87,7 +87,7 @@ class _Ledger:
         for port, (name, role, _) in enumerate(schedule.ports):
             source, start, end = self._source[port], self._start[port], self._end[port]
             if port in self._resident:
-                arrives_late = name == program.seed and name not in program.trained
+                arrives_late = name == program.seed and name not in program.trained and program.microbatches == 1
                 self._hold(port, ALWAYS, schedule.seed_point if arrives_late else 0, end, self._resident[port])
             elif port in self._views:
                 continue
@@ -102,9 +102,12 @@ class _Ledger:
                     self._hold(port, held, alone_from, end, "temporaries")
                 else:
                     self._hold(port, ALWAYS, alone_from, end, "activations")
+        for move in schedule.moves if program.microbatches > 1 else ():
+            if self._resident.get(move.target) == "gradients":  # A moved term cannot land in the sum that it joins.
+                self._hold(move.target, move.source, move.point, move.point + 1, "temporaries")
         for step, slot in zip(program.steps, schedule.slots, strict=True):
             if step.phase == "update":
-                item_bytes = state_bytes(step.node.attrs["optimizer"], step.node.signature.operands[0])
+                item_bytes = state_bytes(step.node.attrs["optimizer"], step.node.signature.results[0])
                 self._terms.append(Holding(slot.operands[0], ALWAYS, 0, schedule.horizon, "optimizer", item_bytes))
         return self._terms
 

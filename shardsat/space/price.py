@@ -25,8 +25,10 @@ class Price:
     """Every collective, in order, with its traffic over all microbatches, less what compute hides. No slices."""
     at_peak: list[tuple[str, Category, int]]
     """The bytes that are live at the peak, by tensor."""
-    hidden: int = 0
+    hidden: int
     """The communication time that is taken to overlap compute."""
+    blocks: list[tuple[int, int, int, Category, int]]
+    """All that is ever held: the port, the first point and the one after the last, the category and the bytes."""
 
     @property
     def communication(self) -> int:
@@ -106,7 +108,7 @@ def price(problem: Problem, layouts: Sequence[Layout]) -> Price:
         for port, start, end, category, size in blocks
         if start <= peak < end
     ]
-    return Price(compute, hops, at_peak, hidden)
+    return Price(compute, hops, at_peak, hidden, blocks)
 
 
 def _charged(route: list[Hop], charge: Charge) -> list[Hop]:

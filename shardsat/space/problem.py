@@ -77,7 +77,7 @@ class Problem:
     def _hideable(self) -> set[str]:
         return self.schedule.program.weight_like() | self.schedule.program.gradient_like()
 
-    def move_costs(self, move: MoveTable, charge: Charge = Charge()) -> Ints:  # noqa: B008
+    def move_costs(self, move: MoveTable, charge: Charge) -> Ints:
         per_nanosecond, per_byte = self.weights
         if charge.repeats * int(max(move.nanoseconds.max(initial=0), move.bytes_sent.max(initial=0))) >= 2**59:
             raise InputError(
@@ -117,9 +117,10 @@ class Problem:
 
     def port_layouts(self, port: int, deadline: Deadline) -> tuple[Layout, ...]:
         """What a port may choose from, before any op's rule has its say."""
+        return (self.fixed[port].layout,) if port in self.fixed else self.unpinned_layouts(port, deadline)
+
+    def unpinned_layouts(self, port: int, deadline: Deadline) -> tuple[Layout, ...]:
         name = self.schedule.ports[port].tensor
-        if port in self.fixed:
-            return (self.fixed[port].layout,)
         key = (self.type_at(port), () if port in self._boundary_ports else self.reductions[name])
         if key not in self._layout_lists:
             self._layout_lists[key] = tuple(

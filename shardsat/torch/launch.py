@@ -20,7 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from shardsat.errors import InputError
 from shardsat.runtime.blocks import assemble
 from shardsat.runtime.kernels.library import Array
-from shardsat.runtime.script import Script, execute
+from shardsat.runtime.script import Script, Terminal
 from shardsat.torch.rank import Rank
 
 MAX_LOCAL_PROCESSES = 64
@@ -67,19 +67,17 @@ def _run_in_job(script: Script, arrays: Mapping[str, Array], floats: str | None,
             distributed.destroy_process_group()
 
 
-def run_rank(script: Script, rank: Rank, arrays: Mapping[str, Array], draw: int = 0) -> dict[str, Array]:
+def run_rank(script: Script, rank: Rank, arrays: Mapping[str, Array], draw: int) -> dict[str, Array]:
     """This rank's part of the step. Every rank gets the whole results."""
-    rank.draw = draw
-    registers = {each.register: rank.block_of(torch.tensor(arrays[name]), each) for name, each in script.given.items()}
-    execute(script.instructions, rank, registers)
-    own = {name: _as_numpy(registers[terminal.register]) for name, terminal in script.results.items()}
-    everyone: list[dict[str, Array]] = [{}] * distributed.get_world_size()
-    distributed.all_gather_object(everyone, own)
-    in_mesh_order = [everyone[member] for member in rank.device_mesh.mesh.flatten().tolist()]
-    return {
-        name: assemble([each[name] for each in in_mesh_order], tensor.shape, layout, script.mesh)
-        for name, (_, tensor, layout) in script.results.items()
-    }
+
+    def fetch(block: Array, terminal: Terminal) -> Array:
+        everyone: list[Array] = [None] * distributed.get_world_size()
+        distributed.all_gather_object(everyone, _as_numpy(block))
+        return assemble(everyone, terminal.tensor.shape, terminal.layout, script.mesh)
+
+    return script.run(
+        rank, arrays, draw, lambda _, terminal, array: rank.block_of(torch.tensor(array), terminal), fetch
+    )
 
 
 def _as_numpy(block: Array) -> Array:

@@ -104,9 +104,11 @@ class PlannedForward:
         for name, value in given.items():
             planned = self._graph.types[name]
             if tuple(value.shape) != planned.shape or value.is_floating_point() != planned.is_float:
+                count = self.trainer.script.program.microbatches
+                what = "the whole tensor" if count == 1 else f"each of the {count} microbatches in turn,"
                 raise InputError(
                     f"{name!r} is {value.dtype}{list(value.shape)}, and the plan is for {planned}. "
-                    "Give the whole tensor at the planned size, or plan again."
+                    f"Give {what} at the planned size, or plan again."
                 )
         results = PlannedStep.apply(self.trainer, *(given[name] for name in self.trainer.script.sources))
         by_name = {

@@ -48,6 +48,9 @@ class Rank:
                 value = getattr(self, f"_{hop.collective}")(hop, value.contiguous())
         return value
 
+    def add(self, total: Array, term: Array) -> Array:
+        return total + term
+
     def block_of(self, whole: Array, terminal: Terminal) -> Array:
         block = whole[blocks.as_index(blocks.region(terminal.tensor.shape, terminal.layout, self.mesh, self.place))]
         if not block.is_meta:

@@ -20,6 +20,9 @@ class Trainer:
         self.rank = rank
         self.masters: dict[str, Any] = {}
         """Copies of the weights in the optimizer's layouts. Where there is one, it gets the gradient."""
+        self._sums: Registers = {}
+        """The gradients of the microbatches so far."""
+        self._microbatches = 0
         self._draw = int(rank.from_first_rank(torch.randint(_DRAWS, ())))
 
     def forward(self, tensors: tuple[Array, ...]) -> tuple[Registers, int]:
@@ -38,13 +41,17 @@ class Trainer:
         else:  # The pass starts by making a 1, whose place is taken by what autograd hands down.
             start, *instructions = instructions
             registers[start.writes[0]] = seed.full_tensor() if isinstance(seed, DTensor) else seed
+        registers |= self._sums
         execute(instructions, rank, registers)
         gradients = {
             name: rank.as_dtensor(registers[terminal.register], terminal)
             for name in script.program.graph.inputs
             if (terminal := script.outputs.get(f"{name}:grad"))
         }
-        for name, update in script.updates.items():
+        self._microbatches = (self._microbatches + 1) % script.program.microbatches
+        held = [update.gradient.register for update in script.updates.values()]
+        self._sums = {register: registers[register] for register in held if self._microbatches}
+        for name, update in () if self._microbatches else script.updates.items():
             if (master := self.masters.get(name)) is not None:
                 execute([update.inbound], rank, registers)
                 term = rank.as_dtensor(registers.pop(update.state.register).to(master.dtype, copy=True), update.state)

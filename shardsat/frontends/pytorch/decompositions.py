@@ -1,5 +1,6 @@
 """Torch's own definitions of its ops in terms of simpler ones."""
 
+import contextlib
 import functools
 from typing import Any, NamedTuple
 
@@ -9,9 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree
 
-from shardsat.frontends.lowering import Unsupported, need
-
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+from shardsat.frontends.lowering import need
 
 
 class _Example(NamedTuple):
@@ -42,18 +41,20 @@ def _core_table() -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _traced(target: Any, examples: tuple[Any, ...], form: Any, _: object) -> Any:
-    function = _core_table().get(target) or decomposition_table.get(target)
-    table = {target: function} if function and not target.has_kernel_for_dispatch_key(_COMPOSITE) else {}
+    def trace(function: Any) -> Any:
+        def call(*tensors: Any) -> Any:
+            given = iter(tensors)
+            args, kwargs = form.unflatten([next(given) if isinstance(each, _Example) else each for each in examples])
+            return function(*args, **kwargs)
 
-    def call(*tensors: Any) -> Any:
-        given = iter(tensors)
-        args, kwargs = form.unflatten([next(given) if isinstance(each, _Example) else each for each in examples])
-        return target(*args, **kwargs)
-
-    try:
         with FakeTensorMode(allow_non_fake_inputs=True):
             tensors = [torch.empty(each.shape, dtype=each.dtype) for each in examples if isinstance(each, _Example)]
-        module = make_fx(call, table, tracing_mode="fake", _allow_non_fake_inputs=True)(*tensors)
-    except Exception as error:  # A decomposition may decline a form of its op in any way.
-        raise Unsupported from error
-    return None if any(node.target is target for node in module.graph.nodes) else module
+        return make_fx(call, tracing_mode="fake", _allow_non_fake_inputs=True)(*tensors)
+
+    # An op that torch defines by others falls apart just by being called.
+    for function in filter(None, (target, _core_table().get(target), decomposition_table.get(target))):
+        with contextlib.suppress(Exception):  # A decomposition may decline a form of its op in any way.
+            module = trace(function)
+            if not any(node.target is target for node in module.graph.nodes):
+                return module
+    return None

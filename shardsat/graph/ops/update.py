@@ -17,9 +17,9 @@ def state_bytes(optimizer: str, parameter: TensorType) -> int:
 
 
 @backward_op("update")
-def update(grad: TensorType, *, optimizer: str) -> Outcome:
-    """From the gradient to the weight's change, in the state's layout. With `none` the gradient just passes."""
+def update(grad: TensorType, *, optimizer: str, dtype: str) -> Outcome:
+    """From the gradient to the change of a weight of this dtype, in the state's layout. With `none` it just passes."""
     flops = _FLOPS_PER_ELEMENT[one_of(optimizer, OPTIMIZERS, "optimizer")] * grad.elements
-    read_and_written = 2 * state_bytes(optimizer, grad)
-    traffic = (grad.item_bytes + read_and_written, grad.item_bytes) if flops else (0, 0)
-    return Outcome(bind("... -> ...", [grad.shape]), grad.dtype, flops, traffic=traffic)
+    weight = TensorType.checked(grad.shape, dtype)
+    traffic = (grad.item_bytes + 2 * state_bytes(optimizer, weight), weight.item_bytes) if flops else (0, 0)
+    return Outcome(bind("... -> ...", [grad.shape]), weight.dtype, flops, traffic=traffic)

@@ -43,4 +43,6 @@ def _users(call: Call, *blocks: Array) -> list[Array]:
         raise InputError(f"{name!r} has no {'gradient ' * backward}kernel here. Give it one with register_kernel.")
     found = kernel(*blocks)
     results = list(found) if isinstance(found, tuple | list) else [found]
+    if len(results) != (wanted := len(blocks) - call.attrs["results"] if backward else len(call.results)):
+        raise InputError(f"the kernel of {name!r} returned {len(results)} arrays. Make it return {wanted}.")
     return [results[call.attrs["position"]]] if backward else results

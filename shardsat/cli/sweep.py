@@ -1,0 +1,65 @@
+"""`shardsat sweep`."""
+
+import functools
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from shardsat.cli.job import Job, takes_job
+from shardsat.cli.status import ExitStatus
+from shardsat.errors import InputError, Notice
+
+
+@functools.partial(takes_job, without=("mesh", "memory", "output", "dump_network"))
+def sweep_command(
+    job: Job,
+    devices: Annotated[int, Option(help="How many devices every mesh has.")],
+    memory: Annotated[
+        list[str] | None, Option(help="Limit per device. Repeat it, or use commas, for several.", metavar="SIZE")
+    ] = None,
+    pareto: Annotated[bool, Option("--pareto", help="Add ever tighter limits, to draw time against memory.")] = False,
+    max_axes: Annotated[int, Option(help="The most axes that a mesh has.")] = 3,
+    no_cut: Annotated[bool, Option("--no-cut", help="Plan the hopeless meshes to the end too.")] = False,
+    workers: Annotated[int | None, Option(help="Local processes. Default: the cores, up to 8.")] = None,
+    scheduler: Annotated[str | None, Option(help="Run on this Dask scheduler.", metavar="ADDRESS")] = None,
+    output: Annotated[
+        Path,
+        Option("--output", "-o", help="For the tables, the plots, the best plan and finished points.", metavar="DIR"),
+    ] = Path("sweep"),
+    as_json: Annotated[bool, Option("--json", help="Print the table as JSON.")] = False,
+    full: Annotated[bool, Option("--full", help="List every mesh under every limit.")] = False,
+) -> None:
+    """Rank every mesh shape for MODEL. Run it again to resume."""
+    import json
+    import re
+
+    from shardsat.report.progress import progress_bar
+    from shardsat.report.sweeps import describe_sweep, plot_sweep
+    from shardsat.sweeping.sweep import sweep
+
+    # A comma before exactly three digits might group thousands, so it is left for the size's reader to refuse.
+    limits = [each for entry in memory or () for each in re.split(r"(?<!\d),|,(?!\d{3}(?!\d))", entry)]
+    keywords = {name: value for name, value in job.keywords().items() if name not in ("memory", "dump_network")}
+    keywords |= {"pareto": pareto, "max_axes": max_axes, "cut": not no_cut, "workers": workers, "scheduler": scheduler}
+    with progress_bar("points") as advance:
+        found = sweep(job.load(), devices, memory=limits, folder=output, progress=advance, **keywords)
+    print(json.dumps(found.to_json()) if as_json else describe_sweep(found, full))
+    try:
+        with warnings.catch_warnings(action="ignore"):  # A font may lack a letter of the model's name.
+            plot_sweep(found, output)
+    except InputError as error:
+        warnings.warn(f"there are no plots: {error}", Notice, stacklevel=1)
+    print(f"wrote {output}, with {found.reused} points from earlier runs", file=sys.stderr)
+    statuses = {point.status for point in found.points}
+    if statuses == {"refused"}:
+        raise InputError(f"no mesh suits the input. On {found.points[0].mesh}: {found.points[0].note}")
+    raise Exit(
+        ExitStatus.DONE
+        if found.best
+        else ExitStatus.NO_PLAN_IN_TIME
+        if "unknown" in statuses
+        else ExitStatus.INFEASIBLE
+    )

@@ -1,0 +1,43 @@
+"""From a graph and checked options to the problem that the encodings read."""
+
+import warnings
+
+from shardsat.cost.hardware import Hardware
+from shardsat.cost.routes import Router
+from shardsat.errors import Notice
+from shardsat.graph.graph import Graph
+from shardsat.graph.program import forward_program
+from shardsat.graph.training import training_program
+from shardsat.mesh import Mesh
+from shardsat.planning.options import Options
+from shardsat.space.memory import memory_terms
+from shardsat.space.pins import Pin, resolve_pins
+from shardsat.space.problem import Problem
+from shardsat.space.schedule import build_schedule
+
+
+def build_problem(graph: Graph, mesh: Mesh, hardware: Hardware, options: Options, pins: list[Pin]) -> Problem:
+    if options.train:
+        program = training_program(
+            graph, options.optimizer, options.recompute, options.microbatches, options.reduce_dtype
+        )
+    else:
+        program = forward_program(graph)
+    schedule = build_schedule(program)
+    fixed = resolve_pins(pins, schedule, mesh)
+    needing = next((each.pin for each in fixed.values() if each.layout.is_co_sharded), None)
+    if needing and not options.co_shard:
+        warnings.warn(f"co-sharding is on, because pin '{needing}' needs it.", Notice, stacklevel=3)
+    return Problem(
+        schedule=schedule,
+        holdings=memory_terms(schedule),
+        mesh=mesh,
+        hardware=hardware,
+        router=Router(mesh, hardware, by_bytes=options.objective == "bytes"),
+        fixed=fixed,
+        co_shard=options.co_shard or needing is not None,
+        objective=options.objective,
+        memory_limit=options.memory,
+        overlap=options.overlap,
+        tie_layers=options.tie_layers,
+    )

@@ -1,0 +1,71 @@
+"""How two plans differ."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from shardsat.planning.reopen import need_layouts
+from shardsat.planning.result import Plan
+
+Pair = tuple[Any, Any]
+
+_FIGURES = ("step_seconds", "compute_seconds", "communication_seconds", "bytes_sent", "peak_memory_bytes")
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Each entry has the first plan's value and then the second's. Only `figures` lists what is the same too."""
+
+    asked: dict[str, Pair]
+    """The model, the mesh, the hardware and the options."""
+    figures: dict[str, Pair]
+    tensors: dict[str, Pair]
+    """Layouts as text, and None where a plan lacks the tensor."""
+    parameters: list[str]
+    ops: int | None
+    """How many ops run by another strategy, if both plans have the same ones."""
+    collectives: dict[str, Pair]
+    """By kind and axes, how many there are and the bytes that they send."""
+
+    def to_json(self) -> dict[str, Any]:
+        found: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
+        return {key: value for key, value in found.items() if key != "parameters"}
+
+
+def diff(first: Plan, second: Plan) -> Difference:
+    """What was asked, what it costs, and which layouts and collectives changed."""
+    plans = need_layouts(first), need_layouts(second)
+    asked = _changed(*map(_asked, plans))
+    if "model" not in asked and first.graph.to_json() != second.graph.to_json():
+        asked["model"] = (repr(first.graph), "the same name, with other ops or sizes")
+    ops = None
+    if [op.outputs for op in first.ops] == [op.outputs for op in second.ops]:
+        ops = sum(own != other for own, other in zip(first.ops, second.ops, strict=True))
+    return Difference(
+        asked=asked,
+        figures={key: (getattr(first, key), getattr(second, key)) for key in _FIGURES},
+        tensors=_changed(*({name: str(layout) for name, layout in plan.tensors.items()} for plan in plans)),
+        parameters=list(dict.fromkeys(first.graph.parameters + second.graph.parameters)),
+        ops=ops,
+        collectives=_changed(*map(_collectives, plans)),
+    )
+
+
+def _changed(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Pair]:
+    return {key: (first.get(key), second.get(key)) for key in first | second if first.get(key) != second.get(key)}
+
+
+def _asked(plan: Plan) -> dict[str, Any]:
+    hardware = {f"hardware {key}": value for key, value in plan.hardware.to_json().items()}
+    return {"model": repr(plan.graph), "mesh": str(plan.mesh), **hardware, **msgspec.structs.asdict(plan.options)}
+
+
+def _collectives(plan: Plan) -> dict[str, tuple[int, int]]:
+    runs: Counter[str] = Counter()
+    sent: Counter[str] = Counter()
+    for each in plan.collectives:
+        runs[key := f"{each.kind}({'*'.join(each.axes)})"] += each.repeats
+        sent[key] += each.bytes_sent
+    return {key: (runs[key], sent[key]) for key in runs}

@@ -1,0 +1,129 @@
+"""The page's charts, as coordinates for its SVG."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, get_args
+
+import numpy as np
+
+from shardsat.planning.result import Plan
+from shardsat.report.text import objective_format
+from shardsat.space.memory import Category
+from shardsat.space.price import Price
+from shardsat.space.problem import Problem
+from shardsat.units import format_bytes
+
+WIDTH, HEIGHT = 440, 190
+_COLUMNS = 220
+
+
+class Share(NamedTuple):
+    label: str
+    seconds: float
+    percent: float
+    runs: int
+    bytes_sent: int
+
+
+class Series(NamedTuple):
+    label: str
+    points: str
+    value: str
+
+
+class Chart(NamedTuple):
+    series: list[Series]
+    levels: list[tuple[float, str]]
+    """Horizontal lines, each with its label."""
+    marks: list[tuple[float, str]]
+    """Labels along the bottom."""
+    limit: float | None = None
+
+
+def time_shares(plan: Plan) -> list[Share]:
+    seconds: dict[str, float] = {"compute": plan.compute_seconds or 0}
+    runs: Counter[str] = Counter()
+    sent: Counter[str] = Counter()
+    for each in plan.collectives:
+        label = f"{each.kind} over {'*'.join(each.axes)}"
+        seconds[label] = seconds.get(label, 0) + each.seconds
+        runs[label] += each.repeats
+        sent[label] += each.bytes_sent
+    ranked = sorted(seconds.items(), key=lambda item: (item[0] != "compute", -item[1]))
+    return [
+        Share(label, time, 100 * time / (plan.step_seconds or 1), runs[label], sent[label]) for label, time in ranked
+    ]
+
+
+def memory_chart(problem: Problem, price: Price) -> Chart:
+    """Stacked by category. Each column shows its fullest point, so the peak is never smoothed away."""
+    schedule, categories = problem.schedule, get_args(Category)
+    changes = np.zeros((len(categories), schedule.horizon + 1), dtype=np.int64)
+    for _, start, end, category, size in price.blocks:
+        changes[categories.index(category), start] += size
+        changes[categories.index(category), end] -= size
+    live = changes.cumsum(axis=1)[:, :-1]
+    columns = np.array_split(np.arange(schedule.horizon), min(_COLUMNS, schedule.horizon))
+    tops = live[:, [column[live[:, column].sum(axis=0).argmax()] for column in columns]].cumsum(axis=0)
+    limit = problem.memory_limit
+    shows_limit = limit is not None and limit <= 4 * price.peak
+    most = 1.06 * max(price.peak, 1, (limit or 0) * shows_limit)
+    edges = np.linspace(0, WIDTH, len(columns) + 1).repeat(2)[1:-1]
+    series = [
+        Series(
+            category,
+            _points([0, *edges, WIDTH], [HEIGHT, *(HEIGHT * (1 - top.repeat(2) / most)), HEIGHT]),
+            format_bytes(price.memory[category]),
+        )
+        for category, top in zip(categories, tops, strict=True)
+    ]
+    starts = {
+        step.phase: slot.point
+        for step, slot in reversed(list(zip(schedule.program.steps, schedule.slots, strict=True)))
+    }
+    marks = sorted((WIDTH * point / schedule.horizon, str(phase)) for phase, point in starts.items())
+    unit = 1024 ** int(math.log(most, 1024))
+    return Chart(
+        series, _levels(0, most, format_bytes, unit), marks, HEIGHT * (1 - (limit or 0) / most) if shows_limit else None
+    )
+
+
+def search_chart(plan: Plan) -> Chart:
+    """Zoomed to where the search ends: early bounds are far too low to show."""
+    history = [*plan.history, (plan.cost, plan.lower_bound or 0)]
+    cost, show = plan.cost or 0, objective_format(plan.options.objective)
+    highest = min(max(each or 0 for each, _ in history), 2 * cost)
+    lowest = min(min(bound for _, bound in history if bound >= cost / 2 or bound == history[-1][1]), cost)
+    margin = max(highest - lowest, cost / 100, 1e-12) / 12
+    lowest, highest = max(0, lowest - margin), highest + margin
+
+    def line(values: Iterable[float | None]) -> str:
+        edges = np.linspace(0, WIDTH, len(history) + 1).repeat(2)[1:-1]
+        pairs = [
+            (x, value)
+            for x, value in zip(edges, (each for value in values for each in (value, value)), strict=True)
+            if value is not None
+        ]
+        return _points(
+            [x for x, _ in pairs],
+            [HEIGHT * min(1, max(0, (highest - value) / (highest - lowest))) for _, value in pairs],
+        )
+
+    series = [
+        Series("cost", line(each for each, _ in history), show(cost)),
+        Series("bound", line(bound for _, bound in history), show(plan.lower_bound or 0)),
+    ]
+    return Chart(series, _levels(lowest, highest, show), [(0, "each step is one improvement")])
+
+
+def _points(xs: Iterable[float], ys: Iterable[float]) -> str:
+    return " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs, ys, strict=True))
+
+
+def _levels(lowest: float, highest: float, show: Callable[[float], str], unit: float = 1) -> list[tuple[float, str]]:
+    rough = (highest - lowest) / unit / 5
+    power = 10 ** math.floor(math.log10(rough))
+    step = unit * power * next(each for each in (1, 2, 5, 10) if each * power >= rough)
+    values = (step * count for count in range(math.ceil(lowest / step), math.floor(highest / step) + 1))
+    return [(HEIGHT * (highest - value) / (highest - lowest), show(value)) for value in values]

@@ -1,0 +1,106 @@
+"""A sweep as text, and as plots."""
+
+import io
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from shardsat.extras import require
+from shardsat.files import FilePath, write_whole
+from shardsat.report.tables import printable, table
+from shardsat.report.text import format_gap, objective_format
+from shardsat.sweeping.points import Point
+from shardsat.sweeping.result import Sweep
+from shardsat.units import format_bytes, format_seconds
+
+_LEADERS_PER_LIMIT = 3
+_GIB = 2**30
+
+
+def describe_sweep(sweep: Sweep, full: bool = False) -> str:
+    """The meshes by rank. Under all but the first memory limit only the leaders are listed, unless `full`."""
+    show, lines = objective_format(sweep.objective), [f"{printable(sweep.model)} on {sweep.devices} devices"]
+    if sweep.best:
+        lines.append(f"best mesh: {sweep.best.mesh}, at {show(sweep.best.cost or 0)}")
+    else:
+        lines.append("no mesh has a plan. `shardsat plan` on one of them says why.")
+    for place, (limit, points) in enumerate(itertools.groupby(sweep.points, lambda point: point.memory)):
+        rows: list[Sequence[str]] = [("mesh", "time", "sent", "memory", "gap", "status")]
+        for point in list(points)[: None if full or not place else _LEADERS_PER_LIMIT]:
+            if point.cost is None:
+                remark = f"above {show(point.lower_bound or 0)}" if point.status == "cut" else printable(point.note)
+                rows.append((_shape(point), "", "", "", "", f"{point.status}: {remark}".removesuffix(": ")))
+            else:
+                sizes = (format_bytes(each or 0) for each in (point.bytes_sent, point.peak_memory_bytes))
+                rows.append(
+                    (
+                        _shape(point),
+                        format_seconds(point.step_seconds or 0),
+                        *sizes,
+                        format_gap(point.gap or 0),
+                        point.status,
+                    )
+                )
+        lines += [
+            "",
+            "no memory limit" if limit is None else f"within {format_bytes(limit)}",
+            *table(rows, right=range(1, 5)),
+        ]
+    return "\n".join(lines)
+
+
+def _shape(point: Point) -> str:
+    return "x".join(part.partition("=")[2] for part in point.mesh.split(","))
+
+
+def plot_sweep(sweep: Sweep, folder: FilePath) -> list[Path]:
+    """Writes `meshes.png`, the ranking under the first limit, and `pareto.png`, time against memory."""
+    require("plots", "drawing a sweep", "matplotlib")
+    from matplotlib.figure import Figure
+
+    written = []
+    for name, draw in (("meshes", _draw_ranking), ("pareto", _draw_frontier)):
+        figure, picture = Figure(figsize=(7, 4.5), layout="constrained"), io.BytesIO()
+        axes = figure.subplots()
+        axes.set_title(f"{printable(sweep.model)} on {sweep.devices} devices", parse_math=False)
+        axes.spines[["top", "right"]].set_visible(False)
+        draw(axes, sweep)
+        figure.savefig(picture, format="png", dpi=130)
+        written.append(Path(folder, f"{name}.png"))
+        write_whole(written[-1], [picture.getvalue()])
+    return written
+
+
+def _draw_ranking(axes: Any, sweep: Sweep) -> None:
+    points = [each for each in sweep.points if each.memory == sweep.points[0].memory]
+    unit, label = (1e-3, "step time, ms") if sweep.objective == "time" else (_GIB, f"{sweep.objective}, GiB")
+    lengths = [(each.cost or each.lower_bound or 0) / unit for each in points]
+    bars = axes.barh(
+        list(map(_shape, points)), lengths, color=["#c5ccd6" if each.cost is None else "#3b74d4" for each in points]
+    )
+    remarks = [
+        f"{size:.4g}" if each.cost is not None else "proved higher" if each.status == "cut" else each.status
+        for each, size in zip(points, lengths, strict=True)
+    ]
+    axes.bar_label(bars, remarks, padding=3, fontsize=8)
+    axes.invert_yaxis()
+    axes.margins(x=0.12)
+    axes.set_xlabel(label)
+
+
+def _draw_frontier(axes: Any, sweep: Sweep) -> None:
+    def coordinates(points: list[Point]) -> tuple[list[float], list[float]]:
+        return [(each.peak_memory_bytes or 0) / _GIB for each in points], [
+            (each.step_seconds or 0) * 1e3 for each in points
+        ]
+
+    frontier = sweep.frontier[::-1]
+    slowest = 1.5 * max(coordinates(frontier)[1], default=0)
+    others = [each for each in sweep.points if each.cost is not None and (each.step_seconds or 0) * 1e3 <= slowest]
+    axes.scatter(*coordinates(others), color="#c5ccd6", label="other plans")
+    axes.step(*coordinates(frontier), "o-", where="post", color="#3b74d4", label="best for its memory")
+    for point, *place in zip(frontier, *coordinates(frontier), strict=True):
+        axes.annotate(_shape(point), place, xytext=(4, 5), textcoords="offset points", fontsize=8)
+    axes.set(xlabel="peak memory per device, GiB", ylabel="step time, ms")
+    axes.legend(frameon=False)
