@@ -62,8 +62,8 @@ def in_place(x, ids):
     y[y > 1] = 0.5
     copy = y.transpose(0, 1).reshape(-1)
     copy.add_(5)
-    y.masked_fill_(x > 1, -1).unsqueeze_(0)
-    return [y, row, turned, copy]
+    y.masked_fill_(x > 1, -1)
+    return [y, (x + 1).unsqueeze_(0), row, turned, copy]
 
 
 def without_gradient(x, ids):

@@ -60,7 +60,7 @@ class DirectEncoding:
         literals = {fixed.pin: self.model.new_bool_var("") for fixed in self._problem.fixed.values()}
         for port, fixed in self._problem.fixed.items():
             self.model.add_implication(literals[fixed.pin], self._ports[port][fixed.layout])
-        self.model.minimize(0)
+        self.model.proto.clear_objective()  # With one, CP-SAT blames every assumption.
         self.model.add_assumptions(literals.values())
         solver = CpSolver()
         solver.parameters.num_workers = 1

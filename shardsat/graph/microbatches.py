@@ -56,14 +56,14 @@ def _trace_batch(graph: Graph, count: int) -> dict[str, BatchDim]:
     if first is None or graph.types[first].shape[0] % count:
         size = f"{first!r} has {graph.types[first].shape[0]} examples" if first else "no input has a batch"
         raise InputError(f"{size}. Choose a number of microbatches that divides the batch.")
-    touching: dict[str, list[Node]] = defaultdict(list)
+    touching: dict[str, list[tuple[Node, int]]] = defaultdict(list)
     for node in graph.nodes:
-        for name in node.inputs + node.outputs:
-            touching[name].append(node)
+        for position, name in enumerate(node.inputs + node.outputs):
+            touching[name].append((node, position))
     dims, pending, parameters = {first: BatchDim(0)}, [first], set(graph.parameters)
     while pending:
-        for node in touching[name := pending.pop()]:
-            for other, batch in _carried(node, name, dims[name], count):
+        for node, position in touching[name := pending.pop()]:
+            for other, batch in _carried(node, position, dims[name], count):
                 if other in parameters or dims.get(other, batch) != batch:
                     raise InputError(f"the examples meet each other, or a weight, in {other!r}. Use one microbatch.")
                 if other not in dims:
@@ -72,11 +72,11 @@ def _trace_batch(graph: Graph, count: int) -> dict[str, BatchDim]:
     return dims
 
 
-def _carried(node: Node, name: str, batch: BatchDim, count: int) -> list[tuple[str, BatchDim]]:
+def _carried(node: Node, position: int, batch: BatchDim, count: int) -> list[tuple[str, BatchDim]]:
     rule, names = node.signature.rule, node.inputs + node.outputs
     terms: tuple[Term, ...] = rule.operands + rule.results
     sizes, outer, found = dict(rule.factors), batch.outer, None
-    for factor in terms[names.index(name)][batch.dim]:
+    for factor in terms[position][batch.dim]:
         if outer % sizes[factor]:
             found = factor if sizes[factor] % (outer * count) == 0 else None
             break

@@ -247,6 +247,7 @@ OPERATORS: dict[str, Lowering] = {
     **{f"Reduce{name}": functools.partial(_reduce, name.lower()) for name in ("Sum", "Mean", "Max", "Min")},
     **dict.fromkeys(("Identity", "Cast", "CastLike"), lambda at: at.x),
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), lambda at: at.to.reshape(at.x, at.shape)),
+    "Mean": lambda at: at.to.scale(_fold("add", at), 1 / len(at.operands)),
     "Div": _divide,
     "Pow": lambda at: composites.power(at.to, at.x, at.tensor(1)),
     "Mod": lambda at: composites.remainder(at.to, at.x, at.tensor(1), floored=not at.attrs.get("fmod")),

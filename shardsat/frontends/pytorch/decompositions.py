@@ -45,7 +45,8 @@ def _traced(target: Any, examples: tuple[Any, ...], form: Any, _: object) -> Any
         def call(*tensors: Any) -> Any:
             given = iter(tensors)
             args, kwargs = form.unflatten([next(given) if isinstance(each, _Example) else each for each in examples])
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            return tuple(result) if isinstance(result, tuple) else result  # A named tuple would be traced as an op.
 
         with FakeTensorMode(allow_non_fake_inputs=True):
             tensors = [torch.empty(each.shape, dtype=each.dtype) for each in examples if isinstance(each, _Example)]

@@ -147,11 +147,18 @@ def _attr_value(parameter: inspect.Parameter, given: Mapping[str, Any]) -> Any:
         if parameter.default is parameter.empty:
             raise InputError(f"the attribute {parameter.name!r} is missing. Add it under 'attrs'.")
         return parameter.default
-    value = given[parameter.name]
+    value = _plain(given[parameter.name])
     try:
         return msgspec.convert(value, parameter.annotation, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InputError(f"attribute {parameter.name!r} cannot be {value!r}: {error}.".replace("`", "'")) from None
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers and arrays as Python's."""
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 OPS: dict[str, OpDefinition] = {}
