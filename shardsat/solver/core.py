@@ -1,7 +1,6 @@
 """The nodes that elimination leaves, as the arrays that message passing runs on."""
 
 import itertools
-import math
 
 import numpy as np
 
@@ -49,7 +48,7 @@ class Core:
         links[:, kernels.INCOMING] = np.cumsum(lengths) - lengths
         links[:, kernels.OUTGOING] = links[self.reverse, kernels.INCOMING]
         self.messages = np.zeros(lengths.sum() + LANES)
-        self.scratch = np.zeros(3 * (max(sizes) + LANES))
+        self.scratch = np.zeros(2 * max(sizes) + LANES)
         self.pool = self.own = np.zeros(0)
         self.own_places = self._own_cells = np.zeros(0, dtype=np.int64)
 
@@ -79,14 +78,14 @@ class Core:
 
 
 def sweep_both_ways(
-    pool: Floats, own: Floats, nodes: Ints, links: Ints, messages: Floats, warmth: float = 0.0, reach: float = math.inf
+    pool: Floats, own: Floats, nodes: Ints, links: Ints, messages: Floats, warmth: float = 0.0
 ) -> float:
     """Up and then down, as `kernels.sweep` describes."""
     room = nodes[:, kernels.CHOICES].max(initial=0).item() + LANES
     widest = max(room, links[:, kernels.WIDTH].max(initial=0).item() + LANES)
     scratch, rows = np.empty(3 * widest), np.empty(room, dtype=np.int64)
-    kernels.sweep(pool, own, nodes, links, messages, True, warmth, reach, scratch, rows)
-    return kernels.sweep(pool, own, nodes, links, messages, False, warmth, reach, scratch, rows)
+    kernels.sweep(pool, own, nodes, links, messages, True, warmth, scratch, rows)
+    return kernels.sweep(pool, own, nodes, links, messages, False, warmth, scratch, rows)
 
 
 def sweep_magnitude(own: Floats, nodes: Ints, links: Ints, messages: Floats) -> float:

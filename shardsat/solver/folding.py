@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from shardsat.deadline import Deadline
-from shardsat.jit import Ints
+from shardsat.jit import Floats, Ints
 from shardsat.solver import kernels
 from shardsat.solver.core import Core, sweep_both_ways
 from shardsat.solver.network import spans
@@ -17,14 +17,22 @@ from shardsat.solver.settings import Tolerance
 # Nodes are alike if their surroundings are, out to this many edges.
 _RADIUS = 6
 _WORTHWHILE_SHARE = 0.5
-_SWEEPS_PER_BATCH = 10
+_SWEEPS_PER_STEP = 2
+_STEPS_PER_BATCH = 4
+_MOMENTUM = 0.8
+# In units of the optimum's share for one node.
+_COOLING = np.geomspace(0.01, 0.0005, 30)
 _MAX_BATCHES = 40
 
 
 class Fold:
+    """If too little repeats, every node stands for itself."""
+
     def __init__(self, core: Core) -> None:
         self._core = core
         colours = _colours(core)
+        self._worthwhile = colours.max(initial=0) + 1 < _WORTHWHILE_SHARE * len(colours)
+        colours = colours if self._worthwhile else np.arange(len(colours))
         by_colour = np.argsort(colours, kind="stable")
         counts = np.bincount(colours)
         # The middle copy is the farthest from the ends of the model, and keeps the copies' order among themselves.
@@ -34,24 +42,45 @@ class Fold:
         stand_in = np.arange(len(core.links)) + (first_links[chosen[colours]] - first_links)[core.owners]
         self._links = core.links.copy()
         self._links[:, kernels.INCOMING] = core.links[stand_in[core.reverse], kernels.OUTGOING]
-        self._sources = spans(self._links[:, kernels.INCOMING], core.nodes[core.owners, kernels.CHOICES])
+        written = spans(self.nodes[:, kernels.LINKS], self.nodes[:, kernels.LINKS_END] - self.nodes[:, kernels.LINKS])
+        self._written = spans(core.links[written, kernels.OUTGOING], core.links[written, kernels.WIDTH])
 
     def start_messages(self, tolerance: Tolerance, deadline: Deadline) -> None:
         """Sweep the chosen copies until their messages settle, and hand those to all the others."""
-        core = self._core
-        if len(self.nodes) >= _WORTHWHILE_SHARE * len(core.nodes):
+        if not self._worthwhile:
             return
-        own, level = core.own.copy(), math.inf
-        copies = len(core.nodes) / len(self.nodes)
-        for _ in range(math.ceil(min(_MAX_BATCHES, tolerance.work * copies / core.cells / _SWEEPS_PER_BATCH))):
-            for _ in range(_SWEEPS_PER_BATCH):
-                deadline.check()
-                # This is no bound, since the copies do not form a network. It does stop moving when they settle.
-                reading = sweep_both_ways(core.pool, own, self.nodes, self._links, core.messages)
+        own, level = self._core.own.copy(), math.inf
+        copies = len(self._core.nodes) / len(self.nodes)
+        affordable = tolerance.work * copies / self._core.cells / _SWEEPS_PER_STEP / _STEPS_PER_BATCH
+        for _ in range(math.ceil(min(_MAX_BATCHES, affordable))):
+            # This is no bound, since the copies do not form a network. It does stop moving when they settle.
+            reading = self._steps(own, np.zeros(_STEPS_PER_BATCH), deadline)
             if not abs(reading - level) * copies > max(tolerance.at(reading * copies), 1e-11 * reading * copies):
                 break
             level = reading
-        core.messages[: len(self._sources)] = core.messages[self._sources]
+        self._hand_out()
+
+    def anneal(self, total: float, deadline: Deadline) -> None:
+        """Soft minima get past the points where hard ones stall. `total` is about the size of the optimum."""
+        self._steps(self._core.own.copy(), _COOLING * max(1.0, total) / len(self._core.nodes), deadline)
+        self._hand_out()
+
+    def _steps(self, own: Floats, warmths: Floats, deadline: Deadline) -> float:
+        """Each step starts further along the way that the last one went."""
+        messages, written = self._core.messages, self._written
+        earlier = messages[written]
+        for warmth in warmths.tolist():
+            now = messages[written]
+            messages[written], earlier = now + _MOMENTUM * (now - earlier), now
+            for _ in range(_SWEEPS_PER_STEP):
+                deadline.check()
+                reading = sweep_both_ways(self._core.pool, own, self.nodes, self._links, messages, warmth)
+        return reading
+
+    def _hand_out(self) -> None:
+        core = self._core
+        sources = spans(self._links[:, kernels.INCOMING], core.nodes[core.owners, kernels.CHOICES])
+        core.messages[: len(sources)] = core.messages[sources]
 
 
 def _colours(core: Core) -> Ints:

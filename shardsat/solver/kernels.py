@@ -134,13 +134,11 @@ def sweep(
     messages: Floats,
     upward: bool,
     warmth: float,
-    reach: float,
     scratch: Floats,
     rows: Ints,
 ) -> float:
-    """One pass of TRW-S. With no `warmth` and infinite `reach`, it returns the lower bound that its messages prove.
+    """One pass of TRW-S. With no `warmth`, it returns the lower bound that its messages prove.
 
-    Choices whose share of a node's belief is `reach` or more above the best take no part in its messages.
     A choice found to have no finite partner is marked infinite in `own`, so that messages stay finite.
     """
     bound, third = 0.0, len(scratch) // 3
@@ -162,7 +160,7 @@ def sweep(
             for choice in range(size):
                 portion = belief[np.uint64(choice)] * share
                 rows[height], shifts[height] = table + choice * width, portion - messages[np.uint64(incoming + choice)]
-                height += np.uint64(portion < least * share + reach)
+                height += np.uint64(portion < np.inf)
             _min_plus(message, width, pool, rows, shifts, int(height), warmth)
             floor = _least(message, width)
             bound += floor
@@ -170,7 +168,7 @@ def sweep(
                 value = message[np.uint64(cell)]
                 if value < np.inf:
                     messages[np.uint64(outgoing + cell)] = value - floor
-                elif reach == np.inf:
+                else:
                     own[links[link, NEIGHBOUR_OWN] + cell], messages[outgoing + cell] = np.inf, 0.0
     return bound
 
@@ -192,8 +190,8 @@ def beam_search(
     keys: Ints,
     scores: Floats,
     scratch: Floats,
-) -> float:
-    """Dynamic programming up the nodes, over the best few partial solutions. Returns the cost of the one found.
+) -> None:
+    """Dynamic programming up the nodes, over the best few partial solutions. The best replaces `solution`.
 
     A partial solution is known by the choices of the nodes that still have later neighbours, each in its slot
     of `states`, and by their hash in `keys`. It is scored by its cost so far plus the messages from later nodes.
@@ -241,19 +239,16 @@ def beam_search(
                     at -= 1
                 scores[then, at], keys[then, at], picks[at] = value, new_key, state * size + choice
         if kept == 0:
-            return np.inf
+            return
         count = kept
         for state in range(count):
             before, after = states[now, picks[state] // size], states[then, state]
             for slot in range(len(after)):
                 after[slot] = before[slot]
             after[slots[position]] = picks[state] % size
-    state, total = 0, scores[len(nodes) % 2, 0]
+    state = 0
     for position in range(len(nodes) - 1, -1, -1):
-        state, choice = divmod(trail[position, state], nodes[position, CHOICES])
-        total += stickiness * (choice == solution[position])
-        solution[position] = choice
-    return float(total)
+        state, solution[position] = divmod(trail[position, state], nodes[position, CHOICES])
 
 
 @kernel

@@ -72,7 +72,9 @@ class Pricer:
         incumbent, free = self._incumbent, np.zeros(len(first.usages))
         work, solution = _POLISH_WORK if incumbent.done else math.inf, first.solution
         for cells in (0, FIRST_CELLS):
-            bound, solution = self.relaxation.solve(free, (), solution, Tolerance(0.25, work=work), cells)
+            # The first pass aims at a proof, which is often cheap. The second is dear, and stops at the gap.
+            tolerance = Tolerance(0.25, incumbent.settings.gap / 2 if cells else 0, work)
+            bound, solution = self.relaxation.solve(free, (), solution, tolerance, cells)
             incumbent.offer(solution)
             incumbent.raise_bound(bound)
             if incumbent.done:

@@ -18,7 +18,9 @@ from shardsat.solver.wildcards import CoarseCore
 ROUNDOFF = 2.0**-52
 _SWEEPS_PER_ROUNDING = 4
 _MAX_SWEEPS = 400
+_SWEEPS_AFTER_ANNEALING = 3
 _NARROW_BEAM, _WIDE_BEAM = 8, 32
+_LEANING = 0.1
 
 
 class Relaxation:
@@ -69,12 +71,21 @@ class Relaxation:
         best, best_cost = preferred, core.cost(preferred)
         stickiness = allowed.absolute / 10 / len(preferred)
 
-        def round_with(beam: int) -> None:
+        def keep(solution: Ints) -> None:
             nonlocal best, best_cost
-            self._deadline.check()
-            cost, solution = self._rounder.round(preferred, beam, stickiness)
-            if cost < best_cost:
+            if (cost := core.cost(solution)) < best_cost:
                 best, best_cost = solution, cost
+
+        def round_with(beam: int) -> None:
+            self._deadline.check()
+            keep(self._rounder.round(preferred, beam, stickiness))
+
+        def round_harder() -> None:
+            if best_cost - bound > tolerance:
+                round_with(_WIDE_BEAM)
+            if tolerance < best_cost - bound < math.inf:
+                self._deadline.check()
+                keep(self._rounder.round_near(best, _LEANING * min(best_cost - bound, (bound + constant) / 500)))
 
         self._fold.start_messages(allowed, self._deadline)
         bound = -math.inf
@@ -91,14 +102,16 @@ class Relaxation:
                 round_with(_NARROW_BEAM)
             if best_cost - bound <= tolerance or stalled:
                 break
-        if best_cost - bound > tolerance:
-            round_with(_WIDE_BEAM)
+        round_harder()
+        if best_cost - bound > tolerance and cells:
+            self._fold.anneal(bound + constant, self._deadline)
+            bound = max(bound, *(core.sweep() for _ in range(_SWEEPS_AFTER_ANNEALING)))
+            round_harder()
         if best_cost - bound > tolerance and cells:
             coarse = CoarseCore(core, best, gap=min(best_cost - bound, (bound + constant) / 100))
             for raised, solution in coarse.refinements(cells, stickiness, self._deadline):
                 bound = max(bound, raised)
-                if (cost := core.cost(solution)) < best_cost:
-                    best, best_cost = solution, cost
+                keep(solution)
                 if bound >= best_cost - tolerance:
                     break
         return bound, best

@@ -6,9 +6,12 @@ the network settle on different images. A beam keeps the tied partial solutions 
 
 import numpy as np
 
-from shardsat.jit import Ints
+from shardsat.jit import Floats, Ints
 from shardsat.solver import kernels
-from shardsat.solver.core import Core
+from shardsat.solver.core import Core, sweep_both_ways
+
+_LEANING_SWEEPS = 2
+_LEANING_BEAM = 8
 
 
 class Rounder:
@@ -22,15 +25,28 @@ class Rounder:
         self._hashes = np.random.default_rng(0).integers(2**40, size=len(ends)) * waits
         self._slots = _assign_slots(last_neighbour.tolist())
 
-    def round(self, preferred: Ints, beam: int, stickiness: float) -> tuple[float, Ints]:
-        """The cost and the choices, by position. The cost is infinite if every partial solution came to a dead end."""
+    def round(self, preferred: Ints, beam: int, stickiness: float) -> Ints:
+        """The choices, by position. They are `preferred` if every partial solution came to a dead end."""
+        return self._search(self._core.own, self._core.messages, preferred, beam, stickiness)
+
+    def round_near(self, known: Ints, discount: float) -> Ints:
+        """Make the known choices cheaper by `discount` in all, so that the messages themselves break ties one way."""
+        core = self._core
+        own, messages = core.own.copy(), core.messages.copy()
+        own[core.nodes[:, kernels.OWN_START] + known] -= discount / len(known)
+        for _ in range(_LEANING_SWEEPS):
+            sweep_both_ways(core.pool, own, core.nodes, core.links, messages)
+        return self._search(own, messages, known, _LEANING_BEAM, 0.0)
+
+    def _search(self, own: Floats, messages: Floats, preferred: Ints, beam: int, stickiness: float) -> Ints:
+        core = self._core
         solution = preferred.copy()
         states = np.zeros((2, beam, self._slots.max(initial=0) + 1), dtype=np.int64)
         trail = np.empty((len(solution), beam), dtype=np.int64)
         keys, scores = np.zeros((2, beam), dtype=np.int64), np.zeros((2, beam))
-        frontier = (*self._core.arrays(), self._slots, self._hashes, self._closing)
-        cost = kernels.beam_search(*frontier, stickiness, solution, states, trail, keys, scores, self._core.scratch)
-        return cost, solution
+        frontier = (core.pool, own, core.nodes, core.links, messages, self._slots, self._hashes, self._closing)
+        kernels.beam_search(*frontier, stickiness, solution, states, trail, keys, scores, core.scratch)
+        return solution
 
 
 def _assign_slots(last_neighbour: list[int]) -> Ints:

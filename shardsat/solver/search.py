@@ -27,6 +27,8 @@ _FIRST_EFFORT = 0.5
 _FIRST_MOVES = 8
 _MAX_NEIGHBOURHOOD = 1_000_000
 _MAX_DOUBLINGS = 30
+# Reduced costs take memory for every cell, shared or not.
+_MOST_RANKED_CELLS = 100_000_000
 _DONORS = 12
 # With more hubs than this, exact elimination is hopeless and plain messages stall far below the relaxation's optimum.
 _MOST_HUBS = 32
@@ -121,12 +123,15 @@ class _Search:
         for index in self._rounds():
             scale = 2 ** min(index, _MAX_DOUBLINGS)
             for _ in range(_FIRST_BRANCHINGS * scale):
-                if not tree.branch():
+                if not (branched := tree.branch()):
                     break
                 self._swap(tree.blend)
-            neighbourhoods = neighbourhoods or Neighbourhoods(incumbent, pricer, root, self._deadline)
-            cells = min(_FIRST_NEIGHBOURHOOD * scale, _MAX_NEIGHBOURHOOD)
-            neighbourhoods.search(cells, _FIRST_EFFORT * scale, threads, self._promising(root.blend + tree.blend))
+            if incumbent.network.cost_cells <= _MOST_RANKED_CELLS:
+                neighbourhoods = neighbourhoods or Neighbourhoods(incumbent, pricer, root, self._deadline)
+                cells = min(_FIRST_NEIGHBOURHOOD * scale, _MAX_NEIGHBOURHOOD)
+                neighbourhoods.search(cells, _FIRST_EFFORT * scale, threads, self._promising(root.blend + tree.blend))
+            elif not (branched or explorer):
+                return
             if explorer:
                 explorer.explore(range(_FIRST_MOVES * scale))
 

@@ -25,12 +25,16 @@ _STRETCHES = 12
 _CLIMBING_PASSES = 100
 _LEAST_DAMPING = 1e-5
 _MAX_RETREATS = 12
+# Each thread keeps several copies of them.
+_MOST_MESSAGES = 12_000_000
 
 
 def can_anneal(network: Network) -> bool:
     """Odds are kept for nodes only, so memory on an edge could not be priced."""
     memory_on_edges = network.limit is not None and (network.usages.second != NO_NODE).any()
-    return len(network.sizes) > 0 and not (network.minimise_peak or memory_on_edges)
+    edges = network.costs.only(np.flatnonzero(network.costs.second != NO_NODE))
+    messages = network.sizes[edges.first].sum() + network.sizes[edges.second].sum()
+    return 0 < messages <= _MOST_MESSAGES and not (network.minimise_peak or memory_on_edges)
 
 
 class Annealer:
