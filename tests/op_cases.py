@@ -13,6 +13,7 @@ from shardsat import Graph, register_kernel
 from shardsat.graph.ops import OPS
 from shardsat.graph.program import forward_program
 from shardsat.graph.training import training_program
+from shardsat.runtime.evaluate import evaluate
 
 SIZES = st.sampled_from([1, 2, 3, 4, 4, 6])
 CASES = {}
@@ -397,6 +398,15 @@ def custom(draw, op):
     shape = draw(shapes(1))
     attrs = {"function": "gated_sum", "rule": "... d, ... d -> ...; linear 0 1"}
     return Case(op, [shape, shape], lambda x, y: (x * y).sum(-1), attrs)
+
+
+@case("random_uniform")
+def uniform(draw, op):
+    """No other library has these numbers, so the reference is our unsharded kernel. test_ops checks their spread."""
+    case = Case(op, [], None, {"shape": draw(shapes(1)), "seed": draw(st.integers(0, 9))})
+    graph = case.build()[0]
+    case.reference = lambda: torch.tensor(evaluate(forward_program(graph), {})[graph.outputs[0]])
+    return case
 
 
 @case("full", "arange", "random_mask", "constant")

@@ -137,3 +137,27 @@ def test_a_tied_weight_sums_its_gradients_and_a_frozen_one_has_none():
     np.testing.assert_array_equal(values["table:grad"], [[3, 4], [3 + 9, 4 + 12], [3, 4]])
     assert program.trained == {"table:grad": "table"}
     assert not any(name.startswith("frozen:grad") for name in program.types)
+
+
+def test_random_numbers_are_even_and_unrelated_across_places_seeds_and_draws():
+    graph = Graph()
+    graph.output(*(graph.op("random_uniform", shape=[300, 300], seed=seed) for seed in (0, 1)))
+    now, later = (evaluate(forward_program(graph), {}, draw) for draw in (0, 1))
+    first, second = (now[name] for name in graph.outputs)
+    assert np.histogram(first, 10, (0, 1))[0] == pytest.approx([9000] * 10, rel=0.04)
+    for other in (second, later[graph.outputs[0]], np.roll(first, 1, 0), np.roll(first, 1, 1), first.T):
+        assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.015
+
+
+def test_attention_dropout_keeps_the_mean_and_has_the_gradient_of_its_own_mask():
+    graph, rng = one_op("flash_attention", [[2, 32, 4, 2]] * 3, dropout=0.25, seed=7), np.random.default_rng(0)
+    program, given_values = (
+        training_program(graph, "sgd"),
+        {name: rng.normal(size=(2, 32, 4, 2)) for name in graph.inputs},
+    )
+    averaged = evaluate(program, given_values | {"x2": np.ones((2, 32, 4, 2))})["y"]
+    assert averaged.std() > 0.05 and averaged.mean() == pytest.approx(1, abs=0.03)
+    for name in graph.inputs:
+        nudge = 1e-6 * rng.normal(size=(2, 32, 4, 2))
+        before, after = (evaluate(program, given_values | {name: given_values[name] + step}) for step in (0, nudge))
+        assert (after["y"] - before["y"]).sum() == pytest.approx((before[f"{name}:grad"] * nudge).sum(), rel=1e-3)

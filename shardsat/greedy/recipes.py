@@ -114,6 +114,8 @@ class Anatomy:
             wide = not wide
         elif node.op == "embedding" and weights == [1] and node.inputs[0] in self._of_batch:
             self._apply(node, ports, 1, sums=True)
+        elif node.op == "experts" and weights == [3, 4]:
+            self._route(node, ports)
         elif node.op == "flash_attention":
             self._attentions.append((ports[0], node.signature.operands[1].shape[_HEADS]))
         if wide:
@@ -140,6 +142,14 @@ class Anatomy:
             self._weighted.append(
                 _Weighted(parameter, splittable[0], port, tokens, node.outputs[0], result_tokens, sums)
             )
+
+    def _route(self, node: Node, ports: tuple[int, ...]) -> None:
+        """The tensor axes take the experts, and so must see all the tokens, their choices and their shares."""
+        tokens = tuple(range(node.signature.results[0].rank - 1))
+        for name, port in itertools.product(node.inputs[3:], ports[:3]):
+            parameter, dims = self._weights[name]
+            if dims[0] >= 0:
+                self._weighted.append(_Weighted(parameter, dims[0], port, tokens, node.outputs[0], tokens, sums=True))
 
     def start(self, recipe: Recipe) -> Start:
         problem, types = self._problem, self._problem.schedule.program.types

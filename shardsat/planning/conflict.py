@@ -15,12 +15,13 @@ from shardsat.errors import InputError, Notice
 from shardsat.mesh import Mesh
 from shardsat.planning.building import build_problem
 from shardsat.planning.result import Plan, Reason, Remedy, TensorBytes
-from shardsat.planning.solving import Solved, is_small, solve_table
+from shardsat.planning.solving import Found, best_baseline, is_small, leanest_plan, solve_table
 from shardsat.solver.settings import Settings
 from shardsat.space.pins import Pin, parse_pins, resolve_pins
 from shardsat.space.problem import Problem
 
 _LARGEST_TENSORS = 5
+_LEAST_SAVING = 0.02
 _TIED = "tie_layers"
 
 Member = Pin | str
@@ -29,7 +30,7 @@ Member = Pin | str
 def explain_infeasible(asked: Plan, problem: Problem, settings: Settings, deadline: Deadline) -> Reason:
     """The conflict is always a proved one. Where time runs out, it may name more than it needs to, and says so."""
     finder = _Finder(problem, parse_pins(asked.options.pins), settings._replace(report=None), deadline)
-    leanest = finder.leanest(problem, gap=0)
+    leanest = leanest_plan(problem, settings, deadline)
     members = finder.shrink(memory_is_cause=not leanest.infeasible)
     reason = Reason([str(member) for member in members], minimal=finder.all_decided)
     if leanest.found is None or finder.limit not in members:
@@ -42,7 +43,7 @@ def explain_infeasible(asked: Plan, problem: Problem, settings: Settings, deadli
         least_memory_bytes=leanest.found.price.peak,
         least_memory_bound=max(leanest.bound, (problem.memory_limit or 0) + 1),
         largest_tensors=[TensorBytes(name, size) for name, size in sizes.most_common(_LARGEST_TENSORS)],
-        remedies=list(_remedies(asked, finder, leanest.found.price.peak)),
+        remedies=list(_remedies(asked, leanest.found.price.peak, settings, deadline)),
     )
 
 
@@ -51,13 +52,9 @@ class _Finder:
         self._problem = problem
         self._pins = list(dict.fromkeys(pins[::-1]))[::-1]
         self._settings = settings if is_small(problem) else settings._replace(rounds=2)
-        self.deadline = deadline
+        self._deadline = deadline
         self.limit = f"memory={problem.memory_limit}"
         self.all_decided = True
-
-    def leanest(self, problem: Problem, gap: float) -> Solved:
-        settings = self._settings._replace(gap=gap, rounds=0 if gap else self._settings.rounds)
-        return solve_table(replace(problem, objective="memory", memory_limit=None), settings, self.deadline)
 
     def shrink(self, memory_is_cause: bool) -> list[Member]:
         problem = self._problem
@@ -98,7 +95,7 @@ class _Finder:
 
     def _is_infeasible(self, members: list[Member]) -> bool:
         try:
-            solved = solve_table(self._with(members), self._settings._replace(gap=1), self.deadline)
+            solved = solve_table(self._with(members), self._settings._replace(gap=1), self._deadline)
         except InputError:  # A glob that does not fit a tensor, now that the later pin for that one is gone.
             return False
         self.all_decided &= solved.infeasible or solved.found is not None
@@ -107,14 +104,14 @@ class _Finder:
     def _core(self, members: list[Member]) -> list[Member] | None:
         """CP-SAT's own account of which assumptions it needed."""
         with contextlib.suppress(OutOfTime, InputError):
-            core = DirectEncoding(self._with(members), self.deadline, loose=True).core()
+            core = DirectEncoding(self._with(members), self._deadline, loose=True).core()
             if core is not None:
                 return [member for member in members if not isinstance(member, Pin) or member in core]
         return None
 
 
-def _remedies(asked: Plan, finder: _Finder, least: int) -> Iterator[Remedy]:
-    """Each is tried, by a short search for its leanest plan."""
+def _remedies(asked: Plan, least: int, settings: Settings, deadline: Deadline) -> Iterator[Remedy]:
+    """Each is tried, and listed if it saves memory."""
     options, mesh = asked.options, asked.mesh
     doubled = Mesh({axis: size * 2 if axis == mesh.names[0] else size for axis, size in mesh.to_json().items()})
     trials: list[tuple[str, Mesh, dict[str, Any], bool]] = [
@@ -124,10 +121,18 @@ def _remedies(asked: Plan, finder: _Finder, least: int) -> Iterator[Remedy]:
     ]
     for change, on, changes, applies in trials:
         found = None
-        if applies and finder.deadline.remaining:
+        if applies and deadline.remaining:
             with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore", category=Notice):
                 changed = structs.replace(options, **changes)
                 problem = build_problem(asked.graph, on, asked.hardware, changed, parse_pins(options.pins))
-                found = finder.leanest(problem, gap=0.02).found
-        if found and found.price.peak < least:
-            yield Remedy(change, found.price.peak, found.price.peak <= (options.memory or 0))
+                found = _lean_enough(problem, settings, deadline)
+        if found and (found.fits(problem) or found.price.peak < (1 - _LEAST_SAVING) * least):
+            yield Remedy(change, found.price.peak, found.fits(problem))
+
+
+def _lean_enough(problem: Problem, settings: Settings, deadline: Deadline) -> Found | None:
+    """A plan that fits, or else a lean one. The very leanest of a large graph would take too long to find."""
+    if is_small(problem):
+        return leanest_plan(problem, settings, deadline).found
+    fitting = solve_table(problem, settings._replace(gap=1, rounds=0, report=None), deadline).found
+    return fitting or best_baseline(replace(problem, objective="memory", memory_limit=None), deadline)

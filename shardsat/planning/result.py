@@ -50,7 +50,7 @@ class TensorBytes(msgspec.Struct, frozen=True):
 
 
 class Remedy(msgspec.Struct, frozen=True):
-    """A change of options, and the peak of the leanest plan found with it."""
+    """A change of options, and the peak of a plan found with it."""
 
     change: str
     peak_memory_bytes: int

@@ -18,6 +18,7 @@ from shardsat.space.price import Price, price
 from shardsat.space.problem import Problem
 
 _SMALL = 1500
+_LEAN_GAP = 0.001
 
 
 class Found(NamedTuple):
@@ -84,6 +85,18 @@ def solve_direct(
     if values is None:
         return Solved(None, infeasible=bound == math.inf)
     return Solved(_checked(problem, encoding.layouts(values), encoding.objective(values)), max(0, int(bound)))
+
+
+def leanest_plan(problem: Problem, settings: Settings, deadline: Deadline) -> Solved:
+    """The least memory under the problem's pins: proved for a small graph, and by one short search for a large one."""
+    problem = replace(problem, objective="memory", memory_limit=None)
+    if is_small(problem):
+        return solve_table(problem, settings._replace(gap=0, report=None), deadline)
+    solved = solve_table(problem, settings._replace(gap=_LEAN_GAP, rounds=0, report=None), deadline)
+    if solved.found and solved.bound < (1 - _LEAN_GAP) * solved.found.price.peak:
+        candidates = filter(None, (solved.found, best_baseline(problem, deadline)))
+        return solved._replace(found=min(candidates, key=lambda each: each.rank(problem)))
+    return solved
 
 
 def _checked(problem: Problem, layouts: list[Layout], claimed: int | None) -> Found:

@@ -170,7 +170,7 @@ def _infeasible(plan: Plan, reason: Reason) -> list[str]:
             [("", printable(each.name), format_bytes(each.bytes)) for each in reason.largest_tensors], right=(2,)
         )
     if reason.remedies:
-        lines.append("What would help, with the leanest plan found for each:")
+        lines.append("What would help, with the peak of a plan found for each:")
         rows = [("", each.change, format_bytes(each.peak_memory_bytes), "fits" * each.fits) for each in reason.remedies]
         lines += table(rows, right=(2,))
     remedies = ["remove a pin"] * any(member not in known for member in reason.conflict)

@@ -94,10 +94,10 @@ class PlannedForward:
         own = [name for name in graph.inputs if name not in self.__signature__.parameters]
         self._buffers = [name for name in own if isinstance(self._attribute(name), torch.Tensor)]
         self._arguments = [name for name in graph.inputs if name not in self._buffers]
-        self._is_random = any(node.op == "random_mask" or node.attrs.get("dropout") for node in graph.nodes)
+        self._has_dropout = any(node.op == "random_mask" or node.attrs.get("dropout") for node in graph.nodes)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._is_random and not self._module.training:
+        if self._has_dropout and not self._module.training:
             raise InputError("the plan has dropout, and the module is in eval mode. Plan the module in eval mode too.")
         given = self._bound(args, kwargs) | {name: self._state(name) for name in self._buffers}
         given |= {name: self._module.get_parameter(name) for name in self._graph.parameters}

@@ -86,7 +86,7 @@ def _resize(config: Any, sizes: Sizes) -> int:
     text = config.get_text_config() if config.sub_configs else config
     if sizes.layers:
         counts = [key for key in _LAYER_COUNTS if getattr(text, key, None)]
-        if not counts:
+        if not counts or getattr(text, "depths", None):
             raise InputError(f"a {config.model_type} config has no one number of layers. Edit it, and drop --layers.")
         for key in ("layer_types", "mlp_layer_types"):
             if kinds := vars(text).get(key):

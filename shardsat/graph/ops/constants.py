@@ -5,7 +5,7 @@ import math
 from shardsat.errors import InputError
 from shardsat.graph.ops.definition import Ints, Outcome, op
 from shardsat.rules.notation import bind, dim_names, line
-from shardsat.tensor import TensorType
+from shardsat.tensor import TensorType, floating, parse_dtype
 
 
 def _generated(shape: Ints, dtype: str) -> Outcome:
@@ -30,6 +30,12 @@ def random_mask(*, shape: Ints, keep: float, seed: int = 0) -> Outcome:
     if not 0 <= keep <= 1:
         raise InputError(f"keep is {keep}. Give a probability from 0 to 1.")
     return _generated(shape, "bool")
+
+
+@op("random_uniform", differentiable=False)
+def random_uniform(*, shape: Ints, seed: int = 0, dtype: str = "f32") -> Outcome:
+    """Between 0 and 1, and like a random mask the same under every layout."""
+    return _generated(shape, floating(parse_dtype(dtype)))
 
 
 @op("constant", differentiable=False)

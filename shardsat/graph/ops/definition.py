@@ -99,6 +99,7 @@ class OpDefinition:
         self.differentiable = differentiable
         self.has_statistics = statistics
         """Whether the results after the first may go unnamed."""
+        self.may_lack_operands = False
         self.gradient: Gradient | None = None
         self.lowering: Lowering | None = None
         self._function = function
@@ -134,7 +135,7 @@ class OpDefinition:
         return Signature(outcome.rule, operands, results, outcome.flops, outcome.is_view, traffic)
 
     def _check_count(self, count: int) -> None:
-        least = sum(each.default is each.empty for each in self._operands)
+        least = 0 if self.may_lack_operands else sum(each.default is each.empty for each in self._operands)
         unbounded = any(each.kind is each.VAR_POSITIONAL for each in self._operands)
         most = math.inf if unbounded else len(self._operands)
         if not least <= count <= most:

@@ -45,6 +45,9 @@ def custom(
     return Outcome(bound, tuple(map(parse_dtype, dtypes)) or promote(*operands), work if flops is None else flops)
 
 
+custom.may_lack_operands = True
+
+
 @custom.differentiated_by
 def _gradient(at: Backward) -> str:
     signature = at.node.signature

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardsat.runtime.kernels.call import KERNELS, Call, in_wide_floats, kernel_of
 from shardsat.runtime.kernels.library import Array
-from shardsat.runtime.kernels.masks import random_mask
+from shardsat.runtime.kernels.masks import random_mask, random_uniform
 from shardsat.tensor import promote
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -140,3 +140,4 @@ def _constant(call: Call) -> Array:
 
 
 KERNELS["random_mask"] = lambda call: random_mask(call, call.results[0], call.attrs["keep"], call.attrs["seed"])
+KERNELS["random_uniform"] = lambda call: random_uniform(call, call.results[0], call.attrs["seed"])

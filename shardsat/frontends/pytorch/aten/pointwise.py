@@ -145,9 +145,24 @@ def _mask(to: Lowerer, keep: float) -> Ref:
 
 
 @lowers("bernoulli")
-def _bernoulli(to: Lowerer, x: Ref, p: float, generator: None = None) -> Ref:
-    need(not isinstance(p, Ref))
-    return _mask(to, p)
+def _bernoulli(to: Lowerer, x: Ref, p: Operand | None = None, generator: None = None) -> Ref:
+    p = x if p is None else p
+    return to.op("less_than", _uniform(to), p) if isinstance(p, Ref) else _mask(to, p)
+
+
+def _uniform(to: Lowerer) -> Ref:
+    return to.op("random_uniform", shape=to.expected.shape, seed=len(to.graph.nodes))
+
+
+def _normal(to: Lowerer) -> Ref:
+    """By the Box-Muller transform."""
+    radius = to.op("sqrt", to.scale(to.op("log", _uniform(to)), -2))
+    return to.op("multiply", radius, to.op("cos", to.scale(_uniform(to), 2 * math.pi)))
+
+
+lowers("rand", "rand_like")(lambda to, *_, **__: _uniform(to))
+lowers("randn", "randn_like")(lambda to, *_, **__: _normal(to))
+lowers("uniform")(lambda to, x, low=0, high=1, generator=None: to.scale(_uniform(to), high - low, low))
 
 
 @lowers("dropout")
