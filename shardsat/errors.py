@@ -25,7 +25,7 @@ def located(place: str) -> Iterator[None]:
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest valid word, or else lists some."""
     words = list(known)
-    if nearest := difflib.get_close_matches(word, words, n=1):
+    if nearest := difflib.get_close_matches(word[:200], words, n=1):
         return f"Did you mean {nearest[0]!r}?"
     if not words:
         return "There are none, so remove it."

@@ -1,5 +1,6 @@
 """Reading JSON with errors that help, and writing files whole or not at all."""
 
+import itertools
 import json
 import os
 import re
@@ -16,12 +17,25 @@ from shardsat.errors import InputError, suggest
 FilePath = str | os.PathLike[str]
 Record = TypeVar("Record")
 
+# A plan for Llama-3-405B takes 5 MiB, and nests 7 deep.
+MAX_FILE_BYTES = 2**27
+MAX_NESTING = 32
+_TOO_DEEP = f"the JSON nests more than {MAX_NESTING} deep, the most that is read. Check that this is the right file."
+
 
 def read_json(path: FilePath) -> Any:
     try:
-        content = Path(path).read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read the file ({error.strerror}). Check the path.") from None
+        with open(path, "rb") as file:  # A pipe has no size to ask for.
+            is_too_large = os.fstat(file.fileno()).st_size > MAX_FILE_BYTES
+            content = (
+                b""
+                if is_too_large
+                else b"".join(itertools.islice(iter(lambda: file.read(2**20), b""), 1 + (MAX_FILE_BYTES >> 20)))
+            )
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the file ({getattr(error, 'strerror', error)}). Check the path.") from None
+    if is_too_large or len(content) > MAX_FILE_BYTES:
+        raise InputError(f"the file is over {MAX_FILE_BYTES >> 20} MiB, the most that is read. Check the path.")
     return parse_json(content)
 
 
@@ -29,7 +43,7 @@ def parse_json(text: str | bytes) -> Any:
     """UTF-8, UTF-16 and byte-order marks are all read; a repeated key is refused."""
     try:
         # Given bytes, the standard parser works out the encoding, and unlike msgspec it shows repeated keys.
-        return json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_no_constant)
+        return _shallow(json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_no_constant))
     except json.JSONDecodeError as error:
         raise InputError(
             f"not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}). Correct the syntax there."
@@ -37,9 +51,21 @@ def parse_json(text: str | bytes) -> Any:
     except UnicodeDecodeError as error:
         raise InputError(f"byte {error.start} is not text. Save the file as JSON in UTF-8.") from None
     except RecursionError:
-        raise InputError("the JSON is nested too deeply. Check that this is the right file.") from None
+        raise InputError(_TOO_DEEP) from None
+    except MemoryError:
+        raise InputError("there is not enough memory to read the file. Check that it is the right one.") from None
     except ValueError as error:
         raise InputError(str(error)) from None
+
+
+def _shallow(value: Any) -> Any:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [each.values() if type(each) is dict else each for each in level if type(each) in (dict, list)]
+        if not containers:
+            return value
+        level = list(itertools.chain.from_iterable(containers))
+    raise InputError(_TOO_DEEP)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -5,7 +5,9 @@ from fractions import Fraction
 
 from shardsat.errors import InputError, whole_number
 
-_SIZE = re.compile(r"(\d{1,30}(?:\.\d{0,30})?(?:e[+-]?\d{1,2})?|\.\d{1,30})\s*(?:([kmgtp])(i?)b|b|bytes?)?")
+_SIZE = re.compile(
+    r"(\d{1,30}(?:\.\d{0,30})?(?:e[+-]?\d{1,2})?|\.\d{1,30})\s*(?:([kmgtp])(i(?=$)|i?(?=b))b?|b|bytes?)?"
+)
 
 
 def parse_bytes(size: str | float) -> int:

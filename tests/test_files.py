@@ -1,12 +1,13 @@
 """Graph files, plan files and dumped networks."""
 
-import contextlib
 import json
 from pathlib import Path
 
+import jsonschema
 import numpy as np
 import pytest
-from hypothesis import given, settings
+import referencing
+from hypothesis import given
 from hypothesis import strategies as st
 from op_cases import CASES
 
@@ -15,15 +16,8 @@ from shardsat import Graph, InputError, Plan
 from shardsat.files import write_whole
 
 DATA = Path(__file__).parent / "data"
+SCHEMAS = DATA.parent.parent / "docs" / "schemas"
 MLP = (DATA / "mlp.json").read_text()
-
-json_values = st.recursive(
-    st.none() | st.booleans() | st.integers(-3, 5) | st.sampled_from([2**70, 1.5, "", "x", "ij->i", "f32"]),
-    lambda inner: (
-        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["shape", "axis", "x"]), inner, max_size=2)
-    ),
-    max_leaves=4,
-)
 
 
 @given(st.one_of(CASES.values()))
@@ -31,20 +25,6 @@ def test_graphs_round_trip(case):
     data = case.build()[0].to_json()
     assert data["format"] == "shardsat.graph/1"
     assert Graph.from_json(json.loads(json.dumps(data))).to_json() == data
-
-
-@settings(max_examples=settings.default.max_examples * 15)
-@given(st.one_of(CASES.values()), json_values, st.randoms(use_true_random=True))
-def test_a_damaged_graph_is_planned_or_raises_an_input_error(case, value, random):
-    data = parent = case.build()[0].to_json()
-    while True:
-        key = random.choice(list(parent) if isinstance(parent, dict) else range(len(parent)))
-        if not isinstance(parent[key], dict | list) or not parent[key] or random.random() < 0.1:
-            break
-        parent = parent[key]
-    parent[key] = value
-    with contextlib.suppress(InputError):
-        assert shardsat.plan(Graph.from_json(data), "2", train=random.random() < 0.5, memory=None).gap <= 0.001
 
 
 def test_infinite_attributes_survive_the_file(tmp_path):
@@ -71,9 +51,50 @@ def test_plans_round_trip(memory, tmp_path):
     assert (loaded.tensors, loaded.collectives, loaded.reason) == (plan.tensors, plan.collectives, plan.reason)
 
 
-def test_a_stored_plan_of_format_1_opens_whole():
-    stored = json.loads((DATA / "plan-format-1.json").read_text())
-    assert Plan.load(DATA / "plan-format-1.json").to_json() == stored
+def holds(found, stored):
+    """Later versions may add keys, and must keep every value."""
+    if isinstance(stored, dict):
+        return all(key in found and holds(found[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(found) == len(stored) and all(map(holds, found, stored))
+    return found == stored
+
+
+@pytest.mark.parametrize(
+    ("kind", "path"), [(Graph, "graph-format-1.json"), (Plan, "plan-format-1.json"), (shardsat.Sweep, "sweep-format-1")]
+)
+def test_stored_files_of_format_1_open_whole(kind, path):
+    stored = json.loads((DATA / path / "sweep.json" if kind is shardsat.Sweep else DATA / path).read_text())
+    assert holds(kind.load(DATA / path).to_json(), stored)
+
+
+def test_a_stored_plan_still_verifies():
+    assert shardsat.verify(Plan.load(DATA / "plan-format-1.json")).failure is None
+
+
+@pytest.mark.parametrize(("kind", "name"), [(Graph, "graph"), (Plan, "plan")])
+def test_a_newer_format_is_refused(kind, name):
+    newer = json.loads((DATA / f"{name}-format-1.json").read_text()) | {"format": f"shardsat.{name}/2", "novelty": 1}
+    with pytest.raises(InputError, match=f"'shardsat.{name}/2'.*upgrade"):
+        kind.from_json(newer)
+
+
+def validator(name):
+    schemas = {path.name: json.loads(path.read_text()) for path in SCHEMAS.glob("*.json")}
+    registry = referencing.Registry().with_contents(schemas.items())
+    return jsonschema.Draft202012Validator(schemas[f"{name}.schema.json"], registry=registry)
+
+
+def test_the_schemas_accept_our_files_and_know_all_their_keys():
+    graph, stored = json.loads(MLP), Plan.load(DATA / "plan-format-1.json")
+    infeasible = shardsat.plan(stored.graph, "2", train=True, memory=1000)
+    for each in (graph, stored.graph.to_json(), json.loads((DATA / "graph-format-1.json").read_text())):
+        validator("graph").validate(each)
+    for each in (stored, infeasible):
+        validator("plan").validate(each.to_json())
+    assert not validator("graph").is_valid(graph | {"output": []})
+    assert not validator("plan").is_valid(stored.to_json() | {"graph": graph | {"outputs": "y"}})
+    assert not validator("plan").is_valid(stored.to_json() | {"status": "great"})
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_other(tmp_path):

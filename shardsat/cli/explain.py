@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from shardsat.cli.status import ExitStatus, status_of
+from shardsat.cli.values import seconds, share
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
 Full = Annotated[bool, Option("--full", help="Leave no row out.")]
@@ -15,8 +16,12 @@ def explain_command(
     plan: Annotated[Path, Argument(help="A plan file.", metavar="PLAN")],
     tensor: Annotated[str, Argument(help="Any name that a pin could fix.", metavar="TENSOR")],
     instead: Annotated[str | None, Option(help="Plan again with this layout for it.", metavar="LAYOUT")] = None,
-    time_limit: Annotated[float | None, Option(help="For planning again. Default: the plan's own.")] = None,
-    gap: Annotated[float | None, Option(help="For planning again. Default: the plan's own.")] = None,
+    time_limit: Annotated[
+        float | None, Option(parser=seconds, metavar="SECONDS", help="For planning again. Default: the plan's own.")
+    ] = None,
+    gap: Annotated[
+        float | None, Option(parser=share, metavar="SHARE", help="For planning again. Default: the plan's own.")
+    ] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="Write the new plan here.", metavar="FILE")] = None,
     as_json: AsJson = False,
     full: Full = False,

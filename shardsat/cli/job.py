@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
 from typer import Argument, Exit, Option
 
 from shardsat.cli.status import status_of
+from shardsat.cli.values import count, seconds, share
 from shardsat.errors import InputError, located
 
 if TYPE_CHECKING:
@@ -38,12 +39,22 @@ class Job:
     train: Annotated[bool, Option("--train", help="Plan forward, backward and the optimizer's update.")] = False
     optimizer: Annotated[str, Option(metavar="adam|sgd|none", help="Whose state to hold in training.")] = "adam"
     recompute: Annotated[str, Option(metavar="none|block", help="Compute each block's activations again.")] = "none"
-    microbatches: Annotated[int, Option(help="Cut the batch into this many, and add up their gradients.")] = 1
+    microbatches: Annotated[
+        int, Option(parser=count, metavar="N", help="Cut the batch into this many, and add up their gradients.")
+    ] = 1
     reduce_dtype: Annotated[str | None, Option(help="Of the weights' gradients. Default: the weights' own.")] = None
-    overlap: Annotated[float, Option(help="The share of weight and gradient traffic that compute hides.")] = 0.0
-    batch: Annotated[int | None, Option(help="Global batch size. Default: 32.")] = None
-    seq: Annotated[int | None, Option(help="Sequence length. Default: the lesser of 2048 and the model's own.")] = None
-    layers: Annotated[int | None, Option(help="Number of layers. Default: the model's own.")] = None
+    overlap: Annotated[
+        float,
+        Option(parser=share, metavar="SHARE", help="The share of weight and gradient traffic that compute hides."),
+    ] = 0.0
+    batch: Annotated[int | None, Option(parser=count, metavar="N", help="Global batch size. Default: 32.")] = None
+    seq: Annotated[
+        int | None,
+        Option(parser=count, metavar="N", help="Sequence length. Default: the lesser of 2048 and the model's own."),
+    ] = None
+    layers: Annotated[
+        int | None, Option(parser=count, metavar="N", help="Number of layers. Default: the model's own.")
+    ] = None
     dtype: Annotated[str | None, Option(help="Of weights and activations. Default: bf16.")] = None
     dim: Annotated[list[str] | None, Option(help="Set a symbolic dim of an ONNX model.", metavar="NAME=SIZE")] = None
     rule: Annotated[list[str] | None, Option(help="Give an op a rule: 'NAME=b d -> b d; whole d'.")] = None
@@ -58,8 +69,12 @@ class Job:
     pins: Annotated[Path | None, Option(help="A JSON object of pins. --pin wins over it.", metavar="FILE")] = None
     co_shard: Annotated[bool, Option("--co-shard", help="Let one tensor dim take several mesh axes.")] = False
     tie_layers: Annotated[bool, Option("--tie-layers", help="Give equal layers the same layouts.")] = False
-    time_limit: Annotated[float, Option(help="Seconds for building the problem and solving it.")] = 60.0
-    gap: Annotated[float, Option(help="Stop within this share of the bound. 0 asks for a proof.")] = 0.001
+    time_limit: Annotated[
+        float, Option(parser=seconds, metavar="SECONDS", help="For building the problem and solving it.")
+    ] = 60.0
+    gap: Annotated[
+        float, Option(parser=share, metavar="SHARE", help="Stop within this share of the bound. 0 asks for a proof.")
+    ] = 0.001
     encoding: Annotated[str, Option(metavar="auto|direct|table", help="How to put the problem to the solver.")] = "auto"
     threads: Annotated[int | None, Option(help="For CP-SAT. Default: the cores, up to 8.")] = None
     seed: Annotated[int, Option(help="For CP-SAT.")] = 0

@@ -10,7 +10,7 @@ import msgspec
 
 from shardsat.errors import InputError, located, suggest
 from shardsat.files import Record, check_format, convert
-from shardsat.graph.graph import Graph
+from shardsat.graph.graph import Graph, check_op_count
 from shardsat.graph.ops import OPS
 from shardsat.rules.written import rule_for
 
@@ -81,6 +81,7 @@ def graph_from_json(data: object, rules: Mapping[str, str]) -> Graph:
     """`rules` wins over the file's own."""
     check_format(data, FORMAT)
     file = convert(data, _File)
+    check_op_count(len(file.ops))
     graph = Graph(file.name)
     for name, entry in file.inputs.items():
         source = _read(entry, _Source, f"input {name!r}")

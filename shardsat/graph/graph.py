@@ -12,6 +12,9 @@ from shardsat.tensor import TensorType
 Returned = str | list["Returned"] | dict[str, "Returned"] | None
 """The form in which a framework's model returns its outputs, with their names in place of the tensors."""
 
+MAX_OPS = 250_000
+MAX_NAME_LENGTH = 1000
+
 ROLES = ("grad", "optimizer", "saved")
 """`NAME:role` names what training derives from the tensor NAME."""
 
@@ -37,6 +40,11 @@ def make_node(
         listed = ", ".join(f"{name!r} {operand}" for name, operand in zip(inputs, operands, strict=True))
         raise InputError(f"{definition.name}({listed}): {error}") from None
     return Node(definition.name, tuple(inputs), tuple(outputs), checked_attrs, signature)
+
+
+def check_op_count(count: int) -> None:
+    if count > MAX_OPS:
+        raise InputError(f"the graph has {count} ops, and may have at most {MAX_OPS}. Plan fewer layers.")
 
 
 def unused_name(stem: str, taken: Mapping[str, object]) -> str:
@@ -96,6 +104,7 @@ class Graph:
     ) -> tuple[str, ...]:
         """Add an op, and return all its results. The first of them take `names`; errors start with `place`."""
         with located((place or f"op {len(self.nodes)}") + (f", which makes {names[0]!r}" if names else "")):
+            check_op_count(len(self.nodes) + 1)
             node = make_node(self.types, op, inputs, attrs or {})
             count = len(node.signature.results)
             if len(names) > count or len(set(names)) < len(names):
@@ -149,6 +158,8 @@ class Graph:
     def _check_new(self, name: str) -> None:
         if not isinstance(name, str) or not name or not name.isprintable():
             raise InputError(f"{name!r} cannot name a tensor. Use one or more printable characters.")
+        if len(name) > MAX_NAME_LENGTH:
+            raise InputError(f"{name[:40]!r}... has {len(name)} characters. Use at most {MAX_NAME_LENGTH}.")
         if name in self.types:
             raise InputError(f"the name {name!r} is defined twice. Rename one.")
         if ":" in name and name.rpartition(":")[2] in ROLES:

@@ -6,7 +6,6 @@ both the results' shapes and the legal shardings, so the two cannot disagree.
 
 import functools
 import inspect
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -18,6 +17,9 @@ from shardsat.rules.rule import Rule
 from shardsat.tensor import TensorType
 
 Ints = tuple[int, ...]
+
+MAX_PIECES = 4096
+"""The most operands or results of one op, and the longest attribute but for a constant's values."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,9 +139,9 @@ class OpDefinition:
     def _check_count(self, count: int) -> None:
         least = 0 if self.may_lack_operands else sum(each.default is each.empty for each in self._operands)
         unbounded = any(each.kind is each.VAR_POSITIONAL for each in self._operands)
-        most = math.inf if unbounded else len(self._operands)
+        most = MAX_PIECES if unbounded else len(self._operands)
         if not least <= count <= most:
-            wanted = f"{least} or more" if unbounded else f"{least} to {most}" if least < most else least
+            wanted = f"{least} to {most}" if least < most else least
             raise InputError(f"it takes {wanted} inputs and got {count}. Correct its list of inputs.")
 
 
@@ -149,6 +151,8 @@ def _attr_value(parameter: inspect.Parameter, given: Mapping[str, Any]) -> Any:
             raise InputError(f"the attribute {parameter.name!r} is missing. Add it under 'attrs'.")
         return parameter.default
     value = _plain(given[parameter.name])
+    if isinstance(value, list | str) and len(value) > MAX_PIECES and parameter.name != "values":
+        raise InputError(f"attribute {parameter.name!r} has length {len(value)}. Keep it to {MAX_PIECES}.")
     try:
         return msgspec.convert(value, parameter.annotation, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:

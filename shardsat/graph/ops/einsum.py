@@ -12,6 +12,8 @@ from shardsat.graph.ops.definition import Backward, Emitter, Node, Outcome, op
 from shardsat.rules.notation import bind, line
 from shardsat.tensor import Shape, TensorType, promote
 
+MAX_OPERANDS = 32
+
 
 class Equation(NamedTuple):
     """An einsum with one letter for every dim: no ellipsis, and an explicit result."""
@@ -79,6 +81,8 @@ def _contraction(equation: Equation, operands: Sequence[TensorType]) -> Outcome:
 
 @op("einsum")
 def einsum(*operands: TensorType, equation: str) -> Outcome:
+    if len(operands) > MAX_OPERANDS:
+        raise InputError(f"it has {len(operands)} operands, and may have {MAX_OPERANDS}. Split it into several.")
     with located(f"equation {equation!r}"):
         return _contraction(parse_equation(equation, [operand.rank for operand in operands]), operands)
 

@@ -3,12 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from shardsat.errors import InputError, whole_number
-from shardsat.graph.ops.definition import Backward, Ints, Outcome, dim_index, dim_indices, op, replaced
+from shardsat.graph.ops.definition import MAX_PIECES, Backward, Ints, Outcome, dim_index, dim_indices, op, replaced
 from shardsat.layout import REDUCTIONS
 from shardsat.rules.notation import bind, dim_names, line
 from shardsat.tensor import Shape, TensorType, promote
-
-MAX_PIECES = 4096
 
 
 def _resized(
