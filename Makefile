@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+MAIN_JOB := plan llama3-8b --train --mesh dp=8,tp=8 --batch 32 --seq 4096 --memory 40GiB
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint wheel benchmark
 
 demo: .venv/.core
-	$(BIN)/shardsat plan llama3-8b --train --mesh dp=8,tp=8 --batch 32 --seq 4096 --memory 40GiB
+	$(BIN)/shardsat $(MAIN_JOB)
 
 test: lint
 	$(BIN)/pytest -q -n 2 --dist loadgroup
@@ -14,6 +15,13 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# What a user gets: only the wheel's files and the core dependencies, far from this checkout.
+wheel:
+	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
+	git ls-files -z | xargs -0 tar -cf "$$folder/source.tar" && cd "$$folder" && \
+	$(PYTHON) -m venv env && env/bin/pip wheel --quiet --no-deps source.tar && env/bin/pip install --quiet shardsat-*.whl && \
+	env/bin/shardsat $(MAIN_JOB) -o plan.json && env/bin/shardsat verify plan.json && env/bin/shardsat report plan.json
 
 benchmark: .venv/.dev
 	$(BIN)/python experiments/search_speed.py

@@ -1,6 +1,7 @@
 """Shardy's propagation against the plan, from the same input and weight layouts, by the bytes that XLA compiles.
 
-Both sides compute a loss and the weights' gradients, and return each gradient in its weight's layout.
+Both sides compute a loss and the weights' gradients, and return each gradient in its weight's layout. The plan
+is the fastest one. The plan with the least bytes is listed too, but it may get there by repeating work.
 """
 
 import math
@@ -100,12 +101,12 @@ def main() -> None:
             job = {
                 "train": True,
                 "optimizer": "none",
-                "objective": "bytes",
                 "co_shard": True,
                 "memory": None,
                 "seed": given.seed,
             }
             plan = shardsat.plan(graph, "dp=2,tp=4", pins=replicated | pins, **job)
+            least = shardsat.plan(graph, "dp=2,tp=4", pins=replicated | pins, objective="bytes", **job).bytes_sent
             step = shardsat.jax.parallelize(plan)
             flat = {f"{index}.{name}": each for index, layer in enumerate(params) for name, each in layer.items()}
             ours = bytes_sent(step.function, flat | {"x": x}, 0, devices=8) + bytes_sent(
@@ -125,7 +126,15 @@ def main() -> None:
                 "compiled, MiB": ours / 2**20,
                 "Shardy, MiB": theirs / 2**20,
             }
-            rows.append({"tokens": f"{batch} x {seq}", "start": start, **sizes, "Shardy / ours": theirs / ours})
+            rows.append(
+                {
+                    "tokens": f"{batch} x {seq}",
+                    "start": start,
+                    **sizes,
+                    "Shardy / ours": theirs / ours,
+                    "least, MiB": least / 2**20,
+                }
+            )
     write_table(given.out, "against_shardy", rows)
     plot_bars(
         given.out, "against_shardy", rows, ["tokens", "start"], ["compiled, MiB", "Shardy, MiB"], "MiB sent per device"

@@ -239,3 +239,7 @@ def test_an_op_of_ones_own_in_a_graph_file_is_planned_and_run():
     np.testing.assert_array_equal(outputs["y"], (x**3).sum(1))
     np.testing.assert_array_equal(outputs["x:grad"], 3 * x**2)
     assert plan.ops[0].results == ("[m0] sum(m1)",)
+
+
+def test_a_factor_that_a_term_has_twice_is_whole():
+    assert len(shardsat.strategies("own", [[4, 2]], "2", rule="(a b) a -> a")) == 1

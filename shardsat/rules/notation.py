@@ -62,7 +62,7 @@ def bind(
     bound_results = tuple(tuple(map(proper, term)) for term in results)
     terms = (*bound_operands, *bound_results)
     factors = dict.fromkeys(factor for term in terms for dim in term for factor in dim)
-    diagonal = {factor for term in terms for dim in term if term.count(dim) > 1 for factor in dim}
+    diagonal = {factor for term in terms for factor in sum(term, ()) if sum(term, ()).count(factor) > 1}
     return Rule(
         bound_operands,
         bound_results,
