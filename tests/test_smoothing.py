@@ -60,6 +60,16 @@ def test_annealing_reaches_the_bound_of_a_fractional_knapsack():
     assert exact * 0.9999 <= annealer.bound() <= exact
 
 
+def test_the_likeliest_choices_fit_their_budget_and_include_each_favourite():
+    network, _ = hubs_and_spokes(seed=0)
+    annealer = Annealer(network, Deadline())
+    annealer.cool(np.full(5, 2.0), momentum=0.5)
+    options = annealer.likeliest(annealer.field.cells // 3)
+    cells = sum(2 * len(options[first]) * len(options[second]) for first, second, _ in network.costs.rows())
+    assert annealer.field.cells // 4 < cells <= annealer.field.cells // 3
+    assert all(favourite[0] in kept for favourite, kept in zip(annealer.likeliest(0), options, strict=True))
+
+
 @settings(max_examples=settings.default.max_examples // 2)
 @given(cases)
 def test_exploring_alone_finds_the_optimum_and_never_overstates_the_bound(case):

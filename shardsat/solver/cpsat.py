@@ -52,6 +52,7 @@ def minimise(
     deadline: Deadline,
     effort: float = math.inf,
     report: Callable[[Progress], None] | None = None,
+    presolve: bool = True,
 ) -> Answer:
     """The objective must have no constant term. `effort` is in CP-SAT's deterministic seconds."""
     solver = cp_model.CpSolver()
@@ -63,6 +64,7 @@ def minimise(
     parameters.root_lp_iterations = 200_000
     parameters.cp_model_probing_level = 0
     parameters.symmetry_level = 0
+    parameters.cp_model_presolve = presolve
     parameters.max_presolve_iterations = 1
     # In OR-Tools 9.15 this part of presolve can call a feasible model infeasible, given coefficients near 2^31.
     parameters.presolve_inclusion_work_limit = 0

@@ -51,7 +51,7 @@ class Mixer:
         if own.seen:
             leanest = min(own.seen, key=lambda candidate: candidate.peak)
             for base in dict.fromkeys([own.best or leanest, own.seen[-1]]):
-                recombine(own, base, own.seen, self._deadline)
+                recombine(own, base, own.seen, self._deadline, np.flatnonzero(self._prices).tolist())
         if own.best:
             self._rescue = 1.0
             incumbent.offer(self._presolved.lift(own.best.solution))

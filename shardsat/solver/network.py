@@ -58,6 +58,12 @@ class Network:
         return np.cumsum([0, *(table.size for table in self.tables)], dtype=np.int64)
 
     @property
+    def degrees(self) -> Ints:
+        """How many cost terms join each node to another."""
+        ends = np.append(self.costs.first, self.costs.second)
+        return np.bincount(ends[np.tile(self.costs.second != NO_NODE, 2)], minlength=len(self.sizes))
+
+    @property
     def cost_cells(self) -> int:
         """How many there would be if no table were shared."""
         return int(np.diff(self.offsets)[self.costs.table].sum())

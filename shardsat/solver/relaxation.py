@@ -19,7 +19,9 @@ ROUNDOFF = 2.0**-52
 _SWEEPS_PER_ROUNDING = 4
 _MAX_SWEEPS = 400
 _SWEEPS_AFTER_ANNEALING = 3
-_NARROW_BEAM, _WIDE_BEAM = 8, 32
+_NARROW_BEAM, _WIDE_BEAM, _WIDEST_BEAM = 8, 32, 160
+# A solution this far above the bound is more likely lost among ties than held back by a loose relaxation.
+_FAR_OFF = 0.002
 _LEANING = 0.1
 
 
@@ -86,6 +88,8 @@ class Relaxation:
             if tolerance < best_cost - bound < math.inf:
                 self._deadline.check()
                 keep(self._rounder.round_near(best, _LEANING * min(best_cost - bound, (bound + constant) / 500)))
+            if best_cost - bound > max(tolerance, _FAR_OFF * (bound + constant)):
+                round_with(_WIDEST_BEAM)
 
         self._fold.start_messages(allowed, self._deadline)
         bound = -math.inf

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import NamedTuple
 
 from shardsat.deadline import Deadline, OutOfTime
@@ -17,6 +18,7 @@ from shardsat.solver.presolve import Infeasible, presolve
 from shardsat.solver.prices import FIRST_CELLS, Blend, Priced, Pricer
 from shardsat.solver.settings import Settings
 from shardsat.solver.smoothing.annealer import can_anneal
+from shardsat.solver.smoothing.diving import HUB_DEGREE
 from shardsat.solver.smoothing.explorer import Explorer
 from shardsat.solver.swaps import recombine
 
@@ -78,34 +80,41 @@ class _Search:
         self._closing = self._stopped = False
         # While the gap is being closed, the thread that meets it stops the others.
         self._deadline = deadline.until(lambda: self._stopped or (self._closing and incumbent.done))
-        self._pricer = Pricer(incumbent, self._deadline)
         self._recombined: set[tuple[Candidate, frozenset[Candidate]]] = set()
 
+    @cached_property
+    def _pricer(self) -> Pricer:
+        return Pricer(self._incumbent, self._deadline)
+
     def run(self, start: Ints | None) -> None:
-        incumbent, pricer = self._incumbent, self._pricer
-        root = pricer.start()
+        incumbent, network = self._incumbent, self._incumbent.network
+        explorable = can_anneal(network) and network.cost_cells > _FIRST_NEIGHBOURHOOD
+        tangled = explorable and (network.degrees > HUB_DEGREE).sum() > _MOST_HUBS
+        root = None if tangled else self._pricer.start()
         if start is not None:  # Not sooner, or ties in the first relaxation would go the way of a poor start.
             incumbent.offer(start)
-        explorable = can_anneal(incumbent.network) and incumbent.network.cost_cells > _FIRST_NEIGHBOURHOOD
-        tangled = explorable and pricer.relaxation.core.hubs.sum() > _MOST_HUBS
-        if not tangled:
-            root = self._price(root, cells=0)
+        root = root and self._price(root, cells=0)
         if incumbent.done:
             return
         self._closing = True
         explorer = Explorer(incumbent, self._deadline) if explorable else None
         with self._helpers(explorer):
             if explorer:
-                patience, provable = (None, _PROVABLE_WITH_HUBS) if tangled else (_OPENING_MOVES, _PROVABLE)
-                moves = itertools.islice(
-                    itertools.count(), patience if incumbent.settings.rounds is None else _FIRST_MOVES
-                )
-                explorer.explore(moves, lambda: incumbent.bound >= (1 - provable) * incumbent.to_beat)
+                self._explore_first(explorer, tangled)
             # Exact elimination costs more than message passing, so it waits until that has failed.
-            root = self._price(root, FIRST_CELLS)
-            cross_over(incumbent, pricer, root)
+            root = self._price(root or self._pricer.start(), FIRST_CELLS)
+            cross_over(incumbent, self._pricer, root)
             self._swap(root.blend)
             self._close_gap(root, explorer)
+
+    def _explore_first(self, explorer: Explorer, tangled: bool) -> None:
+        incumbent = self._incumbent
+        moves, provable = (None, _PROVABLE_WITH_HUBS) if tangled else (_OPENING_MOVES, _PROVABLE)
+        if incumbent.settings.rounds is not None:
+            moves = _FIRST_MOVES * (1 + incumbent.settings.rounds)
+        explorer.explore(
+            itertools.islice(itertools.count(), moves), lambda: incumbent.bound >= (1 - provable) * incumbent.to_beat
+        )
 
     def _price(self, root: Priced, cells: int) -> Priced:
         if not self._incumbent.done:

@@ -4,6 +4,7 @@ Where another solution differs from the base, each connected region can be swapp
 touch no common term add up exactly, in cost and in memory.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +32,10 @@ class Swap(NamedTuple):
     extra_usages: Ints
 
 
-def recombine(incumbent: Incumbent, base: Candidate, donors: list[Candidate], deadline: Deadline) -> None:
+def recombine(
+    incumbent: Incumbent, base: Candidate, donors: list[Candidate], deadline: Deadline, tight: Iterable[int] = ()
+) -> None:
+    """Memory is first watched where these solutions peak, and at the points known to be `tight`."""
     network = incumbent.network
     edges = _edges(network)
     swaps = list(
@@ -56,15 +60,16 @@ def recombine(incumbent: Incumbent, base: Candidate, donors: list[Candidate], de
         np.concatenate([swap.terms for swap in swaps]),
         np.concatenate([swap.extra_usages for swap in swaps]),
     )
-    points = {int(known.profile.argmax()) for known in (base, *donors) if network.memory_matters}
+    points = {int(known.profile.argmax()) for known in (base, *donors) if network.memory_matters}.union(tight)
     for _ in range(_MAX_RESOLVES):
         for point in sorted(points):
             live = (network.starts[terms] <= point) & (point < network.ends[terms])
             extra = np.zeros(len(swaps), dtype=np.int64)
             np.add.at(extra, owners[live], extras[live])
             model.add(LinearExpr.weighted_sum(taken, extra.tolist()) + int(base.profile[point]) <= peak)
-        settings = incumbent.settings._replace(gap=incumbent.settings.gap / 20, threads=1)
-        values = minimise(model, settings, deadline, _EFFORT).values
+        settings = incumbent.settings._replace(gap=incumbent.settings.gap / 4, threads=1)
+        # Presolve would order the swaps of equal layers pair by pair, and swamp the LP with that.
+        values = minimise(model, settings, deadline, _EFFORT, presolve=False).values
         if values is None:
             return
         solution = base.solution.copy()

@@ -9,6 +9,7 @@ import gzip
 import hashlib
 import io
 import json
+import math
 import re
 import zlib
 from array import array
@@ -122,7 +123,8 @@ def _whole_numbers(listed: str) -> list[int]:
     for index, entry in enumerate(entries):
         if not isinstance(entry, Decimal) or entry != entry.to_integral_value():
             shown = entry if isinstance(entry, Decimal) else json.dumps(entry)
-            raise InputError(f"entry {index} is {shown}. Write a whole number, and 10^18 for a forbidden cost.")
+            hint = ", such as 10^18 for a forbidden cost" if entry == math.inf else ""
+            raise InputError(f"entry {index} is {shown}. Write a whole number{hint}.")
         if entry.copy_abs() >= 2**63:
             raise OverflowError
     return [int(entry) for entry in entries]

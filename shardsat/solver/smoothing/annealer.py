@@ -4,7 +4,9 @@ Each node then has odds for its choices, which give the expected load at every p
 take a Newton step towards loads that just fit. Both converge slowly alone, so both carry momentum.
 """
 
+import bisect
 import copy
+import itertools
 import math
 
 import numpy as np
@@ -32,9 +34,7 @@ _MOST_MESSAGES = 12_000_000
 def can_anneal(network: Network) -> bool:
     """Odds are kept for nodes only, so memory on an edge could not be priced."""
     memory_on_edges = network.limit is not None and (network.usages.second != NO_NODE).any()
-    edges = network.costs.only(np.flatnonzero(network.costs.second != NO_NODE))
-    messages = network.sizes[edges.first].sum() + network.sizes[edges.second].sum()
-    return 0 < messages <= _MOST_MESSAGES and not (network.minimise_peak or memory_on_edges)
+    return 0 < int(network.degrees @ network.sizes) <= _MOST_MESSAGES and not (network.minimise_peak or memory_on_edges)
 
 
 class Annealer:
@@ -64,6 +64,20 @@ class Annealer:
         twin = copy.copy(self)
         twin.field, twin.odds = self.field.copy(), self.odds.copy()
         return twin
+
+    def likeliest(self, cells: int) -> list[Ints]:
+        """For each node, those of its choices that the messages favour, so that the edges keep about `cells` cells."""
+        field = self.field
+        starts, beliefs = field.starts[:-1], self._beliefs()[: field.starts[-1]]
+        excess = (beliefs - np.minimum.reduceat(beliefs, starts).repeat(field.sizes)) / field.chains.repeat(field.sizes)
+        levels = np.sort(excess[excess < np.inf])
+
+        def cells_within(level: float) -> int:
+            sizes = np.add.reduceat(excess <= level, starts)
+            return int(sizes.repeat(field.degrees) @ sizes[field.links[:, kernels.NEIGHBOUR]])
+
+        kept = excess <= levels[max(0, bisect.bisect_right(levels, cells, key=cells_within) - 1)]
+        return [kept[start:end].nonzero()[0] for start, end in itertools.pairwise(field.starts.tolist())]
 
     def memory_costs(self) -> Floats:
         """What each choice's memory costs at today's prices."""
@@ -102,6 +116,12 @@ class Annealer:
         sweeping = self._roundings * abs(priced) + sweep_magnitude(field.own, field.nodes, field.links, messages)
         return float(priced - rebate - ROUNDOFF * (2 * pricing + sweeping))
 
+    def _beliefs(self) -> Floats:
+        """Each choice's priced cost plus all that the messages say of it."""
+        field, beliefs = self.field, np.zeros_like(self.field.own)
+        kernels.gather_beliefs(beliefs, field.own, field.nodes, field.links, field.messages)
+        return beliefs
+
     def _priced(self, costs: Floats, prices: Floats) -> Floats:
         total = costs.copy()
         kernels.add_tables(total, self.field.pool, self._holdings, self._network.term_prices(prices))
@@ -110,8 +130,7 @@ class Annealer:
     def _reprice(self, warmth: float) -> None:
         """With the messages held still. A step that lowers the smoothed bound is taken back and damped."""
         field = self.field
-        warmths, beliefs = warmth * field.chains, np.empty_like(field.own)
-        kernels.gather_beliefs(beliefs, field.own, field.nodes, field.links, field.messages)
+        warmths, beliefs = warmth * field.chains, self._beliefs()
         level = odds.soften(self.odds, beliefs, field.starts, warmths)
         if not len(self._holdings):
             return

@@ -20,14 +20,18 @@ _DECIDED = 0.9
 
 
 class Dive:
-    """`noise` breaks the ties between mirror images, and makes one dive differ from the next."""
+    """`noise` breaks the ties between mirror images, and makes one dive differ from the next.
 
-    def __init__(self, annealer: Annealer, warmth: float, noise: float, rng: np.random.Generator) -> None:
+    With `care` below 1, it takes fewer and bolder steps.
+    """
+
+    def __init__(self, annealer: Annealer, warmth: float, noise: float, care: float, rng: np.random.Generator) -> None:
         self._annealer = annealer
         self._field = annealer.field
         self._warmth = warmth
         self._noise = noise
         self._rng = rng
+        self._haste = care**-0.5
 
     def fix_in_turn(self, degree: float) -> None:
         """Fix the nodes with more edges than `degree`, most first, in growing batches."""
@@ -35,8 +39,8 @@ class Dive:
         while len(hubs := np.flatnonzero(field.degrees > degree)):
             ranks = np.argsort(-self._shaken(field.degrees[hubs].astype(np.float64)))
             self._fix(hubs[ranks[: int(batch)]], self._shaken(self._annealer.odds))
-            self._annealer.cool(np.full(_STEPS_PER_BATCH, self._warmth), momentum=0.8)
-            batch *= _BATCH_GROWTH
+            self._annealer.cool(self._steps(_STEPS_PER_BATCH), momentum=0.8)
+            batch *= _BATCH_GROWTH**self._haste
 
     def fix_together(self, degree: float) -> None:
         """Draw all such nodes towards their likelier choices, a little more each round, until they agree.
@@ -56,11 +60,14 @@ class Dive:
             if (np.maximum.reduceat(odds, field.starts[:-1])[is_hub] > _DECIDED).all():
                 break
             field.costs[:count] -= pull * weights * (odds + leanings * (odds > 0.01))
-            annealer.cool(np.full(_STEPS_PER_PULL, self._warmth), momentum=0.7)
-            pull *= _PULL_GROWTH
+            annealer.cool(self._steps(_STEPS_PER_PULL), momentum=0.7)
+            pull *= _PULL_GROWTH**self._haste
         field.costs = costs
         self._fix(np.flatnonzero(is_hub), annealer.odds)
-        annealer.cool(np.full(_STEPS_PER_BATCH, self._warmth), momentum=0.8)
+        annealer.cool(self._steps(_STEPS_PER_BATCH), momentum=0.8)
+
+    def _steps(self, count: int) -> Floats:
+        return np.full(round(count / self._haste), self._warmth)
 
     def _fix(self, nodes: Ints, odds: Floats) -> None:
         starts = self._field.starts

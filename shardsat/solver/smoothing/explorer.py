@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from shardsat.deadline import Deadline
-from shardsat.solver.incumbent import Incumbent
+from shardsat.solver.incumbent import Candidate, Incumbent
 from shardsat.solver.mixing import Mixer
 from shardsat.solver.presolve import Infeasible
 from shardsat.solver.smoothing.annealer import Annealer
@@ -18,12 +18,18 @@ from shardsat.solver.smoothing.splitting import SoftTree
 
 # Warmths are in units of the bound's share for one node. Each stage of cooling goes from one of these to the next.
 _COOLING = np.geomspace(1 / 3, 1 / 500, 10)
-_DIVING_STAGES = range(2, 7)
+_DIVING_STAGES = range(3, 7)
 _COLDEST_DIVE, _WARMEST_DIVE = 0.005, 0.03
 _LEAST_NOISE, _MOST_NOISE = 0.005, 0.06
-# A stage has this many steps, or fewer if they would take over 2% of the time limit at 10^9 cells a second.
-_LEAST_STEPS, _STEPS = 6, 30
-_CELLS_PER_SECOND_OF_LIMIT = 2e7
+_STEPS = 30
+# A network with this many cells for each second of the time limit gets full care. A larger one gets fewer steps.
+_CELLS_PER_SECOND = 3e5
+_SHORTEST_PLAN, _LONGEST_PLAN = 30, 600
+_LEAST_CARE = 0.25
+# Mixing costs the cube of a node's choices, so it takes only the likeliest, up to this many cells.
+_MOST_MIXED_CELLS = 12_000_000
+# A best solution further than this from the bound is a stopgap, and no guide.
+_WORST_GUIDE = 2
 # While a branching closes less of its leaf's gap than this, the pauses between branchings double.
 _WORTH_BRANCHING = 0.02
 _MOVES_PER_MIXING = 4
@@ -39,8 +45,9 @@ class Explorer:
         self._incumbent = incumbent
         self._deadline = deadline
         self._cooling = Annealer(incumbent.network, deadline)
-        affordable = _CELLS_PER_SECOND_OF_LIMIT * deadline.seconds / max(1, 2 * self._cooling.field.cells)
-        self._steps = int(np.clip(affordable, _LEAST_STEPS, _STEPS))
+        affordable = _CELLS_PER_SECOND * min(max(deadline.seconds, _SHORTEST_PLAN), _LONGEST_PLAN)
+        self._care = float(np.clip(affordable / max(1, self._cooling.field.cells), _LEAST_CARE, 1))
+        self._steps = round(_STEPS * self._care)
         self._stage = self._next_branching = 0
         self._pause = 1
         self._root: Annealer | None = None
@@ -79,6 +86,8 @@ class Explorer:
             self._next_branching = move + self._pause
             return
         annealer, stage = self._cooling, self._stage
+        if stage == 0:
+            self._incumbent.raise_bound(annealer.bound())
         annealer.cool(np.geomspace(_COOLING[stage], _COOLING[stage + 1], self._steps) * self._unit, momentum=0.9)
         self._incumbent.raise_bound(annealer.bound())
         self._stage += 1
@@ -89,25 +98,33 @@ class Explorer:
         if self._stage == _DIVING_STAGES[-1]:  # A lone thread should have a solution before it cools further.
             self._next_branching = move + 2
 
+    @property
+    def _guide(self) -> Candidate | None:
+        best = self._incumbent.best
+        return best if best and best.cost <= _WORST_GUIDE * self._incumbent.bound else None
+
     def _dive(self, rng: np.random.Generator) -> None:
         incumbent, annealer = self._incumbent, self._starting_point(rng)
         warmth = self._unit * _log_uniform(rng, _COLDEST_DIVE, _WARMEST_DIVE)
         annealer.cool(np.geomspace(2 * warmth, warmth, self._steps // 3), momentum=0.85)
-        dive = Dive(annealer, warmth, _log_uniform(rng, _LEAST_NOISE, _MOST_NOISE), rng)
+        dive = Dive(annealer, warmth, _log_uniform(rng, _LEAST_NOISE, _MOST_NOISE), self._care, rng)
         # The greatest hubs go first, and a dive that they have already spoilt is given up.
         for degree in (_log_uniform(rng, 2 * HUB_DEGREE, annealer.field.degrees.max() / 8), HUB_DEGREE):
-            (dive.fix_in_turn if incumbent.best is None or rng.random() < 0.5 else dive.fix_together)(degree)
+            (dive.fix_in_turn if self._guide is None or rng.random() < 0.5 else dive.fix_together)(degree)
             if annealer.bound() >= incumbent.to_beat:
                 return
         annealer.cool(np.geomspace(2 * warmth, warmth / 5, self._steps), momentum=0.85)
         if annealer.bound() < incumbent.to_beat:
             with contextlib.suppress(Infeasible):
-                self._finish(Mixer(incumbent.network, annealer.field.options(), annealer.prices, self._deadline), rng)
+                self._finish(
+                    Mixer(incumbent.network, annealer.likeliest(_MOST_MIXED_CELLS), annealer.prices, self._deadline),
+                    rng,
+                )
 
     def _starting_point(self, rng: np.random.Generator) -> Annealer:
         """The root with some of the best solution's hubs kept, or else a leaf, the lower the likelier."""
         assert self._root is not None
-        best, degrees = self._incumbent.best, self._root.field.degrees
+        best, degrees = self._guide, self._root.field.degrees
         if best and (degrees > HUB_DEGREE).sum() > _FEW_HUBS and rng.random() < _SHARE_NEAR_BEST:
             great = degrees > _log_uniform(rng, HUB_DEGREE, degrees.max() / 4)
             kept = np.flatnonzero(great & (rng.random(len(degrees)) < rng.uniform(0.1, 0.7)))

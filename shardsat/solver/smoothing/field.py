@@ -1,7 +1,6 @@
 """A whole network as the arrays that message passing runs on, with nothing eliminated, so that nodes can be fixed."""
 
 import copy
-import itertools
 
 import numpy as np
 
@@ -55,11 +54,6 @@ class Field:
     def sweep(self, warmth: float, messages: Floats | None = None) -> float:
         messages = self.messages if messages is None else messages
         return self.constant + sweep_both_ways(self.pool, self.own, self.nodes, self.links, messages, warmth)
-
-    def options(self) -> list[Ints]:
-        """The choices that each node still has."""
-        allowed = self.costs < np.inf
-        return [allowed[start:end].nonzero()[0] for start, end in itertools.pairwise(self.starts.tolist())]
 
     def fix(self, nodes: Ints, choices: Ints) -> None:
         """Their edges become costs of their neighbours, so the network falls apart as nodes are fixed."""
