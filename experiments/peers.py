@@ -6,7 +6,7 @@ Each watches memory only at the given points, which spares it the thousands that
 import itertools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,9 +94,9 @@ def run_highs(task: Task, cutoff: float) -> Measured:
     for load in program.loads:
         (used,) = load.nonzero()
         solver.addRow(-math.inf, (network.limit or 0) / 2**20, len(used), used, load[used] / 2**20)
-    start = time.monotonic()
+    stopwatch = _stopwatch()
     solver.run()
-    seconds, info = time.monotonic() - start, solver.getInfo()
+    seconds, info = stopwatch(), solver.getInfo()
     if not math.isfinite(info.objective_function_value):
         return Measured(seconds)
     return Measured(seconds, info.objective_function_value * 1e3, max(0.0, info.mip_dual_bound * 1e3))
@@ -119,9 +119,9 @@ def run_cpsat(task: Task, cutoff: float) -> Measured:
         linear.coeffs.extend(weights[weights > 0].tolist())
         if target is None:
             linear.domain.extend((0, network.limit))
-    deadline = Deadline(cutoff)
-    values, bound = minimise(model, Settings(GAP), deadline, presolve=False)
-    return Measured(deadline.elapsed) if values is None else Measured(deadline.elapsed, program.costs @ values, bound)
+    stopwatch = _stopwatch()
+    values, bound = minimise(model, Settings(GAP), Deadline(cutoff), presolve=False)
+    return Measured(stopwatch()) if values is None else Measured(stopwatch(), program.costs @ values, bound)
 
 
 def run_toulbar2(task: Task, cutoff: float) -> Measured:
@@ -148,9 +148,9 @@ def run_toulbar2(task: Task, cutoff: float) -> Measured:
             f"{len(sizes)} " + " ".join(f"{at} {-size}" for at, size in enumerate(sizes)) for sizes in loads.values()
         )
         solver.CFN.wcsp.postKnapsackConstraint(list(loads), f"{-room} {' '.join(lines)}", kp=True)
-    start = time.monotonic()
+    stopwatch = _stopwatch()
     found = solver.Solve(timeLimit=math.ceil(cutoff))
-    seconds = time.monotonic() - start
+    seconds = stopwatch()
     return (
         Measured(seconds)
         if found is None
@@ -178,3 +178,9 @@ def _live_usages(network: Network, *points: int) -> list[tuple[int, int, int]]:
     for point in points:
         live |= (network.starts <= point) & (point < network.ends)
     return network.usages.only(np.flatnonzero(live)).rows()
+
+
+def _stopwatch() -> Callable[[], float]:
+    """The lesser of wall and CPU time, so that other load on the machine never counts against a peer."""
+    wall, cpu = time.monotonic(), time.process_time()
+    return lambda: min(time.monotonic() - wall, time.process_time() - cpu)
