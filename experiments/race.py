@@ -13,7 +13,7 @@ from shardsat.deadline import Deadline
 from shardsat.encodings.table import TableEncoding
 from shardsat.planning.building import build_problem
 from shardsat.planning.options import checked_options
-from shardsat.solver.merging import merge_terms
+from shardsat.solver.merging import keep_possible_peaks, merge_terms
 from shardsat.solver.network import Network
 from shardsat.solver.search import search
 from shardsat.solver.settings import Settings
@@ -23,19 +23,20 @@ QUICK = [TINY._replace(memory="1.1GiB")]
 PEERS = {"HiGHS": peers.run_highs, "CP-SAT": peers.run_cpsat, "toulbar2": peers.run_toulbar2}
 # For building a peer's model, and for a peer that overruns its time limit.
 GRACE_SECONDS = 60
+WATCHED_POINTS = 4
 
 
 def task_of(job: Job) -> peers.Task:
-    """Parallel terms are added up. A limit is watched only at the point where shardsat's plan peaks."""
+    """Parallel terms are added up. A limit is watched only at a few points: those where shardsat's plan is fullest."""
     hardware = Hardware.load("h100")
     wanted = {"train": True, "optimizer": "adam", "memory": job.memory, "objective": "time", "co_shard": job.co_shard}
     options = checked_options(hardware, [], **wanted, time_limit=None, gap=GAP, encoding="table", threads=1, seed=0)
     problem = build_problem(job.graph(), Mesh(job.mesh), hardware, options, [])
-    network = merge_terms(TableEncoding(problem, Deadline()).network, Deadline())
+    network = merge_terms(keep_possible_peaks(TableEncoding(problem, Deadline()).network)[0], Deadline())
     solution, cost, *_ = search(network, Settings(GAP), Deadline())
     assert solution is not None and cost is not None, f"no plan fits in {job.memory}"
-    peak = int(network.profile(network.values(network.usages, solution)).argmax())
-    return peers.Task(network, [peak] if job.memory else [], cost)
+    fullest = network.profile(network.values(network.usages, solution)).argsort()[-WATCHED_POINTS:]
+    return peers.Task(network, fullest.tolist() if job.memory else [], cost)
 
 
 def run_search(network: Network) -> Measured:
