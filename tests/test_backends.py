@@ -20,8 +20,8 @@ from shardsat.encodings.strategies import legal_strategies
 from shardsat.graph.training import training_program
 from shardsat.jax.shard import JaxLibrary
 from shardsat.runtime.evaluate import evaluate
+from shardsat.runtime.instructions import Compute
 from shardsat.runtime.kernels.library import NUMPY
-from shardsat.runtime.script import Compute
 from shardsat.torch.library import TorchLibrary
 
 

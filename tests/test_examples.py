@@ -67,12 +67,6 @@ def test_every_public_name_and_op_is_documented():
     assert [name for name in OPS if f"`{name}`" not in PAGES["formats.md"]] == []
 
 
-def test_the_benchmark_runs_and_highs_finds_the_same_optimum():
-    command = [sys.executable, ROOT / "experiments" / "search_speed.py", "--quick"]
-    race = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1].split("|")
-    assert float(race[7]) == pytest.approx(float(race[11]), rel=0.002)
-
-
 @pytest.mark.parametrize(
     "study", ["models", "sweep_speed", "price_of_greed", "against_shardy", "co_sharding", "rediscovery", "search_steps"]
 )

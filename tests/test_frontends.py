@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -103,3 +104,21 @@ def test_default_sizes_and_a_sequence_past_the_models_own():
     assert shardsat.load_model("llama3-8b", layers=1).types["input_ids"].shape == (32, 2048)
     with pytest.warns(Notice, match="1024 positions"):
         assert shardsat.load_model("gpt2", seq=4096).types["transformer.wpe.weight"].shape == (4096, 768)
+
+
+@pytest.mark.parametrize(
+    ("package", "extra", "command"),
+    [
+        ("onnx", "onnx", "plan model.onnx --mesh 2"),
+        ("torch", "torch", "plan model.pt2 --mesh 2"),
+        ("transformers", "torch", "plan hf:some/name --mesh 2"),
+        ("distributed", "dask", "sweep mlp --devices 2 --scheduler tcp://127.0.0.1:1"),
+    ],
+)
+def test_a_missing_extra_exits_2_and_names_itself(package, extra, command, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, package, None)
+    for name in ("model.onnx", "model.pt2"):
+        Path(name).touch()
+    status, _, err = cli(*command.split())
+    assert (status, f"pip install '.[{extra}]'" in err) == (2, True)

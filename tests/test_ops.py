@@ -16,8 +16,8 @@ from shardsat.graph.program import forward_program
 from shardsat.graph.training import training_program
 from shardsat.layout import REDUCTIONS
 from shardsat.runtime.evaluate import evaluate
+from shardsat.runtime.instructions import Compute
 from shardsat.runtime.kernels.call import KERNELS
-from shardsat.runtime.script import Compute
 from shardsat.runtime.simulator import Simulator
 
 BACKWARD_OPS = {

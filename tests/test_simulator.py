@@ -14,7 +14,7 @@ from problems import TOY, questions
 import shardsat
 from shardsat import Layout, Mesh
 from shardsat.cost.routes import Router
-from shardsat.runtime.script import Transfer
+from shardsat.runtime.instructions import Transfer
 from shardsat.runtime.simulator import Simulator
 from shardsat.tensor import TensorType
 

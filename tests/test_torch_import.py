@@ -296,3 +296,18 @@ def test_an_unknown_op_runs_replicated_until_it_has_a_rule():
     assert {op.operands[-1] for op in plan.ops if op.op.startswith("custom")} == {"[a, -]"}
     with pytest.raises(InputError, match=r"rule for 'peek'.*tests.peak"):
         shardsat.from_torch(module, inputs, rules={"peek": "b d -> b"})
+
+
+def test_a_pt2_file_of_a_meta_module_keeps_equal_weights_apart_and_tied_ones_together(tmp_path):
+    with torch.device("meta"):
+        torch.export.save(torch.export.export(Stateful(), (torch.ones(2, 4, 6),)), tmp_path / "model.pt2")
+    with pytest.warns(Notice):
+        graph = shardsat.load_model(tmp_path / "model.pt2")
+    read = [node.inputs[1] for node in graph.nodes if node.op == "matmul"]
+    assert read == ["first.weight", "frozen.weight", "first.weight"]
+    assert [name for name in graph.parameters if "bias" in name] == [
+        "first.bias",
+        "second.bias",
+        "frozen.bias",
+        "norm.bias",
+    ]

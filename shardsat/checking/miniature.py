@@ -16,8 +16,9 @@ from shardsat.mesh import Mesh
 from shardsat.planning.reopen import op_label
 from shardsat.rules.rule import Term
 from shardsat.runtime.evaluate import evaluate_op
+from shardsat.runtime.instructions import Compute, Transfer
 from shardsat.runtime.kernels.foreign import lacks_kernel
-from shardsat.runtime.script import Compute, Script, Transfer
+from shardsat.runtime.script import Script
 from shardsat.runtime.simulator import Simulator
 from shardsat.tensor import Shape, TensorType
 

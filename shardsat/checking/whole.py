@@ -10,8 +10,9 @@ from shardsat.mesh import Mesh
 from shardsat.planning.reopen import op_label
 from shardsat.runtime.batches import over_microbatches, whole_type
 from shardsat.runtime.evaluate import evaluate
+from shardsat.runtime.instructions import Compute
 from shardsat.runtime.kernels.library import Array
-from shardsat.runtime.script import Compute, Script
+from shardsat.runtime.script import Script
 from shardsat.runtime.simulator import Simulator
 
 # About ten seconds and a gigabyte each.

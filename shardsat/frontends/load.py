@@ -70,7 +70,7 @@ def _load(model: str, sizes: Sizes, asked: dict[str, Any], rules: Rules) -> tupl
             return import_archive(path, rules), ()
         if path.suffix.lower() == ".onnx":
             require("onnx", "reading an ONNX file", "onnx")
-            from shardsat.frontends.onnx_model.walk import import_onnx
+            from shardsat.frontends.onnx_model.file import import_onnx
 
             return import_onnx(path, asked["batch"], asked["seq"], asked["dim"] or {}, rules), ("batch", "seq", "dim")
         data = read_json(path)

@@ -12,8 +12,8 @@ from shardsat.cost.routes import Hop
 from shardsat.layout import Layout
 from shardsat.mesh import Mesh
 from shardsat.runtime import blocks
+from shardsat.runtime.instructions import Compute, Transfer
 from shardsat.runtime.kernels.library import Array, Library
-from shardsat.runtime.script import Compute, Transfer
 from shardsat.tensor import Shape, TensorType
 
 _ALL_REDUCE = {"sum": lax.psum, "avg": lax.pmean, "max": lax.pmax, "min": lax.pmin}

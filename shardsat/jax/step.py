@@ -15,8 +15,9 @@ from shardsat.mesh import Mesh
 from shardsat.planning.result import Plan
 from shardsat.runtime.arrays import check_arrays
 from shardsat.runtime.batches import merged, share_of, stacked
+from shardsat.runtime.instructions import execute
 from shardsat.runtime.kernels.library import Array
-from shardsat.runtime.script import Script, execute, script_of
+from shardsat.runtime.script import Script, script_of
 
 Arrays = Mapping[str, Array]
 _MAX_HOST_DEVICES = 256

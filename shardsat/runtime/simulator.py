@@ -17,8 +17,9 @@ from shardsat.graph.ops.update import state_bytes
 from shardsat.mesh import Mesh
 from shardsat.runtime.blocks import assemble, block_of, places, region
 from shardsat.runtime.exchange import Wires, run_hop
+from shardsat.runtime.instructions import Compute, Transfer
 from shardsat.runtime.kernels.library import NUMPY, Array
-from shardsat.runtime.script import Compute, Script, Terminal, Transfer
+from shardsat.runtime.script import Script, Terminal
 
 MAX_DEVICES = 2**16
 

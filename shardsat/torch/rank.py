@@ -13,8 +13,9 @@ from shardsat.errors import InputError
 from shardsat.layout import Axes, Layout
 from shardsat.mesh import Mesh
 from shardsat.runtime import blocks
+from shardsat.runtime.instructions import Compute, Transfer
 from shardsat.runtime.kernels.library import Array
-from shardsat.runtime.script import Compute, Script, Terminal, Transfer
+from shardsat.runtime.script import Script, Terminal
 from shardsat.torch.library import TorchLibrary
 
 _OPERATIONS = {"sum": "SUM", "avg": "SUM", "max": "MAX", "min": "MIN"}

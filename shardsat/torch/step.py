@@ -6,8 +6,9 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardsat.errors import InputError
+from shardsat.runtime.instructions import execute
 from shardsat.runtime.kernels.library import Array
-from shardsat.runtime.script import Script, Terminal, execute
+from shardsat.runtime.script import Script, Terminal
 from shardsat.torch.rank import Rank, placements
 
 Registers = dict[int, Array]

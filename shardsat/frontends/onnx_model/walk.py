@@ -1,19 +1,18 @@
-"""From an ONNX file to a graph. What depends only on shapes and constants is worked out on the way."""
+"""From an ONNX model to a graph. What depends only on shapes and constants is worked out on the way."""
 
 import contextlib
 import math
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, inliner, numpy_helper
+from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from shardsat.errors import InputError, located, suggest, whole_number
-from shardsat.extras import in_brief
+from shardsat.errors import InputError, located
 from shardsat.frontends.lowering import MAX_CONSTANT_ELEMENTS, Lowerer, Ref, Unsupported, need, our_dtype
+from shardsat.frontends.onnx_model.bodies import function_body
 from shardsat.frontends.onnx_model.operators import OPERATORS, Operator
 from shardsat.graph.graph import Graph
 from shardsat.tensor import TensorType
@@ -22,58 +21,11 @@ _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _MAX_DEPTH = 8
 
 
-def import_onnx(
-    path: Path, batch: int | None, seq: int | None, dims: Mapping[str, int], rules: Mapping[str, str]
-) -> Graph:
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-        kept = [
-            (each.domain, each.name)
-            for each in model.functions
-            if {each.name, f"{each.domain}.{each.name}"} & rules.keys()
-        ]
-        model = inliner.inline_selected_functions(model, kept, exclude=True) if model.functions else model
-    except Exception as error:  # Protobuf's errors, the file system's and ONNX's own.
-        raise InputError(f"cannot read it as an ONNX model ({in_brief(error)}). Export the model again.") from None
-    if not model.graph.output:
-        raise InputError("it holds no graph with outputs. Check that it is an ONNX model, and export it again.")
-    stored = {each.name for each in model.graph.initializer}
-    inputs = [each for each in model.graph.input if each.name not in stored]
-    walk = _Walk(Lowerer(Graph(path.stem), rules), model, _symbol_sizes(inputs, batch, seq, dims))
-    try:
-        return walk.run(inputs)
-    except InputError:
-        raise
-    except (ValueError, TypeError, KeyError, IndexError, Unsupported) as error:
-        raise InputError(f"the model is damaged ({in_brief(error)}). Check it with onnx.checker.") from None
-
-
-def _symbol_sizes(inputs: list[Any], batch: int | None, seq: int | None, dims: Mapping[str, int]) -> dict[str, int]:
-    """`batch` sets the symbols of dim 0 and those that say so, and `seq` those of dim 1 and those that say so."""
-    places: dict[str, int] = {}
-    for each in inputs:
-        for position, dim in enumerate(each.type.tensor_type.shape.dim):
-            if not dim.HasField("dim_value"):
-                dim.dim_param = dim.dim_param or f"{each.name}.{position}"
-                places.setdefault(dim.dim_param, position)
-    for symbol in dims:
-        if symbol not in places:
-            raise InputError(f"its inputs have no symbolic dim {symbol!r}. {suggest(symbol, places)}")
-    sizes = {}
-    for symbol, position in places.items():
-        says = [size for word, size in (("batch", batch), ("seq", seq)) if word in symbol.lower()]
-        size = dims.get(symbol, says[0] if says else {0: batch, 1: seq}.get(position))
-        if size is None:
-            raise InputError(f"the dim {symbol!r} is symbolic. Set it with --dim '{symbol}=SIZE', --batch or --seq.")
-        sizes[symbol] = whole_number(size, f"the dim {symbol!r}")
-    return sizes
-
-
 def _dtype(element: int) -> str:
     return our_dtype(helper.tensor_dtype_to_np_dtype(element))
 
 
-class _Walk:
+class Walk:
     def __init__(self, to: Lowerer, model: Any, symbols: Mapping[str, int]) -> None:
         self._to = to
         self._model = model
@@ -194,7 +146,7 @@ class _Walk:
             schema
             and not to.rule_for(function)
             and depth < _MAX_DEPTH
-            and (body := _body(schema, node, input_types, opsets))
+            and (body := function_body(schema, node, input_types, opsets))
         ):
             return self._visit_all(body, opsets, depth + 1)
         tensors = [self._tensor(name) for name in names if math.prod(self._shape(name))]
@@ -250,30 +202,3 @@ class _Walk:
 def _plain(name: str) -> str:
     """Names that end like `w:grad` are ours. Others with a colon, such as `onnx::MatMul_7`, can stay."""
     return name.replace(":", "_") if name.rpartition(":")[2] in ("grad", "optimizer", "saved") else name
-
-
-def _body(schema: Any, node: Any, input_types: Mapping[str, Any], opsets: Mapping[str, int]) -> list[Any] | None:
-    """The standard's own definition of an op in terms of simpler ones."""
-    version = opsets.get(node.domain, 1)
-    if fixed := [each for each in schema.function_opset_versions if each <= version]:
-        text = schema.get_function_with_opset_version(max(fixed))
-    elif varying := [each for each in schema.context_dependent_function_opset_versions if each <= version]:
-        types = [input_types.get(name, onnx.TypeProto()).SerializeToString() for name in node.input]
-        text = schema.get_context_dependent_function_with_opset_version(max(varying), node.SerializeToString(), types)
-    else:
-        return None
-    function = onnx.FunctionProto.FromString(text)
-    defaults = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
-    attributes = defaults | {each.name: each for each in node.attribute}
-    outer = dict.fromkeys(function.input, "") | dict(zip(function.input, node.input, strict=False))
-    outer |= {inner: name for inner, name in zip(function.output, node.output, strict=False) if name} | {"": ""}
-    for inner in function.node:
-        for names in (inner.input, inner.output):
-            names[:] = [outer.get(name, f"{node.output[0]}/{name}") for name in names]
-        for each in [each for each in inner.attribute if each.ref_attr_name]:
-            name, given = each.name, attributes.get(each.ref_attr_name)
-            inner.attribute.remove(each)
-            if given is not None:
-                inner.attribute.append(given)
-                inner.attribute[-1].name = name
-    return list(function.node)

@@ -46,11 +46,15 @@ def _read(archive: zipfile.ZipFile, name: str) -> Captured:
     loaded = serialize.GraphModuleDeserializer().deserialize(program.graph_module, {}, {}, None, {})
     weights = json.loads(read("data/weights/model_weights_config.json"))["config"]
     weights = {key: entry for key, entry in weights.items() if entry["is_param"]}
-    owners: dict[str, str] = {}
-    first_names = {
-        key: owners.setdefault(json.dumps([entry["path_name"], entry["tensor_meta"]]), key)
-        for key, entry in weights.items()
-    }
+    placeholders = {node.name: node for node in loaded.graph_module.graph.find_nodes(op="placeholder")}
+    readers = {key: len(placeholders[name].users) for name, key in loaded.signature.inputs_to_parameters.items()}
+    alike: dict[tuple[str, str], list[str]] = {}
+    for key, entry in weights.items():
+        alike.setdefault((entry["path_name"], json.dumps(entry["tensor_meta"])), []).append(key)
+    first_names = {key: key for key in weights}
+    for (file, _), keys in alike.items():
+        tied = keys if archive.getinfo(members[f"data/weights/{file}"]).file_size else _tied_without_data(keys, readers)
+        first_names |= dict.fromkeys(tied, next(iter(tied), ""))
     trained = {key for key, entry in weights.items() if (entry["tensor_meta"] or {}).get("requires_grad", True)}
     constants = {
         key: _constant(entry["tensor_meta"], read(f"data/constants/{entry['path_name']}"))
@@ -59,6 +63,12 @@ def _read(archive: zipfile.ZipFile, name: str) -> Captured:
     }
     out_spec = loaded.module_call_graph[0].signature.out_spec
     return Captured(name, loaded.graph_module, loaded.signature, out_spec, first_names, trained, constants)
+
+
+def _tied_without_data(keys: list[str], readers: Mapping[str, int]) -> list[str]:
+    """Weights on the meta device all share one empty file. A tie shows as one name with every read, and others with none."""
+    shared = [key for key in keys if readers.get(key, 0) > 1]
+    return [key for key in keys if key in shared or not readers.get(key)] if len(shared) == 1 else []
 
 
 def _constant(meta: dict[str, Any], content: bytes) -> Any:

@@ -1,0 +1,103 @@
+"""Linear layers, norms, convolution and pooling."""
+
+import math
+from collections.abc import Sequence
+
+from shardsat.frontends.composites.places import Pads, pad
+from shardsat.frontends.lowering import Lowerer, Ref, need
+
+
+def product(to: Lowerer, x: Ref, weight: Ref, bias: Ref | None = None, trans_y: bool = False) -> Ref:
+    """A linear layer, with batch and sequence apart even if the framework merged them."""
+    rows = to.unflattened(x) if to.rank(weight) == 2 and (bias is None or to.rank(bias) <= 1) else x
+    result = to.op("matmul", rows, weight, trans_y=trans_y)
+    result = result if bias is None else to.op("add", result, bias)
+    return result if rows == x else to.reshape(result, (*to.shape(x)[:-1], to.shape(result)[-1]))
+
+
+def per_channel(to: Lowerer, vector: Ref, like: Ref) -> Ref:
+    return to.reshape(vector, (math.prod(to.shape(vector)), *[1] * (to.rank(like) - 2)))
+
+
+def standardised(to: Lowerer, x: Ref, dims: Sequence[int]) -> tuple[Ref, Ref, Ref]:
+    """`x` less its mean, the mean, and the variance. They are reductions, so any dim can be split."""
+    mean = to.op("mean", x, axis=tuple(dims), keepdim=True)
+    centred = to.op("subtract", x, mean)
+    return centred, mean, to.op("mean", to.op("pow", centred, exponent=2), axis=tuple(dims), keepdim=True)
+
+
+def rescaled(to: Lowerer, centred: Ref, variance: Ref, epsilon: float, weight: Ref | None, bias: Ref | None) -> Ref:
+    """The second half of a norm with a weight and a bias for each channel."""
+    factor = to.op("rsqrt", to.scale(variance, 1, epsilon))
+    factor = factor if weight is None else to.op("multiply", factor, per_channel(to, weight, centred))
+    result = to.op("multiply", centred, to.cast(factor, to.dtype(centred)))
+    return result if bias is None else to.op("add", result, to.cast(per_channel(to, bias, centred), to.dtype(centred)))
+
+
+def group_norm(to: Lowerer, x: Ref, groups: int, epsilon: float, weight: Ref | None, bias: Ref | None) -> Ref:
+    batch, channels, *rest = to.shape(x)
+    grouped = to.reshape(x, (batch, groups, channels // groups, *rest))
+    result = to.reshape(to.op("layer_norm", grouped, begin_norm_axis=2, epsilon=epsilon), to.shape(x))
+    result = result if weight is None else to.op("multiply", result, per_channel(to, weight, x))
+    return result if bias is None else to.op("add", result, per_channel(to, bias, x))
+
+
+def _as_image(to: Lowerer, x: Ref) -> Ref:
+    need(to.rank(x) in (3, 4))
+    return x if to.rank(x) == 4 else to.reshape(x, (*to.shape(x)[:2], 1, to.shape(x)[2]))
+
+
+def _like(to: Lowerer, image: Ref, x: Ref) -> Ref:
+    return image if to.rank(x) == 4 else to.reshape(image, (*to.shape(image)[:2], to.shape(image)[3]))
+
+
+def _two(values: Sequence[int], missing: int) -> tuple[int, ...]:
+    return (missing, *values)[-2:]
+
+
+def _evenly_padded(to: Lowerer, x: Ref, pads: Pads, value: float) -> tuple[Ref, tuple[int, ...]]:
+    if all(0 <= before == after for before, after in pads):
+        return _as_image(to, x), _two([before for before, _ in pads], 0)
+    return _as_image(to, pad(to, x, [(0, 0), (0, 0), *pads], value)), (0, 0)
+
+
+def convolution(
+    to: Lowerer, x: Ref, weight: Ref, strides: Sequence[int], pads: Pads, dilations: Sequence[int], groups: int
+) -> Ref:
+    """In 1 or 2 dims, channels first."""
+    image, paddings = _evenly_padded(to, x, pads, 0)
+    steps = {"strides": _two(strides, 1), "paddings": paddings, "dilations": _two(dilations, 1)}
+    return _like(to, to.op("conv2d", image, _as_image(to, weight), groups=groups, **steps), x)
+
+
+def transposed_convolution(
+    to: Lowerer,
+    x: Ref,
+    weight: Ref,
+    size: Sequence[int],
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    dilations: Sequence[int],
+    groups: int,
+) -> Ref:
+    steps = {"strides": _two(strides, 1), "paddings": _two(paddings, 0), "dilations": _two(dilations, 1)}
+    operands = _as_image(to, x), _as_image(to, weight)
+    return _like(to, to.op("conv2d_image_grad", *operands, size=_two(size, 1), groups=groups, **steps), x)
+
+
+def pooling(
+    to: Lowerer,
+    x: Ref,
+    mean: bool,
+    window: Sequence[int],
+    strides: Sequence[int],
+    pads: Pads,
+    counts_padding: bool = True,
+) -> Ref:
+    image, paddings = _evenly_padded(to, x, pads, 0 if mean else -math.inf)
+    steps = {"window": _two(window, 1), "strides": _two(strides, 1), "paddings": paddings}
+    result = _like(to, to.op("avg_pool2d" if mean else "max_pool2d", image, **steps), x)
+    if mean and not counts_padding and any(map(any, pads)):
+        ones = to.full((1, 1, *to.shape(x)[2:]), 1, to.dtype(x))
+        return to.op("divide", result, pooling(to, ones, mean, window, strides, pads))
+    return result
