@@ -122,3 +122,8 @@ def test_a_dumped_network_has_the_plans_optimum(tmp_path):
     assert total.min() == round(plan.cost * 1e9)
     assert "usage_limit" not in problem
     assert [len(usages) for usages in problem["nodes"]["usages"]] == sizes
+
+
+def test_a_name_may_be_used_with_its_accents_apart():
+    data = json.loads(MLP.replace('"w1"', '"gr\u00f6\u00dfe"', 1).replace('"w1"', '"gro\u0308\u00dfe"'))
+    assert Graph.from_json(data).nodes[0].inputs == ("x", "gr\u00f6\u00dfe")

@@ -113,7 +113,14 @@ FUNCTIONS = {
         *(x.softmax(1), x.log_softmax(-1), F.cosine_similarity(x, x.flip(2))),
     ],
     "shapes": lambda x, ids: [
-        *(x.permute(2, 0, 1), x[..., ::2], x[-1, 1:], x.roll(2, 1), x.repeat(1, 2, 1), x.repeat_interleave(2, 1)),
+        *(
+            x.permute(2, 0, 1),
+            x[..., ::2],
+            x[-1, 1:],
+            x.roll((3, -1), (1, 2)),
+            x.repeat(1, 2, 1),
+            x.repeat_interleave(2, 1),
+        ),
         *(
             *x.unbind(1),
             *x.split([2, 0, 4], 2)[::2],

@@ -3,7 +3,8 @@
 import graphlib
 import heapq
 import math
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -90,6 +91,9 @@ def graph_from_json(data: object, rules: Mapping[str, str]) -> Graph:
         source = _read(entry, _Source, f"parameter {name!r}")
         graph.parameter(name, source.shape, source.dtype, source.requires_grad)
     ops = [_read(entry, _Op, f"op {index}") for index, entry in enumerate(file.ops)]
+    spelled = _speller([*graph.types, *(name for entry in ops for name in entry.outputs)])
+    for entry in ops:
+        entry.inputs = list(map(spelled, entry.inputs))
     for index in _in_order(ops):
         entry = ops[index]
         function = entry.attrs.get("function") if entry.op == "custom" else None if entry.op in OPS else entry.op
@@ -101,13 +105,19 @@ def graph_from_json(data: object, rules: Mapping[str, str]) -> Graph:
             raise InputError(
                 f"op {index}: {entry.op} has {len(results)} results and names {len(entry.outputs)}. Name them all."
             )
-    graph.output(*file.outputs)
+    graph.output(*map(spelled, file.outputs))
     _check_returns(file.returns, graph.outputs)
     for name, value in file.writes.items():
         if name not in graph.inputs or value not in graph.outputs or graph.types[name] != graph.types[value]:
             raise InputError(f"'writes' maps {name!r} to {value!r}. Map an input to an output of the same type.")
     graph.returns, graph.writes = file.returns, file.writes
     return graph
+
+
+def _speller(defined: list[str]) -> Callable[[str], str]:
+    """An accent may be its letter's own or a character apart. A use means the definition that looks the same."""
+    known = {unicodedata.normalize("NFC", name): name for name in defined} | {name: name for name in defined}
+    return lambda name: known.get(name) or known.get(unicodedata.normalize("NFC", name), name)
 
 
 def _check_returns(form: object, outputs: list[str]) -> None:

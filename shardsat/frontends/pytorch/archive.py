@@ -66,7 +66,7 @@ def _read(archive: zipfile.ZipFile, name: str) -> Captured:
 
 
 def _tied_without_data(keys: list[str], readers: Mapping[str, int]) -> list[str]:
-    """Weights on the meta device all share one empty file. A tie shows as one name with every read, and others with none."""
+    """Meta weights all share one empty file. A tie shows as one name with every read, and others with none."""
     shared = [key for key in keys if readers.get(key, 0) > 1]
     return [key for key in keys if key in shared or not readers.get(key)] if len(shared) == 1 else []
 

@@ -89,6 +89,15 @@ def _pad(to: Lowerer, x: Ref, pad: Sequence[int], mode: str = "constant", value:
 lowers("constant_pad_nd")(lambda to, x, pad, value=0: _pad(to, x, pad, value=value))
 
 
+@lowers("roll")
+def _roll(to: Lowerer, x: Ref, shifts: Sequence[int], dims: Sequence[int] = ()) -> Ref:
+    need(dims)
+    for shift, dim in zip(shifts, dims, strict=True):
+        if moved := shift % to.shape(x)[dim]:
+            x = to.op("concat", *to.multi_op("split", x, sections=(-1, moved), axis=dim)[::-1], axis=dim)
+    return x
+
+
 @lowers("unfold")
 def _unfold(to: Lowerer, x: Ref, dimension: int, size: int, step: int) -> Ref:
     dim = dimension % to.rank(x)
