@@ -1,6 +1,7 @@
 """The README, the docstrings and the benchmark run as written."""
 
 import doctest
+import gzip
 import re
 import shlex
 import subprocess
@@ -35,6 +36,7 @@ def test_python_examples(page, tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "sh")])
 def test_shell_examples(page, tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
+    Path("problem.json.gz").write_bytes(gzip.compress(examples("solve.md", "json")[0].encode()))
     for line in "".join(examples(page, "sh")).splitlines():
         program, *words = shlex.split(line, comments=True)
         assert (program, cli(*words)[0]) == ("shardsat", 0), line

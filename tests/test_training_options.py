@@ -83,7 +83,7 @@ def test_microbatches_reduce_gradients_once_or_each_time_as_the_layout_demands()
     assert once.bytes_sent == whole.bytes_sent == 2 * weight_bytes * 7 // 8
     assert each_time.bytes_sent == (4 + 1) * weight_bytes * 7 // 8
     assert once.memory["activations"] < whole.memory["activations"] / 3
-    assert once.compute_seconds == pytest.approx(whole.compute_seconds, rel=0.05)
+    assert whole.compute_seconds < once.compute_seconds < 1.1 * whole.compute_seconds  # Adding up takes time too.
 
 
 def loss_graph(*ops):

@@ -4,7 +4,7 @@ import re
 
 from typer import BadParameter
 
-_NUMBER = r"\s*([+-]?(?:inf|[\d_]*\.?[\d_]+\.?(?:e[+-]?\d+)?))\s*"
+_NUMBER = r"\s*([+-]?(?:inf|nan|[\d_]*\.?[\d_]+\.?(?:e[+-]?\d+)?))\s*"
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 
