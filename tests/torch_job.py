@@ -147,7 +147,12 @@ class Tied(torch.nn.Module):
 def a_loss_outside_the_plan_reaches_tied_weights_and_inputs():
     torch.manual_seed(0)
     model, x = Tied(), torch.randn(8, 4, requires_grad=True)
-    plan = plan_of(shardsat.from_torch(model, [x]), MESH, train=True, pins={"first.weight": "[tp, dp]"})
+    plan = plan_of(
+        shardsat.from_torch(model, [x]),
+        MESH,
+        train=True,
+        pins={"first.weight": "[tp, dp]", "linear_2.add": "[tp*dp, -]"},
+    )
 
     def run(device_mesh):
         ours, own_x = copy.deepcopy(model), x.detach().clone().requires_grad_()
@@ -156,7 +161,7 @@ def a_loss_outside_the_plan_reaches_tied_weights_and_inputs():
         ours = parallelize(ours, plan, DeviceMesh("cpu", [[0, 2], [1, 3]]))
         assert ours.first.weight is ours.second.weight
         (model(x)[0] ** 2).sum().backward()
-        (ours(own_x)[0].full_tensor() ** 2).sum().backward()
+        (ours(own_x)[0] ** 2).sum().backward()
         torch.testing.assert_close(own_x.grad, x.grad)
         torch.testing.assert_close(ours.first.weight.grad.full_tensor(), model.first.weight.grad)
         assert ours.frozen.weight.grad is None
@@ -182,7 +187,7 @@ def dropout_changes_each_step_and_the_gradient_follows_it():
     plan = plan_of(shardsat.from_torch(model, [x]), MESH, train=True)
 
     def run(device_mesh):
-        ours = parallelize(model, plan, device_mesh)
+        ours = parallelize(model, plan, device_mesh, gather_output=False)
         (first, kept), (_, later) = ours(x), ours(x)
         first.full_tensor().sum().backward()
         kept, later = kept.full_tensor().detach() != 0, later.full_tensor() != 0
@@ -213,7 +218,7 @@ def microbatches_accumulate_and_running_statistics_are_kept():
         for half in x.chunk(2):
             assert ours[0].weight.grad is None
             (model(half) ** 2).sum().backward()
-            (ours(half).full_tensor() ** 2).sum().backward()
+            (ours(half) ** 2).sum().backward()
         torch.testing.assert_close(ours[0].weight.grad.full_tensor(), model[0].weight.grad, atol=1e-4, rtol=0)
         torch.testing.assert_close(dict(ours.named_buffers()), dict(model.named_buffers()), atol=0.01, rtol=0)
         with pytest.raises(InputError, match="each of the 2 microbatches"):

@@ -31,11 +31,12 @@ class Outputs(dict[str, Any]):
         return super().__getitem__(key) if isinstance(key, str) else list(self.values())[key]
 
 
-def parallelize(module: Any, plan: Plan, device_mesh: Any) -> Any:
+def parallelize(module: Any, plan: Plan, device_mesh: Any, *, gather_output: bool = True) -> Any:
     """Make `module` follow `plan`, in place, and return it. Call this on every rank.
 
     Its parameters become DTensors, with the first rank's values, and its forward pass becomes the plan's graph.
-    Give it whole inputs, the same on every rank, or DTensors. It returns scalars as tensors, and all else as DTensors.
+    Give it whole inputs, the same on every rank, or DTensors. Scalars come back as tensors, and so does the
+    first output unless `gather_output` is false. Other outputs are DTensors.
     """
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"parallelize needs a torch module, not {module!r}. Give the one that was planned.")
@@ -51,7 +52,7 @@ def parallelize(module: Any, plan: Plan, device_mesh: Any) -> Any:
     for part in module.modules():
         for name, old in list(part.named_parameters(recurse=False, remove_duplicate=False)):
             part.register_parameter(name, replacements[old])
-    module.forward = PlannedForward(module, Trainer(script, rank))
+    module.forward = PlannedForward(module, Trainer(script, rank, gather_output))
     return module
 
 
@@ -111,10 +112,7 @@ class PlannedForward:
                     f"Give {what} at the planned size, or plan again."
                 )
         results = PlannedStep.apply(self.trainer, *(given[name] for name in self.trainer.script.sources))
-        by_name = {
-            name: result if result.ndim or not isinstance(result, DTensor) else result.full_tensor()
-            for name, result in zip(self._graph.outputs, results, strict=True)
-        }
+        by_name = dict(zip(self._graph.outputs, results, strict=True))
         for name, value in self._graph.writes.items():
             whole = by_name[value].detach()
             self._attribute(name).copy_(whole.full_tensor() if isinstance(whole, DTensor) else whole)

@@ -16,7 +16,8 @@ _DRAWS = 2**30
 
 
 class Trainer:
-    def __init__(self, script: Script, rank: Rank) -> None:
+    def __init__(self, script: Script, rank: Rank, gathers_output: bool) -> None:
+        self.gathers_output = gathers_output
         self.script = script
         self.rank = rank
         self.masters: dict[str, Any] = {}
@@ -71,6 +72,11 @@ class Trainer:
         return self.rank.block_of(tensor.detach(), terminal)
 
 
+def _gathered(tensor: Any) -> Array:
+    is_replicated = all(placement.is_replicate() for placement in tensor.placements)
+    return (tensor.to_local() if is_replicated else tensor.full_tensor()).clone()
+
+
 class PlannedStep(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, trainer: Trainer, *tensors: Array) -> tuple[Array, ...]:
@@ -79,13 +85,14 @@ class PlannedStep(torch.autograd.Function):  # type: ignore[misc]
         context.registers, context.draw = trainer.forward(tensors)
         context.save_for_backward(*tensors)  # So that autograd notices if one changes before the backward pass.
         context.set_materialize_grads(False)
-        outputs = []
+        outputs: list[Array] = []
         for name in script.program.graph.outputs:
             terminal = script.outputs[name]
             block = context.registers[terminal.register].detach()
-            is_plain = not block.ndim and not terminal.layout.partial
-            # A scalar is often scaled in place, and the backward pass may still need it as it was.
-            outputs.append(block.clone() if is_plain else trainer.rank.as_dtensor(block, terminal))
+            output = trainer.rank.as_dtensor(block, terminal)
+            # A copy, since callers often change these in place, and the backward pass may need them as they were.
+            is_whole = not block.ndim or (trainer.gathers_output and not outputs)
+            outputs.append(_gathered(output) if is_whole else output)
         return tuple(outputs)
 
     @staticmethod
