@@ -8,6 +8,7 @@ from op_cases import CASES
 from oracles import costs
 from oracles.brute_force import TooMany, every_plan
 from oracles.replay import replayed_peak
+from plans import plan_of
 from problems import TOY, problem_of, questions
 
 import shardsat
@@ -18,7 +19,7 @@ from shardsat.encodings.table import TableEncoding
 from shardsat.layout import REDUCTIONS
 from shardsat.planning.solving import solve_table
 from shardsat.solver.network import FORBIDDEN
-from shardsat.solver.settings import Settings
+from shardsat.solver.settings import STEPS, Settings
 from shardsat.space.price import price
 
 
@@ -125,3 +126,19 @@ def test_the_memory_formula_is_tight_on_the_built_in_models(model, train):
     problem = problem_of(graph, Mesh("2x2"), hardware=shardsat.Hardware.load("h100"), train=train)
     layouts, priced = solve_table(problem, Settings(gap=0.01), Deadline()).found
     assert 1 <= priced.peak / replayed_peak(problem, layouts) <= 1.02
+
+
+@pytest.mark.parametrize("step", STEPS)
+@settings(max_examples=settings.default.max_examples // 5)
+@given(question=questions(5, ["2", "2x2"], scale=2), share=st.sampled_from([0.7, 0.9, 1]))
+def test_with_a_step_switched_off_plans_and_bounds_stay_valid(step, question, share):
+    graph, mesh, options = question
+    limit = max(1, int(share * (plan_of(graph, mesh, memory=None, **options).peak_memory_bytes or 1)))
+    full, cut = (
+        plan_of(graph, mesh, memory=limit, gap=0, diagnose=False, time_limit=2, without=each, **options)
+        for each in ((), step)
+    )
+    if full.status == "optimal":
+        assert cut.lower_bound <= full.cost <= (cut.cost or full.cost)
+    if full.status == "infeasible":
+        assert cut.cost is None

@@ -76,6 +76,7 @@ class Job:
         float, Option(parser=share, metavar="SHARE", help="Stop within this share of the bound. 0 asks for a proof.")
     ] = 0.001
     encoding: Annotated[str, Option(metavar="auto|direct|table", help="How to put the problem to the solver.")] = "auto"
+    without: Annotated[list[str] | None, Option(help="Switch a step of the search off.", metavar="STEP")] = None
     threads: Annotated[int | None, Option(help="For CP-SAT. Default: the cores, up to 8.")] = None
     seed: Annotated[int, Option(help="For CP-SAT.")] = 0
     dump_network: Annotated[Path | None, Option(help="Also write the problem in IOPDDL's format.", metavar="FILE")] = (

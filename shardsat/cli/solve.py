@@ -9,20 +9,24 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from shardsat.cli.status import ExitStatus
+from shardsat.cli import values
 
 if TYPE_CHECKING:
     from shardsat.solver.solve import Solution
 
-_EXIT = {"infeasible": ExitStatus.INFEASIBLE, "unknown": ExitStatus.NO_PLAN_IN_TIME}
 # Kept back from the time limit for starting Python and stopping the search, so that the process ends within it.
 _RESERVE_SECONDS, _RESERVE_SHARE = 2.0, 0.05
 
 
 def solve_command(
     problem: Annotated[Path, Argument(help="An IOPDDL contest problem: JSON, plain or gzipped.", metavar="PROBLEM")],
-    time_limit: Annotated[float, Option(help="Seconds for reading the file and solving it.")] = 60.0,
-    gap: Annotated[float, Option(help="Stop within this share of the bound. 0 asks for a proof.")] = 0.0,
+    time_limit: Annotated[
+        float, Option(parser=values.seconds, metavar="SECONDS", help="For reading the file and solving it.")
+    ] = 60.0,
+    gap: Annotated[
+        float,
+        Option(parser=values.share, metavar="SHARE", help="Stop within this share of the bound. 0 asks for a proof."),
+    ] = 0.0,
     threads: Annotated[int | None, Option(help="Default: the cores, up to 8.")] = None,
     seed: Annotated[int, Option(help="For the search's random choices.")] = 0,
     output: Annotated[Path | None, Option("--output", "-o", help="Write the result here.", metavar="FILE")] = None,
@@ -50,16 +54,16 @@ def solve_command(
     # Totals can pass 64 bits, which the standard encoder writes exactly.
     encoded = json.dumps(result.to_json(), separators=(",", ":"))
     try:
-        if output is not None and result.status not in _EXIT:
+        if output is not None and not status_of(result.status):
             write_whole(output, [encoded.encode(), b"\n"])
     finally:
         if as_json:
             print(encoded)
-        if result.status in _EXIT:
+        if status_of(result.status):
             print(f"{result.status}: {result.reason}", file=sys.stderr)
         elif not as_json:
             print(_summary(result))
-    raise typer.Exit(_EXIT.get(result.status, ExitStatus.DONE))
+    raise typer.Exit(status_of(result.status))
 
 
 def _summary(result: "Solution") -> str:

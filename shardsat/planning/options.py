@@ -1,6 +1,7 @@
 """What a plan was asked for, checked once and stored with it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, cast, get_args
 
 import msgspec
@@ -9,7 +10,7 @@ from shardsat.cost.hardware import Hardware
 from shardsat.errors import InputError, located, one_of, whole_number
 from shardsat.graph.ops.update import OPTIMIZERS
 from shardsat.graph.recompute import RECOMPUTE
-from shardsat.solver.settings import checked_seconds, checked_settings
+from shardsat.solver.settings import STEPS, checked_seconds, checked_settings
 from shardsat.space.pins import Pin
 from shardsat.space.problem import Objective
 from shardsat.tensor import FLOATS, parse_dtype
@@ -36,6 +37,7 @@ class Options(msgspec.Struct, frozen=True):
     reduce_dtype: str | None = None
     overlap: float = 0.0
     tie_layers: bool = False
+    without: tuple[str, ...] = ()
     constrained: bool = False
     """Whether the user added constraints in Python, which no file can hold."""
 
@@ -65,6 +67,7 @@ def checked_options(
     reduce_dtype: str | None = None,
     overlap: float = 0.0,
     tie_layers: bool = False,
+    without: Sequence[str] = (),
     constrained: bool = False,
 ) -> Options:
     seconds, settings = checked_seconds(time_limit), checked_settings(gap, threads, seed)
@@ -87,6 +90,9 @@ def checked_options(
         reduce_dtype=None if reduce_dtype is None else parse_dtype(reduce_dtype),
         overlap=float(overlap),
         tie_layers=bool(tie_layers),
+        without=tuple(
+            sorted({one_of(step, STEPS, "step") for step in ([without] if isinstance(without, str) else without or ())})
+        ),
         constrained=constrained,
     )
     if options.reduce_dtype not in (None, *FLOATS):

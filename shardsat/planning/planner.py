@@ -53,6 +53,7 @@ def plan(
     time_limit: float | None = 60.0,
     gap: float = 0.001,
     encoding: str = "auto",
+    without: Sequence[str] = (),
     threads: int | None = None,
     seed: int = 0,
     dump_network: FilePath | None = None,
@@ -87,6 +88,7 @@ def plan(
         reduce_dtype=reduce_dtype,
         overlap=overlap,
         tie_layers=tie_layers,
+        without=without,
         constrained=constraints is not None,
     )
     deadline = Deadline(math.inf if options.time_limit is None else options.time_limit)
@@ -97,7 +99,7 @@ def plan(
         if progress:
             progress(*history[-1])
 
-    settings = Settings(options.gap, options.threads, options.seed, report=report)
+    settings = Settings(options.gap, options.threads, options.seed, report=report, without=frozenset(options.without))
     with deadline.ending_on_interrupt(), _collecting_rarely():
         problem = build_problem(graph, mesh, hardware, options, parsed_pins)
         blank = Plan(graph, mesh, hardware, msgspec.structs.replace(options, co_shard=problem.co_shard), "unknown", 0.0)
@@ -146,7 +148,7 @@ def _search(
 
 
 def _from_baseline(problem: Problem, direct: bool, settings: Settings, deadline: Deadline) -> Solved:
-    baseline = best_baseline(problem, deadline)
+    baseline = None if "baseline" in settings.without else best_baseline(problem, deadline)
     solved = (solve_direct if direct else solve_table)(problem, settings, deadline, baseline)
     if solved.infeasible and baseline:
         raise RuntimeError("the solver calls the problem infeasible, but a baseline fits")

@@ -44,7 +44,7 @@ class Pricer:
         self._incumbent = incumbent
         self._deadline = deadline
         self._network = network = incumbent.network
-        self.relaxation = Relaxation(network, deadline)
+        self.relaxation = Relaxation(network, deadline, incumbent.settings.without)
         self.rows = Rows(network)
         # For a min-max the prices sum to 1, and the bound is the priced load itself.
         self._allowance = 0 if network.minimise_peak else network.limit or 0

@@ -28,7 +28,8 @@ _LEANING = 0.1
 class Relaxation:
     """Messages stay from one call to the next, so a small change of prices needs few sweeps."""
 
-    def __init__(self, network: Network, deadline: Deadline) -> None:
+    def __init__(self, network: Network, deadline: Deadline, without: frozenset[str] = frozenset()) -> None:
+        self._without = without
         self._deadline = deadline
         self.elimination = Elimination(network)
         deadline.check()
@@ -80,7 +81,7 @@ class Relaxation:
 
         def round_with(beam: int) -> None:
             self._deadline.check()
-            keep(self._rounder.round(preferred, beam, stickiness))
+            keep(self._rounder.round(preferred, 1 if "beam" in self._without else beam, stickiness))
 
         def round_harder() -> None:
             if best_cost - bound > tolerance:
@@ -91,7 +92,8 @@ class Relaxation:
             if best_cost - bound > max(tolerance, _FAR_OFF * (bound + constant)):
                 round_with(_WIDEST_BEAM)
 
-        self._fold.start_messages(allowed, self._deadline)
+        if "folding" not in self._without:
+            self._fold.start_messages(allowed, self._deadline)
         bound = -math.inf
         for sweeps in range(1, math.ceil(min(_MAX_SWEEPS, allowed.work / core.cells)) + 1):
             self._deadline.check()
@@ -107,11 +109,11 @@ class Relaxation:
             if best_cost - bound <= tolerance or stalled:
                 break
         round_harder()
-        if best_cost - bound > tolerance and cells:
+        if best_cost - bound > tolerance and cells and "folding" not in self._without:
             self._fold.anneal(bound + constant, self._deadline)
             bound = max(bound, *(core.sweep() for _ in range(_SWEEPS_AFTER_ANNEALING)))
             round_harder()
-        if best_cost - bound > tolerance and cells:
+        if best_cost - bound > tolerance and cells and "wildcards" not in self._without:
             coarse = CoarseCore(core, best, gap=min(best_cost - bound, (bound + constant) / 100))
             for raised, solution in coarse.refinements(cells, stickiness, self._deadline):
                 bound = max(bound, raised)

@@ -1,20 +1,25 @@
 """The search: reduce, pass messages, price memory, let CP-SAT decide, and close the gap."""
 
 import contextlib
+import functools
 import itertools
+import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from shardsat.deadline import Deadline, OutOfTime
 from shardsat.jit import Ints
 from shardsat.solver.branching import Tree
 from shardsat.solver.crossover import cross_over
+from shardsat.solver.exact import TableModel
 from shardsat.solver.incumbent import Candidate, Incumbent
 from shardsat.solver.neighbourhood import Neighbourhoods
 from shardsat.solver.network import Network
-from shardsat.solver.presolve import Infeasible, presolve
+from shardsat.solver.presolve import Infeasible, Presolved, presolve
 from shardsat.solver.prices import FIRST_CELLS, Blend, Priced, Pricer
 from shardsat.solver.settings import Settings
 from shardsat.solver.smoothing.annealer import can_anneal
@@ -61,22 +66,38 @@ def search(network: Network, settings: Settings, deadline: Deadline, start: Ints
 
 def _reduce_and_search(network: Network, settings: Settings, deadline: Deadline, start: Ints | None) -> Outcome:
     try:
-        presolved = presolve(network, deadline)
+        unreduced = Presolved(network, [], np.arange(network.horizon))
+        presolved = unreduced if "presolve" in settings.without and network.sizes.all() else presolve(network, deadline)
     except Infeasible:
         return Outcome(None, None, 0, infeasible=True)
     except OutOfTime:
         return Outcome(None, None, 0)
     incumbent = Incumbent(presolved.network, settings)
     with contextlib.suppress(OutOfTime):
-        _Search(incumbent, deadline).run(None if start is None else presolved.nearest(start))
+        run = (
+            functools.partial(_by_cp_sat_alone, incumbent, deadline)
+            if "messages" in settings.without
+            else _Search(incumbent, deadline).run
+        )
+        run(None if start is None else presolved.nearest(start))
     if incumbent.best is None:
         return Outcome(None, None, incumbent.bound, infeasible=incumbent.done)
     return Outcome(presolved.lift(incumbent.best.solution), incumbent.to_beat, min(incumbent.bound, incumbent.to_beat))
 
 
+def _by_cp_sat_alone(incumbent: Incumbent, deadline: Deadline, start: Ints | None) -> None:
+    if start is not None:
+        incumbent.offer(start)
+    solution, bound = TableModel(incumbent.network, deadline).solve(incumbent.to_beat, [], incumbent.settings, math.inf)
+    if solution is not None:
+        incumbent.offer(solution)
+    incumbent.raise_bound(bound)
+
+
 class _Search:
     def __init__(self, incumbent: Incumbent, deadline: Deadline) -> None:
         self._incumbent = incumbent
+        self._without = incumbent.settings.without
         self._closing = self._stopped = False
         # While the gap is being closed, the thread that meets it stops the others.
         self._deadline = deadline.until(lambda: self._stopped or (self._closing and incumbent.done))
@@ -88,7 +109,9 @@ class _Search:
 
     def run(self, start: Ints | None) -> None:
         incumbent, network = self._incumbent, self._incumbent.network
-        explorable = can_anneal(network) and network.cost_cells > _FIRST_NEIGHBOURHOOD
+        explorable = (
+            "exploring" not in self._without and can_anneal(network) and network.cost_cells > _FIRST_NEIGHBOURHOOD
+        )
         tangled = explorable and (network.degrees > HUB_DEGREE).sum() > _MOST_HUBS
         root = None if tangled else self._pricer.start()
         if start is not None:  # Not sooner, or ties in the first relaxation would go the way of a poor start.
@@ -132,10 +155,10 @@ class _Search:
         for index in self._rounds():
             scale = 2 ** min(index, _MAX_DOUBLINGS)
             for _ in range(_FIRST_BRANCHINGS * scale):
-                if not (branched := tree.branch()):
+                if not (branched := "branching" not in self._without and tree.branch()):
                     break
                 self._swap(tree.blend)
-            if incumbent.network.cost_cells <= _MOST_RANKED_CELLS:
+            if incumbent.network.cost_cells <= _MOST_RANKED_CELLS and "cp-sat" not in self._without:
                 neighbourhoods = neighbourhoods or Neighbourhoods(incumbent, pricer, root, self._deadline)
                 cells = min(_FIRST_NEIGHBOURHOOD * scale, _MAX_NEIGHBOURHOOD)
                 neighbourhoods.search(cells, _FIRST_EFFORT * scale, threads, self._promising(root.blend + tree.blend))
@@ -177,6 +200,10 @@ class _Search:
         incumbent = self._incumbent
         for base in reversed(self._promising(sorted(blend, key=lambda part: -part[1])[:2])):
             donors = list(dict.fromkeys(self._promising(blend) + incumbent.seen[-_DONORS:]))
-            if not incumbent.done and (base, frozenset(donors)) not in self._recombined:
+            if (
+                not incumbent.done
+                and "swaps" not in self._without
+                and (base, frozenset(donors)) not in self._recombined
+            ):
                 self._recombined.add((base, frozenset(donors)))
                 recombine(incumbent, base, donors, self._deadline)

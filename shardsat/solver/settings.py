@@ -9,6 +9,20 @@ from shardsat.errors import InputError, whole_number
 
 _DEFAULT_MAX_THREADS = 8
 
+STEPS = (
+    "baseline",
+    "presolve",
+    "messages",
+    "folding",
+    "beam",
+    "swaps",
+    "wildcards",
+    "exploring",
+    "branching",
+    "cp-sat",
+)
+"""What an experiment may switch off. Bounds and plans stay valid without any of them."""
+
 
 class Progress(NamedTuple):
     """In the objective's whole units. `cost` is None until a solution fits."""
@@ -34,6 +48,7 @@ class Settings(NamedTuple):
     rounds: int | None = None
     """A cap on the rounds of branching and CP-SAT. Unlike a time limit, it gives the same result every run."""
     report: Callable[[Progress], None] | None = None
+    without: frozenset[str] = frozenset()
 
 
 def checked_settings(gap: float, threads: int | None, seed: int) -> Settings:
