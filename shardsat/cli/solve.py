@@ -10,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 from shardsat.cli import values
+from shardsat.cli.status import status_of
 
 if TYPE_CHECKING:
     from shardsat.solver.solve import Solution
