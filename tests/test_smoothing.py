@@ -16,7 +16,7 @@ from shardsat.solver.merging import merge_terms
 from shardsat.solver.network import NO_NODE, NetworkBuilder
 from shardsat.solver.search import search
 from shardsat.solver.settings import Settings
-from shardsat.solver.smoothing.annealer import Annealer
+from shardsat.solver.smoothing.annealer import Annealer, can_anneal
 from shardsat.solver.smoothing.explorer import Explorer
 from shardsat.solver.smoothing.field import Field
 
@@ -107,3 +107,12 @@ def test_a_network_of_many_hubs_is_solved_on_any_number_of_threads(threads):
     network, optimum = hubs_and_spokes(seed=1)
     outcome = search(network, Settings(threads=threads, rounds=1), Deadline())
     assert outcome.bound <= optimum <= outcome.objective == network.cost(outcome.solution) <= 1.01 * optimum
+
+
+def test_parallel_edges_are_not_annealed():
+    builder = NetworkBuilder()
+    first, second, table = builder.add_node(2), builder.add_node(2), builder.add_table(np.array([[0, 1], [2, 3]]))
+    builder.add_cost(first, second, table)
+    assert can_anneal(builder.build(1, None))
+    builder.add_cost(second, first, table)
+    assert not can_anneal(builder.build(1, None))

@@ -40,11 +40,6 @@ def our_dtype(dtype: object) -> str:
     return _HELD_AS.get(name) or parse_dtype("f8" if name.startswith("float8") else name)
 
 
-def type_of(example: Any) -> TensorType:
-    """Of anything with a shape and a dtype."""
-    return TensorType.checked(tuple(example.shape), our_dtype(example.dtype))
-
-
 class Lowerer:
     def __init__(self, graph: Graph, rules: Mapping[str, str]) -> None:
         self.graph = graph

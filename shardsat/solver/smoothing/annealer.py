@@ -34,7 +34,15 @@ _MOST_MESSAGES = 12_000_000
 def can_anneal(network: Network) -> bool:
     """Odds are kept for nodes only, so memory on an edge could not be priced."""
     memory_on_edges = network.limit is not None and (network.usages.second != NO_NODE).any()
-    return 0 < int(network.degrees @ network.sizes) <= _MOST_MESSAGES and not (network.minimise_peak or memory_on_edges)
+    if network.minimise_peak or memory_on_edges or _has_parallel_edges(network):
+        return False
+    return 0 < int(network.degrees @ network.sizes) <= _MOST_MESSAGES
+
+
+def _has_parallel_edges(network: Network) -> bool:
+    """Only when presolve, which merges them, is switched off."""
+    edges = network.costs.only(np.flatnonzero(network.costs.second != NO_NODE))
+    return len(np.unique(edges.first * len(network.sizes) + edges.second)) < len(edges.first)
 
 
 class Annealer:
