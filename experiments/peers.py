@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from measuring import GAP, Measured
 
-from shardsat.deadline import Deadline
-from shardsat.jit import Ints
+from shardsat.base.deadline import Deadline
+from shardsat.base.jit import Ints
 from shardsat.solver.cpsat import minimise
 from shardsat.solver.network import FORBIDDEN, NO_NODE, Network
 from shardsat.solver.settings import Settings

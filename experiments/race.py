@@ -9,14 +9,14 @@ import peers
 from measuring import GAP, JOB_COLUMNS, MEASURED_COLUMNS, TINY, Job, Measured, fresh, median_of, print_heading, run_plan
 
 from shardsat import Hardware, Mesh
-from shardsat.deadline import Deadline
+from shardsat.base.deadline import Deadline
 from shardsat.encodings.table import TableEncoding
 from shardsat.planning.building import build_problem
-from shardsat.planning.options import checked_options
-from shardsat.solver.merging import keep_possible_peaks, merge_terms
 from shardsat.solver.network import Network
+from shardsat.solver.presolve.merging import keep_possible_peaks, merge_terms
 from shardsat.solver.search import search
 from shardsat.solver.settings import Settings
+from shardsat.space.options import checked_options
 
 RACES = [Job(layers=2), Job(), Job(memory="20GiB")]
 QUICK = [TINY._replace(memory="1.1GiB")]

@@ -4,34 +4,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shardsat.checking.rules import check_rule
-    from shardsat.checking.verdict import Verdict, verify
+    from shardsat.base.errors import InputError, Notice
+    from shardsat.baselines.paddle.forms import from_dims_mapping, from_placements, to_dims_mapping, to_placements
     from shardsat.cost.hardware import Hardware
     from shardsat.encodings.choices import Choice
-    from shardsat.errors import InputError, Notice
-    from shardsat.exporting import export
     from shardsat.frontends.load import from_jax, from_torch, load_model
     from shardsat.graph.graph import Graph
-    from shardsat.greedy.paddle_forms import from_dims_mapping, from_placements, to_dims_mapping, to_placements
-    from shardsat.layout import Layout
-    from shardsat.mesh import Mesh
-    from shardsat.planning.comparison import Comparison, compare
-    from shardsat.planning.difference import Difference, diff
-    from shardsat.planning.explanation import Explanation, explain
-    from shardsat.planning.inference import infer
     from shardsat.planning.planner import plan
     from shardsat.planning.result import Plan
-    from shardsat.planning.single_op import strategies
     from shardsat.report.changes import describe_difference, describe_explanation
     from shardsat.report.comparison import describe_comparison
     from shardsat.report.page import html_report
     from shardsat.report.sweeps import describe_sweep, plot_sweep
     from shardsat.report.text import describe
-    from shardsat.running import Run, run
     from shardsat.runtime.kernels.foreign import register_kernel
-    from shardsat.solver.solve import Solution, solve
-    from shardsat.sweeping.result import Sweep
-    from shardsat.sweeping.sweep import sweep
+    from shardsat.sharding.layout import Layout
+    from shardsat.sharding.mesh import Mesh
+    from shardsat.solver.iopddl.solve import Solution, solve
+    from shardsat.tasks.compare.comparison import Comparison, compare
+    from shardsat.tasks.diff import Difference, diff
+    from shardsat.tasks.explain import Explanation, explain
+    from shardsat.tasks.export import export
+    from shardsat.tasks.infer.inference import infer
+    from shardsat.tasks.run import Run, run
+    from shardsat.tasks.strategies import strategies
+    from shardsat.tasks.sweep.result import Sweep
+    from shardsat.tasks.sweep.sweep import sweep
+    from shardsat.tasks.verify.rules import check_rule
+    from shardsat.tasks.verify.verdict import Verdict, verify
 
 __version__ = "0.1.0"
 
@@ -83,47 +83,47 @@ __all__ = [
 # Names load on first use: OR-Tools and numba take a second to import, and `--help` needs neither.
 _HOMES = {
     "Choice": "encodings.choices",
-    "Comparison": "planning.comparison",
-    "Difference": "planning.difference",
-    "Explanation": "planning.explanation",
+    "Comparison": "tasks.compare.comparison",
+    "Difference": "tasks.diff",
+    "Explanation": "tasks.explain",
     "Graph": "graph.graph",
     "Hardware": "cost.hardware",
-    "InputError": "errors",
-    "Layout": "layout",
-    "Mesh": "mesh",
-    "Notice": "errors",
+    "InputError": "base.errors",
+    "Layout": "sharding.layout",
+    "Mesh": "sharding.mesh",
+    "Notice": "base.errors",
     "Plan": "planning.result",
-    "Run": "running",
-    "Solution": "solver.solve",
-    "Sweep": "sweeping.result",
-    "Verdict": "checking.verdict",
-    "check_rule": "checking.rules",
-    "compare": "planning.comparison",
+    "Run": "tasks.run",
+    "Solution": "solver.iopddl.solve",
+    "Sweep": "tasks.sweep.result",
+    "Verdict": "tasks.verify.verdict",
+    "check_rule": "tasks.verify.rules",
+    "compare": "tasks.compare.comparison",
     "describe": "report.text",
     "describe_comparison": "report.comparison",
     "describe_difference": "report.changes",
     "describe_explanation": "report.changes",
     "describe_sweep": "report.sweeps",
-    "diff": "planning.difference",
-    "explain": "planning.explanation",
-    "export": "exporting",
-    "from_dims_mapping": "greedy.paddle_forms",
+    "diff": "tasks.diff",
+    "explain": "tasks.explain",
+    "export": "tasks.export",
+    "from_dims_mapping": "baselines.paddle.forms",
     "from_jax": "frontends.load",
-    "from_placements": "greedy.paddle_forms",
+    "from_placements": "baselines.paddle.forms",
     "from_torch": "frontends.load",
     "html_report": "report.page",
-    "infer": "planning.inference",
+    "infer": "tasks.infer.inference",
     "load_model": "frontends.load",
     "plan": "planning.planner",
     "plot_sweep": "report.sweeps",
     "register_kernel": "runtime.kernels.foreign",
-    "run": "running",
-    "solve": "solver.solve",
-    "strategies": "planning.single_op",
-    "sweep": "sweeping.sweep",
-    "to_dims_mapping": "greedy.paddle_forms",
-    "to_placements": "greedy.paddle_forms",
-    "verify": "checking.verdict",
+    "run": "tasks.run",
+    "solve": "solver.iopddl.solve",
+    "strategies": "tasks.strategies",
+    "sweep": "tasks.sweep.sweep",
+    "to_dims_mapping": "baselines.paddle.forms",
+    "to_placements": "baselines.paddle.forms",
+    "verify": "tasks.verify.verdict",
 }
 _BACK_ENDS = ("jax", "torch")
 

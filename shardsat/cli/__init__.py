@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from shardsat import __version__
+from shardsat.base.errors import InputError, Notice
 from shardsat.cli.compare import compare_command
 from shardsat.cli.explain import diff_command, explain_command
 from shardsat.cli.export import export_command
@@ -19,7 +20,6 @@ from shardsat.cli.solve import solve_command
 from shardsat.cli.status import ExitStatus
 from shardsat.cli.sweep import sweep_command
 from shardsat.cli.verify import verify_command
-from shardsat.errors import InputError, Notice
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("plan")(plan_command)

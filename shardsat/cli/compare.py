@@ -18,10 +18,10 @@ def compare_command(
     full: Annotated[bool, Option("--full", help="List every baseline and every loss.")] = False,
 ) -> None:
     """Show the best plan for MODEL beside what the greedy merge makes from the standard recipes."""
-    from shardsat.files import check_writable, write_whole
-    from shardsat.planning.comparison import compare
+    from shardsat.base.files import check_writable, write_whole
     from shardsat.report.comparison import describe_comparison
     from shardsat.report.page import html_report
+    from shardsat.tasks.compare.comparison import compare
 
     if html is not None:
         check_writable(html, filter(None, (job.model, job.hardware, job.pins, against)))

@@ -29,12 +29,12 @@ def explain_command(
     """Say why a tensor has its layout, and what another would cost."""
     import json
 
-    from shardsat.errors import InputError
-    from shardsat.files import check_writable
-    from shardsat.planning.explanation import explain
+    from shardsat.base.errors import InputError
+    from shardsat.base.files import check_writable
     from shardsat.planning.result import Plan
     from shardsat.report.changes import describe_explanation
     from shardsat.report.progress import progress_line
+    from shardsat.tasks.explain import explain
 
     if output is not None:
         if instead is None:
@@ -59,9 +59,9 @@ def diff_command(
     """Show how two plans differ in their options, figures, layouts and collectives."""
     import json
 
-    from shardsat.planning.difference import diff
     from shardsat.planning.result import Plan
     from shardsat.report.changes import describe_difference
+    from shardsat.tasks.diff import diff
 
     found = diff(Plan.load(first), Plan.load(second))
     print(json.dumps(found.to_json()) if as_json else describe_difference(found, full))

@@ -17,9 +17,9 @@ def export_command(
     ] = None,
 ) -> None:
     """Write a plan's placements, by parameter name."""
-    from shardsat.exporting import export
-    from shardsat.files import check_writable, write_whole
+    from shardsat.base.files import check_writable, write_whole
     from shardsat.planning.result import Plan
+    from shardsat.tasks.export import export
 
     if output is not None:
         check_writable(output, sources=[plan])

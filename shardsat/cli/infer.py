@@ -11,8 +11,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from shardsat.base.errors import InputError, Notice, located
 from shardsat.cli.job import HardwareName
-from shardsat.errors import InputError, Notice, located
 
 _GZIP_MAGIC = b"\x1f\x8b"
 
@@ -29,7 +29,7 @@ def infer_command(
 ) -> None:
     """Answer as Paddle's greedy rule does, one op a line, and say whether the answer is legal."""
     from shardsat.cost.hardware import Hardware
-    from shardsat.planning.inference import infer
+    from shardsat.tasks.infer.inference import infer
 
     with located(cases):
         lines = _read_lines(cases)
@@ -70,7 +70,7 @@ def _read_lines(path: str) -> list[tuple[int, str]]:
 
 
 def _parsed(line: str) -> Any:
-    from shardsat.files import parse_json
+    from shardsat.base.files import parse_json
 
     try:
         return parse_json(line)

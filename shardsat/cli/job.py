@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
 
 from typer import Argument, Exit, Option
 
+from shardsat.base.errors import InputError, located
 from shardsat.cli.status import status_of
 from shardsat.cli.values import count, seconds, share
-from shardsat.errors import InputError, located
 
 if TYPE_CHECKING:
     from shardsat.graph.graph import Graph
@@ -86,9 +86,9 @@ class Job:
 
     def run(self, function: Callable[..., Result], *also_read: Path | None) -> Result:
         """Import the model and call `plan`, or a function that takes what it does, under a progress line."""
-        from shardsat.files import check_writable
-        from shardsat.mesh import Mesh
+        from shardsat.base.files import check_writable
         from shardsat.report.progress import progress_line
+        from shardsat.sharding.mesh import Mesh
 
         mesh = Mesh(self.mesh)
         if self.output is not None:
@@ -162,7 +162,7 @@ def _by_name(entries: list[str] | None, flag: str, example: str) -> dict[str, st
 
 
 def _pins(path: Path | None, flags: list[str]) -> list["Pin"]:
-    from shardsat.files import convert, read_json
+    from shardsat.base.files import convert, read_json
     from shardsat.space.pins import parse_pins
 
     with located(str(path)):

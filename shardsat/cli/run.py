@@ -16,12 +16,12 @@ def run_command(
     seed: Annotated[int, Option(help="Selects the dropout masks.")] = 0,
 ) -> None:
     """Run one step as the plan says, with every device holding only its own blocks."""
-    from shardsat.errors import located
-    from shardsat.files import check_writable
+    from shardsat.base.errors import located
+    from shardsat.base.files import check_writable
+    from shardsat.base.units import format_bytes
     from shardsat.planning.result import Plan
-    from shardsat.running import run
     from shardsat.runtime.arrays import read_arrays, write_arrays
-    from shardsat.units import format_bytes
+    from shardsat.tasks.run import run
 
     check_writable(outputs, sources=[plan, inputs])
     loaded = Plan.load(plan)

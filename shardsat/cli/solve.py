@@ -13,7 +13,7 @@ from shardsat.cli import values
 from shardsat.cli.status import status_of
 
 if TYPE_CHECKING:
-    from shardsat.solver.solve import Solution
+    from shardsat.solver.iopddl.solve import Solution
 
 # Kept back from the time limit for starting Python and stopping the search, so that the process ends within it.
 _RESERVE_SECONDS, _RESERVE_SHARE = 2.0, 0.05
@@ -35,10 +35,10 @@ def solve_command(
 ) -> None:
     """Solve a sharding problem of the IOPDDL contest, with a proved lower bound."""
     started = time.monotonic()
-    from shardsat.files import check_writable, write_whole
+    from shardsat.base.files import check_writable, write_whole
     from shardsat.report.progress import progress_line
+    from shardsat.solver.iopddl.solve import solve
     from shardsat.solver.settings import checked_seconds
-    from shardsat.solver.solve import solve
 
     if output is not None:
         check_writable(output, [problem])

@@ -8,9 +8,9 @@ from typing import Annotated
 
 from typer import Exit, Option
 
+from shardsat.base.errors import InputError, Notice
 from shardsat.cli.job import Job, takes_job
 from shardsat.cli.status import ExitStatus
-from shardsat.errors import InputError, Notice
 
 
 @functools.partial(takes_job, without=("mesh", "memory", "output", "dump_network"))
@@ -38,7 +38,7 @@ def sweep_command(
 
     from shardsat.report.progress import progress_bar
     from shardsat.report.sweeps import describe_sweep, plot_sweep
-    from shardsat.sweeping.sweep import sweep
+    from shardsat.tasks.sweep.sweep import sweep
 
     # A comma before exactly three digits might group thousands, so it is left for the size's reader to refuse.
     limits = [each for entry in memory or () for each in re.split(r"(?<!\d),|,(?!\d{3}(?!\d))", entry)]

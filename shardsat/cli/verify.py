@@ -17,10 +17,10 @@ def verify_command(
     """Check a plan's legality, price and numbers afresh."""
     import json
 
-    from shardsat.checking.verdict import verify
-    from shardsat.errors import located
+    from shardsat.base.errors import located
     from shardsat.planning.result import Plan
     from shardsat.report.progress import progress_line
+    from shardsat.tasks.verify.verdict import verify
 
     with progress_line() as line:
         line.say("checking")

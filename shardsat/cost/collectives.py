@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from shardsat.cost.hardware import Hardware, nanoseconds
-from shardsat.layout import Axes
-from shardsat.mesh import Mesh
+from shardsat.sharding.layout import Axes
+from shardsat.sharding.mesh import Mesh
 
 
 class Traffic(NamedTuple):

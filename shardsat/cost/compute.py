@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from shardsat.cost.hardware import Hardware, nanoseconds
-from shardsat.graph.ops.definition import Signature
-from shardsat.layout import Layout
-from shardsat.mesh import Mesh
-from shardsat.tensor import TensorType
+from shardsat.rules.ops.definition import Signature
+from shardsat.sharding.layout import Layout
+from shardsat.sharding.mesh import Mesh
+from shardsat.sharding.tensor import TensorType
 
 
 def local_elements(tensor: TensorType, layout: Layout, mesh: Mesh) -> int:

@@ -5,9 +5,9 @@ import os
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from shardsat.errors import InputError, located, one_of, suggest, whole_number
-from shardsat.files import FilePath, convert, read_json
-from shardsat.units import parse_bytes
+from shardsat.base.errors import InputError, located, one_of, suggest, whole_number
+from shardsat.base.files import FilePath, convert, read_json
+from shardsat.base.units import parse_bytes
 
 # About 400 days. Sums of such costs are checked again where they are formed.
 MAX_NANOSECONDS = 2**55

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardsat.base.deadline import Deadline
+from shardsat.base.jit import Flags, Ints, kernel
 from shardsat.cost.collectives import Traffic, collective_traffic
 from shardsat.cost.hardware import Hardware
-from shardsat.cost.hops import HopGraph, divisible_part
-from shardsat.deadline import Deadline
-from shardsat.jit import Flags, Ints, kernel
-from shardsat.layout import REDUCTIONS, Axes, Layout
-from shardsat.mesh import Mesh
-from shardsat.tensor import Shape, TensorType
+from shardsat.sharding.layout import REDUCTIONS, Axes, Layout
+from shardsat.sharding.mesh import Mesh
+from shardsat.sharding.moves import HopGraph, divisible_part
+from shardsat.sharding.tensor import Shape, TensorType
 
 # The rows of a path tree. Paths are compared by the first four, in this order.
 _COST, _TIE_COST, _HOPS, _LARGEST, _LAST_HOP = range(5)

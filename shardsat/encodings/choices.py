@@ -5,13 +5,13 @@ from typing import Any
 
 from ortools.sat.python.cp_model import CpModel, IntVar, LinearExpr
 
+from shardsat.base.errors import InputError, suggest
 from shardsat.cost.compute import local_elements
-from shardsat.errors import InputError, suggest
-from shardsat.layout import Layout
-from shardsat.mesh import Mesh
+from shardsat.sharding.layout import Layout
+from shardsat.sharding.mesh import Mesh
+from shardsat.sharding.tensor import TensorType
 from shardsat.space.pins import GivenLayout, pinnable
 from shardsat.space.problem import Problem
-from shardsat.tensor import TensorType
 
 
 class Choice:

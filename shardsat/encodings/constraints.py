@@ -7,9 +7,9 @@ from functools import cached_property
 
 from ortools.sat.python.cp_model import CpModel, IntVar, LinearExpr
 
-from shardsat.layout import Layout
-from shardsat.mesh import Mesh
 from shardsat.rules.rule import Dim, Rule, Term
+from shardsat.sharding.layout import Layout
+from shardsat.sharding.mesh import Mesh
 
 Strategy = tuple[Layout, ...]
 """The layouts of an op's operands, and then of its results."""

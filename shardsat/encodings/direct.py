@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 from ortools.sat.python.cp_model import INFEASIBLE, CpModel, CpSolver, IntVar, LinearExpr
 
+from shardsat.base.deadline import Deadline
 from shardsat.cost.compute import local_elements, roofline
-from shardsat.deadline import Deadline
 from shardsat.encodings.choices import Constraints, add_constraints
 from shardsat.encodings.constraints import RuleVariables, encode_rule, spell_layout
-from shardsat.graph.ops.definition import Signature
-from shardsat.layout import Layout
+from shardsat.rules.ops.definition import Signature
+from shardsat.sharding.layout import Layout
 from shardsat.solver.network import check_total
 from shardsat.space.memory import ALWAYS
 from shardsat.space.pins import Pin

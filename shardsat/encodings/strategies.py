@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from ortools.sat.python.cp_model import CpModel
 
-from shardsat.deadline import Deadline
+from shardsat.base.deadline import Deadline
 from shardsat.encodings.constraints import Strategy, encode_rule, spell_layout
-from shardsat.layout import REDUCTIONS, Layout
-from shardsat.mesh import Mesh
 from shardsat.rules.rule import Rule
+from shardsat.sharding.layout import REDUCTIONS, Layout
+from shardsat.sharding.mesh import Mesh
 from shardsat.solver.cpsat import all_solutions
 
 Arriving = tuple[tuple[str, ...], ...]

@@ -6,17 +6,17 @@ from functools import cache, cached_property
 
 import numpy as np
 
+from shardsat.base.deadline import Deadline
+from shardsat.base.jit import Ints
 from shardsat.cost.compute import compute_time, local_elements
-from shardsat.deadline import Deadline
 from shardsat.encodings.strategies import legal_strategies
-from shardsat.graph.ops.definition import Signature
-from shardsat.jit import Ints
-from shardsat.layout import Layout
-from shardsat.mesh import Mesh
+from shardsat.rules.ops.definition import Signature
+from shardsat.sharding.layout import Layout
+from shardsat.sharding.mesh import Mesh
+from shardsat.sharding.tensor import TensorType
 from shardsat.solver.network import FORBIDDEN, NO_NODE, Network, NetworkBuilder
 from shardsat.space.memory import ALWAYS
 from shardsat.space.problem import Charge, Problem
-from shardsat.tensor import TensorType
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from shardsat.errors import InputError, Notice, located, suggest
-from shardsat.extras import require
-from shardsat.files import FilePath, read_json
+from shardsat.base.errors import InputError, Notice, located, suggest
+from shardsat.base.extras import require
+from shardsat.base.files import FilePath, read_json
 from shardsat.frontends.builtin import BUILT_IN
 from shardsat.frontends.python_file import model_from_file
 from shardsat.frontends.sizes import Sizes

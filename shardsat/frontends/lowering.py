@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from shardsat.errors import InputError
+from shardsat.base.errors import InputError
 from shardsat.graph.graph import Graph, unused_name
-from shardsat.graph.ops.definition import Node
+from shardsat.rules.ops.definition import Node
 from shardsat.rules.written import rule_for
-from shardsat.tensor import Shape, TensorType, parse_dtype
+from shardsat.sharding.tensor import Shape, TensorType, parse_dtype
 
 MAX_CONSTANT_ELEMENTS = 2**16
 """A larger constant would bloat every plan file, and becomes an input."""

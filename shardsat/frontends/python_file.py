@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from shardsat.errors import InputError, suggest
-from shardsat.extras import in_brief
+from shardsat.base.errors import InputError, suggest
+from shardsat.base.extras import in_brief
 from shardsat.graph.graph import Graph
 
 _FORMS = "Return (module, example_inputs) for torch, (function, *args) for JAX, or a shardsat.Graph."

@@ -3,8 +3,8 @@
 import warnings
 from dataclasses import dataclass
 
-from shardsat.errors import InputError, Notice, whole_number
-from shardsat.tensor import FLOATS, parse_dtype
+from shardsat.base.errors import InputError, Notice, whole_number
+from shardsat.sharding.tensor import FLOATS, parse_dtype
 
 DEFAULT_BATCH = 32
 DEFAULT_SEQ = 2048

@@ -4,7 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping
 
-from shardsat.errors import InputError, Notice, suggest
+from shardsat.base.errors import InputError, Notice, suggest
 from shardsat.graph.graph import Graph
 from shardsat.rules.written import rule_for
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import msgspec
 
-from shardsat.errors import InputError, located, suggest
-from shardsat.files import Record, check_format, convert
+from shardsat.base.errors import InputError, located, suggest
+from shardsat.base.files import Record, check_format, convert
 from shardsat.graph.graph import Graph, check_op_count
-from shardsat.graph.ops import OPS
+from shardsat.rules.ops import OPS
 from shardsat.rules.written import rule_for
 
 FORMAT = "shardsat.graph/1"

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardsat.errors import InputError, located, one_of, suggest
-from shardsat.files import FilePath, read_json, write_json
-from shardsat.graph.ops import OPS
-from shardsat.graph.ops.definition import Node
-from shardsat.tensor import TensorType
+from shardsat.base.errors import InputError, located, one_of, suggest
+from shardsat.base.files import FilePath, read_json, write_json
+from shardsat.rules.ops import OPS
+from shardsat.rules.ops.definition import Node
+from shardsat.sharding.tensor import TensorType
 
 Returned = str | list["Returned"] | dict[str, "Returned"] | None
 """The form in which a framework's model returns its outputs, with their names in place of the tensors."""

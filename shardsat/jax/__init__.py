@@ -1,6 +1,6 @@
 """Follow a plan on JAX: one jitted function on a real mesh, with the plan's collectives written out."""
 
-from shardsat.extras import require
+from shardsat.base.extras import require
 
 require("jax", "running a plan on JAX", "jax")
 

@@ -9,12 +9,12 @@ from jax import lax
 from jax import numpy as jnp
 
 from shardsat.cost.routes import Hop
-from shardsat.layout import Layout
-from shardsat.mesh import Mesh
 from shardsat.runtime import blocks
 from shardsat.runtime.instructions import Compute, Transfer
 from shardsat.runtime.kernels.library import Array, Library
-from shardsat.tensor import Shape, TensorType
+from shardsat.sharding.layout import Layout
+from shardsat.sharding.mesh import Mesh
+from shardsat.sharding.tensor import Shape, TensorType
 
 _ALL_REDUCE = {"sum": lax.psum, "avg": lax.pmean, "max": lax.pmax, "min": lax.pmin}
 

@@ -8,16 +8,16 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from shardsat.errors import InputError
+from shardsat.base.errors import InputError
 from shardsat.jax.shard import JaxLibrary, Shard
-from shardsat.layout import Layout
-from shardsat.mesh import Mesh
 from shardsat.planning.result import Plan
 from shardsat.runtime.arrays import check_arrays
 from shardsat.runtime.batches import merged, share_of, stacked
 from shardsat.runtime.instructions import execute
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script, script_of
+from shardsat.sharding.layout import Layout
+from shardsat.sharding.mesh import Mesh
 
 Arrays = Mapping[str, Array]
 _MAX_HOST_DEVICES = 256

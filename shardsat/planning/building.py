@@ -2,18 +2,18 @@
 
 import warnings
 
+from shardsat.base.errors import Notice
 from shardsat.cost.hardware import Hardware
 from shardsat.cost.routes import Router
-from shardsat.errors import Notice
 from shardsat.graph.graph import Graph
-from shardsat.graph.program import forward_program
-from shardsat.graph.training import training_program
-from shardsat.mesh import Mesh
-from shardsat.planning.options import Options
+from shardsat.sharding.mesh import Mesh
 from shardsat.space.memory import memory_terms
+from shardsat.space.options import Options
 from shardsat.space.pins import Pin, resolve_pins
 from shardsat.space.problem import Problem
-from shardsat.space.schedule import build_schedule
+from shardsat.space.timeline import build_schedule
+from shardsat.step.program import forward_program
+from shardsat.step.training import training_program
 
 
 def build_problem(graph: Graph, mesh: Mesh, hardware: Hardware, options: Options, pins: list[Pin]) -> Problem:

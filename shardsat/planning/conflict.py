@@ -9,13 +9,13 @@ from typing import Any
 
 from msgspec import structs
 
-from shardsat.deadline import Deadline, OutOfTime
+from shardsat.base.deadline import Deadline, OutOfTime
+from shardsat.base.errors import InputError, Notice
 from shardsat.encodings.direct import DirectEncoding
-from shardsat.errors import InputError, Notice
-from shardsat.mesh import Mesh
 from shardsat.planning.building import build_problem
 from shardsat.planning.result import Plan, Reason, Remedy, TensorBytes
 from shardsat.planning.solving import Found, best_baseline, is_small, leanest_plan, solve_table
+from shardsat.sharding.mesh import Mesh
 from shardsat.solver.settings import Settings
 from shardsat.space.pins import Pin, parse_pins, resolve_pins
 from shardsat.space.problem import Problem

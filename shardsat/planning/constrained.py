@@ -10,10 +10,10 @@ from dataclasses import replace
 
 from ortools.sat.python.cp_model import CpModel, IntVar, LinearExpr
 
-from shardsat.deadline import Deadline, OutOfTime
+from shardsat.base.deadline import Deadline, OutOfTime
 from shardsat.encodings.choices import Constraints, add_constraints
-from shardsat.layout import Layout
 from shardsat.planning.solving import Found, Solved, solve_table
+from shardsat.sharding.layout import Layout
 from shardsat.solver.cpsat import minimise
 from shardsat.solver.settings import Settings
 from shardsat.space.pins import Fixed, Pin

@@ -9,26 +9,26 @@ from dataclasses import replace
 
 import msgspec
 
+from shardsat.base.deadline import Deadline, OutOfTime
+from shardsat.base.errors import InputError, Notice
+from shardsat.base.files import FilePath, check_writable, write_whole
+from shardsat.base.units import format_seconds
 from shardsat.cost.hardware import Hardware
-from shardsat.deadline import Deadline, OutOfTime
 from shardsat.encodings.choices import Constraints
 from shardsat.encodings.table import TableEncoding
-from shardsat.errors import InputError, Notice
-from shardsat.files import FilePath, check_writable, write_whole
 from shardsat.graph.graph import Graph
-from shardsat.mesh import Mesh
 from shardsat.planning.building import build_problem
 from shardsat.planning.conflict import explain_infeasible
 from shardsat.planning.constrained import solve_constrained
-from shardsat.planning.options import checked_options
 from shardsat.planning.result import Plan, Reason
 from shardsat.planning.solving import Solved, best_baseline, break_ties, is_small, solve_direct, solve_table
 from shardsat.planning.summary import in_units, with_layouts
-from shardsat.solver.contest import contest_json
+from shardsat.sharding.mesh import Mesh
+from shardsat.solver.iopddl.writer import contest_json
 from shardsat.solver.settings import Progress, Settings
+from shardsat.space.options import checked_options
 from shardsat.space.pins import GivenPins, parse_pins
 from shardsat.space.problem import Problem
-from shardsat.units import format_seconds
 
 _MAX_HISTORY = 200
 

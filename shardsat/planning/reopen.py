@@ -5,17 +5,17 @@ import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shardsat.deadline import Deadline
+from shardsat.base.deadline import Deadline
+from shardsat.base.errors import InputError, Notice
+from shardsat.baselines.local_costs import reachable
 from shardsat.encodings.strategies import legal_strategies
-from shardsat.errors import InputError, Notice
 from shardsat.graph.file import attrs_to_json
-from shardsat.graph.program import Step
-from shardsat.greedy.moves import reachable
-from shardsat.layout import Layout
 from shardsat.planning.building import build_problem
 from shardsat.planning.result import Plan, PlannedOp
+from shardsat.sharding.layout import Layout
 from shardsat.space.pins import parse_pins, pinnable
 from shardsat.space.problem import Problem
+from shardsat.step.program import Step
 
 
 class Unsound(InputError):

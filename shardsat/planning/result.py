@@ -5,13 +5,13 @@ from typing import Any, Literal, cast
 
 import msgspec
 
+from shardsat.base.errors import InputError, located
+from shardsat.base.files import FilePath, check_format, convert, read_json, write_json
 from shardsat.cost.hardware import Hardware
-from shardsat.errors import InputError, located
-from shardsat.files import FilePath, check_format, convert, read_json, write_json
 from shardsat.graph.graph import Graph
-from shardsat.layout import Layout
-from shardsat.mesh import Mesh
-from shardsat.planning.options import Options, checked_options
+from shardsat.sharding.layout import Layout
+from shardsat.sharding.mesh import Mesh
+from shardsat.space.options import Options, checked_options
 from shardsat.space.pins import parse_pins
 
 FORMAT = "shardsat.plan/1"

@@ -4,13 +4,13 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardsat.deadline import Deadline, OutOfTime
+from shardsat.base.deadline import Deadline, OutOfTime
+from shardsat.base.errors import InputError
+from shardsat.baselines.plans import Baselines
 from shardsat.encodings.choices import Constraints
 from shardsat.encodings.direct import DirectEncoding
 from shardsat.encodings.table import TableEncoding
-from shardsat.errors import InputError
-from shardsat.greedy.baselines import Baselines
-from shardsat.layout import Layout
+from shardsat.sharding.layout import Layout
 from shardsat.solver.cpsat import minimise
 from shardsat.solver.search import search
 from shardsat.solver.settings import Settings

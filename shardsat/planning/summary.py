@@ -4,9 +4,9 @@ import functools
 from dataclasses import replace
 
 from shardsat.graph.file import attrs_to_json
-from shardsat.layout import Layout
 from shardsat.planning.result import Collective, Plan, PlannedOp
 from shardsat.planning.solving import Found
+from shardsat.sharding.layout import Layout
 from shardsat.space.pins import pinnable
 from shardsat.space.problem import Objective, Problem
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
-from shardsat.planning.difference import Difference
-from shardsat.planning.explanation import Explanation
+from shardsat.base.units import format_bytes, format_seconds
 from shardsat.planning.result import PlannedOp
 from shardsat.report.folding import fold
 from shardsat.report.tables import printable, table
 from shardsat.report.text import describe, format_gap, objective_format
-from shardsat.units import format_bytes, format_seconds
+from shardsat.tasks.diff import Difference
+from shardsat.tasks.explain import Explanation
 
 _MAX_ROWS = 16
 _MAX_ALTERNATIVES = 5

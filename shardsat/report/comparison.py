@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import astuple
 
-from shardsat.planning.comparison import Baseline, Comparison
-from shardsat.planning.losses import OpChoice
+from shardsat.base.units import format_bytes, format_seconds
 from shardsat.planning.result import Plan
 from shardsat.report.tables import printable, table
 from shardsat.report.text import describe, format_gap, heading, objective_format, verdict
-from shardsat.units import format_bytes, format_seconds
+from shardsat.tasks.compare.comparison import Baseline, Comparison
+from shardsat.tasks.compare.losses import OpChoice
 
 _MAX_RECIPES = 8
 _MAX_APART = 3

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from shardsat.extras import require
-from shardsat.files import FilePath, write_whole
+from shardsat.base.extras import require
+from shardsat.base.files import FilePath, write_whole
+from shardsat.base.units import format_bytes, format_seconds
 from shardsat.report.tables import printable, table
 from shardsat.report.text import format_gap, objective_format
-from shardsat.sweeping.points import Point
-from shardsat.sweeping.result import Sweep
-from shardsat.units import format_bytes, format_seconds
+from shardsat.tasks.sweep.points import Point
+from shardsat.tasks.sweep.result import Sweep
 
 _LEADERS_PER_LIMIT = 3
 _GIB = 2**30

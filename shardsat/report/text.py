@@ -3,11 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
-from shardsat.layout import Layout
+from shardsat.base.units import format_bytes, format_seconds
 from shardsat.planning.result import Collective, Plan, Reason
 from shardsat.report.folding import fold
 from shardsat.report.tables import printable, table
-from shardsat.units import format_bytes, format_seconds
+from shardsat.sharding.layout import Layout
 
 _MAX_WEIGHT_ROWS = 20
 _MAX_BOUNDARY_ROWS = 4

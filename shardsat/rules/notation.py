@@ -8,9 +8,9 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from shardsat.errors import InputError
+from shardsat.base.errors import InputError
 from shardsat.rules.rule import ADDITIVE, Dim, Rule, Term
-from shardsat.tensor import Shape
+from shardsat.sharding.tensor import Shape
 
 ELLIPSIS: Dim = ("...",)
 

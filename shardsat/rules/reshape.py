@@ -2,9 +2,9 @@
 
 import math
 
-from shardsat.layout import REDUCTIONS
 from shardsat.rules.rule import Rule
-from shardsat.tensor import Shape
+from shardsat.sharding.layout import REDUCTIONS
+from shardsat.sharding.tensor import Shape
 
 
 def reshape_rule(before: Shape, after: Shape) -> Rule:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from shardsat.tensor import Shape
+from shardsat.sharding.tensor import Shape
 
 Dim = tuple[str, ...]
 """The factors that make up one tensor dim, major first. A dim of size 1 has none."""

@@ -4,11 +4,11 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-from shardsat.errors import InputError, one_of, suggest
-from shardsat.layout import REDUCTIONS
+from shardsat.base.errors import InputError, one_of, suggest
 from shardsat.rules.notation import ELLIPSIS, bind, parse
 from shardsat.rules.rule import ADDITIVE, Rule, Term
-from shardsat.tensor import Shape
+from shardsat.sharding.layout import REDUCTIONS
+from shardsat.sharding.tensor import Shape
 
 _NAME = r"[^\W\d_]\w*+"
 _TERM = rf"(?:\s*+(?:{_NAME}|1|\.\.\.|\(\s*+(?:{_NAME}\s*+)+\))(?=[\s,]|$))*+\s*+"

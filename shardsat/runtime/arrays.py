@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from shardsat.errors import InputError
-from shardsat.files import FilePath, write_whole
+from shardsat.base.errors import InputError
+from shardsat.base.files import FilePath, write_whole
 from shardsat.runtime.batches import whole_type
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script

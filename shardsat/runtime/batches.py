@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from shardsat.graph.program import Program
 from shardsat.runtime.kernels.library import Array
-from shardsat.tensor import TensorType
+from shardsat.sharding.tensor import TensorType
+from shardsat.step.program import Program
 
 
 def whole_type(program: Program, name: str) -> TensorType:

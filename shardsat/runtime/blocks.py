@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardsat.layout import Axes, Layout
-from shardsat.mesh import Mesh
-from shardsat.tensor import Shape
+from shardsat.sharding.layout import Axes, Layout
+from shardsat.sharding.mesh import Mesh
+from shardsat.sharding.tensor import Shape
 
 Place = Mapping[str, Any]
 """A device's coordinate on each mesh axis. Under JAX the coordinates are traced values."""

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from shardsat.graph.ops.definition import Node
-from shardsat.graph.program import Program
+from shardsat.rules.ops.definition import Node
 from shardsat.runtime.blocks import whole_region
 from shardsat.runtime.kernels import run_kernel
 from shardsat.runtime.kernels.call import Call
 from shardsat.runtime.kernels.library import NUMPY, Array
+from shardsat.step.program import Program
 
 
 def evaluate_op(node: Node, operands: Sequence[Array], draw: int = 0) -> list[Array]:

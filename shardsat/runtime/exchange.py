@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from shardsat.cost.routes import Hop
-from shardsat.mesh import Mesh
 from shardsat.runtime.blocks import as_index, changed_dims, groups, permute_pairs, places, sliced_region
 from shardsat.runtime.kernels.library import Array
+from shardsat.sharding.mesh import Mesh
 
 _COMBINE: dict[str, Any] = {"sum": np.add, "avg": np.add, "max": np.maximum, "min": np.minimum}
 

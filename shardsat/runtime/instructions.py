@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from shardsat.cost.routes import Hop
-from shardsat.graph.ops.definition import Node
-from shardsat.graph.program import Pass
-from shardsat.layout import Layout
-from shardsat.mesh import Mesh
+from shardsat.rules.ops.definition import Node
 from shardsat.runtime.blocks import Place, region
 from shardsat.runtime.kernels import run_kernel
 from shardsat.runtime.kernels.call import Call
 from shardsat.runtime.kernels.library import Array, Library
-from shardsat.tensor import TensorType
+from shardsat.sharding.layout import Layout
+from shardsat.sharding.mesh import Mesh
+from shardsat.sharding.tensor import TensorType
+from shardsat.step.program import Pass
 
 Value = TypeVar("Value")
 

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from shardsat.errors import InputError
-from shardsat.graph.program import Pass, Program
-from shardsat.layout import Layout
-from shardsat.mesh import Mesh
+from shardsat.base.errors import InputError
 from shardsat.planning.reopen import Reopened, Unsound, reopen
 from shardsat.planning.result import Plan
 from shardsat.runtime.batches import over_microbatches
 from shardsat.runtime.instructions import Compute, Devices, Instruction, Transfer, Value, execute
 from shardsat.runtime.kernels.library import Array
-from shardsat.tensor import TensorType
+from shardsat.sharding.layout import Layout
+from shardsat.sharding.mesh import Mesh
+from shardsat.sharding.tensor import TensorType
+from shardsat.step.program import Pass, Program
 
 
 class Terminal(NamedTuple):

@@ -11,15 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardsat.base.errors import InputError
 from shardsat.cost.routes import Hop
-from shardsat.errors import InputError
-from shardsat.graph.ops.update import state_bytes
-from shardsat.mesh import Mesh
+from shardsat.rules.ops.update import state_bytes
 from shardsat.runtime.blocks import assemble, block_of, places, region
 from shardsat.runtime.exchange import Wires, run_hop
 from shardsat.runtime.instructions import Compute, Transfer
 from shardsat.runtime.kernels.library import NUMPY, Array
 from shardsat.runtime.script import Script, Terminal
+from shardsat.sharding.mesh import Mesh
 
 MAX_DEVICES = 2**16
 

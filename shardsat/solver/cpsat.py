@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from ortools.sat.python import cp_model
 
-from shardsat.deadline import Deadline, OutOfTime
-from shardsat.errors import InputError
+from shardsat.base.deadline import Deadline, OutOfTime
+from shardsat.base.errors import InputError
 from shardsat.solver.settings import Progress, Settings
 
 MOST_WEIGHT = 2**61

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardsat.jit import Ints
+from shardsat.base.jit import Ints
 from shardsat.solver.network import FORBIDDEN, Network
 from shardsat.solver.settings import Progress, Settings
 

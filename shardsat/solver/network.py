@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsat.errors import InputError
-from shardsat.jit import Floats, Ints
+from shardsat.base.errors import InputError
+from shardsat.base.jit import Floats, Ints
 
 FORBIDDEN = 10**18
 NO_NODE = -1

@@ -11,21 +11,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsat.deadline import Deadline, OutOfTime
-from shardsat.jit import Ints
-from shardsat.solver.branching import Tree
-from shardsat.solver.crossover import cross_over
-from shardsat.solver.exact import TableModel
+from shardsat.base.deadline import Deadline, OutOfTime
+from shardsat.base.jit import Ints
+from shardsat.solver.dual.branching import Tree
+from shardsat.solver.dual.multipliers import FIRST_CELLS, Blend, Priced, Pricer
+from shardsat.solver.hubs.annealer import can_anneal
+from shardsat.solver.hubs.diving import HUB_DEGREE
+from shardsat.solver.hubs.explorer import Explorer
+from shardsat.solver.improve.neighbourhood import Neighbourhoods
+from shardsat.solver.improve.recombination import recombine
+from shardsat.solver.improve.table_model import TableModel
+from shardsat.solver.improve.tilting import cross_over
 from shardsat.solver.incumbent import Candidate, Incumbent
-from shardsat.solver.neighbourhood import Neighbourhoods
 from shardsat.solver.network import Network
-from shardsat.solver.presolve import Infeasible, Presolved, presolve
-from shardsat.solver.prices import FIRST_CELLS, Blend, Priced, Pricer
+from shardsat.solver.presolve.reductions import Infeasible, Presolved, presolve
 from shardsat.solver.settings import Settings
-from shardsat.solver.smoothing.annealer import can_anneal
-from shardsat.solver.smoothing.diving import HUB_DEGREE
-from shardsat.solver.smoothing.explorer import Explorer
-from shardsat.solver.swaps import recombine
 
 # Each round doubles these.
 _FIRST_BRANCHINGS = 4

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from shardsat.errors import InputError, whole_number
+from shardsat.base.errors import InputError, whole_number
 
 _DEFAULT_MAX_THREADS = 8
 

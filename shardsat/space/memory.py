@@ -6,8 +6,8 @@ two differ; once the source is gone, it counts in full. The scratch space of mov
 
 from typing import Literal, NamedTuple
 
-from shardsat.graph.ops.update import state_bytes
-from shardsat.space.schedule import Schedule
+from shardsat.rules.ops.update import state_bytes
+from shardsat.space.timeline import Schedule
 
 Category = Literal["weights", "gradients", "optimizer", "activations", "temporaries"]
 ALWAYS = -1

@@ -4,13 +4,13 @@ import fnmatch
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from shardsat.errors import InputError, located, suggest
+from shardsat.base.errors import InputError, located, suggest
 from shardsat.graph.graph import ROLES
-from shardsat.graph.program import Step
-from shardsat.layout import Axes, Layout
-from shardsat.mesh import Mesh
 from shardsat.rules.rule import Rule, Term
-from shardsat.space.schedule import Schedule
+from shardsat.sharding.layout import Axes, Layout
+from shardsat.sharding.mesh import Mesh
+from shardsat.space.timeline import Schedule
+from shardsat.step.program import Step
 
 GivenLayout = str | Layout | Mapping[str, Any]
 GivenPins = Mapping[str, GivenLayout] | Iterable[str | tuple[str, GivenLayout]]

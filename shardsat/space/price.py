@@ -9,11 +9,11 @@ from typing import get_args
 from shardsat.cost.collectives import Traffic
 from shardsat.cost.compute import compute_time, local_elements
 from shardsat.cost.routes import Hop
-from shardsat.layout import Layout
+from shardsat.sharding.layout import Layout
+from shardsat.sharding.tensor import TensorType
 from shardsat.space.memory import ALWAYS, Category
 from shardsat.space.problem import Charge, Objective, Problem
-from shardsat.space.schedule import Move
-from shardsat.tensor import TensorType
+from shardsat.space.timeline import Move
 
 
 @dataclass(frozen=True)

@@ -4,18 +4,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+from shardsat.base.deadline import Deadline
+from shardsat.base.errors import InputError
+from shardsat.base.jit import Ints
 from shardsat.cost.hardware import Hardware
 from shardsat.cost.routes import MoveTable, Router
-from shardsat.deadline import Deadline
-from shardsat.errors import InputError
-from shardsat.jit import Ints
-from shardsat.layout import REDUCTIONS, Layout
-from shardsat.mesh import Mesh
+from shardsat.sharding.layout import REDUCTIONS, Layout
+from shardsat.sharding.mesh import Mesh
+from shardsat.sharding.tensor import TensorType
 from shardsat.space.memory import Holding
 from shardsat.space.pins import Fixed
-from shardsat.space.schedule import Move, Schedule
 from shardsat.space.ties import layer_ties
-from shardsat.tensor import TensorType
+from shardsat.space.timeline import Move, Schedule
 
 Objective = Literal["time", "bytes", "memory"]
 Reductions = tuple[str, ...]

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Hashable
 
-from shardsat.graph.layers import layer_stacks, likeness
-from shardsat.space.schedule import Schedule
+from shardsat.space.timeline import Schedule
+from shardsat.step.layers import layer_stacks, likeness
 
 
 def layer_ties(schedule: Schedule) -> list[tuple[int, int]]:

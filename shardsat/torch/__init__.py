@@ -1,6 +1,6 @@
 """Follow a plan on PyTorch: real processes, real collectives, and DTensor parameters."""
 
-from shardsat.extras import require
+from shardsat.base.extras import require
 
 require("torch", "running a plan on PyTorch", "torch", "array_api_compat")
 

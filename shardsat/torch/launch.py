@@ -17,7 +17,7 @@ import torch
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 
-from shardsat.errors import InputError
+from shardsat.base.errors import InputError
 from shardsat.runtime.blocks import assemble
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script, Terminal

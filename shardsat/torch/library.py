@@ -7,12 +7,12 @@ import array_api_compat.torch
 import torch
 from torch.nn import functional
 
-from shardsat.graph.program import Program
 from shardsat.runtime.kernels.attention import causal_mask
 from shardsat.runtime.kernels.call import KERNELS, Call
 from shardsat.runtime.kernels.library import Array, Library
 from shardsat.runtime.kernels.windows import local_groups
-from shardsat.tensor import Shape
+from shardsat.sharding.tensor import Shape
+from shardsat.step.program import Program
 
 
 class TorchLibrary(Library):

@@ -9,12 +9,12 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree
 
-from shardsat.errors import InputError, Notice, suggest
+from shardsat.base.errors import InputError, Notice, suggest
 from shardsat.graph.graph import Returned
 from shardsat.planning.result import Plan
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script, script_of
-from shardsat.tensor import ITEM_BYTES, parse_dtype
+from shardsat.sharding.tensor import ITEM_BYTES, parse_dtype
 from shardsat.torch.rank import Rank
 from shardsat.torch.step import PlannedStep, Trainer
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardsat.errors import InputError
+from shardsat.base.errors import InputError
 from shardsat.torch.module import PlannedForward
 
 

@@ -8,14 +8,14 @@ from torch import distributed
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from shardsat.base.errors import InputError
 from shardsat.cost.routes import Hop
-from shardsat.errors import InputError
-from shardsat.layout import Axes, Layout
-from shardsat.mesh import Mesh
 from shardsat.runtime import blocks
 from shardsat.runtime.instructions import Compute, Transfer
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script, Terminal
+from shardsat.sharding.layout import Axes, Layout
+from shardsat.sharding.mesh import Mesh
 from shardsat.torch.library import TorchLibrary
 
 _OPERATIONS = {"sum": "SUM", "avg": "SUM", "max": "MAX", "min": "MIN"}

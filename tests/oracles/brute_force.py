@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from oracles import costs
 from shardsat import Layout
+from tests.oracles import costs
 
 REDUCTIONS = ("sum", "avg", "max", "min")
 

@@ -1,6 +1,6 @@
 """The memory that a plan needs, found by following its buffers instead of by the formula."""
 
-from oracles import costs
+from tests.oracles import costs
 
 
 def replayed_peak(problem, layouts):

@@ -3,7 +3,7 @@
 import math
 
 from shardsat.frontends.lowering import Lowerer, Operand, Ref, need
-from shardsat.tensor import FLOATS
+from shardsat.sharding.tensor import FLOATS
 
 
 def arithmetic(to: Lowerer, op: str, x: Operand, y: Operand) -> Ref:

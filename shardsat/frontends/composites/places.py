@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from shardsat.frontends.lowering import Lowerer, Ref, need
-from shardsat.tensor import FLOATS
+from shardsat.sharding.tensor import FLOATS
 
 Pads = Sequence[tuple[int, int]]
 

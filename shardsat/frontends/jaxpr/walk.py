@@ -11,12 +11,12 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from shardsat.errors import InputError, Notice, located
-from shardsat.extras import in_brief
+from shardsat.base.errors import InputError, Notice, located
+from shardsat.base.extras import in_brief
 from shardsat.frontends.jaxpr.primitives import PRIMITIVES, select
 from shardsat.frontends.lowering import Lowerer, Operand, Ref, Unsupported, our_dtype
 from shardsat.graph.graph import Graph, Returned, unused_name
-from shardsat.tensor import TensorType
+from shardsat.sharding.tensor import TensorType
 
 _WEIGHT_ARGUMENTS = ("params", "parameters", "weights", "variables")
 _CALLS = ("jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")

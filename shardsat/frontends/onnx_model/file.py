@@ -7,8 +7,8 @@ from typing import Any
 import onnx
 from onnx import inliner
 
-from shardsat.errors import InputError, suggest, whole_number
-from shardsat.extras import in_brief
+from shardsat.base.errors import InputError, suggest, whole_number
+from shardsat.base.extras import in_brief
 from shardsat.frontends.lowering import Lowerer, Unsupported
 from shardsat.frontends.onnx_model.walk import Walk
 from shardsat.graph.graph import Graph

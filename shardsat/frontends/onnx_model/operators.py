@@ -10,7 +10,7 @@ from onnx import numpy_helper
 
 from shardsat.frontends import composites
 from shardsat.frontends.lowering import Lowerer, Ref, Unsupported, need
-from shardsat.tensor import Shape, TensorType
+from shardsat.sharding.tensor import Shape, TensorType
 
 
 class Operator(NamedTuple):

@@ -10,12 +10,12 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from shardsat.errors import InputError, located
+from shardsat.base.errors import InputError, located
 from shardsat.frontends.lowering import MAX_CONSTANT_ELEMENTS, Lowerer, Ref, Unsupported, need, our_dtype
 from shardsat.frontends.onnx_model.bodies import function_body
 from shardsat.frontends.onnx_model.operators import OPERATORS, Operator
 from shardsat.graph.graph import Graph
-from shardsat.tensor import TensorType
+from shardsat.sharding.tensor import TensorType
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _MAX_DEPTH = 8

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch._export.serde import schema, serialize
 
-from shardsat.errors import InputError, Notice
-from shardsat.extras import in_brief
+from shardsat.base.errors import InputError, Notice
+from shardsat.base.extras import in_brief
 from shardsat.frontends.lowering import MAX_CONSTANT_ELEMENTS
 from shardsat.frontends.pytorch.capture import quiet
 from shardsat.frontends.pytorch.program import Captured, import_program

@@ -12,8 +12,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree
 
-from shardsat.errors import InputError
-from shardsat.extras import in_brief
+from shardsat.base.errors import InputError
+from shardsat.base.extras import in_brief
 from shardsat.frontends.pytorch.program import Captured, import_program
 from shardsat.graph.graph import Graph
 

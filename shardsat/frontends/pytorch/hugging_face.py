@@ -9,9 +9,9 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from shardsat.errors import InputError, suggest
-from shardsat.extras import in_brief
-from shardsat.files import convert, read_json
+from shardsat.base.errors import InputError, suggest
+from shardsat.base.extras import in_brief
+from shardsat.base.files import convert, read_json
 from shardsat.frontends.pytorch.capture import import_module, quiet
 from shardsat.frontends.sizes import DEFAULT_SEQ, Sizes
 from shardsat.graph.graph import Graph

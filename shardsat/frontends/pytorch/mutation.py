@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardsat.errors import InputError
+from shardsat.base.errors import InputError
 from shardsat.frontends.composites import put_range
 from shardsat.frontends.lowering import Lowerer, Ref
 

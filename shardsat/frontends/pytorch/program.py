@@ -8,7 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree
 
-from shardsat.errors import Notice, located
+from shardsat.base.errors import Notice, located
 from shardsat.frontends.lowering import Lowerer, Ref
 from shardsat.frontends.pytorch.walk import Walk, example_type
 from shardsat.graph.graph import Graph, Returned, unused_name

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
-from shardsat.errors import InputError, located
+from shardsat.base.errors import InputError, located
 from shardsat.frontends.lowering import Lowerer, Ref, Unsupported, need, our_dtype
 from shardsat.frontends.pytorch.aten import LOWERINGS
 from shardsat.frontends.pytorch.aten.registry import Updated
 from shardsat.frontends.pytorch.decompositions import decomposition, qualified_name
 from shardsat.frontends.pytorch.mutation import functional_form, is_view, mutates, written_through
-from shardsat.tensor import TensorType
+from shardsat.sharding.tensor import TensorType
 
 _MAX_DEPTH = 8
 _DATA_DEPENDENT = (

@@ -7,7 +7,7 @@ from importlib import resources
 
 import jinja2
 
-from shardsat.planning.comparison import Comparison, beside_baselines
+from shardsat.base.units import format_bytes, format_seconds
 from shardsat.planning.reopen import reopen
 from shardsat.planning.result import Plan
 from shardsat.report import comparison as comparison_text
@@ -15,7 +15,7 @@ from shardsat.report import text
 from shardsat.report.page.charts import memory_chart, search_chart, time_shares
 from shardsat.report.page.tree import model_tree
 from shardsat.space.price import price
-from shardsat.units import format_bytes, format_seconds
+from shardsat.tasks.compare.comparison import Comparison, beside_baselines
 
 
 def html_report(subject: Plan | Comparison, *, baselines: bool = True) -> str:

@@ -7,12 +7,12 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
+from shardsat.base.units import format_bytes
 from shardsat.planning.result import Plan
 from shardsat.report.text import objective_format
 from shardsat.space.memory import Category
 from shardsat.space.price import Price
 from shardsat.space.problem import Problem
-from shardsat.units import format_bytes
 
 WIDTH, HEIGHT = 440, 190
 _COLUMNS = 220

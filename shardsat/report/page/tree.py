@@ -4,11 +4,11 @@ import bisect
 from typing import Any
 
 from shardsat.graph.graph import ROLES
-from shardsat.graph.layers import block_starts
-from shardsat.layout import Layout
 from shardsat.planning.result import Plan
+from shardsat.sharding.layout import Layout
+from shardsat.sharding.tensor import TensorType
 from shardsat.space.problem import Problem
-from shardsat.tensor import TensorType
+from shardsat.step.layers import block_starts
 
 
 def model_tree(plan: Plan, problem: Problem) -> dict[str, Any]:

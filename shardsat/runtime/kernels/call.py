@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shardsat.graph.ops.definition import Node
+from shardsat.rules.ops.definition import Node
 from shardsat.runtime.blocks import Region
 from shardsat.runtime.kernels.library import NUMPY, Array, Library
-from shardsat.tensor import Shape
+from shardsat.sharding.tensor import Shape
 
 
 class Call(NamedTuple):

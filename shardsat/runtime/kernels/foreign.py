@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from shardsat.errors import InputError
-from shardsat.graph.ops.definition import Node
+from shardsat.base.errors import InputError
+from shardsat.rules.ops.definition import Node
 from shardsat.runtime.kernels.call import Call, kernel_of
 from shardsat.runtime.kernels.library import Array
 

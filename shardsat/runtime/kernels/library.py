@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shardsat.tensor import FLOATS, Shape
+from shardsat.sharding.tensor import FLOATS, Shape
 
 Array = Any
 """An array of NumPy, torch or JAX."""

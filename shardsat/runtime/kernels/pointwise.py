@@ -8,7 +8,7 @@ import numpy as np
 from shardsat.runtime.kernels.call import KERNELS, Call, in_wide_floats, kernel_of
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.kernels.masks import random_mask, random_uniform
-from shardsat.tensor import promote
+from shardsat.sharding.tensor import promote
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 

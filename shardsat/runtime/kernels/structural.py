@@ -3,14 +3,14 @@
 import itertools
 from collections.abc import Sequence
 
-from shardsat.graph.ops.einsum import equation_of
-from shardsat.graph.ops.pieces import slice_bounds
-from shardsat.graph.ops.reductions import reduced_dims
-from shardsat.graph.ops.views import permutation
+from shardsat.rules.ops.einsum import equation_of
+from shardsat.rules.ops.pieces import slice_bounds
+from shardsat.rules.ops.reductions import reduced_dims
+from shardsat.rules.ops.views import permutation
 from shardsat.runtime.blocks import Span, whole_region
 from shardsat.runtime.kernels.call import KERNELS, Call, kernel_of
 from shardsat.runtime.kernels.library import Array
-from shardsat.tensor import promote
+from shardsat.sharding.tensor import promote
 
 KERNELS["transpose"] = lambda call, x: call.xp.permute_dims(x, permutation(call.attrs["perm"], x.ndim))
 KERNELS["expand"] = lambda call, x: call.xp.broadcast_to(x, call.shape)

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from shardsat.graph.ops.convolution import pair
+from shardsat.rules.ops.convolution import pair
 from shardsat.runtime.kernels.call import Call, in_wide_floats, kernel_of
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.kernels.structural import added_along, padded

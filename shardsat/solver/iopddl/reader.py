@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from shardsat.deadline import Deadline
-from shardsat.errors import InputError, Notice, located, suggest, whole_number
-from shardsat.files import FilePath
-from shardsat.jit import Flags, Ints
+from shardsat.base.deadline import Deadline
+from shardsat.base.errors import InputError, Notice, located, suggest, whole_number
+from shardsat.base.files import FilePath
+from shardsat.base.jit import Flags, Ints
 from shardsat.solver.iopddl.scanner import Scanner
 from shardsat.solver.network import FORBIDDEN, NO_NODE, Network, Terms, distinct_rows, spans
 

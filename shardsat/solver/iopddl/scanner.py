@@ -18,9 +18,9 @@ from typing import Any, TextIO
 
 import msgspec
 
-from shardsat.deadline import Deadline
-from shardsat.errors import InputError
-from shardsat.files import FilePath, parse_json
+from shardsat.base.deadline import Deadline
+from shardsat.base.errors import InputError
+from shardsat.base.files import FilePath, parse_json
 
 _CHUNK = 2**18
 _GZIP_MAGIC = b"\x1f\x8b"

@@ -1,0 +1,1 @@
+"""What every room needs: errors, files, units, the deadline, compiled kernels and optional packages."""

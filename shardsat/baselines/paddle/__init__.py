@@ -1,0 +1,1 @@
+"""Paddle's greedy merge of shardings, for one op."""

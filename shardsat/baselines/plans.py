@@ -1,0 +1,195 @@
+"""Whole plans made by the greedy merge, from each of the starts that a user might give it."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from shardsat.base.deadline import Deadline
+from shardsat.baselines.choices import Chooser
+from shardsat.baselines.local_costs import IMPOSSIBLE, LocalCosts
+from shardsat.baselines.recipes import Anatomy, Recipe, Spreader, recipes
+from shardsat.baselines.stages import Stager
+from shardsat.baselines.walk import Start, Walker
+from shardsat.sharding.layout import Layout
+from shardsat.sharding.tensor import Shape
+from shardsat.space.problem import Problem
+from shardsat.space.timeline import Schedule
+
+
+class GreedyPlan(NamedTuple):
+    name: str
+    layouts: list[Layout]
+    """One for each port of the schedule."""
+    repairs: int
+    least_cost: int
+    """No more than its price by the objective, and known without pricing it."""
+
+
+class _Storage(NamedTuple):
+    """How a parameter is kept. What is None is left to the stages."""
+
+    state: Layout
+    grad: Layout
+    held: Layout | None = None
+    saved: Layout | None = None
+
+
+class _Style(NamedTuple):
+    storing: Callable[[str, Layout], _Storage]
+    """From a parameter and the layout in which the merge would hold it."""
+    regathers: bool = False
+    """Whether activations are saved as they are held, where a gathered copy could be kept instead."""
+
+
+class Baselines:
+    """Each plan lies in the problem's space and obeys its pins. None is cut short by the deadline."""
+
+    def __init__(self, problem: Problem, deadline: Deadline) -> None:
+        self.ceiling = math.inf
+        """A plan that is seen to cost more than this by the objective is dropped half made."""
+        self._problem = problem
+        self._costs = LocalCosts(problem)
+        self._walker = Walker(problem, Chooser(problem, self._costs, deadline))
+        self._stager = Stager(problem, self._costs)
+        self._anatomy = Anatomy(problem)
+        self._pinned = {port: fixed.layout for port, fixed in problem.fixed.items()}
+        schedule, program = problem.schedule, problem.schedule.program
+        tied = [schedule.ports[port].tensor for port in problem.seed_tie or ()]
+        self._restaged = {*program.graph.parameters, *program.trained, *tied}
+        """The tensors whose moves a style can make cheaper."""
+        self._updates = [
+            (node.signature, slot.ports, schedule.stages[program.trained[node.inputs[0]], "held"])
+            for (node, phase, _), slot in zip(program.steps, schedule.slots, strict=True)
+            if phase == "update"
+        ]
+
+    def unaided(self) -> Iterator[GreedyPlan]:
+        """From every start in the plan space that needs no sight of another plan."""
+        for recipe in recipes(self._problem.mesh):
+            if self._problem.co_shard or not recipe.needs_co_sharding:
+                yield from self.from_recipe(recipe)
+        yield from self._plans(Start({}), {"pins" if self._pinned else "replicated": _Style(_as_read)})
+
+    def from_recipe(self, recipe: Recipe) -> Iterator[GreedyPlan]:
+        """The ways to store the parameters share one walk: a sharded weight is gathered before the merge sees it."""
+        program = self._problem.schedule.program
+        spread = functools.cache(Spreader(self._problem.mesh, self._problem.co_shard).spread)
+
+        def sharded(name: str, layout: Layout) -> Layout:
+            whole_first = tuple(sorted(range(len(layout.dims)), key=lambda dim: bool(layout.dims[dim])))
+            return spread(Layout(layout.dims), program.types[name].shape, recipe.data, whole_first)
+
+        styles = {recipe.name("data parallel"): _Style(_as_read)}
+        if recipe.data and program.trained:
+            styles[recipe.name("ZeRO-2")] = _Style(lambda name, layout: _Storage(*[sharded(name, layout)] * 2))
+        if recipe.data and program.graph.parameters:
+            styles[recipe.name("fully sharded")] = _Style(lambda name, layout: _Storage(*[sharded(name, layout)] * 4))
+        if recipe.sequence and program.trained:
+            leanest = next(reversed(styles))
+            styles[f"{leanest}, lean"] = styles[leanest]._replace(regathers=True)
+        return self._plans(self._anatomy.start(recipe), styles)
+
+    def from_plan(self, name: str, layouts: Sequence[Layout]) -> Iterator[GreedyPlan]:
+        """Inputs, weights and their state lie as in another plan, so that only the merge makes a difference."""
+        schedule, graph = self._problem.schedule, self._problem.schedule.program.graph
+
+        def held(source: str) -> Layout:
+            return layouts[schedule.stages[source, "held"]]
+
+        def storing(parameter: str, _: Layout) -> _Storage:
+            state = layouts[schedule.state_ports.get(parameter, schedule.stages[parameter, "held"])]
+            grad, saved = (schedule.stages.get(key) for key in ((f"{parameter}:grad", "held"), (parameter, "saved")))
+            reduced_grad = state if grad is None or layouts[grad].partial else layouts[grad]
+            return _Storage(state, reduced_grad, held(parameter), None if saved is None else layouts[saved])
+
+        # Slicing is free, so a plan may well hold whole what it reads split. The merge needs to see the split.
+        read = {
+            tensor: layouts[port]
+            for step, slot in reversed(list(zip(schedule.program.steps, schedule.slots, strict=True)))
+            for tensor, port in zip(step.node.inputs, slot.operands, strict=True)
+        }
+        sources = {source: read.get(source, held(source)) for source in graph.inputs + graph.parameters}
+        return self._plans(Start(sources, after=_after_lookups(schedule, layouts)), {name: _Style(storing)})
+
+    def _plans(self, start: Start, styles: Mapping[str, _Style]) -> Iterator[GreedyPlan]:
+        flow = self._walker.walk(start, self.ceiling if self._problem.objective == "time" else math.inf)
+        if flow is None:
+            return
+        schedule, first = self._problem.schedule, self._stager.stage(flow.layouts)
+        least = flow.nanoseconds + sum(cost for name, cost in first.costs.items() if name not in self._restaged)
+        for name, style in styles.items():
+            if self._costs.least_price(least) > self.ceiling:
+                return
+            wishes = self._wishes(first.layouts, style)
+            decided = flow.layouts | wishes | self._pinned
+            tied = self._tied(decided, first.layouts)
+            changed = {schedule.ports[port].tensor for port in (*wishes, *tied)}
+            layouts, costs = self._stager.restage(decided | tied, first, changed)
+            total = flow.nanoseconds + sum(costs.values()) + self._finish_updates(layouts)
+            if total < IMPOSSIBLE and keeps_pins_and_ties(self._problem, layouts):
+                yield GreedyPlan(name, layouts, flow.repairs, self._costs.least_price(total))
+
+    def _wishes(self, layouts: Sequence[Layout], style: _Style) -> dict[int, Layout]:
+        schedule, stages = self._problem.schedule, self._problem.schedule.stages
+        wishes: dict[int | None, Layout | None] = {}
+        if style.regathers:
+            saved = ((port, layouts[stages[name, "held"]]) for (name, role), port in stages.items() if role == "saved")
+            wishes |= {port: held for port, held in saved if not held.partial}
+        for name in schedule.program.graph.parameters:
+            held = stages[name, "held"]
+            storage = style.storing(name, layouts[held])
+            wishes[held] = storage.held or layouts[held]
+            wishes[stages.get((name, "saved"))] = storage.saved
+            wishes[stages.get((f"{name}:grad", "held"))] = storage.grad
+            wishes[schedule.state_ports.get(name)] = storage.state
+        return {port: wish for port, wish in wishes.items() if port is not None and wish is not None}
+
+    def _tied(self, decided: Mapping[int, Layout], layouts: Sequence[Layout]) -> dict[int, Layout]:
+        """A gradient from outside lies as the output does. If only the gradient is pinned, the output follows."""
+        if self._problem.seed_tie is None:
+            return {}
+        output, seed = self._problem.seed_tie
+        follows = seed in self._pinned and output not in self._pinned
+        layout = Layout(decided[seed].dims) if follows else decided.get(output, layouts[output])
+        return {output: layout, seed: Layout(layout.dims)}
+
+    def _finish_updates(self, layouts: list[Layout]) -> int:
+        """Give each weight's change its state's layout. Returns the cost of the updates and of the moves back."""
+        total = 0
+        for signature, (state, change), held in self._updates:
+            layout = layouts[change] = layouts[state]
+            total += self._costs.compute(signature, (layout, layout))
+            total += self._costs.move(signature.results[0], layout, layouts[held])
+        return total
+
+
+def _after_lookups(schedule: Schedule, layouts: Sequence[Layout]) -> dict[str, Callable[[Layout], Layout]]:
+    """Embedded tokens are a model's real input, so they start as the plan's first product reads that shape.
+
+    A plan often looks up all tokens by a slice of the table, and a merge would never split the batch after that.
+    """
+    entering: dict[Shape, Layout] = {}
+    after = {}
+    for (node, phase, _), slot in reversed(list(zip(schedule.program.steps, schedule.slots, strict=True))):
+        if phase == "forward" and node.op in ("matmul", "einsum"):
+            entering |= {
+                each.shape: layouts[port] for each, port in zip(node.signature.operands, slot.operands, strict=True)
+            }
+        elif node.op == "embedding" and (layout := entering.get(node.signature.results[0].shape)):
+            after[node.outputs[0]] = _moving_to(Layout(layout.dims))
+    return after
+
+
+def _moving_to(target: Layout) -> Callable[[Layout], Layout]:
+    return lambda _: target
+
+
+def keeps_pins_and_ties(problem: Problem, layouts: Sequence[Layout]) -> bool:
+    return all(layouts[port] == fixed.layout for port, fixed in problem.fixed.items()) and all(
+        layouts[tie.second] == tie.wanted(layouts[tie.first]) for tie in problem.ties
+    )
+
+
+def _as_read(name: str, layout: Layout) -> _Storage:
+    return _Storage(Layout(layout.dims), Layout(layout.dims))

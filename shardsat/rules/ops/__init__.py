@@ -1,0 +1,21 @@
+"""Every op, by name. Importing a module below registers its ops."""
+
+from shardsat.rules.ops import (  # noqa: F401
+    attention,
+    constants,
+    convolution,
+    einsum,
+    elementwise,
+    experts,
+    foreign,
+    indexing,
+    loss,
+    norms,
+    pieces,
+    reductions,
+    update,
+    views,
+)
+from shardsat.rules.ops.definition import OPS
+
+__all__ = ["OPS"]

@@ -1,0 +1,121 @@
+"""Fused attention with grouped queries, and rotary embeddings."""
+
+from shardsat.base.errors import InputError
+from shardsat.rules.notation import bind, dim_names, line
+from shardsat.rules.ops.definition import Backward, Outcome, backward_op, op
+from shardsat.sharding.tensor import TensorType, promote, widened
+
+# Each of the `group` key/value heads serves `member` query heads.
+QUERY = "batch query (group member) width"
+KEY = "batch key group width"
+VALUE = "batch key group value"
+OUTPUT = "batch query (group member) value"
+LOG_SUM = "batch (group member) query"
+WHOLE = ("key", "width", "value")
+
+
+def _members(query: TensorType, key: TensorType, value: TensorType) -> dict[str, int]:
+    for index, operand in enumerate((query, key, value)):
+        if operand.rank != 4:
+            raise InputError(f"operand {index} has rank {operand.rank}. Shape it [batch, sequence, heads, width].")
+    if query.shape[2] % key.shape[2]:
+        raise InputError(f"it has {query.shape[2]} query heads. Make that a multiple of the {key.shape[2]} key heads.")
+    return {"member": query.shape[2] // key.shape[2], "group": key.shape[2]}
+
+
+def _mask_term(mask: TensorType | None) -> str:
+    if mask is None:
+        return ""
+    names = ["batch", "(group member)", "query", "key"]
+    sizes = mask.shape[-len(names) :]
+    dims = zip(names[len(names) - len(sizes) :], sizes, strict=True)
+    return ", " + " ".join(name if size > 1 else "1" for name, size in dims)
+
+
+def _forward_flops(query: TensorType, key: TensorType, value: TensorType) -> int:
+    # No discount for a causal mask: split by query position, the last device still sees nearly every key.
+    batch, queries, heads, width = query.shape
+    return 2 * batch * heads * queries * key.shape[1] * (width + value.shape[3])
+
+
+@op("flash_attention", statistics=True)
+def attention(
+    query: TensorType,
+    key: TensorType,
+    value: TensorType,
+    mask: TensorType | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    seed: int = 0,
+) -> Outcome:
+    """Results: the output and the log-sum-exp. A bool mask selects scores; any other is added to them.
+
+    Dropout changes no layout and no price: a fused kernel draws its mask again rather than store it.
+    """
+    if not 0 <= dropout < 1:
+        raise InputError(f"dropout is {dropout}. Give a probability of at least 0 and below 1.")
+    rule = bind(
+        f"{QUERY}, {KEY}, {VALUE}{_mask_term(mask)} -> {OUTPUT}, {LOG_SUM}",
+        [operand.shape for operand in (query, key, value, mask) if operand],
+        sizes=_members(query, key, value),
+        whole=WHOLE,
+    )
+    dtype = promote(query, key, value)
+    return Outcome(rule, (dtype, widened(dtype)), _forward_flops(query, key, value))
+
+
+@attention.differentiated_by
+def _of_attention(at: Backward) -> str:
+    operands = (at.grad, *at.node.outputs, *at.node.inputs)
+    return at.emitter.emit_all("attention_grad", *operands, of_mask=at.needed[3:] == (True,), **at.node.attrs)[
+        at.position
+    ]
+
+
+@backward_op("attention_grad")
+def attention_grad(
+    grad: TensorType,
+    output: TensorType,
+    log_sum: TensorType,
+    query: TensorType,
+    key: TensorType,
+    value: TensorType,
+    mask: TensorType | None = None,
+    *,
+    causal: bool,
+    scale: float | None,
+    dropout: float,
+    seed: int,
+    of_mask: bool,
+) -> Outcome:
+    """Results: the gradients of the query, the key, the value and, with `of_mask`, a learned bias."""
+    wanted = f"{QUERY}, {KEY}, {VALUE}{_mask_term(mask) * of_mask}"
+    rule = bind(
+        f"{OUTPUT}, {OUTPUT}, {LOG_SUM}, {QUERY}, {KEY}, {VALUE}{_mask_term(mask)} -> {wanted}",
+        [operand.shape for operand in (grad, output, log_sum, query, key, value, mask) if operand],
+        sizes=_members(query, key, value),
+        whole=WHOLE,
+        linear=[[0]],
+    )
+    # Five products to the forward pass's two: the scores are computed again.
+    dtypes = tuple(operand.dtype for operand in (query, key, value, mask) if operand)[: len(rule.results)]
+    return Outcome(rule, dtypes, _forward_flops(query, key, value) * 5 // 2)
+
+
+@op("rotary")
+def rotary(x: TensorType, cos: TensorType, sin: TensorType, *, inverse: bool = False) -> Outcome:
+    """Turn each pair (i, i + width / 2) of the last dim. The tables broadcast against `x`."""
+    if not x.rank or x.shape[-1] % 2:
+        raise InputError(f"its operand has shape {list(x.shape)}. Give it a last dim of even size.")
+    term = ["...", *dim_names(1)]
+    rule = bind(line([term] * 3, [term]), [x.shape, cos.shape, sin.shape], whole=term, linear=[[0]])
+    return Outcome(rule, x.dtype, flops=3 * rule.volume)
+
+
+@rotary.differentiated_by
+def _of_rotary(at: Backward) -> str:
+    if at.position:
+        raise InputError("its tables cannot be trained. Put stop_gradient on them.")
+    return at.emit("rotary", at.grad, *at.node.inputs[1:], inverse=not at.node.attrs["inverse"])

@@ -1,0 +1,25 @@
+"""The optimizer's step for one parameter."""
+
+from shardsat.base.errors import one_of
+from shardsat.rules.notation import bind
+from shardsat.rules.ops.definition import Outcome, backward_op
+from shardsat.sharding.tensor import TensorType
+
+_FLOPS_PER_ELEMENT = {"adam": 12, "sgd": 2, "none": 0}
+OPTIMIZERS = tuple(_FLOPS_PER_ELEMENT)
+
+
+def state_bytes(optimizer: str, parameter: TensorType) -> int:
+    """Per element. Adam keeps two moments of 32 bits or more, and a 32-bit master copy of a narrower weight."""
+    if optimizer != "adam":
+        return 0
+    return 12 if parameter.item_bytes < 4 else 2 * parameter.item_bytes
+
+
+@backward_op("update")
+def update(grad: TensorType, *, optimizer: str, dtype: str) -> Outcome:
+    """From the gradient to the change of a weight of this dtype, in the state's layout. With `none` it just passes."""
+    flops = _FLOPS_PER_ELEMENT[one_of(optimizer, OPTIMIZERS, "optimizer")] * grad.elements
+    weight = TensorType.checked(grad.shape, dtype)
+    traffic = (grad.item_bytes + 2 * state_bytes(optimizer, weight), weight.item_bytes) if flops else (0, 0)
+    return Outcome(bind("... -> ...", [grad.shape]), weight.dtype, flops, traffic=traffic)

@@ -1,0 +1,1 @@
+"""Meshes, tensors, layouts, and the moves between layouts."""

@@ -1,0 +1,1 @@
+"""Better solutions, from those that the relaxation suggests."""

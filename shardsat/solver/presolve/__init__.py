@@ -1,0 +1,1 @@
+"""Exact reductions, made once before the search."""

@@ -1,0 +1,117 @@
+"""Everything that one step runs, in order: the lowered forward pass and, in training, what follows it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from shardsat.base.errors import InputError
+from shardsat.graph.graph import Graph, make_node, unused_name
+from shardsat.rules.ops import OPS
+from shardsat.rules.ops.definition import Node
+from shardsat.sharding.tensor import TensorType
+from shardsat.step.microbatches import BatchDim
+
+Pass = Literal["forward", "backward", "update"]
+
+# The ops by which the terms of a gradient are put together.
+_TERM_OPS = frozenset({"add", "accumulate", "cast", "concat", "negative", "pad", "scale"})
+
+
+class Step(NamedTuple):
+    node: Node
+    phase: Pass
+    origin: int
+    """The index of the forward step that this one is, or derives from."""
+
+
+@dataclass
+class Program:
+    graph: Graph
+    types: dict[str, TensorType]
+    steps: list[Step] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+    """The graph's outputs, and the gradients of its inputs."""
+    seed: str | None = None
+    """The gradient of the first output, when it comes from outside."""
+    trained: dict[str, str] = field(default_factory=dict)
+    """For each parameter's gradient, the parameter."""
+    saved_views: set[str] = field(default_factory=set)
+    """The forward views that the backward pass takes again, from the saved tensor that they are views of."""
+    microbatches: int = 1
+    """How often a step runs the forward and backward passes. `graph` and `types` are those of one microbatch."""
+    batch_dims: dict[str, BatchDim] = field(default_factory=dict)
+    averaged: set[str] = field(default_factory=set)
+    """The outputs that are means over the microbatches. Others with no batch dim are sums."""
+
+    def weight_like(self) -> set[str]:
+        """The parameters, and the views, casts and pieces of them that ops read in their place."""
+        found = set(self.graph.parameters)
+        for node, _, _ in self.steps:
+            rearranges = node.signature.is_view or node.op in ("cast", "slice", "split", "split_with_num", "concat")
+            if rearranges and found.issuperset(node.inputs):
+                found.update(node.outputs)
+        return found
+
+    def gradient_like(self) -> set[str]:
+        """The parameters' gradients, and the terms of no larger size that go into nothing else."""
+        found = set(self.trained)
+        blocked = set(self.outputs) - found
+        for node, phase, _ in reversed(self.steps):
+            if phase == "backward":
+                largest = max((self.types[name].elements for name in node.outputs if name in found), default=0)
+                only_feeds_them = all(name in found and name not in blocked for name in node.outputs)
+                passes_terms = node.signature.is_view or node.op in _TERM_OPS
+                for name in node.inputs:
+                    (
+                        found if only_feeds_them and passes_terms and self.types[name].elements <= largest else blocked
+                    ).add(name)
+        made = {name for step in self.steps if step.phase == "backward" for name in step.node.outputs}
+        return (found - blocked) & made | set(self.trained)
+
+    def repeats(self, phase: Pass) -> int:
+        return 1 if phase == "update" else self.microbatches
+
+    def views(self) -> dict[str, Step]:
+        """For each forward view, the step that takes it."""
+        forward = (step for step in self.steps if step.phase == "forward")
+        return {step.node.outputs[0]: step for step in forward if step.node.signature.is_view}
+
+
+class Writer:
+    """Appends steps to a program. Asked twice for the same op of the same tensors, it makes one."""
+
+    def __init__(self, program: Program, phase: Pass, origin: int, stem: str) -> None:
+        self.program = program
+        self._phase = phase
+        self._origin = origin
+        self._stem = stem
+        self._made: dict[tuple[str, tuple[str, ...], str], tuple[str, ...]] = {}
+
+    def emit(self, op: str, *inputs: str, name: str | None = None, **attrs: Any) -> str:
+        return self.emit_all(op, *inputs, name=name, **attrs)[0]
+
+    def emit_all(self, op: str, *inputs: str, name: str | None = None, **attrs: Any) -> tuple[str, ...]:
+        key = (op, inputs, repr(attrs))
+        if name is None and key in self._made:
+            return self._made[key]
+        types = self.program.types
+        node = make_node(types, op, inputs, attrs)
+        outputs = []
+        for result in node.signature.results:
+            outputs.append(name or unused_name(f"{self._stem}.{op}", types))
+            types[outputs[-1]], name = result, None
+        self._made[key] = tuple(outputs)
+        self.program.steps.append(Step(node._replace(outputs=self._made[key]), self._phase, self._origin))
+        return self._made[key]
+
+
+def forward_program(graph: Graph) -> Program:
+    if not graph.outputs:
+        raise InputError("the graph has no outputs. Name at least one.")
+    program = Program(graph, dict(graph.types), outputs=list(graph.outputs))
+    read = frozenset({name for node in graph.nodes for name in node.inputs} | set(graph.outputs))
+    for node in graph.nodes:
+        origin = len(program.steps)
+        lowering = OPS[node.op].lowering
+        if lowering is None or not lowering(Writer(program, "forward", origin, node.outputs[-1]), node, read):
+            program.steps.append(Step(node, "forward", origin))
+    return program

@@ -1,0 +1,68 @@
+"""What the backward pass makes again instead of saving: views always, and on request the inside of each block."""
+
+import bisect
+from typing import Any
+
+from shardsat.step.layers import block_starts
+from shardsat.step.program import Program, Step, Writer
+
+RECOMPUTE = ("none", "block")
+
+
+class Remaker:
+    """Only the tensor under a view is saved: its memory then counts once, and in the layout that it really has."""
+
+    def __init__(self, program: Program, recompute: str) -> None:
+        self._program = program
+        self._views = program.views()
+        self._makers = self._views | (_inside_blocks(program, self._views) if recompute == "block" else {})
+        self._remade: dict[str, str] = {}
+
+    def readable(self, name: str, reader: Writer) -> str:
+        """The tensor, or its second making."""
+        pending = [name]
+        while pending:
+            if (step := self._makers.get(pending[-1])) is None or pending[-1] in self._remade:
+                pending.pop()
+            elif missing := [each for each in step.node.inputs if each in self._makers and each not in self._remade]:
+                pending += missing[::-1]
+            else:
+                self._remake(step, reader)
+        return self._remade.get(name, name)
+
+    def _remake(self, step: Step, reader: Writer) -> None:
+        node, base = step.node, step.node.outputs[0]
+        while base in self._views:
+            base = self._views[base].node.inputs[0]
+        if base not in self._makers:
+            self._program.saved_views.add(node.outputs[0])
+        writer = (
+            reader
+            if base not in self._makers
+            else Writer(self._program, "backward", step.origin, f"{node.outputs[0]}:again")
+        )
+        inputs = [self._remade.get(name, name) for name in node.inputs]
+        self._remade.update(zip(node.outputs, Writer.emit_all(writer, node.op, *inputs, **node.attrs), strict=True))
+
+
+class BackwardWriter(Writer):
+    def __init__(self, program: Program, origin: int, stem: str, remaker: Remaker) -> None:
+        super().__init__(program, "backward", origin, stem)
+        self._remaker = remaker
+
+    def emit_all(self, op: str, *inputs: str, name: str | None = None, **attrs: Any) -> tuple[str, ...]:
+        return super().emit_all(op, *(self._remaker.readable(each, self) for each in inputs), name=name, **attrs)
+
+
+def _inside_blocks(program: Program, views: dict[str, Step]) -> dict[str, Step]:
+    """The tensors that no later block reads. The last block's are left out, since its backward pass comes at once."""
+    starts, steps = block_starts(program), program.steps
+    block_of = {name: bisect.bisect(starts, index) for index, step in enumerate(steps) for name in step.node.outputs}
+    kept = set(program.outputs)
+    for step in reversed(steps):
+        outputs, inputs = step.node.outputs, step.node.inputs
+        is_kept_view = outputs[0] in views and outputs[0] in kept
+        kept.update(name for name in inputs if is_kept_view or block_of.get(name) != block_of[outputs[0]])
+    return {
+        name: step for step in steps for name in step.node.outputs if name not in kept and block_of[name] < len(starts)
+    }

@@ -1,0 +1,1 @@
+"""`compare`: the best plan beside the baselines."""

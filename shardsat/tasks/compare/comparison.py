@@ -1,0 +1,176 @@
+"""The best plan beside what the greedy merge makes of the same problem."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from shardsat.base.deadline import Deadline
+from shardsat.base.errors import InputError, Notice, located
+from shardsat.base.files import FilePath
+from shardsat.baselines.plans import Baselines, GreedyPlan, keeps_pins_and_ties
+from shardsat.baselines.recipes import recipes
+from shardsat.graph.graph import Graph
+from shardsat.planning.building import build_problem
+from shardsat.planning.planner import plan
+from shardsat.planning.reopen import reopen
+from shardsat.planning.result import Plan
+from shardsat.planning.solving import Found
+from shardsat.planning.summary import from_units, in_units, with_layouts
+from shardsat.sharding.mesh import Mesh
+from shardsat.space.pins import parse_pins
+from shardsat.space.price import price
+from shardsat.space.problem import Problem
+from shardsat.tasks.compare.losses import Loss, OpChoice, accounts, losses
+
+Source = Literal["unaided", "plan", "given"]
+"""What a baseline knew: only the pins or a recipe; the plan's inputs and weights; or it is the user's own plan."""
+
+
+class Baseline(msgspec.Struct, frozen=True):
+    """`cost` is in the objective's unit. `repairs` counts the ops where Paddle refuses or answers illegally."""
+
+    name: str
+    source: Source
+    cost: int | float
+    step_seconds: float
+    bytes_sent: int
+    peak_memory_bytes: int
+    fits: bool
+    repairs: int
+    losses: list[Loss]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    plan: Plan
+    baselines: list[Baseline]
+    """In the plan's space, cheapest first. None that fits is cheaper than the plan."""
+    apart: list[Baseline]
+    """Outside it: recipes that need co-sharding while that is off, and a given plan that needs it or breaks a pin."""
+
+    @property
+    def best(self) -> Baseline | None:
+        """The cheapest baseline that fits and never saw the plan."""
+        return next((each for each in self.baselines if each.fits and each.source == "unaided"), None)
+
+    @property
+    def ratio(self) -> float | None:
+        """The best baseline's cost over the plan's. None if there is no such baseline, or only the plan is free."""
+        if self.best is None or self.plan.cost is None:
+            return None
+        return 1.0 if self.best.cost == self.plan.cost else self.best.cost / self.plan.cost if self.plan.cost else None
+
+    def to_json(self) -> dict[str, Any]:
+        rest = {"baselines": self.baselines, "apart": self.apart, "best": self.best and self.best.name}
+        return {"plan": self.plan.to_json(), **msgspec.json.decode(msgspec.json.encode(rest)), "ratio": self.ratio}
+
+    def _repr_html_(self) -> str:
+        from shardsat.report.page import notebook_html
+
+        return notebook_html(self)
+
+    def __repr__(self) -> str:
+        return f"<Comparison of {self.plan!r} with {len(self.baselines)} baselines, ratio {self.ratio}>"
+
+
+class _Rival(NamedTuple):
+    name: str
+    source: Source
+    found: Found
+    repairs: int = 0
+
+
+def compare(
+    graph: Graph,
+    mesh: Mesh | str | Mapping[str, int] | Sequence[int],
+    *,
+    against: Plan | FilePath | None = None,
+    **options: Any,
+) -> Comparison:
+    """Plan as `plan` does, with its keywords, and price the greedy baselines and the plan `against` the same way."""
+    if options.get("constraints"):
+        raise InputError("the greedy merge cannot follow constraints written in Python. Compare under pins instead.")
+    given = None if against is None else _given_plan(against, graph, Mesh(mesh), options)
+    return beside_baselines(plan(graph, mesh, **options), given, adopt=True)
+
+
+def beside_baselines(result: Plan, given: GreedyPlan | None = None, adopt: bool = False) -> Comparison:
+    with warnings.catch_warnings(action="ignore", category=Notice):
+        problem = build_problem(
+            result.graph, result.mesh, result.hardware, result.options, parse_pins(result.options.pins)
+        )
+    maker = Baselines(problem, Deadline(0))
+    rivals, apart = _priced(problem, maker.unaided(), "unaided"), _co_sharded_recipes(problem)
+    if given:
+        layouts = given.layouts
+        inside = keeps_pins_and_ties(problem, layouts) and all(
+            layout in problem.port_layouts(port, Deadline()) for port, layout in enumerate(layouts)
+        )
+        (rivals if inside else apart).append(_Rival(given.name, "given", Found(layouts, price(problem, layouts))))
+    own = None
+    if result.cost is not None:
+        layouts = reopen(result).layouts
+        own = Found(layouts, price(problem, layouts))
+        rivals += _priced(problem, maker.from_plan("the plan's inputs and weights", layouts), "plan")
+    # A search that stopped short of a proof may be beaten by a baseline that it never saw.
+    fitting = [*filter(None, [own]), *(rival.found for rival in rivals if adopt and rival.found.fits(problem))]
+    best = min(fitting, key=lambda found: found.rank(problem), default=None)
+    if best is not None and best is not own:
+        result = with_layouts(result, problem, best, from_units(result.lower_bound or 0, problem.objective))
+    better = accounts(problem, best) if best else []
+    return Comparison(result, _described(problem, rivals, better), _described(problem, apart, better))
+
+
+def _given_plan(against: Plan | FilePath, graph: Graph, mesh: Mesh, options: Mapping[str, Any]) -> GreedyPlan:
+    other, name = (against, "the given plan") if isinstance(against, Plan) else (Plan.load(against), str(against))
+    with located(name):
+        if other.mesh != mesh:
+            raise InputError(f"it is for the mesh {other.mesh}, not {mesh}. Compare on its mesh, or plan it again.")
+        for name_of, default in (("recompute", "none"), ("microbatches", 1), ("reduce_dtype", None)):
+            if (its := getattr(other.options, name_of)) != options.get(name_of, default):
+                raise InputError(f"it was made with {name_of} {its}. Compare with the same, or plan it again.")
+        if other.options.train != bool(options.get("train")):
+            remedy = "Add --train" if other.options.train else "Leave out --train"
+            raise InputError(f"it is for {'training' if other.options.train else 'the forward pass'}. {remedy}.")
+        if isinstance(graph, Graph) and other.graph.to_json() | {"name": ""} != graph.to_json() | {"name": ""}:
+            raise InputError(
+                f"it is for {other.graph!r}, whose ops, names or sizes are not those of {graph!r}. "
+                "Give the model, --batch, --seq, --layers and --dtype that it was made with."
+            )
+        return GreedyPlan(name, reopen(other).layouts, repairs=0, least_cost=0)
+
+
+def _co_sharded_recipes(problem: Problem) -> list[_Rival]:
+    wanted = [recipe for recipe in recipes(problem.mesh) if recipe.needs_co_sharding and not problem.co_shard]
+    if not wanted:
+        return []
+    maker = Baselines(replace(problem, co_shard=True), Deadline(0))
+    return _priced(problem, (greedy for recipe in wanted for greedy in maker.from_recipe(recipe)), "unaided")
+
+
+def _priced(problem: Problem, plans: Iterable[GreedyPlan], source: Source) -> list[_Rival]:
+    return [
+        _Rival(name, source, Found(layouts, price(problem, layouts)), repairs) for name, layouts, repairs, _ in plans
+    ]
+
+
+def _described(problem: Problem, rivals: list[_Rival], better: list[OpChoice]) -> list[Baseline]:
+    return [
+        Baseline(
+            name=name,
+            source=source,
+            cost=in_units(found.price.cost(problem.objective), problem.objective),
+            step_seconds=in_units(found.price.time, "time"),
+            bytes_sent=found.price.bytes_sent,
+            peak_memory_bytes=found.price.peak,
+            fits=found.fits(problem),
+            repairs=repairs,
+            losses=losses(problem, accounts(problem, found), better) if better else [],
+        )
+        for name, source, found, repairs in sorted(
+            rivals, key=lambda rival: (rival.found.rank(problem), len(rival.name))
+        )
+    ]

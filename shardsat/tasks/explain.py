@@ -1,0 +1,134 @@
+"""Why a tensor has its layout, and what another one would really cost."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from shardsat.base.deadline import Deadline
+from shardsat.base.errors import InputError, suggest
+from shardsat.baselines.local_costs import reachable
+from shardsat.planning.planner import plan as make_plan
+from shardsat.planning.reopen import Reopened, reopen
+from shardsat.planning.result import Collective, Plan, PlannedOp
+from shardsat.planning.summary import in_units
+from shardsat.sharding.layout import Layout
+from shardsat.space.pins import GivenLayout, pinnable
+from shardsat.space.price import price
+from shardsat.tasks.diff import Difference, diff
+
+_MAX_ALTERNATIVES = 12
+
+
+class Alternative(msgspec.Struct, frozen=True):
+    """What changes if the tensor lies otherwise, and every op keeps its strategy."""
+
+    layout: str
+    extra_cost: int | float
+    extra_memory_bytes: int
+    fits: bool
+
+
+@dataclass(frozen=True)
+class Explanation:
+    plan: Plan
+    tensor: str
+    type: str
+    layout: Layout
+    pin: str | None
+    """The pin that fixes it, if any."""
+    made_by: PlannedOp | None
+    read_by: list[PlannedOp]
+    collectives: list[Collective]
+    alternatives: list[Alternative]
+    """The cheapest first."""
+    instead: Plan | None = None
+    """The best plan with the layout that was asked for instead."""
+    difference: Difference | None = None
+
+    @property
+    def extra_cost(self) -> tuple[float, float, float] | None:
+        """Of the other layout: as found, and the least and the most that the two searches' bounds allow."""
+        old, new = self.plan, self.instead
+        if new is None or new.cost is None or old.cost is None:
+            return None
+        least = (new.lower_bound or 0) - old.cost
+        return new.cost - old.cost, least if self.pin else max(0, least), new.cost - (old.lower_bound or 0)
+
+    def to_json(self) -> dict[str, Any]:
+        keys = ("tensor", "type", "pin", "made_by", "read_by", "collectives", "alternatives")
+        found: dict[str, Any] = {key: getattr(self, key) for key in keys} | {"layout": self.layout.to_json()}
+        if new := self.instead:
+            extra, least, most = self.extra_cost or (None, None, None)
+            found["instead"] = {key: getattr(new, key) for key in ("status", "cost", "lower_bound", "reason")} | {
+                "extra_cost": extra,
+                "extra_cost_bounds": [least, most],
+                "changes": self.difference and self.difference.to_json(),
+            }
+        return dict(msgspec.json.decode(msgspec.json.encode(found)))
+
+
+def explain(plan: Plan, tensor: str, instead: GivenLayout | None = None, **options: Any) -> Explanation:
+    """`tensor` is any name that a pin could fix. With `instead`, plan again under that pin, and with any `options`."""
+    reopened = reopen(plan)
+    problem, layouts = reopened
+    ports = pinnable(problem.schedule)
+    if tensor not in ports:
+        raise InputError(f"the plan has no tensor {tensor!r}. {suggest(tensor, ports)}")
+    port = ports[tensor]
+    name = problem.schedule.ports[port].tensor
+    is_state = problem.schedule.ports[port].role == "operand"
+    weight = problem.schedule.program.trained.get(name) if is_state else None
+    other = None if instead is None else _planned_instead(plan, tensor, Layout.parse(instead), options)
+    return Explanation(
+        plan=plan,
+        tensor=tensor,
+        type=str(problem.type_at(port)),
+        layout=layouts[port],
+        pin=str(problem.fixed[port].pin) if port in problem.fixed else None,
+        made_by=next((op for op in plan.ops if name in op.outputs), None),
+        read_by=[op for op in plan.ops if name in op.inputs],
+        collectives=[
+            each for each in plan.collectives if each.tensor == name or (each.tensor, each.phase) == (weight, "update")
+        ],
+        alternatives=_alternatives(reopened, port, is_state),
+        instead=other,
+        difference=diff(plan, other) if other and other.cost is not None else None,
+    )
+
+
+def _planned_instead(plan: Plan, tensor: str, layout: Layout, options: dict[str, Any]) -> Plan:
+    if layout.only_on(plan.mesh.splitting_axes).is_co_sharded and not plan.options.co_shard:
+        raise InputError(
+            f"{layout} needs co-sharding, and the plan was made without. Plan again with --co-shard first."
+        )
+    asked = plan.options.keywords() | options
+    asked["pins"] = [*asked["pins"], (tensor, layout)]
+    return make_plan(plan.graph, plan.mesh, hardware=plan.hardware, **asked)
+
+
+def _alternatives(plan: Reopened, port: int, is_state: bool) -> list[Alternative]:
+    problem, layouts = plan
+    changed = {port, port + 1} if is_state else {port}  # The state's layout is that of the update's two ports.
+    changed |= {end for tie in problem.ties if tie.reduced and port in tie[:2] for end in tie[:2]}
+    moves = [move for move in problem.schedule.moves if changed & {move.source, move.target}]
+
+    def with_layout(layout: Layout) -> list[Layout]:
+        return [layout if at in changed else own for at, own in enumerate(layouts)]
+
+    by_moves = []
+    for layout in problem.unpinned_layouts(port, Deadline()):
+        ends = [[layout if at in changed else layouts[at] for at in move[:2]] for move in moves]
+        if layout != layouts[port] and not (is_state and layout.partial) and all(reachable(*pair) for pair in ends):
+            routes = (
+                problem.router.route(problem.type_at(move.target), *pair)
+                for move, pair in zip(moves, ends, strict=True)
+            )
+            by_moves.append((sum(hop.traffic.nanoseconds for route in routes for hop in route), layout))
+    now, found = price(problem, layouts), []
+    for _, layout in sorted(by_moves)[:_MAX_ALTERNATIVES]:
+        then = price(problem, with_layout(layout))
+        extra = in_units(then.cost(problem.objective) - now.cost(problem.objective), problem.objective)
+        fits = problem.memory_limit is None or then.peak <= problem.memory_limit
+        found.append(Alternative(str(layout), extra, then.peak - now.peak, fits))
+    return sorted(found, key=lambda each: (each.extra_cost, each.extra_memory_bytes))

@@ -1,0 +1,138 @@
+"""A plan's layouts in the terms of DTensor, JAX or Paddle, as JSON or as a small Python file."""
+
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from shardsat.base.errors import InputError, located, one_of
+from shardsat.planning.result import Plan
+from shardsat.runtime.blocks import stride_of
+from shardsat.runtime.script import script_of
+from shardsat.sharding.layout import Layout
+from shardsat.sharding.mesh import Mesh
+
+FORMAT = "shardsat.export/1"
+FORMS = ("json", "python")
+_REMEDY = "Pin it to a layout that is not partial, and plan again."
+
+
+class _Placement(NamedTuple):
+    data: dict[str, Any]
+    code: str
+
+
+class _Target(NamedTuple):
+    imports: str
+    mesh: str
+    """Code that makes the library's mesh."""
+    usage: str
+    convert: Callable[[Layout, Mesh], tuple[Any, str]]
+    """A layout as JSON, and as code."""
+
+
+def _by_mesh_axis(placement: Callable[[str, Layout, Mesh], _Placement]) -> Callable[[Layout, Mesh], tuple[Any, str]]:
+    def convert(layout: Layout, mesh: Mesh) -> tuple[Any, str]:
+        placements = [placement(axis, layout, mesh) for axis in mesh.names]
+        return [each.data for each in placements], f"[{', '.join(each.code for each in placements)}]"
+
+    return convert
+
+
+def _dtensor(axis: str, layout: Layout, mesh: Mesh) -> _Placement:
+    for dim, axes in enumerate(layout.dims):
+        if axis in axes:
+            # Plain shards split in mesh order. A stride says that a later axis comes first.
+            if (stride := stride_of(axis, layout, mesh)) == 1:
+                return _Placement({"type": "Shard", "dim": dim}, f"Shard({dim})")
+            data = {"type": "_StridedShard", "dim": dim, "split_factor": stride}
+            return _Placement(data, f"_StridedShard({dim}, split_factor={stride})")
+    if axis in layout.partial:
+        return _Placement({"type": "Partial", "reduce_op": layout.reduction}, f"Partial({layout.reduction!r})")
+    return _Placement({"type": "Replicate"}, "Replicate()")
+
+
+def _paddle(axis: str, layout: Layout, mesh: Mesh) -> _Placement:
+    for dim, axes in enumerate(layout.dims):
+        if axes == (axis,):
+            return _Placement({"type": "Shard", "dim": dim}, f"Shard({dim})")
+        if axis in axes:
+            order = axes.index(axis)
+            return _Placement({"type": "Shard", "dim": dim, "shard_order": order}, f"Shard({dim}, shard_order={order})")
+    if axis not in layout.partial:
+        return _Placement({"type": "Replicate"}, "Replicate()")
+    if layout.reduction != "sum":
+        raise InputError(f"Paddle fills a partial tensor with zeros, which is wrong for {layout.reduction}. {_REMEDY}")
+    return _Placement({"type": "Partial"}, "Partial()")
+
+
+def _jax(layout: Layout, mesh: Mesh) -> tuple[Any, str]:
+    if layout.partial:
+        raise InputError(f"JAX cannot place an array as partial terms. {_REMEDY}")
+    entries = [axes if len(axes) > 1 else next(iter(axes), None) for axes in layout.dims]
+    return entries, f"PartitionSpec({', '.join(map(ascii, entries))})"
+
+
+_TARGETS = {
+    "dtensor": _Target(
+        "from torch.distributed.device_mesh import init_device_mesh\n"
+        "from torch.distributed.tensor import Partial, Replicate, Shard\n"
+        "from torch.distributed.tensor.placement_types import _StridedShard",
+        'def make_mesh(device_type="cuda"):\n'
+        "    return init_device_mesh(device_type, MESH_SHAPE, mesh_dim_names=MESH_AXES)",
+        "distribute_tensor(weight, make_mesh(), PARAMETERS[name])",
+        _by_mesh_axis(_dtensor),
+    ),
+    "jax": _Target(
+        "import jax\nfrom jax.sharding import AxisType, PartitionSpec",
+        "def make_mesh():\n"
+        "    return jax.make_mesh(MESH_SHAPE, MESH_AXES, axis_types=(AxisType.Auto,) * len(MESH_AXES))",
+        "jax.device_put(weight, NamedSharding(make_mesh(), PARAMETERS[name]))",
+        _jax,
+    ),
+    "paddle": _Target(
+        "import numpy\nfrom paddle.distributed import Partial, ProcessMesh, Replicate, Shard",
+        "def make_mesh():\n"
+        "    return ProcessMesh(numpy.arange(numpy.prod(MESH_SHAPE)).reshape(MESH_SHAPE), list(MESH_AXES))",
+        "shard_tensor(weight, make_mesh(), PARAMETERS[name])",
+        _by_mesh_axis(_paddle),
+    ),
+}
+
+
+def export(plan: Plan, to: str, form: str = "json") -> str:
+    """The layouts of the parameters, their optimizer state, the inputs and the outputs, by name.
+
+    `to` is dtensor, jax or paddle, and `form` is json or python. A layout that the target lacks raises InputError.
+    """
+    to, form = one_of(to, _TARGETS, "target"), one_of(form, FORMS, "form")
+    script, target = script_of(plan), _TARGETS[to]
+    graph, mesh = script.program.graph, script.mesh
+    sections = {
+        "parameters": {name: script.sources[name] for name in graph.parameters},
+        "optimizer": {name: update.state for name, update in script.updates.items()},
+        "inputs": {name: script.sources[name] for name in graph.inputs},
+        "outputs": {name: script.outputs[name] for name in graph.outputs},
+    }
+    data: dict[str, Any] = {"format": FORMAT, "target": to, "mesh": mesh.to_json()}
+    code = [
+        f'"""Layouts from a shardsat plan. Use them like this:\n\n    {target.usage}\n"""\n\n{target.imports}\n',
+        f"MESH_AXES = {mesh.names!a}\nMESH_SHAPE = {mesh.sizes}\n",
+    ]
+    for section, terminals in sections.items():
+        data[section] = {}
+        code.append(f"{section.upper()} = {{")
+        for name, (_, _, layout) in terminals.items():
+            with located(f"cannot export {name!r}, which lies as {layout}"):
+                data[section][name], expression = target.convert(layout, mesh)
+            code.append(f"    {name!a}: {expression},")
+        code.append("}\n")
+    return _one_entry_a_line(data) if form == "json" else "\n".join([*code, "", target.mesh, ""])
+
+
+def _one_entry_a_line(data: dict[str, Any]) -> str:
+    def text(value: Any) -> str:
+        if not isinstance(value, dict) or not value:
+            return json.dumps(value)
+        return "{\n" + ",\n".join(f"  {json.dumps(key)}: {json.dumps(each)}" for key, each in value.items()) + "\n }"
+
+    return "{\n" + ",\n".join(f" {json.dumps(key)}: {text(value)}" for key, value in data.items()) + "\n}\n"

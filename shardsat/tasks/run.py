@@ -1,0 +1,62 @@
+"""`run`: one step of a plan on any back end."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from shardsat.base.errors import InputError, one_of, whole_number
+from shardsat.planning.result import Plan
+from shardsat.runtime.arrays import check_arrays
+from shardsat.runtime.kernels.library import LONG_NAMES, Array
+from shardsat.runtime.script import script_of
+from shardsat.runtime.simulator import Simulator
+from shardsat.sharding.tensor import FLOATS, parse_dtype
+
+BACKENDS = ("simulate", "torch", "jax")
+
+
+class Run(NamedTuple):
+    outputs: dict[str, Array]
+    """The whole outputs by name and, in training, each `NAME:grad`."""
+    bytes_sent: int | None = None
+    peak_memory_bytes: int | None = None
+    """Per device. Only the simulator measures these two."""
+
+
+def run(
+    plan: Plan, arrays: Mapping[str, Array], backend: str = "simulate", *, dtype: str | None = None, seed: int = 0
+) -> Run:
+    """Run one step on the whole inputs and parameters, given by name. `seed` selects the dropout masks.
+
+    The simulator computes in f64. Torch and JAX use the graph's dtypes, or `dtype` for all floats.
+    """
+    backend, seed = one_of(backend, BACKENDS, "back end"), whole_number(seed, "the seed", least=0, most=2**31 - 1)
+    floats = parse_dtype(dtype) if dtype else None
+    if floats not in (None, "f64") and (backend == "simulate" or floats not in FLOATS - {"f8"}):
+        choices = "f64" if backend == "simulate" else "f64, f32, f16 or bf16"
+        raise InputError(f"the back end {backend!r} cannot compute in {floats}. Choose {choices}.")
+    script = script_of(plan)
+    given = {
+        name: np.asarray(array).astype(np.float64 if script.given[name].tensor.is_float else np.int64)
+        for name, array in check_arrays(script, {name: np.asarray(each) for name, each in arrays.items()}).items()
+    }
+    if backend == "simulate":
+        simulator = Simulator(script.mesh)
+        with np.errstate(all="ignore"):
+            found = Run(simulator.run(script, given, seed), simulator.bytes_sent, simulator.peak_bytes)
+    elif backend == "torch":
+        from shardsat.torch.launch import run_on_torch
+
+        found = Run(run_on_torch(script, given, floats, seed))
+    else:
+        from shardsat.jax.step import run_on_jax
+
+        found = Run(run_on_jax(script, given, floats, seed))
+
+    def stored(name: str) -> Array:
+        tensor = script.results[name].tensor
+        kind = floats if floats and tensor.is_float else tensor.dtype
+        return found.outputs[name].astype(LONG_NAMES["f32" if kind in ("bf16", "f8") else kind])
+
+    return found._replace(outputs={name: stored(name) for name in script.results})

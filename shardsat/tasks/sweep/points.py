@@ -1,0 +1,94 @@
+"""One point of a sweep: a mesh under a memory limit. This is what workers run."""
+
+import functools
+import hashlib
+import warnings
+from typing import Any, Literal
+
+import msgspec
+
+from shardsat import __version__
+from shardsat.base.errors import InputError, Notice
+from shardsat.cost.hardware import Hardware
+from shardsat.graph.graph import Graph
+from shardsat.planning.planner import plan
+
+FORMAT = "shardsat.sweep-point/1"
+
+
+class Point(msgspec.Struct, frozen=True):
+    """`cut`: its bound is above another mesh's cost. `refused`: the input does not suit the mesh, as `note` says."""
+
+    mesh: str
+    memory: int | None
+    status: Literal["optimal", "feasible", "cut", "infeasible", "unknown", "refused"]
+    cost: int | float | None = None
+    lower_bound: int | float | None = None
+    gap: float | None = None
+    step_seconds: float | None = None
+    bytes_sent: int | None = None
+    peak_memory_bytes: int | None = None
+    note: str = ""
+
+
+class Task(msgspec.Struct, frozen=True):
+    """All that a point's result depends on."""
+
+    graph: bytes
+    hardware: dict[str, Any]
+    options: dict[str, Any]
+    mesh: str
+    memory: int | None
+    cutoff: int | float | None
+    version: str = __version__
+
+    @property
+    def key(self) -> str:
+        return hashlib.sha256(msgspec.json.encode(self, order="sorted")).hexdigest()[:32]
+
+
+class Finished(msgspec.Struct, frozen=True):
+    key: str
+    point: Point
+    plan: msgspec.Raw = msgspec.Raw(b"null")
+    format: str = FORMAT
+
+
+class _Hopeless(Exception):
+    pass
+
+
+@functools.lru_cache(maxsize=1)
+def _graph(text: bytes) -> Graph:
+    return Graph.from_json(msgspec.json.decode(text))
+
+
+def run_point(encoded: bytes) -> bytes:
+    """From a Task to its Finished, both as JSON."""
+    task = msgspec.json.decode(encoded, type=Task)
+    if task.version != __version__:
+        raise InputError(f"a worker has shardsat {__version__}, and this is {task.version}. Install the same on all.")
+
+    def watch(_: float | None, bound: float) -> None:
+        if task.cutoff is not None and bound > task.cutoff:
+            raise _Hopeless
+
+    def finished(status: Any, **figures: Any) -> Finished:
+        return Finished(task.key, Point(task.mesh, task.memory, status, **figures))
+
+    try:
+        with warnings.catch_warnings(action="ignore", category=Notice):
+            given = {"hardware": Hardware.from_json(task.hardware), "memory": task.memory, **task.options}
+            result = plan(_graph(task.graph), task.mesh, diagnose=False, progress=watch, **given)
+        if result.interrupted:
+            raise KeyboardInterrupt
+        watch(None, result.lower_bound or 0)
+    except _Hopeless:
+        return msgspec.json.encode(finished("cut", lower_bound=task.cutoff, note="its bound is above another's cost"))
+    except InputError as error:
+        return msgspec.json.encode(finished("refused", note=str(error)))
+    figures = ("cost", "lower_bound", "gap", "step_seconds", "bytes_sent", "peak_memory_bytes")
+    done = finished(result.status, **{name: getattr(result, name) for name in figures})
+    if result.cost is not None:
+        done = msgspec.structs.replace(done, plan=msgspec.Raw(msgspec.json.encode(result.to_json())))
+    return msgspec.json.encode(done)

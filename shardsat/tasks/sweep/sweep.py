@@ -1,0 +1,181 @@
+"""Planning every mesh shape.
+
+Points run in waves, and a wave is cut by the best cost of the waves before it alone. So the table does not depend
+on which worker finishes first, and a resumed sweep asks for exactly the points that it has kept.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from shardsat.base.errors import InputError, suggest, whole_number
+from shardsat.base.files import FilePath
+from shardsat.cost.hardware import Hardware
+from shardsat.graph.graph import Graph
+from shardsat.planning.building import build_problem
+from shardsat.planning.planner import plan
+from shardsat.planning.result import Plan
+from shardsat.sharding.mesh import MAX_DEVICES, Mesh
+from shardsat.solver.settings import checked_settings
+from shardsat.space.options import checked_options, memory_limit
+from shardsat.space.pins import parse_pins
+from shardsat.tasks.sweep.points import Point, Task
+from shardsat.tasks.sweep.result import Sweep
+from shardsat.tasks.sweep.store import Store
+from shardsat.tasks.sweep.workers import Runner, dask_workers, local_workers
+
+Memory = int | str | None
+_PARETO_STEPS, _PARETO_RATIO = 8, 0.85
+_ORDER = ("optimal", "feasible", "cut", "unknown", "infeasible", "refused")
+
+
+def sweep(
+    graph: Graph,
+    devices: int,
+    *,
+    memory: Memory | Sequence[Memory] = "hardware",
+    pareto: bool = False,
+    max_axes: int = 3,
+    cut: bool = True,
+    folder: FilePath | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    hardware: Hardware | FilePath = "h100",
+    progress: Callable[[int, int], None] | None = None,
+    **options: Any,
+) -> Sweep:
+    """Plan `graph` on every mesh of `devices` with up to `max_axes` axes, named m0, m1 and m2. Takes `plan`'s keywords.
+
+    `pareto` adds ever tighter memory limits. With `cut`, a mesh is dropped once its bound is above another's cost.
+    `folder` keeps the finished points and gets the tables and the best plan. `progress` is given done and total.
+    """
+    if not isinstance(graph, Graph):
+        raise InputError(f"sweep needs a Graph, not {graph!r}. Build one, or get one from load_model or from_torch.")
+    devices, hardware = whole_number(devices, "devices", most=MAX_DEVICES), Hardware.load(hardware)
+    asked = [memory] if memory is None or isinstance(memory, str | int | float) else memory or ["hardware"]
+    limits = sorted(
+        {memory_limit(each, hardware) for each in asked}, key=lambda each: -math.inf if each is None else -each
+    )
+    meshes = [Mesh(shape) for shape in mesh_shapes(devices, whole_number(max_axes, "max_axes", most=4))]
+    keywords = _checked_keywords(graph, hardware, options)
+    store = Store(None if folder is None else Path(folder))
+    count = checked_settings(0, None, 0).threads if workers is None else whole_number(workers, "workers", most=1024)
+    with dask_workers(scheduler) if scheduler else local_workers(count) as runner:
+        template = Task(msgspec.json.encode(graph.to_json()), hardware.to_json(), keywords, "", None, None)
+        run = _Run(template, meshes, store, runner, cut, progress)
+        run.total = len(meshes) * (len(limits) + pareto * _PARETO_STEPS)
+        for limit in limits:
+            run.at_limit(limit)
+        for _ in range(_PARETO_STEPS * pareto):
+            if not (leader := run.leader(run.points[-1].memory)):
+                break
+            run.at_limit(int((leader.peak_memory_bytes or 0) * _PARETO_RATIO))
+    found = Sweep(graph.name, devices, keywords["objective"], run.ranked(), run.best_plan(limits[0]), run.reused)
+    if folder is not None:
+        found.save(folder)
+    return found
+
+
+def mesh_shapes(devices: int, max_axes: int) -> list[tuple[int, ...]]:
+    """In every order, since the last axes are the ones inside a node. Those with fewer axes come first."""
+    divisors = {
+        each for low in range(2, math.isqrt(devices) + 1) if devices % low == 0 for each in (low, devices // low)
+    }
+    shapes: list[tuple[int, ...]] = [(devices,)]
+    for first in sorted(divisors, reverse=True) if max_axes > 1 else ():
+        shapes += [(first, *rest) for rest in mesh_shapes(devices // first, max_axes - 1)]
+    return sorted(shapes, key=len)
+
+
+def _checked_keywords(graph: Graph, hardware: Hardware, given: dict[str, Any]) -> dict[str, Any]:
+    """What is wrong on every mesh is an error here. With one thread each, points give the same result anywhere."""
+    defaults = {name: each.default for name, each in inspect.signature(plan).parameters.items()}
+    known = [
+        name
+        for name in inspect.signature(checked_options).parameters
+        if name in defaults and name not in ("hardware", "memory")
+    ]
+    for name in given:
+        if name not in known:
+            raise InputError(f"a sweep takes no option {name!r}. {suggest(name, known)}")
+    asked = {name: given.get(name, defaults[name]) for name in known}
+    asked["threads"] = asked["threads"] or 1
+    options = checked_options(hardware, parse_pins(asked.pop("pins")), memory=None, **asked)
+    build_problem(graph, Mesh([1]), hardware, options, [])
+    return {name: value for name, value in options.keywords().items() if name != "memory"}
+
+
+class _Run:
+    def __init__(
+        self,
+        template: Task,
+        meshes: list[Mesh],
+        store: Store,
+        runner: Runner,
+        cut: bool,
+        progress: Callable[[int, int], None] | None,
+    ) -> None:
+        self._template = template
+        self._meshes = meshes
+        self._store = store
+        self._runner = runner
+        self._cut = cut
+        self._progress = progress
+        self._keys: dict[tuple[str, int | None], str] = {}
+        self.points: list[Point] = []
+        self.total = self.reused = 0
+
+    def leader(self, limit: int | None) -> Point | None:
+        return next((each for each in self.ranked() if each.memory == limit and each.cost is not None), None)
+
+    def ranked(self) -> list[Point]:
+        place = {str(mesh): index for index, mesh in enumerate(self._meshes)}
+
+        def rank(point: Point) -> tuple[float, ...]:
+            limit, cost = (math.inf if each is None else each for each in (point.memory, point.cost))
+            return -limit, cost, point.cost is None and _ORDER.index(point.status), place[point.mesh]
+
+        return sorted(self.points, key=rank)
+
+    def best_plan(self, limit: int | None) -> Plan | None:
+        leader = self.leader(limit)
+        kept = leader and self._store.get(self._keys[leader.mesh, limit])
+        return Plan.from_json(msgspec.json.decode(kept.plan)) if kept else None
+
+    def at_limit(self, limit: int | None) -> None:
+        """Limits come from loose to tight, so what was proved of a mesh before still holds."""
+        before = {each.mesh: each for each in self.points}
+        for is_late in (False, True):
+            leader = self.leader(limit) if self._cut else None
+            cutoff, tasks = leader.cost if leader else None, []
+            for mesh in (str(mesh) for mesh in self._meshes if (len(mesh.names) > 2) == is_late):
+                task = msgspec.structs.replace(self._template, mesh=mesh, memory=limit, cutoff=cutoff)
+                self._keys[mesh, limit] = task.key
+                if implied := mesh in before and _implied(before[mesh], limit, cutoff):
+                    self._add(implied)
+                elif kept := self._store.get(task.key):
+                    self.reused += 1
+                    self._add(kept.point)
+                else:
+                    tasks.append(msgspec.json.encode(task))
+            for result in self._runner(tasks):
+                self._add(self._store.put(result).point)
+
+    def _add(self, point: Point) -> None:
+        self.points.append(point)
+        if self._progress:
+            self._progress(len(self.points), self.total)
+
+
+def _implied(looser: Point, limit: int | None, cutoff: float | None) -> Point | None:
+    fits = looser.peak_memory_bytes is not None and limit is not None and looser.peak_memory_bytes <= limit
+    is_beaten = looser.status == "cut" and cutoff is not None and (looser.lower_bound or 0) >= cutoff
+    return (
+        msgspec.structs.replace(looser, memory=limit)
+        if fits or is_beaten or looser.status in ("infeasible", "refused")
+        else None
+    )

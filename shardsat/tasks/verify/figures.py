@@ -1,0 +1,43 @@
+"""A plan's stated figures, against a fresh price of its layouts."""
+
+import itertools
+import math
+
+from shardsat.planning.reopen import Reopened
+from shardsat.planning.result import Plan
+from shardsat.planning.solving import Found
+from shardsat.planning.summary import with_layouts
+from shardsat.space.price import price
+from shardsat.tasks.verify.samples import Mismatch
+
+_PRICED = ("cost", "step_seconds", "compute_seconds", "communication_seconds", "bytes_sent", "peak_memory_bytes")
+
+
+def check_price(plan: Plan, reopened: Reopened) -> None:
+    problem, layouts = reopened
+    fresh = with_layouts(plan, problem, Found(layouts, price(problem, layouts)), bound=0)
+    for key in (*_PRICED, "hidden_seconds", "memory"):
+        if getattr(plan, key) != getattr(fresh, key):
+            raise Mismatch(f"the plan's {key} is {getattr(plan, key)}, but its layouts give {getattr(fresh, key)}.")
+    for index, (listed, needed) in enumerate(itertools.zip_longest(plan.collectives, fresh.collectives)):
+        if listed != needed:
+            raise Mismatch(f"collective {index} is listed as {listed}, but the layouts call for {needed}.")
+    _check_bound(plan)
+
+
+def _check_bound(plan: Plan) -> None:
+    """Only a new search could prove the bound again. What can be checked is that the claims agree."""
+    cost, bound = plan.cost or 0, plan.lower_bound
+    if bound is None or not 0 <= bound <= cost:
+        raise Mismatch(f"the lower bound, {bound}, does not lie between 0 and the cost, {cost}.")
+    gap = (cost - bound) / cost if cost else 0.0
+    if plan.gap is None or not math.isclose(plan.gap, gap, abs_tol=1e-12):
+        raise Mismatch(f"the gap is given as {plan.gap}, but the cost and the bound make it {gap}.")
+    if plan.status == "optimal" and bound != cost:
+        raise Mismatch(f"the plan is called optimal, but its bound, {bound}, is below its cost, {cost}.")
+
+
+def check_limit(plan: Plan) -> None:
+    peak, limit = plan.peak_memory_bytes or 0, plan.options.memory
+    if limit is not None and peak > limit:
+        raise Mismatch(f"the peak memory, {peak} bytes, is above the limit of {limit} bytes.")

@@ -1,0 +1,91 @@
+"""All the checks, in order."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from shardsat.base.errors import whole_number
+from shardsat.base.units import format_bytes
+from shardsat.planning.reopen import Unsound, reopen
+from shardsat.planning.result import Plan
+from shardsat.runtime.kernels.foreign import lacks_kernel
+from shardsat.runtime.script import write_script
+from shardsat.tasks.verify.figures import check_limit, check_price
+from shardsat.tasks.verify.miniature import check_moves, check_strategies
+from shardsat.tasks.verify.samples import Mismatch
+from shardsat.tasks.verify.whole import check_whole_step, is_small_enough
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What `verify` found. It is true if the plan passed."""
+
+    checked: list[str]
+    not_checked: list[str]
+    failure: str | None
+
+    @property
+    def passed(self) -> bool:
+        return self.failure is None
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def to_json(self) -> dict[str, Any]:
+        return {"passed": self.passed, **asdict(self)}
+
+    def __str__(self) -> str:
+        lines = [f"ok       {each}" for each in self.checked] + [f"not run  {each}" for each in self.not_checked]
+        return "\n".join([*lines, "verified" if self.passed else f"FAILED   {self.failure}"])
+
+
+def verify(plan: Plan, *, seed: int = 0) -> Verdict:
+    """Check a plan's legality, price and numbers afresh, up to the first failure. `seed` picks the random data."""
+    rng = np.random.default_rng(whole_number(seed, "the seed", least=0))
+    done: dict[bool, list[str]] = {True: [], False: []}
+    try:
+        with np.errstate(all="ignore"):
+            for ran, line in _checks(plan, rng):
+                done[ran].append(line)
+    except (Unsound, Mismatch) as failure:
+        return Verdict(done[True], done[False], str(failure))
+    return Verdict(done[True], done[False], None)
+
+
+def _checks(plan: Plan, rng: np.random.Generator) -> Iterator[tuple[bool, str]]:
+    reopened = reopen(plan)
+    yield True, f"legality: the {len(plan.ops)} ops are the graph's own, and each strategy meets its op's constraints"
+    yield True, f"moves: all {len(reopened.problem.schedule.moves)} connect"
+    yield True, f"pins: {len(plan.options.pins)} given, and none is broken"
+    if plan.options.constrained:
+        yield False, "constraints: those given in Python are not in the file"
+    check_price(plan, reopened)
+    yield True, f"price: the time, the bytes, the memory and all {len(plan.collectives)} collectives are as stated"
+    check_limit(plan)
+    peak, limit = plan.peak_memory_bytes or 0, plan.options.memory
+    yield True, f"memory: {format_bytes(peak)}, {'with no limit' if limit is None else 'within ' + format_bytes(limit)}"
+
+    script = write_script(reopened)
+    count, left_out = check_strategies(script, rng)
+    yield True, f"numbers: {count} distinct strategies give the unsharded results, at the smallest sizes that divide"
+    for line in left_out:
+        yield False, f"numbers of {line}"
+    yield True, f"numbers: {check_moves(script, rng)} distinct moves deliver their blocks, and send the priced bytes"
+    if any(lacks_kernel(step.node) for step in script.program.steps):
+        yield False, "whole step: some ops have no kernel"
+    elif is_small_enough(script):
+        measured = check_whole_step(script, rng)
+        if measured.peak_bytes > peak:
+            raise Mismatch(f"the simulated step holds {measured.peak_bytes} bytes, above the plan's peak of {peak}.")
+        yield (
+            True,
+            (
+                f"whole step: every op's blocks, the outputs{' and the gradients' * plan.options.train} equal the "
+                f"unsharded ones; {format_bytes(measured.bytes_sent)} sent, {format_bytes(measured.peak_bytes)} held"
+            ),
+        )
+    else:
+        yield False, "whole step: too large to simulate at full size"
+    yield False, "lower bound: it agrees with the cost and the gap, but only a new search could prove it again"

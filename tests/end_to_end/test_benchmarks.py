@@ -1,0 +1,42 @@
+"""The benchmarks run as written, in their quick modes, and the peers agree with us."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import shardsat
+
+EXPERIMENTS = Path(__file__).parents[2] / "experiments"
+
+
+def rows(script, *args):
+    done = subprocess.run([sys.executable, EXPERIMENTS / script, *args, "--quick"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in done.stdout.splitlines() if line[:2] == "| "]
+
+
+def test_every_peer_finds_our_optimum_under_a_limit_that_binds():
+    _, *table = rows("race.py")
+    assert [row[4] for row in table] == ["search", "plan", "HiGHS", "CP-SAT", "toulbar2"]
+    ours, *theirs = (float(row[6]) for row in table)
+    assert theirs == pytest.approx([ours] * 4, rel=0.003)
+    graph = shardsat.load_model("mlp", train=True, seq=512)
+    assert shardsat.plan(graph, "2x2", train=True, co_shard=True).cost * 1e3 < ours / 1.01
+
+
+def test_the_speed_benchmark_reaches_the_gap():
+    gaps = [float(row[6].rstrip("%")) for row in rows("search_speed.py") if row[0] != "Model"]
+    assert len(gaps) == 3 and max(gaps) <= 0.1
+
+
+def test_the_contest_benchmark_believes_the_scorer(tmp_path):
+    problem = {"nodes": {"costs": [[3, 1], [2, 7]]}, "edges": {"nodes": [[0, 1]], "costs": [[0, 0, 9, 0]]}}
+    (tmp_path / "two.json").write_text(json.dumps({"problem": problem}))
+    (tmp_path / "score.py").write_text("print(5)")
+    assert rows("contest.py", tmp_path, "two")[1][3:5] == ["5", "optimal"]
+    (tmp_path / "score.py").write_text("print(6)")
+    with pytest.raises(AssertionError, match="the scorer says 6"):
+        rows("contest.py", tmp_path, "two")

@@ -1,0 +1,86 @@
+"""The README, the docstrings and the benchmark run as written."""
+
+import doctest
+import gzip
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import shardsat
+from shardsat.graph import graph
+from shardsat.rules.ops import OPS
+from shardsat.tasks import strategies as single_op
+
+ROOT = Path(__file__).parents[2]
+
+
+PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+
+
+def examples(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+@pytest.mark.filterwarnings("ignore::shardsat.Notice")
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")])
+def test_python_examples(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(examples(page, "python")), {})
+    assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "sh")])
+def test_shell_examples(page, tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    Path("problem.json.gz").write_bytes(gzip.compress(examples("solve.md", "json")[0].encode()))
+    for line in "".join(examples(page, "sh")).splitlines():
+        program, *words = shlex.split(line, comments=True)
+        assert (program, cli(*words)[0]) == ("shardsat", 0), line
+
+
+def test_every_link_leads_somewhere():
+    def anchors(path):
+        titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+    for name, text in PAGES.items():
+        page = ROOT / name if name == "README.md" else ROOT / "docs" / name
+        for file, anchor in re.findall(
+            r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+        ):
+            target = page.parent / file if file else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (name, file, anchor)
+
+
+@pytest.mark.parametrize("module", [graph, single_op])
+def test_docstring_examples(module):
+    failed, attempted = doctest.testmod(module)
+    assert (failed, attempted > 0) == (0, True)
+
+
+def test_every_public_name_and_op_is_documented():
+    for module in (shardsat, shardsat.torch, shardsat.jax):
+        undocumented = [name for name in module.__all__ if not re.search(rf"`[\w.]*\b{name}\b", PAGES["python.md"])]
+        assert undocumented == [] and all(getattr(module, name) for name in module.__all__)
+    assert [name for name in OPS if f"`{name}`" not in PAGES["formats.md"]] == []
+
+
+@pytest.mark.parametrize(
+    "study", ["models", "sweep_speed", "price_of_greed", "against_shardy", "co_sharding", "rediscovery", "search_steps"]
+)
+def test_a_study_writes_its_tables_and_plots_by_the_public_api(study, tmp_path):
+    script = ROOT / "experiments" / f"{study}.py"
+    assert "from shardsat" not in script.read_text() and "import shardsat." not in script.read_text()
+    cases = ["--cases", ROOT / "tests" / "data" / "paddle" / "cases.jsonl.gz"] * (study == "price_of_greed")
+    done = subprocess.run(
+        [sys.executable, script, "--quick", "--out", tmp_path, *cases], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    tables = list(tmp_path.glob("*.csv"))
+    assert tables and all(
+        len(each.read_text().splitlines()) > 1 and each.with_suffix(".png").exists() for each in tables
+    )

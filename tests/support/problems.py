@@ -1,0 +1,86 @@
+"""Small random planning problems."""
+
+import contextlib
+import warnings
+
+from hypothesis import strategies as st
+
+from shardsat import Graph, Hardware, InputError, Mesh
+from shardsat.planning.building import build_problem
+from shardsat.space.options import checked_options
+from shardsat.space.pins import parse_pins, pinnable
+from tests.oracles import costs
+
+# So slow that, on tensors of a few elements, computing and communicating both matter.
+TOY = Hardware("toy", 1e7, 2**30, 6e7, 2, 1e8, 2e-8, 3e7, 1e-7)
+DEFAULTS = {
+    "train": False,
+    "optimizer": "adam",
+    "memory": None,
+    "objective": "time",
+    "co_shard": False,
+    "time_limit": None,
+    "gap": 0,
+    "encoding": "auto",
+    "threads": 1,
+    "seed": 0,
+}
+
+
+def problem_of(graph, mesh, pins=(), hardware=TOY, **options):
+    pins = parse_pins(pins)
+    with warnings.catch_warnings(action="ignore"):
+        return build_problem(graph, mesh, hardware, checked_options(hardware, pins, **DEFAULTS | options), pins)
+
+
+@st.composite
+def graphs(draw, most_ops, most_rank=2, scale=1):
+    sizes = st.sampled_from([size * scale for size in (4, 2, 6, 3, 1)])
+    graph = Graph()
+
+    def source(shape):
+        name, dtype = f"t{len(graph.types)}", draw(st.sampled_from(["bf16", "f32"]))
+        if graph.types and draw(st.booleans()):
+            return graph.input(name, shape, dtype, requires_grad=draw(st.booleans()))
+        return graph.parameter(name, shape, dtype)
+
+    x = source(draw(st.lists(sizes, min_size=1, max_size=most_rank)))
+    for _ in range(draw(st.integers(1, most_ops))):
+        shape = graph.types[x].shape
+        op = draw(
+            st.sampled_from(
+                ["matmul", "add", "multiply", "relu", "sum", "mean", "max", "softmax", "transpose", "flatten"]
+            )
+        )
+        operands, attrs = [x], {}
+        if op == "matmul":
+            operands.append(source([*shape[-1:], *draw(st.lists(sizes, max_size=1))]))
+        elif op in ("add", "multiply"):
+            alike = [name for name, tensor in graph.types.items() if tensor.shape == shape]
+            operands.append(draw(st.sampled_from(alike)) if draw(st.booleans()) else source(shape[-1:]))
+        elif op in ("sum", "mean", "max"):
+            attrs = {"axis": draw(st.sampled_from([[0], [-1], []]))}
+        with contextlib.suppress(InputError):  # The op does not take a 0-d operand.
+            x = graph.op(op, *operands, **attrs)
+    graph.output(x, *draw(st.lists(st.sampled_from(list(graph.types)), max_size=1)))
+    return graph
+
+
+@st.composite
+def questions(draw, most_ops, meshes, most_pins=3, train=None, most_rank=2, scale=1):
+    """A graph, a mesh, and keyword arguments for `plan`."""
+    graph, mesh = draw(graphs(most_ops, most_rank, scale)), Mesh(draw(st.sampled_from(meshes)))
+    options = {
+        "train": draw(st.booleans()) if train is None else train,
+        "optimizer": draw(st.sampled_from(["adam", "sgd", "none"])),
+        "objective": draw(st.sampled_from(["time", "bytes", "memory"])),
+        "co_shard": draw(st.booleans()),
+    }
+    problem, pins = problem_of(graph, mesh, **options), {}
+    ports = pinnable(problem.schedule)
+    for name in draw(st.lists(st.sampled_from(list(ports)), max_size=most_pins, unique=True)):
+        partial = ("sum",) if not name.endswith(":optimizer") and draw(st.integers(0, 4)) == 4 else ()
+        pins[name] = draw(
+            st.sampled_from(costs.layouts(problem.type_at(ports[name]).shape, mesh, options["co_shard"], partial))
+        )
+    return graph, mesh, options | {"pins": pins}

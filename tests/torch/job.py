@@ -1,0 +1,266 @@
+"""Scenarios that need a real process group. Run as a script, it forks four ranks that go through all of them.
+
+Each rank writes what became of each scenario into the folder given, where test_torch.py reads it.
+"""
+
+import copy
+import datetime
+import json
+import sys
+import traceback
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch import distributed
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import shardsat
+from shardsat import Graph, InputError, Mesh, Notice
+from shardsat.torch import parallelize, shard_optimizer
+from tests.oracles import blocks, costs
+from tests.support.plans import plan_of
+
+MESH = Mesh(dp=2, tp=2)
+SCENARIOS = {}
+
+
+def scenario(prepare):
+    """`prepare` runs once, before the fork, and returns what each rank then does with its device mesh."""
+    SCENARIOS[prepare.__name__] = prepare
+    return prepare
+
+
+class Recorder(TorchDispatchMode):
+    """The collectives that reach torch's back end, as the kind and the bytes that a ring would send for each."""
+
+    def __init__(self):
+        super().__init__()
+        self.collectives, self.ops = Counter(), set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        name = str(function)
+        self.ops.add(name)
+        if "c10d" in name:
+            group = next((arg for arg in args if isinstance(arg, torch.ScriptObject)), None)
+            size = distributed.ProcessGroup.unbox(group).size() if group is not None else 0
+            if "allreduce" in name:
+                self.collectives["all_reduce", -(-2 * args[0][0].nbytes * (size - 1) // size)] += 1
+            elif "allgather" in name:
+                self.collectives["all_gather", args[1].nbytes * (size - 1)] += 1
+            elif "reduce_scatter_base" in name:
+                self.collectives["reduce_scatter", args[0].nbytes * (size - 1)] += 1
+            elif "alltoall" in name and args[3]:
+                self.collectives["permute", args[1].nbytes] += 1
+            elif "alltoall" in name:
+                self.collectives["all_to_all", args[1].nbytes * (size - 1) // size] += 1
+            else:
+                self.collectives[name, 0] += 1
+        return function(*args, **kwargs or {})
+
+
+def llama():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=32, use_cache=False)
+    return transformers.LlamaForCausalLM(config), torch.randint(32, (3, 4, 8))
+
+
+def train_llama(planned, sharded_state, **options):
+    model, batches = llama()
+    plan = plan_of(planned(model, batches[0]), MESH, train=True, **options)
+    assert plan.collectives
+
+    def run(device_mesh):
+        plain, ours = copy.deepcopy(model), parallelize(copy.deepcopy(model), plan, device_mesh)
+        assert [name for name, _ in ours.named_parameters()] == [name for name, _ in plain.named_parameters()]
+        assert all(isinstance(each, DTensor) for each in ours.parameters())
+        settings = {"lr": 0.01, "eps": 1e-5}
+        theirs = torch.optim.AdamW(plain.parameters(), **settings)
+        if sharded_state:
+            optimizer = shard_optimizer(ours, torch.optim.AdamW, **settings)
+        else:
+            optimizer = torch.optim.AdamW(ours.parameters(), **settings)
+        for ids in batches:
+            expected = plain(input_ids=ids, labels=ids).loss
+            (expected / 2).backward()
+            theirs.step()
+            with Recorder() as recorder:
+                loss = ours(ids, labels=ids).loss
+                (loss / 2).backward()
+                optimizer.step()
+            ours.zero_grad(), plain.zero_grad()
+            assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+            assert recorder.collectives == Counter((each.kind, each.bytes_sent) for each in plan.collectives)
+            assert any("flash_attention" in op and "backward" in op for op in recorder.ops)
+        for (name, found), expected in zip(ours.named_parameters(), plain.parameters(), strict=True):
+            torch.testing.assert_close(found.full_tensor(), expected.detach(), atol=2e-5, rtol=0, msg=name)
+        for name, held in zip(plan.graph.parameters, optimizer.param_groups[0]["params"], strict=True):
+            layout = plan.tensors[f"{name}:optimizer" if sharded_state else name]
+            assert optimizer.state[held]["exp_avg"].to_local().numel() * MESH.pieces(layout.split_axes) == held.numel()
+
+    return run
+
+
+def from_module(model, ids):
+    return shardsat.from_torch(model, {"input_ids": ids, "labels": ids})
+
+
+def from_config(model, ids):
+    model.config.save_pretrained(sys.argv[1])
+    return shardsat.load_model(sys.argv[1], train=True, batch=4, seq=8, dtype="f32")
+
+
+@scenario
+def llama_trains_with_an_ordinary_optimizer():
+    return train_llama(from_module, sharded_state=False)
+
+
+@scenario
+def llama_trains_with_co_sharded_weights_and_state_of_its_own():
+    pins = {"*_proj.weight": "[tp*dp, -]", "*_proj.weight:optimizer": "[-, dp*tp]", "input_ids": "[dp, tp]"}
+    return train_llama(from_config, sharded_state=True, pins=pins)
+
+
+class Tied(torch.nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.first, self.second, self.frozen = (torch.nn.Linear(4, 4) for _ in range(3))
+        self.second.weight = self.first.weight
+        self.frozen.requires_grad_(False)
+        self.dropout = torch.nn.Dropout(dropout)
+
+    def forward(self, x):
+        hidden = self.dropout(self.frozen(self.first(x)).tanh())
+        return self.second(hidden), hidden
+
+
+@scenario
+def a_loss_outside_the_plan_reaches_tied_weights_and_inputs():
+    torch.manual_seed(0)
+    model, x = Tied(), torch.randn(8, 4, requires_grad=True)
+    plan = plan_of(
+        shardsat.from_torch(model, [x]),
+        MESH,
+        train=True,
+        pins={"first.weight": "[tp, dp]", "linear_2.add": "[tp*dp, -]"},
+    )
+
+    def run(device_mesh):
+        ours, own_x = copy.deepcopy(model), x.detach().clone().requires_grad_()
+        ours.first.weight.data += distributed.get_rank()  # The first rank's values count.
+        # The ranks transposed, so that a block's number and its rank's differ.
+        ours = parallelize(ours, plan, DeviceMesh("cpu", [[0, 2], [1, 3]]))
+        assert ours.first.weight is ours.second.weight
+        (model(x)[0] ** 2).sum().backward()
+        (ours(own_x)[0] ** 2).sum().backward()
+        torch.testing.assert_close(own_x.grad, x.grad)
+        torch.testing.assert_close(ours.first.weight.grad.full_tensor(), model.first.weight.grad)
+        assert ours.frozen.weight.grad is None
+        with pytest.raises(InputError, match="first output"):
+            ours(own_x)[1].sum().backward()
+        with pytest.raises(InputError, match=r"'x' is .*\[2, 4\], and the plan is for f32\[8, 4\]"):
+            ours(own_x[:2])
+        with pytest.raises(InputError, match="no input 'mask'"):
+            ours(own_x, mask=own_x)
+        with pytest.raises(InputError, match="init_device_mesh"):
+            parallelize(Tied(), plan, init_device_mesh("cpu", (4,)))
+        with pytest.raises(InputError, match=r"no parameter 'first\.weight'"):
+            parallelize(torch.nn.Linear(4, 4), plan, device_mesh)
+        with pytest.warns(Notice, match="wider than planned"):
+            assert parallelize(Tied().double(), plan, device_mesh)(x.double())[0].dtype == torch.float64
+
+    return run
+
+
+@scenario
+def dropout_changes_each_step_and_the_gradient_follows_it():
+    model, x = Tied(0.5), torch.randn(64, 4)
+    plan = plan_of(shardsat.from_torch(model, [x]), MESH, train=True)
+
+    def run(device_mesh):
+        ours = parallelize(model, plan, device_mesh, gather_output=False)
+        (first, kept), (_, later) = ours(x), ours(x)
+        first.full_tensor().sum().backward()
+        kept, later = kept.full_tensor().detach() != 0, later.full_tensor() != 0
+        assert 0.35 < kept.float().mean() < 0.65 and 0.35 < (kept == later).float().mean() < 0.65
+        weights = {name: each.detach().full_tensor().requires_grad_() for name, each in ours.named_parameters()}
+        linear = torch.nn.functional.linear
+        hidden = linear(x, weights["first.weight"], weights["first.bias"])
+        hidden = linear(hidden, weights["frozen.weight"], weights["frozen.bias"]).tanh() * kept * 2
+        linear(hidden, weights["first.weight"]).sum().backward()
+        torch.testing.assert_close(ours.first.weight.grad.full_tensor(), weights["first.weight"].grad)
+        with pytest.raises(InputError, match="eval mode"):
+            ours.eval()(x)
+
+    return run
+
+
+@scenario
+def microbatches_accumulate_and_running_statistics_are_kept():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 4))
+    x = torch.randn(16, 4)
+    plan = plan_of(
+        shardsat.from_torch(model, [x]), MESH, train=True, microbatches=2, reduce_dtype="f64", pins={"input": "[dp, -]"}
+    )
+
+    def run(device_mesh):
+        ours = parallelize(copy.deepcopy(model), plan, device_mesh)
+        for half in x.chunk(2):
+            assert ours[0].weight.grad is None
+            (model(half) ** 2).sum().backward()
+            (ours(half) ** 2).sum().backward()
+        torch.testing.assert_close(ours[0].weight.grad.full_tensor(), model[0].weight.grad, atol=1e-4, rtol=0)
+        torch.testing.assert_close(dict(ours.named_buffers()), dict(model.named_buffers()), atol=0.01, rtol=0)
+        with pytest.raises(InputError, match="each of the 2 microbatches"):
+            ours(x)
+
+    return run
+
+
+@scenario
+def the_dtensor_export_gives_each_rank_its_block():
+    graph, layouts = Graph(), costs.layouts((4, 8), MESH, True, ())
+    pins = {graph.parameter(f"w{index}", (4, 8), "f32"): layout for index, layout in enumerate(layouts)}
+    graph.output(*pins)
+    plan, whole = plan_of(graph, MESH, pins=pins), np.arange(32.0).reshape(4, 8)
+
+    def run(device_mesh):
+        exported, device = {}, blocks.devices(MESH)[distributed.get_rank()]
+        exec(shardsat.export(plan, "dtensor", "python"), exported)
+        for name, entries in json.loads(shardsat.export(plan, "dtensor"))["parameters"].items():
+            placements = exported["PARAMETERS"][name]
+            assert placements == [exported[each.pop("type")](**each) for each in entries]
+            local = distribute_tensor(torch.tensor(whole), exported["make_mesh"]("cpu"), placements).to_local()
+            np.testing.assert_array_equal(local, whole[blocks.region((4, 8), pins[name], MESH, device)])
+
+    return run
+
+
+def rank_main(rank, folder, runs):
+    store, patience = (folder / "store").as_uri(), datetime.timedelta(seconds=120)
+    distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=4, timeout=patience)
+    device_mesh, outcomes = init_device_mesh("cpu", MESH.sizes, mesh_dim_names=MESH.names), {}
+    for name, run in runs.items():
+        try:
+            run(device_mesh)
+            outcomes[name] = "passed"
+        except BaseException:
+            outcomes[name] = traceback.format_exc()
+    (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    warnings.simplefilter("error", Notice)
+    prepared = {name: prepare() for name, prepare in SCENARIOS.items()}
+    torch.multiprocessing.start_processes(rank_main, (Path(sys.argv[1]), prepared), 4, start_method="fork")

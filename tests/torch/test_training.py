@@ -1,0 +1,61 @@
+"""Plans on real torch processes, over gloo on the loopback interface."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from torch.distributed import TCPStore
+
+import shardsat
+from tests.support.plans import arrays_for, assert_unsharded_results, plan_of, small_model, tour
+from tests.torch import job as torch_job
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    command = [sys.executable, "-m", torch_job.__name__, folder]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(4)]
+
+
+@pytest.mark.xdist_group("torch job")
+@pytest.mark.parametrize("scenario", torch_job.SCENARIOS)
+def test_on_four_ranks(scenario, outcomes):
+    for outcome in outcomes:
+        assert outcome[scenario] == "passed", outcome[scenario]
+
+
+@pytest.mark.parametrize("backend", ["torch", "jax"])
+@pytest.mark.parametrize(("mesh", "shape"), [("2x2x2", (8, 8)), ("3x2", (6, 6))])
+def test_every_kind_of_collective_delivers_its_blocks(mesh, shape, backend):
+    plan = tour(mesh, shape, stops=60)
+    assert len({each.kind for each in plan.collectives}) == 5
+    arrays = arrays_for(plan.graph)
+    assert_unsharded_results(plan, arrays, shardsat.run(plan, arrays, backend).outputs)
+
+
+def test_the_command_runs_as_the_ranks_of_a_torchrun_job(tmp_path):
+    graph = small_model("gpt2", "f64", layers=1)
+    plan, arrays = plan_of(graph, "tp=2", train=True), arrays_for(graph)
+    plan.save(tmp_path / "plan.json")
+    np.savez(tmp_path / "in.npz", **arrays)
+    # torchrun's own store listens on every interface. So this test plays its part, with a store on the loopback.
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
+    shared |= {"TORCHELASTIC_RUN_ID": "test", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    command = [sys.executable, "-m", "shardsat", "run", "plan.json", "--backend", "torch"]
+    ranks = [
+        subprocess.Popen([*command, "--inputs", "in.npz", "--outputs", "out.npz"], cwd=tmp_path, env=environment)
+        for environment in (shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01")
+    ]
+    assert [rank.wait() for rank in ranks] == [0, 0]
+    assert_unsharded_results(plan, arrays, dict(np.load(tmp_path / "out.npz")))
