@@ -3,6 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from shardsat.base.notebook import ShownInNotebook as _ShownInNotebook
+from shardsat.base.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from shardsat.base.errors import InputError, Notice
     from shardsat.baselines.paddle.forms import from_dims_mapping, from_placements, to_dims_mapping, to_placements
@@ -32,8 +35,6 @@ if TYPE_CHECKING:
     from shardsat.tasks.sweep.sweep import sweep
     from shardsat.tasks.verify.rules import check_rule
     from shardsat.tasks.verify.verdict import Verdict, verify
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Choice",
@@ -126,6 +127,7 @@ _HOMES = {
     "verify": "tasks.verify.verdict",
 }
 _BACK_ENDS = ("jax", "torch")
+_ShownInNotebook.draw = lambda subject: import_module("shardsat.report.page").notebook_html(subject)
 
 
 def __getattr__(name: str) -> object:

@@ -1,1 +1,1 @@
-"""The baseline: Paddle's greedy merge of shardings, for one op and over a whole step."""
+"""The plans that the best one is measured against: standard recipes, completed by a greedy merge."""

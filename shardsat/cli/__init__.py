@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from shardsat import __version__
 from shardsat.base.errors import InputError, Notice
+from shardsat.base.version import __version__
 from shardsat.cli.compare import compare_command
 from shardsat.cli.explain import diff_command, explain_command
 from shardsat.cli.export import export_command

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from shardsat.base.errors import InputError
-from shardsat.graph.graph import Graph, unused_name
+from shardsat.graph.builder import unused_name
+from shardsat.graph.graph import Graph
 from shardsat.rules.ops.definition import Node
 from shardsat.rules.written import rule_for
 from shardsat.sharding.tensor import Shape, TensorType, parse_dtype

@@ -1,1 +1,1 @@
-"""The model as a graph of ops, its file, and the training step derived from it."""
+"""The model's forward pass as a graph of ops, and its file."""

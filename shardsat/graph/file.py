@@ -11,7 +11,7 @@ import msgspec
 
 from shardsat.base.errors import InputError, located, suggest
 from shardsat.base.files import Record, check_format, convert
-from shardsat.graph.graph import Graph, check_op_count
+from shardsat.graph.builder import GraphBuilder, check_op_count
 from shardsat.rules.ops import OPS
 from shardsat.rules.written import rule_for
 
@@ -43,7 +43,7 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
     format: str = FORMAT
 
 
-def graph_to_json(graph: Graph) -> dict[str, Any]:
+def graph_to_json(graph: GraphBuilder) -> dict[str, Any]:
     def sources(names: list[str]) -> dict[str, Any]:
         return {
             name: {
@@ -78,12 +78,12 @@ def attrs_to_json(attrs: Mapping[str, Any]) -> dict[str, Any]:
     return {key: plain(value) for key, value in attrs.items()}
 
 
-def graph_from_json(data: object, rules: Mapping[str, str]) -> Graph:
-    """`rules` wins over the file's own."""
+def fill_from_json(graph: GraphBuilder, data: object, rules: Mapping[str, str]) -> None:
+    """Into an empty graph. `rules` wins over the file's own."""
     check_format(data, FORMAT)
     file = convert(data, _File)
     check_op_count(len(file.ops))
-    graph = Graph(file.name)
+    graph.name = file.name
     for name, entry in file.inputs.items():
         source = _read(entry, _Source, f"input {name!r}")
         graph.input(name, source.shape, source.dtype, bool(source.requires_grad))
@@ -111,7 +111,6 @@ def graph_from_json(data: object, rules: Mapping[str, str]) -> Graph:
         if name not in graph.inputs or value not in graph.outputs or graph.types[name] != graph.types[value]:
             raise InputError(f"'writes' maps {name!r} to {value!r}. Map an input to an output of the same type.")
     graph.returns, graph.writes = file.returns, file.writes
-    return graph
 
 
 def _speller(defined: list[str]) -> Callable[[str], str]:

@@ -7,6 +7,7 @@ import msgspec
 
 from shardsat.base.errors import InputError, located
 from shardsat.base.files import FilePath, check_format, convert, read_json, write_json
+from shardsat.base.notebook import ShownInNotebook
 from shardsat.cost.hardware import Hardware
 from shardsat.graph.graph import Graph
 from shardsat.sharding.layout import Layout
@@ -70,7 +71,7 @@ class Reason(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True, repr=False)
-class Plan:
+class Plan(ShownInNotebook):
     """The outcome of a search. Figures are per device and step, and None where no plan was found."""
 
     graph: Graph
@@ -136,11 +137,6 @@ class Plan:
     def load(path: FilePath) -> "Plan":
         with located(str(path)):
             return Plan.from_json(read_json(path))
-
-    def _repr_html_(self) -> str:
-        from shardsat.report.page import notebook_html
-
-        return notebook_html(self)
 
     def __repr__(self) -> str:
         return f"<Plan for {self.graph.name!r} on {self.mesh}: {self.status}, cost {self.cost}, gap {self.gap}>"

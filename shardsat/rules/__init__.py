@@ -1,1 +1,1 @@
-"""Factor notation: the form in which every op states how it may be sharded."""
+"""The ops, and the factor notation in which each states how it may be sharded."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from shardsat.base.errors import InputError, located, suggest
-from shardsat.graph.graph import ROLES
+from shardsat.graph.builder import ROLES
 from shardsat.rules.rule import Rule, Term
 from shardsat.sharding.layout import Axes, Layout
 from shardsat.sharding.mesh import Mesh

@@ -3,7 +3,7 @@
 import functools
 from dataclasses import replace
 
-from shardsat.graph.graph import make_node
+from shardsat.graph.builder import make_node
 from shardsat.rules.ops.definition import Signature
 from shardsat.step.program import Program
 

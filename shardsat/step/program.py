@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from shardsat.base.errors import InputError
-from shardsat.graph.graph import Graph, make_node, unused_name
+from shardsat.graph.builder import make_node, unused_name
+from shardsat.graph.graph import Graph
 from shardsat.rules.ops import OPS
 from shardsat.rules.ops.definition import Node
 from shardsat.sharding.tensor import TensorType

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from shardsat.base.errors import InputError
-from shardsat.graph.graph import make_node
+from shardsat.graph.builder import make_node
 from shardsat.rules.ops.definition import Node
 from shardsat.sharding.tensor import Shape, TensorType
 

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from shardsat.base.errors import InputError, located
-from shardsat.graph.graph import Graph, unused_name
+from shardsat.graph.builder import unused_name
+from shardsat.graph.graph import Graph
 from shardsat.rules.ops import OPS
 from shardsat.rules.ops.definition import Backward, Node
 from shardsat.sharding.tensor import TensorType

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, located, one_of
 from shardsat.encodings.strategies import legal_strategies
-from shardsat.graph.graph import make_node
+from shardsat.graph.builder import make_node
 from shardsat.rules.ops.definition import Node
 from shardsat.sharding.layout import REDUCTIONS, Layout
 from shardsat.sharding.mesh import Mesh

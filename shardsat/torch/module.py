@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils import _pytree
 
 from shardsat.base.errors import InputError, Notice, suggest
-from shardsat.graph.graph import Returned
+from shardsat.graph.builder import Returned
 from shardsat.planning.result import Plan
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script, script_of

@@ -15,7 +15,8 @@ from shardsat.base.errors import InputError, Notice, located
 from shardsat.base.extras import in_brief
 from shardsat.frontends.jaxpr.primitives import PRIMITIVES, select
 from shardsat.frontends.lowering import Lowerer, Operand, Ref, Unsupported, our_dtype
-from shardsat.graph.graph import Graph, Returned, unused_name
+from shardsat.graph.builder import Returned, unused_name
+from shardsat.graph.graph import Graph
 from shardsat.sharding.tensor import TensorType
 
 _WEIGHT_ARGUMENTS = ("params", "parameters", "weights", "variables")

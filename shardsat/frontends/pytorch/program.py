@@ -11,7 +11,8 @@ from torch.utils import _pytree
 from shardsat.base.errors import Notice, located
 from shardsat.frontends.lowering import Lowerer, Ref
 from shardsat.frontends.pytorch.walk import Walk, example_type
-from shardsat.graph.graph import Graph, Returned, unused_name
+from shardsat.graph.builder import Returned, unused_name
+from shardsat.graph.graph import Graph
 
 
 class Captured(NamedTuple):

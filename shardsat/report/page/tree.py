@@ -3,7 +3,7 @@
 import bisect
 from typing import Any
 
-from shardsat.graph.graph import ROLES
+from shardsat.graph.builder import ROLES
 from shardsat.planning.result import Plan
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.tensor import TensorType

@@ -10,6 +10,7 @@ import msgspec
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, Notice, located
 from shardsat.base.files import FilePath
+from shardsat.base.notebook import ShownInNotebook
 from shardsat.baselines.plans import Baselines, GreedyPlan, keeps_pins_and_ties
 from shardsat.baselines.recipes import recipes
 from shardsat.graph.graph import Graph
@@ -44,7 +45,7 @@ class Baseline(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(ShownInNotebook):
     plan: Plan
     baselines: list[Baseline]
     """In the plan's space, cheapest first. None that fits is cheaper than the plan."""
@@ -66,11 +67,6 @@ class Comparison:
     def to_json(self) -> dict[str, Any]:
         rest = {"baselines": self.baselines, "apart": self.apart, "best": self.best and self.best.name}
         return {"plan": self.plan.to_json(), **msgspec.json.decode(msgspec.json.encode(rest)), "ratio": self.ratio}
-
-    def _repr_html_(self) -> str:
-        from shardsat.report.page import notebook_html
-
-        return notebook_html(self)
 
     def __repr__(self) -> str:
         return f"<Comparison of {self.plan!r} with {len(self.baselines)} baselines, ratio {self.ratio}>"

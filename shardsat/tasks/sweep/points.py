@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from shardsat import __version__
 from shardsat.base.errors import InputError, Notice
+from shardsat.base.version import __version__
 from shardsat.cost.hardware import Hardware
 from shardsat.graph.graph import Graph
 from shardsat.planning.planner import plan
