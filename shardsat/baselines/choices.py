@@ -7,20 +7,20 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardsat.base.deadline import Deadline, OutOfTime
-from shardsat.baselines.local_costs import LocalCosts, reachable
+from shardsat.baselines.local_costs import LocalCosts
 from shardsat.baselines.paddle.labels import notation_of
 from shardsat.baselines.paddle.merges import Refusal
 from shardsat.baselines.paddle.policies import Policy
 from shardsat.baselines.paddle.rules import forward
-from shardsat.encodings.constraints import Strategy
-from shardsat.encodings.strategies import completions, legal_strategies
+from shardsat.encodings.strategies import completions, op_layouts
 from shardsat.rules.ops.definition import Node, Signature
-from shardsat.sharding.layout import Layout
+from shardsat.sharding.layout import Layout, Layouts
+from shardsat.sharding.moves import reachable
 from shardsat.space.problem import Problem
 
 
 class Choice(NamedTuple):
-    strategy: Strategy
+    layouts: Layouts
     repaired: bool
     nanoseconds: int
 
@@ -31,7 +31,7 @@ class Chooser:
         self._costs = costs
         self._deadline = deadline
 
-    def choose(self, node: Node, policy: Policy, arriving: Strategy, like: Layout | None) -> Choice:
+    def choose(self, node: Node, policy: Policy, arriving: Layouts, like: Layout | None) -> Choice:
         """`like` is how the result should be split on dims that no operand has."""
         answer = self._answer(node, policy, arriving, like)
         if answer is not None and self._is_legal(node, answer):
@@ -39,34 +39,31 @@ class Chooser:
         answers = dict.fromkeys(self._answer(node, policy, simpler, like) for simpler in self._simplified(arriving))
         return self._nearest(node, arriving, [each for each in answers if each and self._is_legal(node, each)])
 
-    def making(self, node: Node, arriving: Strategy, results: tuple[Layout | None, ...]) -> Choice | None:
+    def making(self, node: Node, arriving: Layouts, results: tuple[Layout | None, ...]) -> Choice | None:
         """For results that are pinned partial where the merge does not leave them so."""
         problem = self._problem
         options = completions(node.signature.rule, problem.mesh, problem.co_shard, (None,) * len(arriving) + results)
         possible = [strategy for strategy in options if all(map(reachable, arriving, strategy))]
         return self._nearest(node, arriving, possible) if possible else None
 
-    def _is_legal(self, node: Node, strategy: Strategy) -> bool:
+    def _is_legal(self, node: Node, strategy: Layouts) -> bool:
         """While there is time, by the list that the search needs anyway. After that, by one solve."""
         problem, rule = self._problem, node.signature.rule
-        arriving = tuple(problem.reductions[name] for name in node.inputs)
         try:
-            for tensor in node.signature.operands + node.signature.results:
-                problem.router.layouts(tensor, self._deadline)  # Refuses a hopeless number of layouts.
-            listed = legal_strategies(rule, problem.mesh, problem.co_shard, arriving, self._deadline)
+            listed = op_layouts(problem, node, self._deadline)
         except OutOfTime:
             return bool(completions(rule, problem.mesh, problem.co_shard, strategy))
         at = bisect.bisect_left(listed, strategy)
         return listed[at : at + 1] == (strategy,)
 
-    def _answer(self, node: Node, policy: Policy, arriving: Strategy, like: Layout | None) -> Strategy | None:
+    def _answer(self, node: Node, policy: Policy, arriving: Layouts, like: Layout | None) -> Layouts | None:
         try:
             inputs, outputs = forward(node, arriving, self._problem.mesh, policy)
         except Refusal:
             return None
         return inputs + (outputs if like is None else (_spread_like(node, outputs[0], like),))
 
-    def _simplified(self, arriving: Strategy) -> Iterator[Strategy]:
+    def _simplified(self, arriving: Layouts) -> Iterator[Layouts]:
         """The operands on each subset of the mesh axes, all of them or one alone. Nothing split is always legal."""
         axes = self._problem.mesh.splitting_axes
         for count in range(len(axes), -1, -1):
@@ -75,9 +72,9 @@ class Chooser:
                 for leader in dict.fromkeys(arriving):
                     yield tuple(layout.only_on(kept if layout == leader else ()) for layout in arriving)
 
-    def _nearest(self, node: Node, arriving: Strategy, options: list[Strategy]) -> Choice:
+    def _nearest(self, node: Node, arriving: Layouts, options: list[Layouts]) -> Choice:
         def distance(choice: Choice) -> int:
-            return sum(map(self._costs.move, node.signature.operands, arriving, choice.strategy)) + choice.nanoseconds
+            return sum(map(self._costs.move, node.signature.operands, arriving, choice.layouts)) + choice.nanoseconds
 
         return min((Choice(each, True, self._costs.compute(node.signature, each)) for each in options), key=distance)
 

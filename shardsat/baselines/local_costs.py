@@ -1,19 +1,15 @@
-"""Which moves exist, and the prices that guide a baseline's local choices."""
+"""The prices that guide a baseline's local choices."""
 
 import functools
 
-from shardsat.cost.compute import compute_time, local_elements
-from shardsat.sharding.layout import Layout
+from shardsat.rules.ops.definition import Signature
+from shardsat.sharding.layout import Layout, Layouts, local_elements
+from shardsat.sharding.moves import reachable
 from shardsat.sharding.tensor import TensorType
 from shardsat.space.problem import Charge, Problem
 
 IMPOSSIBLE = 2**200
 _BYTE_OVER_ANY_TIME = 2**64
-
-
-def reachable(source: Layout, target: Layout) -> bool:
-    """No move makes a tensor partial."""
-    return not target.partial or (target.reduction == source.reduction and set(target.partial) <= set(source.partial))
 
 
 class LocalCosts:
@@ -22,8 +18,10 @@ class LocalCosts:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self.move = functools.cache(self._move)
-        self.compute = functools.cache(functools.partial(compute_time, mesh=problem.mesh, hardware=problem.hardware))
         self.elements = functools.cache(functools.partial(local_elements, mesh=problem.mesh))
+
+    def compute(self, signature: Signature, layouts: Layouts) -> int:
+        return self._problem.costs.strategy(signature, layouts).nanoseconds
 
     def least_price(self, amount: int) -> int:
         """The least that a sum of these costs can come to by the objective. They say nothing of memory."""
@@ -38,4 +36,4 @@ class LocalCosts:
             return IMPOSSIBLE
         per_byte = _BYTE_OVER_ANY_TIME * (self._problem.objective == "bytes")
         route = self._problem.router.route(tensor, source, target)
-        return sum(hop.traffic.nanoseconds + hop.traffic.bytes_sent * per_byte for hop in route)
+        return route.nanoseconds + route.bytes_sent * per_byte

@@ -5,10 +5,9 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 from shardsat.baselines.choices import Choice, Chooser, new_dims
-from shardsat.baselines.local_costs import reachable
 from shardsat.baselines.paddle.policies import Policy, policy_of
-from shardsat.encodings.constraints import Strategy
-from shardsat.sharding.layout import Layout
+from shardsat.sharding.layout import Layout, Layouts
+from shardsat.sharding.moves import reachable
 from shardsat.space.problem import Problem
 from shardsat.step.program import Step
 
@@ -90,9 +89,9 @@ class Walker:
             nanoseconds += choice.nanoseconds if arriving else 0
             if nanoseconds > most_nanoseconds:
                 return None
-            layouts.update(zip(stop.operands, choice.strategy, strict=False))
+            layouts.update(zip(stop.operands, choice.layouts, strict=False))
             for name, port, held, result in zip(
-                node.outputs, stop.results, stop.held, choice.strategy[len(arriving) :], strict=True
+                node.outputs, stop.results, stop.held, choice.layouts[len(arriving) :], strict=True
             ):
                 seen[name] = self._pinned.get(held) or self._held(name, result, start)
                 if arriving:  # A constant is made as it is read, as dropout's mask follows its operand.
@@ -101,7 +100,7 @@ class Walker:
 
     def _arriving(
         self, stop: _Stop, seen: Mapping[str, Layout], layouts: Mapping[int, Layout], start: Start
-    ) -> Strategy:
+    ) -> Layouts:
         arriving = []
         for name, port, mirror in zip(stop.step.node.inputs, stop.operands, stop.mirrors, strict=True):
             layout = seen[name]
@@ -114,9 +113,9 @@ class Walker:
         held = start.after[name](result) if name in start.after else result
         return Layout(held.dims) if name in self._reduced else held
 
-    def _obeying_pins(self, stop: _Stop, arriving: Strategy, choice: Choice) -> Choice | None:
+    def _obeying_pins(self, stop: _Stop, arriving: Layouts, choice: Choice) -> Choice | None:
         pins = tuple(map(self._pinned.get, stop.held))
-        results = choice.strategy[len(arriving) :]
+        results = choice.layouts[len(arriving) :]
         if all(pin is None or reachable(result, pin) for result, pin in zip(results, pins, strict=True)):
             return choice
         return self._chooser.making(stop.step.node, arriving, pins)

@@ -7,11 +7,9 @@ import numpy as np
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Flags, Ints, kernel
-from shardsat.cost.collectives import Traffic, collective_traffic
-from shardsat.cost.hardware import Hardware
-from shardsat.sharding.layout import REDUCTIONS, Axes, Layout
-from shardsat.sharding.mesh import Mesh
-from shardsat.sharding.moves import HopGraph, divisible_part
+from shardsat.cost.model import CostModel, Traffic
+from shardsat.sharding.layout import Axes, Layout
+from shardsat.sharding.moves import Collective, HopGraph, divisible_part, reachable, reachable_pairs
 from shardsat.sharding.tensor import Shape, TensorType
 
 # The rows of a path tree. Paths are compared by the first four, in this order.
@@ -20,15 +18,24 @@ _UNREACHED = 2**62
 
 
 class Hop(NamedTuple):
-    collective: str
+    collective: Collective
     axes: Axes
     before: Layout
     after: Layout
     traffic: Traffic
 
 
+class Route(NamedTuple):
+    """One move. `scratch` is the memory that it needs beyond its two ends."""
+
+    hops: list[Hop]
+    nanoseconds: int
+    bytes_sent: int
+    scratch: int
+
+
 class MoveTable(NamedTuple):
-    """By source and target. `scratch` is the memory that a move needs beyond its two ends."""
+    """The figures of many routes, by source and target. They are 0 where no move is possible."""
 
     possible: Flags
     nanoseconds: Ints
@@ -46,12 +53,12 @@ class _Paths(NamedTuple):
 class Router:
     """Finds the moves that take least time or, `by_bytes`, send least. Paths are cached per tensor type."""
 
-    def __init__(self, mesh: Mesh, hardware: Hardware, by_bytes: bool) -> None:
-        self._mesh = mesh
-        self._hardware = hardware
+    def __init__(self, costs: CostModel, by_bytes: bool) -> None:
+        self.costs = costs
         self._by_bytes = by_bytes
         self._graphs: dict[Shape, HopGraph] = {}
         self._paths: dict[TensorType, _Paths] = {}
+        self._routes: dict[tuple[TensorType, Layout, Layout], Route] = {}
 
     def layouts(self, tensor: TensorType, deadline: Deadline) -> list[Layout]:
         """Every layout of the tensor, with sums standing for all reductions."""
@@ -66,43 +73,43 @@ class Router:
         for row, source in enumerate(sources):
             deadline.check()
             rows[:, row] = _tree(paths, paths.graph.number(source))[:, columns]
-        before, after = (
-            np.array([REDUCTIONS.index(layout.reduction) if layout.partial else -1 for layout in side], dtype=np.int64)
-            for side in (sources, targets)
-        )
-        possible = (rows[_COST] < _UNREACHED) & ((after < 0) | (before[:, None] == after))
-        scratch = np.clip(rows[_HOPS] - 1, 0, 2) * rows[_LARGEST]
-        time, sent = (_TIE_COST, _COST) if self._by_bytes else (_COST, _TIE_COST)
-        return MoveTable(possible, rows[time] * possible, rows[sent] * possible, scratch * possible)
+        possible = reachable_pairs(sources, targets)
+        return MoveTable(possible, *(figure * possible for figure in self._figures(rows)))
 
-    def route(self, tensor: TensorType, source: Layout, target: Layout) -> list[Hop]:
-        """The hops of the move that `table` prices."""
-        paths = self._paths_of(tensor, Deadline())
-        graph, start = paths.graph, paths.graph.number(source)
-        tree, at = _tree(paths, start), graph.number(target)
-        if tree[_COST, at] == _UNREACHED or (target.partial and target.reduction != source.reduction):
+    def route(self, tensor: TensorType, source: Layout, target: Layout) -> Route:
+        """The move that `table` prices, hop by hop."""
+        if (key := (tensor, source, target)) not in self._routes:
+            self._routes[key] = self._traced(*key)
+        return self._routes[key]
+
+    def _traced(self, tensor: TensorType, source: Layout, target: Layout) -> Route:
+        if not reachable(source, target):
             raise ValueError(f"no move leads from {source} to {target}")
-        hops = []
+        paths = self._paths_of(tensor, Deadline())
+        graph, start, end = paths.graph, paths.graph.number(source), paths.graph.number(target)
+        tree, at, hops = _tree(paths, start), end, []
         while at != start:
             hop = tree[_LAST_HOP, at]
             collective, axes, _ = graph.kinds[graph.kind_of[hop]]
             ends = (graph.layouts[graph.sources[hop]], graph.layouts[at])
-            before, after = (Layout.of(end.dims, end.partial, source.reduction) for end in ends)
+            before, after = (Layout.of(each.dims, each.partial, source.reduction) for each in ends)
             at = int(graph.sources[hop])
-            traffic = collective_traffic(collective, axes, int(paths.local_bytes[at]), self._mesh, self._hardware)
+            traffic = self.costs.traffic(collective, axes, int(paths.local_bytes[at]))
             hops.append(Hop(collective, axes, before, after, traffic))
-        return hops[::-1]
+        return Route(hops[::-1], *map(int, self._figures(tree[:, end])))
+
+    def _figures(self, paths: Ints) -> tuple[Ints, Ints, Ints]:
+        """Time, bytes and scratch, from a path tree's rows. At most two layouts on the way are alive at once."""
+        time, sent = (_TIE_COST, _COST) if self._by_bytes else (_COST, _TIE_COST)
+        return paths[time], paths[sent], np.minimum(np.maximum(paths[_HOPS] - 1, 0), 2) * paths[_LARGEST]
 
     def _paths_of(self, tensor: TensorType, deadline: Deadline) -> _Paths:
         if tensor not in self._paths:
-            shape = divisible_part(tensor.shape, self._mesh)
+            shape = divisible_part(tensor.shape, self.costs.mesh)
             if shape not in self._graphs:
-                self._graphs[shape] = HopGraph(shape, self._mesh, deadline)
+                self._graphs[shape] = HopGraph(shape, self.costs.mesh, deadline)
             graph, size = self._graphs[shape], tensor.nbytes
-            prices = [
-                collective_traffic(collective, axes, size // pieces, self._mesh, self._hardware)
-                for collective, axes, pieces in graph.kinds
-            ]
+            prices = [self.costs.traffic(collective, axes, size // pieces) for collective, axes, pieces in graph.kinds]
             traffic = np.array(prices, dtype=np.int64)[:, :: -1 if self._by_bytes else 1][graph.kind_of]
             self._paths[tensor] = _Paths(graph, np.ascontiguousarray(traffic), size // graph.pieces, {})
         return self._paths[tensor]

@@ -6,8 +6,7 @@ from typing import Any
 from ortools.sat.python.cp_model import CpModel, IntVar, LinearExpr
 
 from shardsat.base.errors import InputError, suggest
-from shardsat.cost.compute import local_elements
-from shardsat.sharding.layout import Layout
+from shardsat.sharding.layout import Layout, local_elements
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.tensor import TensorType
 from shardsat.space.pins import GivenLayout, pinnable

@@ -8,11 +8,8 @@ from functools import cached_property
 from ortools.sat.python.cp_model import CpModel, IntVar, LinearExpr
 
 from shardsat.rules.rule import Dim, Rule, Term
-from shardsat.sharding.layout import Layout
+from shardsat.sharding.layout import Layout, Layouts
 from shardsat.sharding.mesh import Mesh
-
-Strategy = tuple[Layout, ...]
-"""The layouts of an op's operands, and then of its results."""
 
 
 class RuleVariables:
@@ -58,7 +55,7 @@ class RuleVariables:
         lacked = [self.splits[factor, axis] for factor in self.rule.lacked_by(self.terms[index])]
         return lacked + [self.carries[group, axis] for group in self.rule.linear]
 
-    def read(self, values: Sequence[int]) -> Strategy:
+    def read(self, values: Sequence[int]) -> Layouts:
         """The strategy in a solution, given as every variable's value by index."""
         by_rank = sorted(self.axes, key=lambda axis: values[self.rank[axis].index])
         on_factor = {

@@ -7,11 +7,11 @@ import numpy as np
 from ortools.sat.python.cp_model import INFEASIBLE, CpModel, CpSolver, IntVar, LinearExpr
 
 from shardsat.base.deadline import Deadline
-from shardsat.cost.compute import local_elements, roofline
+from shardsat.cost.model import Strategy
 from shardsat.encodings.choices import Constraints, add_constraints
-from shardsat.encodings.constraints import RuleVariables, encode_rule, spell_layout
-from shardsat.rules.ops.definition import Signature
-from shardsat.sharding.layout import Layout
+from shardsat.encodings.constraints import encode_rule, spell_layout
+from shardsat.encodings.strategies import op_strategies
+from shardsat.sharding.layout import Layout, Layouts, local_elements
 from shardsat.solver.network import check_total
 from shardsat.space.memory import ALWAYS
 from shardsat.space.pins import Pin
@@ -33,11 +33,13 @@ class DirectEncoding:
         self._deadline = deadline
         self.model = CpModel()
         self._ports: list[Choice] = []
+        self._strategies: list[dict[Strategy, IntVar]] = []
         self._pairs: dict[tuple[int, int], dict[tuple[Layout, Layout], IntVar]] = {}
         self._costs: list[Weighted] = []
         self._usages: list[tuple[Weighted, int, int]] = []
         self._pick_one_layout_per_port()
         self._obey_op_rules()
+        self._look_up_strategies()
         self._connect_by_moves()
         self._keep_ties()
         self._count_memory()
@@ -46,6 +48,10 @@ class DirectEncoding:
     def layouts(self, values: Sequence[int]) -> list[Layout]:
         """The layout at each port, from every variable's value by index."""
         return [next(layout for layout, literal in port.items() if values[literal.index]) for port in self._ports]
+
+    def variants(self, values: Sequence[int]) -> list[str]:
+        """The variant of each step's strategy."""
+        return [next(each.variant for each, literal in op.items() if values[literal.index]) for op in self._strategies]
 
     def hint(self, layouts: Sequence[Layout]) -> None:
         """Have CP-SAT try these layouts, one for each port, first."""
@@ -85,40 +91,27 @@ class DirectEncoding:
 
     def _obey_op_rules(self) -> None:
         problem = self._problem
+        for (node, _, _), slot in zip(problem.schedule.program.steps, problem.schedule.slots, strict=True):
+            self._deadline.check()
+            op = encode_rule(self.model, node.signature.rule, problem.mesh, problem.co_shard, problem.arriving(node))
+            for index, port in enumerate(slot.ports):
+                spell_layout(self.model, op, index, self._ports[port])
+
+    def _look_up_strategies(self) -> None:
+        """A literal for each of an op's strategies, which carries its time and its scratch memory."""
+        problem = self._problem
         for (node, phase, _), slot in zip(problem.schedule.program.steps, problem.schedule.slots, strict=True):
             self._deadline.check()
-            arriving = [problem.reductions[name] for name in node.inputs]
-            op = encode_rule(self.model, node.signature.rule, problem.mesh, problem.co_shard, arriving)
-            ports = [self._ports[port] for port in slot.ports]
-            for index, port in enumerate(ports):
-                spell_layout(self.model, op, index, port)
-            if problem.weights[0] and not node.signature.is_view:
-                repeats = problem.schedule.program.repeats(phase)
-                self._costs.append(
-                    [(case, time * repeats) for case, time in self._compute_time(node.signature, op, ports)]
-                )
-
-    def _compute_time(self, signature: Signature, op: RuleVariables, ports: list[Choice]) -> Weighted:
-        """A literal for each case of the roofline: the axes that share the work, and the bytes touched."""
-        model, mesh = self.model, self._problem.mesh
-        touched = [
-            [(literal, local_elements(tensor, layout, mesh) * traffic) for layout, literal in port.items()]
-            for tensor, traffic, port in zip(
-                signature.operands + signature.results, signature.traffic, ports, strict=True
-            )
-        ]
-        totals = {0}
-        for sizes in touched:
-            totals = {total + size for total in totals for size in {size for _, size in sizes}}
-        groups = [group for count in range(len(op.axes) + 1) for group in itertools.combinations(op.axes, count)]
-        cases = [(model.new_bool_var(""), group, total) for group in groups for total in sorted(totals)]
-        model.add_exactly_one(literal for literal, _, _ in cases)
-        model.add(_sum([(literal, total) for literal, _, total in cases]) == _sum(list(itertools.chain(*touched))))
-        for axis in op.axes:
-            sharing = [literal for literal, group, _ in cases if axis in group]
-            model.add(LinearExpr.sum(sharing) == LinearExpr.sum(op.on_axis(axis)))
-        hardware = self._problem.hardware
-        return [(case, roofline(signature.flops, mesh.pieces(group), total, hardware)) for case, group, total in cases]
+            literals = {
+                strategy: self.model.new_bool_var("")
+                for strategy in op_strategies(problem, node, self._deadline)
+                if all(layout in self._ports[port] for layout, port in zip(strategy.layouts, slot.ports, strict=True))
+            }
+            self._agree(slot.ports, [(each.layouts, literal) for each, literal in literals.items()])
+            self._strategies.append(literals)
+            self._costs.append([(literal, problem.op_cost(each, phase)) for each, literal in literals.items()])
+            scratch = [(literal, each.scratch_bytes) for each, literal in literals.items()]
+            self._usages.append((scratch, slot.point, slot.point + 1))
 
     def _connect_by_moves(self) -> None:
         problem = self._problem
@@ -138,16 +131,20 @@ class DirectEncoding:
                 self.model.add_implication(literal, self._ports[tie.second].get(tie.wanted(layout), False))
 
     def _pair(self, first: int, second: int, allowed: list[tuple[Layout, Layout]]) -> list[IntVar]:
-        """A literal for each allowed pair of layouts. Those in a row or a column sum to their port's literal."""
+        """A literal for each allowed pair of layouts."""
         self._deadline.check()
         pairs = self._pairs[first, second] = {pair: self.model.new_bool_var("") for pair in allowed}
-        for side, port in enumerate((first, second)):
+        self._agree((first, second), list(pairs.items()))
+        return list(pairs.values())
+
+    def _agree(self, ports: tuple[int, ...], cases: Sequence[tuple[Layouts, IntVar]]) -> None:
+        """Each case has a layout for each port. The literals of those with a layout sum to the port's own for it."""
+        for at, port in enumerate(ports):
             lines: dict[Layout, list[IntVar]] = {layout: [] for layout in self._ports[port]}
-            for pair, literal in pairs.items():
-                lines[pair[side]].append(literal)
+            for layouts, literal in cases:
+                lines[layouts[at]].append(literal)
             for layout, line in lines.items():
                 self.model.add_exactly_one([*line, ~self._ports[port][layout]])
-        return list(pairs.values())
 
     def _count_memory(self) -> None:
         problem = self._problem

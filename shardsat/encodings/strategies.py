@@ -1,4 +1,4 @@
-"""An op's legal strategies, as CP-SAT enumerates them from its constraints."""
+"""An op's strategies: the layouts that CP-SAT enumerates from its constraints, as the cost model prices them."""
 
 import functools
 import math
@@ -7,21 +7,39 @@ from dataclasses import replace
 from ortools.sat.python.cp_model import CpModel
 
 from shardsat.base.deadline import Deadline
-from shardsat.encodings.constraints import Strategy, encode_rule, spell_layout
+from shardsat.cost.model import Strategy
+from shardsat.encodings.constraints import encode_rule, spell_layout
+from shardsat.rules.ops.definition import Node
 from shardsat.rules.rule import Rule
-from shardsat.sharding.layout import REDUCTIONS, Layout
+from shardsat.sharding.layout import REDUCTIONS, Layout, Layouts
 from shardsat.sharding.mesh import Mesh
 from shardsat.solver.cpsat import all_solutions
+from shardsat.space.problem import Problem
 
 Arriving = tuple[tuple[str, ...], ...]
 
 _CACHE_SIZE = 4096
-_cache: dict[tuple[Rule, Mesh, bool, Arriving], tuple[Strategy, ...]] = {}
+_cache: dict[tuple[Rule, Mesh, bool, Arriving], tuple[Layouts, ...]] = {}
 
 
-def legal_strategies(
+def op_strategies(problem: Problem, node: Node, deadline: Deadline) -> list[Strategy]:
+    """The list in which both encodings look an op's times up."""
+    return [
+        strategy
+        for layouts in op_layouts(problem, node, deadline)
+        for strategy in problem.costs.strategies(node.signature, layouts)
+    ]
+
+
+def op_layouts(problem: Problem, node: Node, deadline: Deadline) -> tuple[Layouts, ...]:
+    for tensor in node.signature.operands + node.signature.results:
+        problem.router.layouts(tensor, deadline)  # Refuses a hopeless number before CP-SAT starts to list them.
+    return legal_layouts(node.signature.rule, problem.mesh, problem.co_shard, problem.arriving(node), deadline)
+
+
+def legal_layouts(
     rule: Rule, mesh: Mesh, co_shard: bool, arriving: Arriving, deadline: Deadline
-) -> tuple[Strategy, ...]:
+) -> tuple[Layouts, ...]:
     """Sorted, so the replicated one comes first. `arriving` has each operand's possible reductions."""
     linear = {index for group in rule.linear for index in group}
     arriving = tuple(kinds if index in linear else () for index, kinds in enumerate(arriving))
@@ -41,13 +59,13 @@ def legal_strategies(
     return _cache[key]
 
 
-def completions(rule: Rule, mesh: Mesh, co_shard: bool, known: tuple[Layout | None, ...]) -> tuple[Strategy, ...]:
+def completions(rule: Rule, mesh: Mesh, co_shard: bool, known: tuple[Layout | None, ...]) -> tuple[Layouts, ...]:
     """The legal strategies that have the `known` layouts, which must leave out the mesh axes of size 1."""
     return _completions(_with_sizes_that_matter(rule, mesh), mesh, co_shard, known)
 
 
 @functools.lru_cache(maxsize=_CACHE_SIZE)
-def _completions(rule: Rule, mesh: Mesh, co_shard: bool, known: tuple[Layout | None, ...]) -> tuple[Strategy, ...]:
+def _completions(rule: Rule, mesh: Mesh, co_shard: bool, known: tuple[Layout | None, ...]) -> tuple[Layouts, ...]:
     model = CpModel()
     variables = encode_rule(model, rule, mesh, co_shard, [REDUCTIONS] * len(rule.operands))
     for index, layout in enumerate(known):

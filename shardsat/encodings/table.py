@@ -3,20 +3,21 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Ints
-from shardsat.cost.compute import compute_time, local_elements
-from shardsat.encodings.strategies import legal_strategies
-from shardsat.rules.ops.definition import Signature
-from shardsat.sharding.layout import Layout
+from shardsat.encodings.strategies import op_strategies
+from shardsat.rules.ops.definition import Node
+from shardsat.sharding.layout import Layout, local_elements
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.tensor import TensorType
 from shardsat.solver.network import FORBIDDEN, NO_NODE, Network, NetworkBuilder
 from shardsat.space.memory import ALWAYS
 from shardsat.space.problem import Charge, Problem
+from shardsat.step.program import Pass
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,13 +38,24 @@ class _Options:
         return np.equal.outer([numbers[layout] for layout in self.layouts], theirs).astype(np.int64)
 
 
+class _OpTables(NamedTuple):
+    """What equal ops share. The last two are tables' numbers."""
+
+    variants: list[str]
+    options: list[_Options]
+    """For each of the op's ports."""
+    cost: int
+    scratch: int
+
+
 class TableEncoding:
     def __init__(self, problem: Problem, deadline: Deadline) -> None:
         self._problem = problem
         self._deadline = deadline
         self._builder = NetworkBuilder()
         self._interned: dict[Hashable, _Options] = {}
-        self._op_options: dict[Hashable, tuple[list[_Options], int]] = {}
+        self._op_tables: dict[Hashable, _OpTables] = {}
+        self._at_step: dict[int, tuple[int, _OpTables]] = {}
         self._at_port: dict[int, tuple[int, _Options]] = {}
         self._add_nodes()
         self._add_moves()
@@ -59,16 +71,21 @@ class TableEncoding:
         ports = (self._at_port[port] for port in range(len(self._at_port)))
         return [options.layouts[choices[node]] for node, options in ports]
 
+    def variants(self, solution: Ints) -> list[str]:
+        """The variant of each step's strategy."""
+        steps = (self._at_step[step] for step in range(len(self._at_step)))
+        return [tables.variants[solution[node]] for node, tables in steps]
+
     def choices(self, layouts: Sequence[Layout]) -> Ints:
-        """The inverse of `layouts`. Raises ValueError if no choice of some node gives its ports these layouts."""
+        """The inverse of `layouts`, in plain variants. Raises ValueError if some node has no choice with them."""
         ports_of: list[list[int]] = [[] for _ in self.network.sizes]
         for port, (node, _) in self._at_port.items():
             ports_of[node].append(port)
 
         @cache
         def numbers(options: tuple[_Options, ...]) -> dict[tuple[Layout, ...], int]:
-            strategies = zip(*(each.layouts for each in options), strict=True)
-            return {strategy: choice for choice, strategy in enumerate(strategies)}
+            by_choice = list(enumerate(zip(*(each.layouts for each in options), strict=True)))
+            return {found: choice for choice, found in reversed(by_choice)}
 
         found = []
         for ports in ports_of:
@@ -101,38 +118,33 @@ class TableEncoding:
     def _add_op(self, index: int) -> None:
         problem = self._problem
         (node, phase, _), slot = problem.schedule.program.steps[index], problem.schedule.slots[index]
-        arriving = tuple(problem.reductions[name] for name in node.inputs)
         pinned = tuple((at, problem.fixed[port].layout) for at, port in enumerate(slot.ports) if port in problem.fixed)
-        key = (node.signature, arriving, pinned, problem.schedule.program.repeats(phase))
-        if key not in self._op_options:
-            self._op_options[key] = self._tabulate_op(*key)
-        options, times = self._op_options[key]
-        added = self._builder.add_node(len(options[0].layouts))
-        self._at_port.update((port, (added, each)) for port, each in zip(slot.ports, options, strict=True))
-        self._builder.add_cost(added, NO_NODE, times)
+        key = (node.signature, problem.arriving(node), pinned, problem.schedule.program.repeats(phase))
+        if key not in self._op_tables:
+            self._op_tables[key] = self._tabulate_op(node, phase, pinned)
+        tables = self._op_tables[key]
+        added = self._builder.add_node(len(tables.variants))
+        self._at_step[index] = (added, tables)
+        self._at_port.update((port, (added, each)) for port, each in zip(slot.ports, tables.options, strict=True))
+        self._builder.add_cost(added, NO_NODE, tables.cost)
+        self._builder.add_usage(added, NO_NODE, tables.scratch, slot.point, slot.point + 1)
 
-    def _tabulate_op(
-        self,
-        signature: Signature,
-        arriving: tuple[tuple[str, ...], ...],
-        pinned: tuple[tuple[int, Layout], ...],
-        repeats: int,
-    ) -> tuple[list[_Options], int]:
-        problem = self._problem
-        tensors = signature.operands + signature.results
-        for tensor in tensors:  # Refuses a hopeless number of layouts before CP-SAT starts to list them.
-            problem.router.layouts(tensor, self._deadline)
+    def _tabulate_op(self, node: Node, phase: Pass, pinned: tuple[tuple[int, Layout], ...]) -> _OpTables:
         strategies = [
             strategy
-            for strategy in legal_strategies(signature.rule, problem.mesh, problem.co_shard, arriving, self._deadline)
-            if all(strategy[at] == layout for at, layout in pinned)
+            for strategy in op_strategies(self._problem, node, self._deadline)
+            if all(strategy.layouts[at] == layout for at, layout in pinned)
         ]
-        options = [self._options(tensor, tuple(each[at] for each in strategies)) for at, tensor in enumerate(tensors)]
-        timed = problem.weights[0]
-        times = [
-            timed and repeats * compute_time(signature, each, problem.mesh, problem.hardware) for each in strategies
+        options = [
+            self._options(tensor, tuple(each.layouts[at] for each in strategies))
+            for at, tensor in enumerate(node.signature.operands + node.signature.results)
         ]
-        return options, self._builder.add_table(np.array(times, dtype=np.int64)[:, None])
+        cost = self._column([self._problem.op_cost(each, phase) for each in strategies])
+        scratch = self._column([each.scratch_bytes for each in strategies])
+        return _OpTables([each.variant for each in strategies], options, cost, scratch)
+
+    def _column(self, values: list[int]) -> int:
+        return self._builder.add_table(np.array(values, dtype=np.int64)[:, None])
 
     def _options(self, tensor: TensorType, layouts: tuple[Layout, ...]) -> _Options:
         return self._interned.setdefault((tensor, layouts), _Options(tensor, layouts, self._problem.mesh))

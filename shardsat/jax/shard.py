@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, assert_never
 
 import jax
 from jax import lax
@@ -14,6 +14,7 @@ from shardsat.runtime.instructions import Compute, Transfer
 from shardsat.runtime.kernels.library import Array, Library
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.mesh import Mesh
+from shardsat.sharding.moves import Collective
 from shardsat.sharding.tensor import Shape, TensorType
 
 _ALL_REDUCE = {"sum": lax.psum, "avg": lax.pmean, "max": lax.pmax, "min": lax.pmin}
@@ -76,19 +77,26 @@ class Shard:
         return _ALL_REDUCE[layout.reduction](numbers, axes).astype(block.dtype)
 
     def _hop(self, block: Array, hop: Hop) -> Array:
-        kind, axes, before, after, _ = hop
+        collective, axes, before, after, _ = hop
         joined_dim, cut_dim = blocks.changed_dims(before, after)
-        if kind == "slice":
-            part = blocks.sliced_region(block.shape, before, after, self._mesh, self._place)
-            return lax.dynamic_slice(block, [jnp.int32(span.start) for span in part], [span.size for span in part])
-        if kind == "all_gather":
-            return lax.all_gather(block, axes, axis=joined_dim, tiled=True)
-        if kind == "all_to_all":
-            return lax.all_to_all(block, axes, cut_dim, joined_dim, tiled=True)
-        if kind == "permute":
-            return lax.ppermute(block, axes, blocks.permute_pairs(before, after, axes, self._mesh))
-        if kind == "all_reduce":
-            return self.reduced(block, before, axes)
+        match collective:
+            case Collective.SLICE:
+                part = blocks.sliced_region(block.shape, before, after, self._mesh, self._place)
+                return lax.dynamic_slice(block, [jnp.int32(span.start) for span in part], [span.size for span in part])
+            case Collective.ALL_GATHER:
+                return lax.all_gather(block, axes, axis=joined_dim, tiled=True)
+            case Collective.REDUCE_SCATTER:
+                return self._reduce_scatter(block, before, axes, cut_dim)
+            case Collective.ALL_REDUCE:
+                return self.reduced(block, before, axes)
+            case Collective.ALL_TO_ALL:
+                return lax.all_to_all(block, axes, cut_dim, joined_dim, tiled=True)
+            case Collective.PERMUTE:
+                return lax.ppermute(block, axes, blocks.permute_pairs(before, after, axes, self._mesh))
+            case _:
+                assert_never(collective)
+
+    def _reduce_scatter(self, block: Array, before: Layout, axes: tuple[str, ...], cut_dim: int) -> Array:
         members = self._mesh.pieces(axes)
         if before.reduction in ("sum", "avg"):
             numbers = block.astype(jnp.uint8) if block.dtype == bool else block

@@ -4,6 +4,7 @@ import warnings
 
 from shardsat.base.errors import Notice
 from shardsat.cost.hardware import Hardware
+from shardsat.cost.peak import PeakCosts
 from shardsat.cost.routes import Router
 from shardsat.graph.graph import Graph
 from shardsat.sharding.mesh import Mesh
@@ -28,12 +29,12 @@ def build_problem(graph: Graph, mesh: Mesh, hardware: Hardware, options: Options
     needing = next((each.pin for each in fixed.values() if each.layout.is_co_sharded), None)
     if needing and not options.co_shard:
         warnings.warn(f"co-sharding is on, because pin '{needing}' needs it.", Notice, stacklevel=3)
+    costs = PeakCosts(mesh, hardware)
     return Problem(
         schedule=schedule,
         holdings=memory_terms(schedule),
-        mesh=mesh,
-        hardware=hardware,
-        router=Router(mesh, hardware, by_bytes=options.objective == "bytes"),
+        costs=costs,
+        router=Router(costs, by_bytes=options.objective == "bytes"),
         fixed=fixed,
         co_shard=options.co_shard or needing is not None,
         objective=options.objective,

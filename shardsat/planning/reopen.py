@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, Notice
-from shardsat.baselines.local_costs import reachable
-from shardsat.encodings.strategies import legal_strategies
+from shardsat.encodings.strategies import legal_layouts
 from shardsat.graph.file import attrs_to_json
 from shardsat.planning.building import build_problem
 from shardsat.planning.result import Plan, PlannedOp
 from shardsat.sharding.layout import Layout
+from shardsat.sharding.moves import reachable
 from shardsat.space.pins import parse_pins, pinnable
 from shardsat.space.problem import Problem
 from shardsat.step.program import Step
@@ -112,7 +112,7 @@ def _illegal_strategies(plan: Reopened) -> Iterator[str]:
         seen.add((node.signature, strategy))
         count = len(node.inputs)
         arriving = tuple((layout.reduction,) if layout.partial else () for layout in strategy[:count])
-        if strategy not in legal_strategies(node.signature.rule, problem.mesh, problem.co_shard, arriving, Deadline()):
+        if strategy not in legal_layouts(node.signature.rule, problem.mesh, problem.co_shard, arriving, Deadline()):
             operands, results = (", ".join(map(str, side)) for side in (strategy[:count], strategy[count:]))
             yield f"{op_label(index, step)}: its rule, '{node.signature.rule}', does not allow {operands} -> {results}."
 

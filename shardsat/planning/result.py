@@ -20,7 +20,7 @@ FORMAT = "shardsat.plan/1"
 Status = Literal["optimal", "feasible", "infeasible", "unknown"]
 
 
-class Collective(msgspec.Struct, frozen=True, rename={"phase": "pass"}):
+class PlannedCollective(msgspec.Struct, frozen=True, rename={"phase": "pass"}):
     kind: str
     tensor: str
     axes: tuple[str, ...]
@@ -92,7 +92,7 @@ class Plan(ShownInNotebook):
     reason: Reason | None = None
     interrupted: bool = False
     tensors: dict[str, Layout] = field(default_factory=dict)
-    collectives: list[Collective] = field(default_factory=list)
+    collectives: list[PlannedCollective] = field(default_factory=list)
     ops: list[PlannedOp] = field(default_factory=list)
     stages: dict[str, dict[str, str]] = field(default_factory=dict)
     """For every tensor of `ops`, its layout at each of `held`, `forward`, `saved` and `backward` that it has."""

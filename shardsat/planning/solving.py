@@ -58,7 +58,8 @@ def solve_table(problem: Problem, settings: Settings, deadline: Deadline, start:
     outcome = search(encoding.network, settings, deadline, encoding.choices(start.layouts) if start else None)
     if outcome.solution is None:
         return Solved(None, outcome.bound, outcome.infeasible)
-    return Solved(_checked(problem, encoding.layouts(outcome.solution), outcome.objective), outcome.bound)
+    layouts, variants = encoding.layouts(outcome.solution), encoding.variants(outcome.solution)
+    return Solved(_checked(problem, layouts, variants, outcome.objective), outcome.bound)
 
 
 def is_small(problem: Problem) -> bool:
@@ -84,7 +85,8 @@ def solve_direct(
         return Solved(None)
     if values is None:
         return Solved(None, infeasible=bound == math.inf)
-    return Solved(_checked(problem, encoding.layouts(values), encoding.objective(values)), max(0, int(bound)))
+    found = _checked(problem, encoding.layouts(values), encoding.variants(values), encoding.objective(values))
+    return Solved(found, max(0, int(bound)))
 
 
 def leanest_plan(problem: Problem, settings: Settings, deadline: Deadline) -> Solved:
@@ -99,9 +101,9 @@ def leanest_plan(problem: Problem, settings: Settings, deadline: Deadline) -> So
     return solved
 
 
-def _checked(problem: Problem, layouts: list[Layout], claimed: int | None) -> Found:
+def _checked(problem: Problem, layouts: list[Layout], variants: list[str], claimed: int | None) -> Found:
     """No plan leaves here unless the separate pricing agrees with the solver."""
-    priced = price(problem, layouts)
+    priced = price(problem, layouts, variants)
     # A search for least memory that was cut short may claim more than its plan needs.
     agrees = priced.peak <= (claimed or 0) if problem.objective == "memory" else priced.weighed(problem) == claimed
     if not agrees or priced.peak > (problem.memory_limit or math.inf):

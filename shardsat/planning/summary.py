@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 
 from shardsat.graph.file import attrs_to_json
-from shardsat.planning.result import Collective, Plan, PlannedOp
+from shardsat.planning.result import Plan, PlannedCollective, PlannedOp
 from shardsat.planning.solving import Found
 from shardsat.sharding.layout import Layout
 from shardsat.space.pins import pinnable
@@ -35,8 +35,8 @@ def with_layouts(blank: Plan, problem: Problem, found: Found, bound: int) -> Pla
     for (name, role), port in schedule.stages.items():
         stages.setdefault(name, {})[role] = text(layouts[port])
     collectives = [
-        Collective(
-            kind=hop.collective,
+        PlannedCollective(
+            kind=hop.collective.value,
             tensor=schedule.ports[move.target].tensor,
             axes=hop.axes,
             phase=move.phase,

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from shardsat.base.units import format_bytes, format_seconds
-from shardsat.planning.result import Collective, Plan, Reason
+from shardsat.planning.result import Plan, PlannedCollective, Reason
 from shardsat.report.folding import fold
 from shardsat.report.tables import printable, table
 from shardsat.sharding.layout import Layout
@@ -120,10 +120,10 @@ def _cells(layouts: Sequence[Layout | None]) -> list[str]:
     ]
 
 
-def _collectives(collectives: list[Collective]) -> list[str]:
+def _collectives(collectives: list[PlannedCollective]) -> list[str]:
     if not collectives:
         return ["no collectives"]
-    groups: dict[tuple[str, tuple[str, ...]], list[Collective]] = defaultdict(list)
+    groups: dict[tuple[str, tuple[str, ...]], list[PlannedCollective]] = defaultdict(list)
     for collective in collectives:
         groups[collective.kind, collective.axes].append(collective)
     rows = [("collective", "axes", "count", "sent", "time", "passes")]
@@ -143,7 +143,7 @@ def _collectives(collectives: list[Collective]) -> list[str]:
     return table(rows, right=(2, 3, 4))
 
 
-def _runs_by_phase(collectives: list[Collective]) -> Counter[str]:
+def _runs_by_phase(collectives: list[PlannedCollective]) -> Counter[str]:
     runs: Counter[str] = Counter()
     for each in collectives:
         runs[each.phase] += each.repeats

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from shardsat.cost.routes import Hop
 from shardsat.runtime.blocks import as_index, changed_dims, groups, permute_pairs, places, sliced_region
 from shardsat.runtime.kernels.library import Array
 from shardsat.sharding.mesh import Mesh
+from shardsat.sharding.moves import Collective
 
 _COMBINE: dict[str, Any] = {"sum": np.add, "avg": np.add, "max": np.maximum, "min": np.minimum}
 
@@ -32,15 +33,10 @@ class Wires:
 
 def run_hop(hop: Hop, blocks: Sequence[Array], mesh: Mesh, wires: Wires) -> list[Array]:
     """Every device's block after the hop."""
-    if hop.collective == "slice":
-        return [
-            block[as_index(sliced_region(block.shape, hop.before, hop.after, mesh, place))].copy()
-            for block, place in zip(blocks, places(mesh), strict=True)
-        ]
     after = list(blocks)
     for devices in groups(hop.axes, mesh):
         group = _Group(hop, mesh, devices, wires)
-        for device, block in zip(devices, getattr(group, hop.collective)([blocks[at] for at in devices]), strict=True):
+        for device, block in zip(devices, group.run([blocks[at] for at in devices]), strict=True):
             after[device] = block
     return after
 
@@ -54,17 +50,41 @@ class _Group:
         self._size = len(devices)
         self._joined_dim, self._cut_dim = changed_dims(hop.before, hop.after)
 
-    def all_gather(self, blocks: list[Array]) -> list[Array]:
+    def run(self, blocks: list[Array]) -> list[Array]:
+        match self._hop.collective:
+            case Collective.SLICE:
+                return self._slice(blocks)
+            case Collective.ALL_GATHER:
+                return self._all_gather(blocks)
+            case Collective.REDUCE_SCATTER:
+                return self._reduce_scatter(blocks)
+            case Collective.ALL_REDUCE:
+                return self._all_reduce(blocks)
+            case Collective.ALL_TO_ALL:
+                return self._all_to_all(blocks)
+            case Collective.PERMUTE:
+                return self._permute(blocks)
+            case _:
+                assert_never(self._hop.collective)
+
+    def _slice(self, blocks: list[Array]) -> list[Array]:
+        """Its group is one device."""
+        (block,), place = blocks, places(self._mesh)[self._devices[0]]
+        return [
+            block[as_index(sliced_region(block.shape, self._hop.before, self._hop.after, self._mesh, place))].copy()
+        ]
+
+    def _all_gather(self, blocks: list[Array]) -> list[Array]:
         return [np.concatenate(pieces, self._joined_dim) for pieces in self._pass_around(blocks)]
 
-    def reduce_scatter(self, blocks: list[Array]) -> list[Array]:
+    def _reduce_scatter(self, blocks: list[Array]) -> list[Array]:
         return self._reduce_around([np.split(block, self._size, self._cut_dim) for block in blocks])
 
-    def all_reduce(self, blocks: list[Array]) -> list[Array]:
+    def _all_reduce(self, blocks: list[Array]) -> list[Array]:
         reduced = self._reduce_around([np.array_split(block.reshape(-1), self._size) for block in blocks])
         return [np.concatenate(pieces).reshape(blocks[0].shape) for pieces in self._pass_around(reduced)]
 
-    def all_to_all(self, blocks: list[Array]) -> list[Array]:
+    def _all_to_all(self, blocks: list[Array]) -> list[Array]:
         chunks = [np.split(block, self._size, self._cut_dim) for block in blocks]
         members = range(self._size)
         return [
@@ -72,7 +92,7 @@ class _Group:
             for to in members
         ]
 
-    def permute(self, blocks: list[Array]) -> list[Array]:
+    def _permute(self, blocks: list[Array]) -> list[Array]:
         pairs = permute_pairs(self._hop.before, self._hop.after, self._hop.axes, self._mesh)
         return [self._send(sender, to, blocks[sender]).copy() for sender, to in pairs]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import NamedTuple
 
 from shardsat.base.errors import InputError
@@ -151,13 +151,16 @@ def _in_order(plan: Reopened) -> list[tuple[Pass, Instruction]]:
     schedule, program = problem.schedule, problem.schedule.program
     buffers = {schedule.stages[name, "held"]: name for name in [*program.graph.parameters, *program.trained]}
     lasting = {*program.graph.inputs, *program.graph.parameters, *program.outputs}
-    route = cache(problem.router.route)
     at_point: dict[int, tuple[Pass, Instruction]] = {}
     unmoved_into = {}
     for source, target, phase, point in schedule.moves:
         (name, role, _), tensor = schedule.ports[target], problem.type_at(target)
         held = schedule.stages[name, "held"]
-        hops = route(tensor, layouts[source], layouts[target]) if layouts[source] != layouts[target] else []
+        hops = (
+            problem.router.route(tensor, layouts[source], layouts[target]).hops
+            if layouts[source] != layouts[target]
+            else []
+        )
         is_held_again = role == "saved" and name in lasting and layouts[target] == layouts[held]
         reads = (source, held) if is_held_again else (source,)
         adds = program.microbatches > 1 and target == held and name in program.trained

@@ -20,6 +20,7 @@ from shardsat.runtime.instructions import Compute, Transfer
 from shardsat.runtime.kernels.library import NUMPY, Array
 from shardsat.runtime.script import Script, Terminal
 from shardsat.sharding.mesh import Mesh
+from shardsat.sharding.moves import Collective
 
 MAX_DEVICES = 2**16
 
@@ -94,7 +95,7 @@ class Simulator:
             value = self.hold(
                 blocks, move.tensor.item_bytes, move.into if hop is move.hops[-1] and not move.adds else None
             )
-            if hop.collective != "slice":
+            if hop.collective is not Collective.SLICE:
                 self.sent.append(Sent(move, hop, wires.elements_sent * move.tensor.item_bytes))
         return Sharded(value.blocks, self._lasting[move.into]) if move.into else value
 

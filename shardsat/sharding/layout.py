@@ -9,7 +9,7 @@ import msgspec
 from shardsat.base.errors import InputError, one_of, suggest
 from shardsat.base.files import convert
 from shardsat.sharding.mesh import Mesh
-from shardsat.sharding.tensor import Shape
+from shardsat.sharding.tensor import Shape, TensorType
 
 Axes = tuple[str, ...]
 REDUCTIONS = ("sum", "avg", "max", "min")
@@ -107,6 +107,14 @@ class Layout(NamedTuple):
     def __str__(self) -> str:
         text = f"[{', '.join('*'.join(axes) or '-' for axes in self.dims)}]"
         return f"{text} {self.reduction}({', '.join(self.partial)})" if self.partial else text
+
+
+Layouts = tuple[Layout, ...]
+"""Of an op's operands, and then of its results."""
+
+
+def local_elements(tensor: TensorType, layout: Layout, mesh: Mesh) -> int:
+    return tensor.elements // mesh.pieces(layout.split_axes)
 
 
 def _read_text(text: str) -> tuple[tuple[Axes, ...], list[tuple[str, str]]]:

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import get_args
 
-from shardsat.cost.collectives import Traffic
-from shardsat.cost.compute import compute_time, local_elements
+from shardsat.cost.model import PLAIN, Strategy, Traffic
 from shardsat.cost.routes import Hop
-from shardsat.sharding.layout import Layout
-from shardsat.sharding.tensor import TensorType
+from shardsat.sharding.layout import Layout, local_elements
+from shardsat.sharding.moves import Collective
 from shardsat.space.memory import ALWAYS, Category
 from shardsat.space.problem import Charge, Objective, Problem
 from shardsat.space.timeline import Move
@@ -20,7 +19,9 @@ from shardsat.space.timeline import Move
 class Price:
     """Per device and step. Times are in nanoseconds."""
 
-    compute: int
+    strategies: list[Strategy]
+    op_times: list[int]
+    """These two are by step. The times are over all microbatches."""
     hops: list[tuple[Move, Hop]]
     """Every collective, in order, with its traffic over all microbatches, less what compute hides. No slices."""
     at_peak: list[tuple[str, Category, int]]
@@ -29,6 +30,10 @@ class Price:
     """The communication time that is taken to overlap compute."""
     blocks: list[tuple[int, int, int, Category, int]]
     """All that is ever held: the port, the first point and the one after the last, the category and the bytes."""
+
+    @property
+    def compute(self) -> int:
+        return sum(self.op_times)
 
     @property
     def communication(self) -> int:
@@ -62,40 +67,37 @@ class Price:
         return self.peak if problem.objective == "memory" else self.time * per_nanosecond + self.bytes_sent * per_byte
 
 
-def price(problem: Problem, layouts: Sequence[Layout]) -> Price:
-    """`layouts` has one entry for each port of the schedule."""
-    schedule, mesh = problem.schedule, problem.mesh
-    # Equal layers ask the same questions over and over.
-    time_of = functools.cache(functools.partial(compute_time, mesh=mesh, hardware=problem.hardware))
-    elements_of = functools.cache(functools.partial(local_elements, mesh=mesh))
-
-    @functools.cache
-    def move_of(tensor: TensorType, source: Layout, target: Layout) -> tuple[list[Hop], int]:
-        """The hops, and room for the layouts passed through, of which at most two are alive at once."""
-        route = problem.router.route(tensor, source, target)
-        passed = [elements_of(tensor, hop.after) * tensor.item_bytes for hop in route[:-1]]
-        return route, min(len(passed), 2) * max(passed, default=0)
-
-    compute = sum(
-        time_of(step.node.signature, tuple(layouts[port] for port in slot.ports)) * schedule.program.repeats(step.phase)
-        for step, slot in zip(schedule.program.steps, schedule.slots, strict=True)
-    )
+def price(problem: Problem, layouts: Sequence[Layout], variants: Sequence[str] = ()) -> Price:
+    """`layouts` has one entry for each port of the schedule, and `variants` one for each step unless all are plain."""
+    schedule, program = problem.schedule, problem.schedule.program
+    elements_of = functools.cache(functools.partial(local_elements, mesh=problem.mesh))
+    strategies = [
+        problem.costs.strategy(step.node.signature, tuple(layouts[port] for port in slot.ports), variant)
+        for step, slot, variant in zip(program.steps, schedule.slots, variants or itertools.repeat(PLAIN), strict=False)
+    ]
+    op_times = [
+        strategy.nanoseconds * program.repeats(step.phase)
+        for strategy, step in zip(strategies, program.steps, strict=True)
+    ]
     blocks: list[tuple[int, int, int, Category, int]] = [
         (port, start, end, category, elements_of(problem.type_at(port), layouts[port]) * item_bytes)
         for port, twin, start, end, category, item_bytes in problem.holdings
         if twin == ALWAYS or layouts[twin] != layouts[port]
     ]
+    blocks += [
+        (slot.results[0], slot.point, slot.point + 1, "temporaries", strategy.scratch_bytes)
+        for strategy, slot in zip(strategies, schedule.slots, strict=True)
+        if strategy.scratch_bytes
+    ]
     hops, hidden = [], 0
     for move in schedule.moves:
         if layouts[move.source] != layouts[move.target]:
-            route, scratch = move_of(problem.type_at(move.target), layouts[move.source], layouts[move.target])
+            route = problem.router.route(problem.type_at(move.target), layouts[move.source], layouts[move.target])
             charge = problem.charge(move)
-            charged = route if charge == Charge() else _charged(route, charge)
-            hops += [(move, hop) for hop in charged if hop.collective != "slice"]
-            if charge.hidden:
-                total = sum(hop.traffic.nanoseconds for hop in route)
-                hidden += total * charge.repeats - charge.exposed(total)
-            blocks.append((move.target, move.point, move.point + 1, "temporaries", scratch))
+            charged = route.hops if charge == Charge() else _charged(route.hops, charge)
+            hops += [(move, hop) for hop in charged if hop.collective is not Collective.SLICE]
+            hidden += route.nanoseconds * charge.repeats - charge.exposed(route.nanoseconds)
+            blocks.append((move.target, move.point, move.point + 1, "temporaries", route.scratch))
 
     changes = [0] * (schedule.horizon + 1)
     for _, start, end, _, size in blocks:
@@ -108,7 +110,7 @@ def price(problem: Problem, layouts: Sequence[Layout]) -> Price:
         for port, start, end, category, size in blocks
         if start <= peak < end
     ]
-    return Price(compute, hops, at_peak, hidden, blocks)
+    return Price(strategies, op_times, hops, at_peak, hidden, blocks)
 
 
 def _charged(route: list[Hop], charge: Charge) -> list[Hop]:

@@ -7,8 +7,9 @@ from typing import Any, Literal, NamedTuple
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError
 from shardsat.base.jit import Ints
-from shardsat.cost.hardware import Hardware
+from shardsat.cost.model import CostModel, Strategy
 from shardsat.cost.routes import MoveTable, Router
+from shardsat.rules.ops.definition import Node
 from shardsat.sharding.layout import REDUCTIONS, Layout
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.tensor import TensorType
@@ -16,6 +17,7 @@ from shardsat.space.memory import Holding
 from shardsat.space.pins import Fixed
 from shardsat.space.ties import layer_ties
 from shardsat.space.timeline import Move, Schedule
+from shardsat.step.program import Pass
 
 Objective = Literal["time", "bytes", "memory"]
 Reductions = tuple[str, ...]
@@ -50,8 +52,7 @@ class Tie(NamedTuple):
 class Problem:
     schedule: Schedule
     holdings: list[Holding]
-    mesh: Mesh
-    hardware: Hardware
+    costs: CostModel
     router: Router
     fixed: dict[int, Fixed]
     co_shard: bool
@@ -61,6 +62,10 @@ class Problem:
     """If given, the cost is the time plus this many nanoseconds for each byte sent."""
     overlap: float = 0.0
     tie_layers: bool = False
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.costs.mesh
 
     @property
     def weights(self) -> tuple[int, int]:
@@ -76,6 +81,9 @@ class Problem:
     @cached_property
     def _hideable(self) -> set[str]:
         return self.schedule.program.weight_like() | self.schedule.program.gradient_like()
+
+    def op_cost(self, strategy: Strategy, phase: Pass) -> int:
+        return strategy.nanoseconds * self.schedule.program.repeats(phase) * self.weights[0]
 
     def move_costs(self, move: MoveTable, charge: Charge) -> Ints:
         per_nanosecond, per_byte = self.weights
@@ -103,6 +111,10 @@ class Problem:
             for name, reduces in zip(node.outputs, rule.reduces, strict=True):
                 found[name].update(*passed, [rule.reduction] * reduces)
         return {name: tuple(sorted(kinds, key=REDUCTIONS.index)) for name, kinds in found.items()}
+
+    def arriving(self, node: Node) -> tuple[Reductions, ...]:
+        """For each of an op's operands, the reductions by which it could be partial."""
+        return tuple(self.reductions[name] for name in node.inputs)
 
     @cached_property
     def seed_tie(self) -> tuple[int, int] | None:

@@ -7,12 +7,12 @@ import msgspec
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, suggest
-from shardsat.baselines.local_costs import reachable
 from shardsat.planning.planner import plan as make_plan
 from shardsat.planning.reopen import Reopened, reopen
-from shardsat.planning.result import Collective, Plan, PlannedOp
+from shardsat.planning.result import Plan, PlannedCollective, PlannedOp
 from shardsat.planning.summary import in_units
 from shardsat.sharding.layout import Layout
+from shardsat.sharding.moves import reachable
 from shardsat.space.pins import GivenLayout, pinnable
 from shardsat.space.price import price
 from shardsat.tasks.diff import Difference, diff
@@ -39,7 +39,7 @@ class Explanation:
     """The pin that fixes it, if any."""
     made_by: PlannedOp | None
     read_by: list[PlannedOp]
-    collectives: list[Collective]
+    collectives: list[PlannedCollective]
     alternatives: list[Alternative]
     """The cheapest first."""
     instead: Plan | None = None
@@ -124,7 +124,7 @@ def _alternatives(plan: Reopened, port: int, is_state: bool) -> list[Alternative
                 problem.router.route(problem.type_at(move.target), *pair)
                 for move, pair in zip(moves, ends, strict=True)
             )
-            by_moves.append((sum(hop.traffic.nanoseconds for route in routes for hop in route), layout))
+            by_moves.append((sum(route.nanoseconds for route in routes), layout))
     now, found = price(problem, layouts), []
     for _, layout in sorted(by_moves)[:_MAX_ALTERNATIVES]:
         then = price(problem, with_layout(layout))

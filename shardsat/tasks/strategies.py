@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, located, one_of
-from shardsat.encodings.strategies import legal_strategies
+from shardsat.encodings.strategies import legal_layouts
 from shardsat.graph.builder import make_node
 from shardsat.rules.ops.definition import Node
 from shardsat.sharding.layout import REDUCTIONS, Layout
@@ -44,7 +44,7 @@ def strategies(
     """
     rule = lone_node(op, shapes, dtypes or [None] * len(shapes), {**(attrs or {}), **more_attrs}).signature.rule
     arriving = (tuple(one_of(word, REDUCTIONS, "reduction") for word in partial),) * len(shapes)
-    found = legal_strategies(rule, Mesh(mesh), co_shard, arriving, Deadline())
+    found = legal_layouts(rule, Mesh(mesh), co_shard, arriving, Deadline())
     return [OpStrategy(each[: len(shapes)], each[len(shapes) :]) for each in found]
 
 

@@ -1,7 +1,8 @@
 """One process of a torch job: its place on the mesh, its blocks, and the collectives that it takes part in."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 from torch import distributed
@@ -16,6 +17,7 @@ from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script, Terminal
 from shardsat.sharding.layout import Axes, Layout
 from shardsat.sharding.mesh import Mesh
+from shardsat.sharding.moves import Collective
 from shardsat.torch.library import TorchLibrary
 
 _OPERATIONS = {"sum": "SUM", "avg": "SUM", "max": "MAX", "min": "MIN"}
@@ -41,13 +43,7 @@ class Rank:
         return results if op.node.signature.is_view else [_alone(result) for result in results]
 
     def transfer(self, move: Transfer, value: Array) -> Array:
-        for hop in move.hops:
-            if hop.collective == "slice":
-                part = blocks.sliced_region(value.shape, hop.before, hop.after, self.mesh, self.place)
-                value = value[blocks.as_index(part)].clone()
-            else:
-                value = getattr(self, f"_{hop.collective}")(hop, value.contiguous())
-        return value
+        return functools.reduce(self._hop, move.hops, value)
 
     def add(self, total: Array, term: Array) -> Array:
         return total + term
@@ -94,6 +90,24 @@ class Rank:
 
     def _joined(self, hop: Hop, received: Array, order: list[int]) -> Array:
         return torch.cat([received[number] for number in order], blocks.changed_dims(hop.before, hop.after)[0])
+
+    def _hop(self, block: Array, hop: Hop) -> Array:
+        match hop.collective:
+            case Collective.SLICE:
+                part = blocks.sliced_region(block.shape, hop.before, hop.after, self.mesh, self.place)
+                return block[blocks.as_index(part)].clone()
+            case Collective.ALL_GATHER:
+                return self._all_gather(hop, block.contiguous())
+            case Collective.REDUCE_SCATTER:
+                return self._reduce_scatter(hop, block.contiguous())
+            case Collective.ALL_REDUCE:
+                return self._all_reduce(hop, block.contiguous())
+            case Collective.ALL_TO_ALL:
+                return self._all_to_all(hop, block.contiguous())
+            case Collective.PERMUTE:
+                return self._permute(hop, block.contiguous())
+            case _:
+                assert_never(hop.collective)
 
     def _all_gather(self, hop: Hop, block: Array) -> Array:
         group, order = self._group(hop)

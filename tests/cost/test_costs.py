@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import shardsat
 from shardsat import Graph, Hardware, InputError, Layout, Mesh
 from shardsat.base.deadline import Deadline
+from shardsat.cost.peak import PeakCosts
 from shardsat.cost.routes import Router
 from shardsat.sharding.tensor import TensorType
 from tests.oracles import costs
@@ -19,8 +20,10 @@ TENSOR = TensorType((8192, 8192), "f32")
 
 
 def route(before, after, mesh="dp=4,tp=8", hardware="h100"):
-    router = Router(Mesh(mesh), Hardware.load(hardware), by_bytes=False)
-    return [hop for hop in router.route(TENSOR, Layout.parse(before), Layout.parse(after)) if hop.collective != "slice"]
+    router = Router(PeakCosts(Mesh(mesh), Hardware.load(hardware)), by_bytes=False)
+    return [
+        hop for hop in router.route(TENSOR, Layout.parse(before), Layout.parse(after)).hops if hop.collective != "slice"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +69,7 @@ def test_every_move_is_the_cheapest(shape, mesh, data):
     tensor, mesh, by_bytes = TensorType(tuple(shape), "f32"), Mesh(mesh), data.draw(st.booleans())
     layouts = costs.layouts(tensor.shape, mesh, True, ("sum", "max"))
     source = data.draw(st.sampled_from(layouts))
-    table = Router(mesh, TOY, by_bytes).table(tensor, [source], layouts, Deadline())
+    table = Router(PeakCosts(mesh, TOY), by_bytes).table(tensor, [source], layouts, Deadline())
     found = {
         target: tuple(part[0, at] for part in table[1:]) for at, target in enumerate(layouts) if table.possible[0, at]
     }

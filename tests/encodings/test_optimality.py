@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import shardsat
 from shardsat import Mesh
 from shardsat.base.deadline import Deadline
-from shardsat.encodings.strategies import legal_strategies
+from shardsat.encodings.strategies import legal_layouts
 from shardsat.encodings.table import TableEncoding
 from shardsat.planning.solving import solve_table
 from shardsat.sharding.layout import REDUCTIONS
@@ -115,7 +115,7 @@ def test_any_plan_costs_the_same_in_the_network_and_never_needs_more_memory_than
 @given(st.one_of(CASES.values()), st.sampled_from(["2", "2x2", "4x3", "2x1x2", "2x2x2"]), st.booleans())
 def test_cp_sat_lists_the_strategies_that_the_rules_describe(case, mesh, co_shard):
     rule, mesh = case.build()[0].nodes[0].signature.rule, Mesh(mesh)
-    found = legal_strategies(rule, mesh, co_shard, (REDUCTIONS,) * len(rule.operands), Deadline())
+    found = legal_layouts(rule, mesh, co_shard, (REDUCTIONS,) * len(rule.operands), Deadline())
     assert list(found) == costs.strategies(rule, mesh, co_shard, REDUCTIONS)
 
 

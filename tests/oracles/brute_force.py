@@ -14,7 +14,7 @@ class TooMany(Exception):
 
 def every_plan(problem, most=300_000):
     """Arrays of time, bytes sent and peak memory, with an entry for each plan that keeps the pins."""
-    schedule, mesh, hardware = problem.schedule, problem.mesh, problem.hardware
+    schedule, mesh, hardware = problem.schedule, problem.mesh, problem.costs.hardware
     program = schedule.program
     by_bytes = problem.objective == "bytes"
     variables = _variables(problem)

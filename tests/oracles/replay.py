@@ -33,7 +33,7 @@ def replayed_peak(problem, layouts):
             read(source, point)
             tensor = program.types[schedule.ports[target].tensor]
             routes = costs.moves_from(
-                tensor, layouts[source], problem.mesh, problem.hardware, problem.objective == "bytes"
+                tensor, layouts[source], problem.mesh, problem.costs.hardware, problem.objective == "bytes"
             )
             allocate(routes[layouts[target]][2], point)
             original = held[schedule.ports[target].tensor]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from shardsat import Graph, Mesh
 from shardsat.base.deadline import Deadline
-from shardsat.encodings.strategies import legal_strategies
+from shardsat.encodings.strategies import legal_layouts
 from shardsat.rules.ops import OPS
 from shardsat.runtime.evaluate import evaluate
 from shardsat.runtime.instructions import Compute
@@ -81,7 +81,7 @@ def test_legal_strategies_compute_the_op_and_its_gradient(op, data):
     ]
     for node in {node.signature: node for node in nodes}.values():
         arriving = tuple(REDUCTIONS if operand.is_float else () for operand in node.signature.operands)
-        strategies = legal_strategies(node.signature.rule, mesh, True, arriving, Deadline())
+        strategies = legal_layouts(node.signature.rule, mesh, True, arriving, Deadline())
         assert len(set(strategies)) == len(strategies)
         for index in np.random.default_rng(3).permutation(len(strategies))[:25]:
             assert computes_the_op(node, strategies[index], values, mesh), (node.op, *map(str, strategies[index]))
@@ -92,7 +92,7 @@ def test_the_block_oracle_notices_a_dropped_partial():
     graph.output(graph.op("matmul", graph.input("x", [2, 4]), graph.input("y", [4, 2])))
     values = evaluate(forward_program(graph), {"x": np.ones((2, 4)), "y": np.ones((4, 2))})
     node = graph.nodes[0]
-    (strategy,) = (s for s in legal_strategies(node.signature.rule, mesh, False, ((), ()), Deadline()) if s[2].partial)
+    (strategy,) = (s for s in legal_layouts(node.signature.rule, mesh, False, ((), ()), Deadline()) if s[2].partial)
     assert computes_the_op(node, strategy, values, mesh)
     assert not computes_the_op(node, (*strategy[:2], strategy[2].reduced(("a",))), values, mesh)
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import shardsat
 from shardsat import Graph, InputError, Mesh
 from shardsat.base.deadline import Deadline
-from shardsat.encodings.strategies import legal_strategies
+from shardsat.encodings.strategies import legal_layouts
 from shardsat.jax.shard import JaxLibrary
 from shardsat.runtime.evaluate import evaluate
 from shardsat.runtime.instructions import Compute
@@ -34,7 +34,7 @@ def test_torch_and_jax_compute_numpys_blocks(op, data):
     values, last = evaluate(program, given_values), {"a": 1, "b": 1}
     ops = []
     for node, _, _ in program.steps:
-        legal = legal_strategies(node.signature.rule, mesh, True, ((),) * len(node.inputs), Deadline())
+        legal = legal_layouts(node.signature.rule, mesh, True, ((),) * len(node.inputs), Deadline())
         ops.append(Compute(0, node, legal[rng.integers(len(legal))]))
     cut = [
         [blocks.scatter(values[name], at, mesh, rng)[-1] for name, at in zip(op.node.inputs, op.layouts, strict=False)]

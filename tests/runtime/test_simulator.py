@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import shardsat
 from shardsat import Layout, Mesh
+from shardsat.cost.peak import PeakCosts
 from shardsat.cost.routes import Router
 from shardsat.runtime.instructions import Transfer
 from shardsat.runtime.simulator import Simulator
@@ -31,7 +32,7 @@ from tests.support.problems import TOY, questions
 )
 def test_every_pair_of_layouts_moves_correctly_and_sends_the_priced_bytes(mesh, shape, reduction):
     mesh, tensor, rng = Mesh(mesh), TensorType(shape, "bf16"), np.random.default_rng(0)
-    router, whole = Router(mesh, TOY, by_bytes=False), np.asarray(rng.normal(size=shape))
+    router, whole = Router(PeakCosts(mesh, TOY), by_bytes=False), np.asarray(rng.normal(size=shape))
     layouts = costs.layouts(shape, mesh, True, (reduction,))
     for source in layouts:
         start, prices = blocks.scatter(whole, source, mesh, rng), costs.moves_from(tensor, source, mesh, TOY, False)
@@ -41,7 +42,7 @@ def test_every_pair_of_layouts_moves_correctly_and_sends_the_priced_bytes(mesh, 
                 continue
             simulator = Simulator(mesh)
             moved = simulator.transfer(
-                Transfer("x", tensor, router.route(tensor, source, target)), simulator.hold(start, 2)
+                Transfer("x", tensor, router.route(tensor, source, target).hops), simulator.hold(start, 2)
             )
             assert blocks.holds(moved.blocks, whole, target, mesh), (str(source), str(target))
             assert simulator.bytes_sent == prices[target][1]

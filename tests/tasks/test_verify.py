@@ -136,7 +136,7 @@ def test_miniatures_pass_legal_strategies_and_fail_without_their_partials(op, da
     mesh, rng = Mesh(a=2, b=2), np.random.default_rng(0)
     for node, _, _ in program_of(data.draw(CASES[op]).build()[0]).steps:
         arriving = tuple(("sum", "max") if each.is_float else () for each in node.signature.operands)
-        legal = strategies.legal_strategies(node.signature.rule, mesh, True, arriving, Deadline())
+        legal = strategies.legal_layouts(node.signature.rule, mesh, True, arriving, Deadline())
         strategy = legal[rng.integers(len(legal))]
         with np.errstate(all="ignore"):
             assert miniature.check_strategy(node, strategy, mesh, rng, op)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import msgspec
 
-from shardsat.cost.compute import compute_time
 from shardsat.planning.solving import Found
 from shardsat.planning.summary import in_units
 from shardsat.rules.ops.definition import Node, Signature
@@ -86,7 +85,6 @@ def accounts(problem: Problem, found: Found) -> list[OpChoice]:
     """
     schedule, (layouts, price) = problem.schedule, found
     makers, readers = _makers(schedule), _readers(schedule, layouts)
-    time_of = functools.cache(functools.partial(compute_time, mesh=problem.mesh, hardware=problem.hardware))
     text_of = functools.cache(lambda strategy, count: str(OpStrategy(strategy[:count], strategy[count:])))
     costs: Counter[int] = Counter()
     collectives: dict[int, list[Transfer]] = {}
@@ -94,14 +92,15 @@ def accounts(problem: Problem, found: Found) -> list[OpChoice]:
         for_reader = hop.before.partial == hop.after.partial and move.phase != "update"
         payer = readers[move.target] if for_reader else makers[schedule.ports[move.target].tensor]
         costs[payer] += {"time": hop.traffic.nanoseconds, "bytes": hop.traffic.bytes_sent}.get(problem.objective, 0)
-        collectives.setdefault(payer, []).append(Transfer(move.phase, hop.collective, hop.axes))
+        collectives.setdefault(payer, []).append(Transfer(move.phase, hop.collective.value, hop.axes))
     for name, _, size in price.at_peak if problem.objective == "memory" else ():
         costs[makers[name]] += size
     texts = []
-    for (node, phase, origin), slot in zip(schedule.program.steps, schedule.slots, strict=True):
-        strategy = tuple(layouts[port] for port in slot.ports)
+    for (node, phase, origin), strategy, time in zip(
+        schedule.program.steps, price.strategies, price.op_times, strict=True
+    ):
         if problem.objective == "time":
-            costs[origin] += time_of(node.signature, strategy) * schedule.program.repeats(phase)
-        texts += [text_of(strategy, len(node.inputs))] if phase == "forward" else []
+            costs[origin] += time
+        texts += [text_of(strategy.layouts, len(node.inputs))] if phase == "forward" else []
     costs[len(texts) - 1] += costs[len(texts)]  # The gradient of a scalar loss derives from no op.
     return [OpChoice(text, tuple(collectives.get(index, ())), costs[index]) for index, text in enumerate(texts)]

@@ -5,24 +5,27 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, located
-from shardsat.baselines.local_costs import reachable
 from shardsat.baselines.paddle.rules import Answer
-from shardsat.cost.compute import compute_time
 from shardsat.cost.hardware import Hardware
+from shardsat.cost.peak import PeakCosts
 from shardsat.cost.routes import Router
-from shardsat.encodings.constraints import Strategy
-from shardsat.encodings.strategies import completions, legal_strategies
+from shardsat.encodings.strategies import completions, legal_layouts
 from shardsat.graph.graph import Graph
 from shardsat.rules.ops import OPS
 from shardsat.rules.ops.definition import Node
-from shardsat.sharding.layout import Layout
+from shardsat.sharding.layout import Layout, Layouts
+from shardsat.sharding.mesh import Mesh
+from shardsat.sharding.moves import reachable
 from shardsat.step.training import training_program
 from shardsat.tasks.infer.cases import Case
 
 Assignment = Mapping[str, Layout]
-Options = Callable[[Node, tuple[Layout | None, ...]], Sequence[Strategy]]
+Options = Callable[[Node, tuple[Layout | None, ...]], Sequence[Layouts]]
 
-_router = functools.lru_cache(maxsize=64)(Router)
+
+@functools.lru_cache(maxsize=64)
+def _router(mesh: Mesh, hardware: Hardware) -> Router:
+    return Router(PeakCosts(mesh, hardware), by_bytes=False)
 
 
 class Judge:
@@ -75,17 +78,17 @@ class Judge:
         """The legal answer that costs least. The greedy one wins a tie."""
         mesh, given = self._case.mesh, self._even_given
         for name in given:  # Refuses a hopeless number of layouts before CP-SAT starts to list them.
-            _router(mesh, hardware, False).layouts(self.types[name], Deadline())
+            _router(mesh, hardware).layouts(self.types[name], Deadline())
         kinds = tuple(sorted({"sum", *(layout.reduction for layout in given.values())}))
 
         @functools.cache
-        def by_known(index: int, places: tuple[int, ...]) -> dict[Strategy, list[Strategy]]:
-            node, groups = self._nodes[index], dict[Strategy, list[Strategy]]()
-            for strategy in legal_strategies(node.signature.rule, mesh, True, (kinds,) * len(node.inputs), Deadline()):
+        def by_known(index: int, places: tuple[int, ...]) -> dict[Layouts, list[Layouts]]:
+            node, groups = self._nodes[index], dict[Layouts, list[Layouts]]()
+            for strategy in legal_layouts(node.signature.rule, mesh, True, (kinds,) * len(node.inputs), Deadline()):
                 groups.setdefault(tuple(strategy[place] for place in places), []).append(strategy)
             return groups
 
-        def options(node: Node, fixed: tuple[Layout | None, ...]) -> Sequence[Strategy]:
+        def options(node: Node, fixed: tuple[Layout | None, ...]) -> Sequence[Layouts]:
             known = {place: layout for place, layout in enumerate(fixed) if layout}
             return by_known(self._nodes.index(node), tuple(known)).get(tuple(known.values()), ())
 
@@ -98,15 +101,15 @@ class Judge:
 
     def cost(self, run: Assignment, hardware: Hardware) -> int | None:
         """Nanoseconds to move the operands, compute, and move any wanted results. None if some move is impossible."""
-        mesh, total = self._case.mesh, 0
+        router, total = _router(self._case.mesh, hardware), 0
         for name, given in self._even_given.items():
             ends = (given, run[name]) if name in self._inputs else (run[name], given)
             if not reachable(*ends):
                 return None
-            route = _router(mesh, hardware, False).route(self.types[name], *ends)
-            total += sum(hop.traffic.nanoseconds for hop in route)
+            total += router.route(self.types[name], *ends).nanoseconds
         for node in self._nodes:
-            total += compute_time(node.signature, [run[name] for name in node.inputs + node.outputs], mesh, hardware)
+            layouts = tuple(run[name] for name in node.inputs + node.outputs)
+            total += router.costs.strategy(node.signature, layouts).nanoseconds
         return total
 
     @functools.cached_property

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError
-from shardsat.encodings.strategies import legal_strategies
+from shardsat.encodings.strategies import legal_layouts
 from shardsat.runtime.kernels.foreign import USER_KERNELS, register_kernel
 from shardsat.sharding.layout import REDUCTIONS
 from shardsat.sharding.mesh import Mesh
@@ -32,7 +32,7 @@ def check_rule(
     node = lone_node("custom", shapes, dtypes or [None] * len(shapes), {"function": _NAME, "rule": rule})
     node = node._replace(outputs=tuple(f"result {index}" for index in range(len(node.signature.results))))
     arriving = tuple(REDUCTIONS if operand.is_float else () for operand in node.signature.operands)
-    strategies = legal_strategies(node.signature.rule, mesh, True, arriving, Deadline())
+    strategies = legal_layouts(node.signature.rule, mesh, True, arriving, Deadline())
     untried = [
         name
         for name, size in node.signature.rule.factors
