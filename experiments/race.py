@@ -16,7 +16,7 @@ from shardsat.solver.network import Network
 from shardsat.solver.presolve.merging import keep_possible_peaks, merge_terms
 from shardsat.solver.search import search
 from shardsat.solver.settings import Settings
-from shardsat.space.options import checked_options
+from shardsat.space.options import Options
 
 RACES = [Job(layers=2), Job(), Job(memory="20GiB")]
 QUICK = [TINY._replace(memory="1.1GiB")]
@@ -29,9 +29,8 @@ WATCHED_POINTS = 4
 def task_of(job: Job) -> peers.Task:
     """Parallel terms are added up. A limit is watched only at a few points: those where shardsat's plan is fullest."""
     hardware = Hardware.load("h100")
-    wanted = {"train": True, "optimizer": "adam", "memory": job.memory, "objective": "time", "co_shard": job.co_shard}
-    options = checked_options(hardware, [], **wanted, time_limit=None, gap=GAP, encoding="table", threads=1, seed=0)
-    problem = build_problem(job.graph(), Mesh(job.mesh), hardware, options, [])
+    options = Options.checked(hardware, train=True, memory=job.memory, co_shard=job.co_shard)
+    problem = build_problem(job.graph(), Mesh(job.mesh), hardware, options)
     network = merge_terms(keep_possible_peaks(TableEncoding(problem, Deadline()).network)[0], Deadline())
     solution, cost, *_ = search(network, Settings(GAP), Deadline())
     assert solution is not None and cost is not None, f"no plan fits in {job.memory}"

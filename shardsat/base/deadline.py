@@ -14,9 +14,9 @@ class OutOfTime(Exception):
 
 
 class Deadline:
-    def __init__(self, seconds: float = math.inf) -> None:
+    def __init__(self, seconds: float | None = None) -> None:
         self._start = time.monotonic()
-        self.seconds = seconds
+        self.seconds = math.inf if seconds is None else seconds
         self.interrupted = False
         self._ended: Callable[[], bool] = lambda: False
 

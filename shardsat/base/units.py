@@ -1,4 +1,4 @@
-"""Byte counts and times, as people type and read them."""
+"""Counts, shares, sizes and times, as people type and read them."""
 
 import re
 from fractions import Fraction
@@ -8,6 +8,35 @@ from shardsat.base.errors import InputError, whole_number
 _SIZE = re.compile(
     r"(\d{1,30}(?:\.\d{0,30})?(?:e[+-]?\d{1,2})?|\.\d{1,30})\s*(?:([kmgtp])(i(?=$)|i?(?=b))b?|b|bytes?)?"
 )
+_NUMBER = r"\s*([+-]?(?:inf|nan|[\d_]*\.?[\d_]+\.?(?:e[+-]?\d+)?))\s*"
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+
+
+def _number_and_unit(text: object, units: str, example: str) -> tuple[float, str]:
+    match = re.fullmatch(rf"{_NUMBER}({units})\s*", str(text).lower()[:100])
+    try:
+        if match:
+            return float(match[1]), match[2]
+    except ValueError:
+        pass
+    raise InputError(f"cannot read {text!r}. Write it like {example}.")
+
+
+def parse_seconds(text: str) -> float:
+    number, unit = _number_and_unit(text, "|".join(_SECONDS), "60, 90s or 5min")
+    return number * _SECONDS[unit]
+
+
+def parse_share(text: str) -> float:
+    number, unit = _number_and_unit(text, "%?", "0.001 or 0.1%")
+    return number / 100 if unit else number
+
+
+def parse_count(text: str) -> int:
+    number, _ = _number_and_unit(text, "", "4096")
+    if not number.is_integer():
+        raise InputError(f"{text} is not a whole number. Write it like 4096.")
+    return int(number)
 
 
 def parse_bytes(size: str | float) -> int:

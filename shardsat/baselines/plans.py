@@ -11,6 +11,7 @@ from shardsat.baselines.local_costs import IMPOSSIBLE, LocalCosts
 from shardsat.baselines.recipes import Anatomy, Recipe, Spreader, recipes
 from shardsat.baselines.stages import Stager
 from shardsat.baselines.walk import Start, Walker
+from shardsat.rules.ops.definition import Trait
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.tensor import Shape
 from shardsat.space.problem import Problem
@@ -172,7 +173,7 @@ def _after_lookups(schedule: Schedule, layouts: Sequence[Layout]) -> dict[str, C
     entering: dict[Shape, Layout] = {}
     after = {}
     for (node, phase, _), slot in reversed(list(zip(schedule.program.steps, schedule.slots, strict=True))):
-        if phase == "forward" and node.op in ("matmul", "einsum"):
+        if phase == "forward" and node.has(Trait.PRODUCT):
             entering |= {
                 each.shape: layouts[port] for each, port in zip(node.signature.operands, slot.operands, strict=True)
             }

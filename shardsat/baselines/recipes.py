@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 from shardsat.baselines.paddle.labels import by_rule
 from shardsat.baselines.walk import Start
-from shardsat.rules.ops.definition import Node
+from shardsat.rules.ops.definition import Node, Trait
 from shardsat.sharding.layout import Axes, Layout
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.tensor import Shape
 from shardsat.space.problem import Problem
 from shardsat.step.program import Program
 
-_PRODUCTS = ("matmul", "einsum", "conv2d")
 _HEADS = 2
 
 
@@ -109,7 +108,7 @@ class Anatomy:
             parameter, dims = self._weights[node.inputs[0]]
             under = dict(zip(term, dims, strict=True)) | {None: -1}
             self._weights[node.outputs[0]] = (parameter, [under.get(label, -1) for label in result])
-        elif node.op in _PRODUCTS and len(weights) == 1 and len(ports) == 2:
+        elif node.has(Trait.PRODUCT) and len(weights) == 1 and len(ports) == 2:
             self._apply(node, ports, weights[0], sums=wide)
             wide = not wide
         elif node.op == "embedding" and weights == [1] and node.inputs[0] in self._of_batch:

@@ -42,9 +42,9 @@ def solve_command(
 
     if output is not None:
         check_writable(output, [problem])
-    seconds = checked_seconds(time_limit)
-    # A short limit is not spent on imports, or it would leave nothing.
-    seconds -= min(_RESERVE_SECONDS, _RESERVE_SHARE * seconds) + min(time.monotonic() - started, seconds / 4)
+    if (seconds := checked_seconds(time_limit)) is not None:
+        # A short limit is not spent on imports, or it would leave nothing.
+        seconds -= min(_RESERVE_SECONDS, _RESERVE_SHARE * seconds) + min(time.monotonic() - started, seconds / 4)
     with progress_line() as line:
         line.say("reading the problem")
 

@@ -42,7 +42,7 @@ def sweep_command(
 
     # A comma before exactly three digits might group thousands, so it is left for the size's reader to refuse.
     limits = [each for entry in memory or () for each in re.split(r"(?<!\d),|,(?!\d{3}(?!\d))", entry)]
-    keywords = {name: value for name, value in job.keywords().items() if name not in ("memory", "dump_network")}
+    keywords = job.keywords()
     keywords |= {"pareto": pareto, "max_axes": max_axes, "cut": not no_cut, "workers": workers, "scheduler": scheduler}
     with progress_bar("points") as advance:
         found = sweep(job.load(), devices, memory=limits, folder=output, progress=advance, **keywords)

@@ -1,35 +1,37 @@
-"""Numbers in flags, as people type them."""
+"""Flags whose text is read by the package's own readers, and the flags that follow from a plan's options."""
 
-import re
+from collections.abc import Callable
+from inspect import Parameter
+from typing import Annotated, Any
 
-from typer import BadParameter
+from typer import BadParameter, Option
 
-_NUMBER = r"\s*([+-]?(?:inf|nan|[\d_]*\.?[\d_]+\.?(?:e[+-]?\d+)?))\s*"
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
-
-
-def _split(text: object, units: str, example: str) -> tuple[float, str]:
-    match = re.fullmatch(rf"{_NUMBER}({units})\s*", str(text).lower()[:100])
-    try:
-        if match:
-            return float(match[1]), match[2]
-    except ValueError:
-        pass
-    raise BadParameter(f"cannot read {text!r}. Write it like {example}.")
+from shardsat.base.errors import InputError
+from shardsat.base.units import parse_count, parse_seconds, parse_share
+from shardsat.space.options import Declaration
 
 
-def seconds(text: str) -> float:
-    number, unit = _split(text, "|".join(_SECONDS), "60, 90s or 5min")
-    return number * _SECONDS[unit]
+def _naming_the_flag(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    def parser(text: str) -> Any:
+        try:
+            return read(text)
+        except InputError as error:
+            raise BadParameter(str(error)) from None
+
+    return parser
 
 
-def share(text: str) -> float:
-    number, unit = _split(text, "%?", "0.001 or 0.1%")
-    return number / 100 if unit else number
+count, seconds, share = map(_naming_the_flag, (parse_count, parse_seconds, parse_share))
 
 
-def count(text: str) -> int:
-    number, _ = _split(text, "", "4096")
-    if not number.is_integer():
-        raise BadParameter(f"{text} is not a whole number. Write it like 4096.")
-    return int(number)
+def flag_of(name: str, option: Declaration) -> Parameter:
+    """A switch if the default is False, and a flag that may be repeated if it is a tuple."""
+    kind: Any = str | None
+    default = option.default
+    if default is False:
+        kind = bool
+    elif isinstance(default, tuple):
+        kind, default = list[str] | None, None
+    parser = option.read and _naming_the_flag(option.read)
+    flag = Option(f"--{name.replace('_', '-')}", help=option.help, metavar=option.metavar, parser=parser)
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, flag])

@@ -10,14 +10,14 @@ from shardsat.graph.graph import Graph
 from shardsat.sharding.mesh import Mesh
 from shardsat.space.memory import memory_terms
 from shardsat.space.options import Options
-from shardsat.space.pins import Pin, resolve_pins
+from shardsat.space.pins import parse_pins, resolve_pins
 from shardsat.space.problem import Problem
 from shardsat.space.timeline import build_schedule
 from shardsat.step.program import forward_program
 from shardsat.step.training import training_program
 
 
-def build_problem(graph: Graph, mesh: Mesh, hardware: Hardware, options: Options, pins: list[Pin]) -> Problem:
+def build_problem(graph: Graph, mesh: Mesh, hardware: Hardware, options: Options) -> Problem:
     if options.train:
         program = training_program(
             graph, options.optimizer, options.recompute, options.microbatches, options.reduce_dtype
@@ -25,7 +25,7 @@ def build_problem(graph: Graph, mesh: Mesh, hardware: Hardware, options: Options
     else:
         program = forward_program(graph)
     schedule = build_schedule(program)
-    fixed = resolve_pins(pins, schedule, mesh)
+    fixed = resolve_pins(parse_pins(options.pins), schedule, mesh)
     needing = next((each.pin for each in fixed.values() if each.layout.is_co_sharded), None)
     if needing and not options.co_shard:
         warnings.warn(f"co-sharding is on, because pin '{needing}' needs it.", Notice, stacklevel=3)

@@ -123,8 +123,8 @@ def _remedies(asked: Plan, least: int, settings: Settings, deadline: Deadline) -
         found = None
         if applies and deadline.remaining:
             with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore", category=Notice):
-                changed = structs.replace(options, **changes)
-                problem = build_problem(asked.graph, on, asked.hardware, changed, parse_pins(options.pins))
+                changed = replace(options, **changes)
+                problem = build_problem(asked.graph, on, asked.hardware, changed)
                 found = _lean_enough(problem, settings, deadline)
         if found and (found.fits(problem) or found.price.peak < (1 - _LEAST_SAVING) * least):
             yield Remedy(change, found.price.peak, found.fits(problem))

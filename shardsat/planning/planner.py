@@ -2,12 +2,9 @@
 
 import contextlib
 import gc
-import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-
-import msgspec
 
 from shardsat.base.deadline import Deadline, OutOfTime
 from shardsat.base.errors import InputError, Notice
@@ -26,8 +23,8 @@ from shardsat.planning.summary import in_units, with_layouts
 from shardsat.sharding.mesh import Mesh
 from shardsat.solver.iopddl.writer import contest_json
 from shardsat.solver.settings import Progress, Settings
-from shardsat.space.options import checked_options
-from shardsat.space.pins import GivenPins, parse_pins
+from shardsat.space.options import KEYWORDS, Options
+from shardsat.space.pins import GivenPins
 from shardsat.space.problem import Problem
 
 _MAX_HISTORY = 200
@@ -67,31 +64,12 @@ def plan(
     has no reason. Bad input raises InputError. Infeasibility and running out of time are statuses of the plan, and
     Ctrl-C ends the search as the time limit does.
     """
+    given = {name: value for name, value in locals().items() if name in KEYWORDS}
     if not isinstance(graph, Graph):
         raise InputError(f"plan needs a Graph, not {graph!r}. Build one, or get one from load_model or from_torch.")
-    mesh, hardware, parsed_pins = Mesh(mesh), Hardware.load(hardware), parse_pins(pins)
-    options = checked_options(
-        hardware,
-        parsed_pins,
-        train=train,
-        optimizer=optimizer,
-        memory=memory,
-        objective=objective,
-        co_shard=co_shard,
-        time_limit=time_limit,
-        gap=gap,
-        encoding=encoding,
-        threads=threads,
-        seed=seed,
-        recompute=recompute,
-        microbatches=microbatches,
-        reduce_dtype=reduce_dtype,
-        overlap=overlap,
-        tie_layers=tie_layers,
-        without=without,
-        constrained=constraints is not None,
-    )
-    deadline = Deadline(math.inf if options.time_limit is None else options.time_limit)
+    mesh, hardware = Mesh(mesh), Hardware.load(hardware)
+    options = Options.checked(hardware, **given, constrained=constraints is not None)
+    deadline = Deadline(options.time_limit)
     history: list[tuple[float | None, float]] = []
 
     def report(now: Progress) -> None:
@@ -101,8 +79,8 @@ def plan(
 
     settings = Settings(options.gap, options.threads, options.seed, report=report, without=frozenset(options.without))
     with deadline.ending_on_interrupt(), _collecting_rarely():
-        problem = build_problem(graph, mesh, hardware, options, parsed_pins)
-        blank = Plan(graph, mesh, hardware, msgspec.structs.replace(options, co_shard=problem.co_shard), "unknown", 0.0)
+        problem = build_problem(graph, mesh, hardware, options)
+        blank = Plan(graph, mesh, hardware, replace(options, co_shard=problem.co_shard), "unknown", 0.0)
         if dump_network is not None:
             _dump(problem, dump_network, deadline)
         result = _search(problem, blank, constraints, settings, deadline)
@@ -160,7 +138,7 @@ def _from_baseline(problem: Problem, direct: bool, settings: Settings, deadline:
 
 def _reason(problem: Problem, blank: Plan, settings: Settings, deadline: Deadline) -> Reason:
     if blank.options.constrained and not solve_table(problem, Settings(gap=1), deadline).infeasible:
-        limit = [f"memory={problem.memory_limit}"] * (problem.memory_limit is not None)
+        limit = [] if problem.memory_limit is None else [f"memory={problem.memory_limit}"]
         return Reason(["constraints", *blank.options.pins, *limit], minimal=False)
     return explain_infeasible(blank, problem, settings, deadline)
 

@@ -13,7 +13,7 @@ from shardsat.planning.building import build_problem
 from shardsat.planning.result import Plan, PlannedOp
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.moves import reachable
-from shardsat.space.pins import parse_pins, pinnable
+from shardsat.space.pins import pinnable
 from shardsat.space.problem import Problem
 from shardsat.step.program import Step
 
@@ -48,7 +48,7 @@ def reopen(plan: Plan) -> Reopened:
     """Raises Unsound unless every strategy is legal, every pin holds and every move exists."""
     need_layouts(plan)
     with warnings.catch_warnings(action="ignore", category=Notice):
-        problem = build_problem(plan.graph, plan.mesh, plan.hardware, plan.options, parse_pins(plan.options.pins))
+        problem = build_problem(plan.graph, plan.mesh, plan.hardware, plan.options)
     reopened = Reopened(problem, _layouts(plan, problem))
     for fault in (_illegal_strategies, _broken_pins, _illegal_stages, _missing_moves):
         for message in fault(reopened):

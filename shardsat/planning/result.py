@@ -12,8 +12,7 @@ from shardsat.cost.hardware import Hardware
 from shardsat.graph.graph import Graph
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.mesh import Mesh
-from shardsat.space.options import Options, checked_options
-from shardsat.space.pins import parse_pins
+from shardsat.space.options import Options
 
 FORMAT = "shardsat.plan/1"
 
@@ -123,11 +122,10 @@ class Plan(ShownInNotebook):
             if each.name not in given:
                 raise InputError(f"the key {each.name!r} is missing. Give a file that 'shardsat plan -o' wrote.")
             with located(each.name):
-                value, kind = given[each.name], cast(type[Any], each.type)
+                value, kind = given[each.name], cast(type[Any], dict if each.name == "options" else each.type)
                 values[each.name] = _READERS[each.name](value) if each.name in _READERS else convert(value, kind)
         with located("options"):
-            stored = msgspec.structs.asdict(values["options"])
-            values["options"] = checked_options(values["hardware"], parse_pins(stored.pop("pins")), **stored)
+            values["options"] = Options.from_json(values["options"], values["hardware"])
         return Plan(**values)
 
     def save(self, path: FilePath) -> None:

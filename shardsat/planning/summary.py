@@ -7,8 +7,9 @@ from shardsat.graph.file import attrs_to_json
 from shardsat.planning.result import Plan, PlannedCollective, PlannedOp
 from shardsat.planning.solving import Found
 from shardsat.sharding.layout import Layout
+from shardsat.space.options import Objective
 from shardsat.space.pins import pinnable
-from shardsat.space.problem import Objective, Problem
+from shardsat.space.problem import Problem
 
 
 def in_units(amount: int, objective: Objective) -> int | float:

@@ -2,10 +2,10 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from shardsat.base.errors import InputError, whole_number
+from shardsat.base.errors import InputError, one_of, whole_number
 
 _DEFAULT_MAX_THREADS = 8
 
@@ -51,18 +51,30 @@ class Settings(NamedTuple):
     without: frozenset[str] = frozenset()
 
 
-def checked_settings(gap: float, threads: int | None, seed: int) -> Settings:
-    """From what a user gave. No `threads` means the cores, up to 8."""
+def checked_gap(gap: float) -> float:
     if not 0 <= gap <= 1:
         raise InputError(f"the gap is {gap}. Give a share from 0 to 1, like 0.001 for 0.1%.")
+    return float(gap)
+
+
+def checked_threads(threads: int | None) -> int:
+    """None means the cores, up to 8."""
     if threads is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        threads = min(cores, _DEFAULT_MAX_THREADS)
-    seed = whole_number(seed, "the seed", least=0, most=2**31 - 1)
-    return Settings(float(gap), whole_number(threads, "threads", most=1024), seed)
+        return min(cores, _DEFAULT_MAX_THREADS)
+    return whole_number(threads, "threads", most=1024)
 
 
-def checked_seconds(time_limit: float | None) -> float:
+def checked_seed(seed: int) -> int:
+    return whole_number(seed, "the seed", least=0, most=2**31 - 1)
+
+
+def checked_seconds(time_limit: float | None) -> float | None:
+    """None means no limit."""
     if time_limit is not None and not time_limit >= 0:
         raise InputError(f"the time limit is {time_limit}. Give 0 or more seconds.")
-    return math.inf if time_limit is None else float(time_limit)
+    return None if time_limit in (None, math.inf) else float(time_limit or 0)
+
+
+def checked_steps(names: str | Iterable[str] | None) -> tuple[str, ...]:
+    return tuple(sorted({one_of(name, STEPS, "step") for name in ([names] if isinstance(names, str) else names or ())}))

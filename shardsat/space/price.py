@@ -11,7 +11,8 @@ from shardsat.cost.routes import Hop
 from shardsat.sharding.layout import Layout, local_elements
 from shardsat.sharding.moves import Collective
 from shardsat.space.memory import ALWAYS, Category
-from shardsat.space.problem import Charge, Objective, Problem
+from shardsat.space.options import Objective
+from shardsat.space.problem import Charge, Problem
 from shardsat.space.timeline import Move
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError
@@ -14,12 +14,12 @@ from shardsat.sharding.layout import REDUCTIONS, Layout
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.tensor import TensorType
 from shardsat.space.memory import Holding
+from shardsat.space.options import Objective
 from shardsat.space.pins import Fixed
 from shardsat.space.ties import layer_ties
 from shardsat.space.timeline import Move, Schedule
 from shardsat.step.program import Pass
 
-Objective = Literal["time", "bytes", "memory"]
 Reductions = tuple[str, ...]
 _SHARES = 10**6
 

@@ -8,13 +8,10 @@ from typing import NamedTuple
 
 from shardsat.base.errors import InputError, Notice, located
 from shardsat.graph.graph import Graph
-from shardsat.rules.ops.definition import Node
+from shardsat.rules.ops.definition import Node, Trait
 from shardsat.rules.rule import Term
 from shardsat.sharding.tensor import TensorType
 from shardsat.step.resize import resized
-
-_LOOKUPS = ("embedding", "gather", "take_along_axis")
-_SCATTERS = ("scatter_add", "scatter_along_axis")
 
 
 class BatchDim(NamedTuple):
@@ -83,8 +80,8 @@ def _carried(node: Node, position: int, batch: BatchDim, count: int) -> list[tup
         outer //= sizes[factor]
     # An index may point at any example, or send to any.
     with_batch = [any(found in factors for factors in term) for term in terms]
-    indexed = node.op in _LOOKUPS and not with_batch[-1]
-    scattered = node.op in _SCATTERS and not with_batch[0]
+    indexed = node.has(Trait.LOOKUP) and not with_batch[-1]
+    scattered = node.has(Trait.SCATTER) and not with_batch[0]
     if found is None or found in rule.whole or indexed or scattered:
         raise InputError(f"the {node.op} that makes {node.outputs[0]!r} needs all of the batch. Use one microbatch.")
     return [

@@ -7,14 +7,12 @@ from shardsat.base.errors import InputError
 from shardsat.graph.builder import make_node, unused_name
 from shardsat.graph.graph import Graph
 from shardsat.rules.ops import OPS
-from shardsat.rules.ops.definition import Node
+from shardsat.rules.ops.definition import Node, Trait
 from shardsat.sharding.tensor import TensorType
 from shardsat.step.microbatches import BatchDim
 
 Pass = Literal["forward", "backward", "update"]
-
-# The ops by which the terms of a gradient are put together.
-_TERM_OPS = frozenset({"add", "accumulate", "cast", "concat", "negative", "pad", "scale"})
+Recompute = Literal["none", "block"]
 
 
 class Step(NamedTuple):
@@ -47,7 +45,7 @@ class Program:
         """The parameters, and the views, casts and pieces of them that ops read in their place."""
         found = set(self.graph.parameters)
         for node, _, _ in self.steps:
-            rearranges = node.signature.is_view or node.op in ("cast", "slice", "split", "split_with_num", "concat")
+            rearranges = node.signature.is_view or node.has(Trait.REARRANGES)
             if rearranges and found.issuperset(node.inputs):
                 found.update(node.outputs)
         return found
@@ -60,11 +58,12 @@ class Program:
             if phase == "backward":
                 largest = max((self.types[name].elements for name in node.outputs if name in found), default=0)
                 only_feeds_them = all(name in found and name not in blocked for name in node.outputs)
-                passes_terms = node.signature.is_view or node.op in _TERM_OPS
+                passes_terms = node.signature.is_view or node.has(Trait.GATHERS_TERMS)
                 for name in node.inputs:
-                    (
-                        found if only_feeds_them and passes_terms and self.types[name].elements <= largest else blocked
-                    ).add(name)
+                    if only_feeds_them and passes_terms and self.types[name].elements <= largest:
+                        found.add(name)
+                    else:
+                        blocked.add(name)
         made = {name for step in self.steps if step.phase == "backward" for name in step.node.outputs}
         return (found - blocked) & made | set(self.trained)
 

@@ -4,15 +4,13 @@ import bisect
 from typing import Any
 
 from shardsat.step.layers import block_starts
-from shardsat.step.program import Program, Step, Writer
-
-RECOMPUTE = ("none", "block")
+from shardsat.step.program import Program, Recompute, Step, Writer
 
 
 class Remaker:
     """Only the tensor under a view is saved: its memory then counts once, and in the layout that it really has."""
 
-    def __init__(self, program: Program, recompute: str) -> None:
+    def __init__(self, program: Program, recompute: Recompute) -> None:
         self._program = program
         self._views = program.views()
         self._makers = self._views | (_inside_blocks(program, self._views) if recompute == "block" else {})

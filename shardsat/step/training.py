@@ -10,12 +10,12 @@ from shardsat.rules.ops.definition import Backward, Node
 from shardsat.sharding.tensor import TensorType
 from shardsat.step.gradient_dtype import retype_gradients
 from shardsat.step.microbatches import microbatch_of
-from shardsat.step.program import Program, Step, Writer, forward_program
+from shardsat.step.program import Program, Recompute, Step, Writer, forward_program
 from shardsat.step.recompute import BackwardWriter, Remaker
 
 
 def training_program(
-    graph: Graph, optimizer: str, recompute: str = "none", microbatches: int = 1, reduce_dtype: str | None = None
+    graph: Graph, optimizer: str, recompute: Recompute = "none", microbatches: int = 1, reduce_dtype: str | None = None
 ) -> Program:
     """The gradient of a tensor `t` is named `t:grad`. None is built for a tensor that needs none."""
     program = forward_program(graph) if microbatches == 1 else _for_one_microbatch(graph, microbatches)
@@ -43,7 +43,7 @@ def _for_one_microbatch(graph: Graph, count: int) -> Program:
 
 
 class _Tape:
-    def __init__(self, program: Program, recompute: str, reduce_dtype: str | None) -> None:
+    def __init__(self, program: Program, recompute: Recompute, reduce_dtype: str | None) -> None:
         self._program = program
         self._forward = list(program.steps)
         self._remaker = Remaker(program, recompute)

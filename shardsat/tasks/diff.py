@@ -59,7 +59,7 @@ def _changed(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Pair]:
 
 def _asked(plan: Plan) -> dict[str, Any]:
     hardware = {f"hardware {key}": value for key, value in plan.hardware.to_json().items()}
-    return {"model": repr(plan.graph), "mesh": str(plan.mesh), **hardware, **msgspec.structs.asdict(plan.options)}
+    return {"model": repr(plan.graph), "mesh": str(plan.mesh), **hardware, **vars(plan.options)}
 
 
 def _collectives(plan: Plan) -> dict[str, tuple[int, int]]:

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsat.base.errors import InputError, one_of, whole_number
+from shardsat.base.errors import InputError, one_of
 from shardsat.planning.result import Plan
 from shardsat.runtime.arrays import check_arrays
 from shardsat.runtime.kernels.library import LONG_NAMES, Array
 from shardsat.runtime.script import script_of
 from shardsat.runtime.simulator import Simulator
 from shardsat.sharding.tensor import FLOATS, parse_dtype
+from shardsat.solver.settings import checked_seed
 
 BACKENDS = ("simulate", "torch", "jax")
 
@@ -31,7 +32,7 @@ def run(
 
     The simulator computes in f64. Torch and JAX use the graph's dtypes, or `dtype` for all floats.
     """
-    backend, seed = one_of(backend, BACKENDS, "back end"), whole_number(seed, "the seed", least=0, most=2**31 - 1)
+    backend, seed = one_of(backend, BACKENDS, "back end"), checked_seed(seed)
     floats = parse_dtype(dtype) if dtype else None
     if floats not in (None, "f64") and (backend == "simulate" or floats not in FLOATS - {"f8"}):
         choices = "f64" if backend == "simulate" else "f64, f32, f16 or bf16"

@@ -7,13 +7,11 @@ from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, located, one_of
 from shardsat.encodings.strategies import legal_layouts
 from shardsat.graph.builder import make_node
+from shardsat.rules.ops import OPS
 from shardsat.rules.ops.definition import Node
 from shardsat.sharding.layout import REDUCTIONS, Layout
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.tensor import TensorType
-
-# The operand that holds indices, for the ops that have one.
-_INDEX_OPERAND = {"embedding": 0, "gather": 1, "take_along_axis": 1, "cross_entropy_with_softmax": 1}
 
 
 class OpStrategy(NamedTuple):
@@ -52,9 +50,9 @@ def lone_node(op: str, shapes: Sequence[Sequence[int]], dtypes: Sequence[str | N
     """An op outside any graph. An operand with no dtype is f32, or i64 if it holds indices."""
     if len(dtypes) != len(shapes):
         raise InputError(f"there are {len(dtypes)} dtypes for {len(shapes)} shapes. Give one for each.")
-    indices = None if attrs.get("soft_label") else _INDEX_OPERAND.get(op)
+    indices = OPS[op].index_operands if op in OPS and not attrs.get("soft_label") else set()
     types = {}
     for index, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=True)):
         with located(f"operand {index}"):
-            types[f"operand {index}"] = TensorType.checked(shape, dtype or ("i64" if index == indices else "f32"))
+            types[f"operand {index}"] = TensorType.checked(shape, dtype or ("i64" if index in indices else "f32"))
     return make_node(types, op, list(types), attrs)

@@ -7,30 +7,18 @@ from hypothesis import strategies as st
 
 from shardsat import Graph, Hardware, InputError, Mesh
 from shardsat.planning.building import build_problem
-from shardsat.space.options import checked_options
-from shardsat.space.pins import parse_pins, pinnable
+from shardsat.space.options import Options
+from shardsat.space.pins import pinnable
 from tests.oracles import costs
 
 # So slow that, on tensors of a few elements, computing and communicating both matter.
 TOY = Hardware("toy", 1e7, 2**30, 6e7, 2, 1e8, 2e-8, 3e7, 1e-7)
-DEFAULTS = {
-    "train": False,
-    "optimizer": "adam",
-    "memory": None,
-    "objective": "time",
-    "co_shard": False,
-    "time_limit": None,
-    "gap": 0,
-    "encoding": "auto",
-    "threads": 1,
-    "seed": 0,
-}
+DEFAULTS = {"memory": None, "time_limit": None, "gap": 0, "threads": 1}
 
 
 def problem_of(graph, mesh, pins=(), hardware=TOY, **options):
-    pins = parse_pins(pins)
     with warnings.catch_warnings(action="ignore"):
-        return build_problem(graph, mesh, hardware, checked_options(hardware, pins, **DEFAULTS | options), pins)
+        return build_problem(graph, mesh, hardware, Options.checked(hardware, pins=pins, **DEFAULTS | options))
 
 
 @st.composite

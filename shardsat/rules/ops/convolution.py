@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from shardsat.base.errors import InputError, whole_number
 from shardsat.rules.notation import bind
-from shardsat.rules.ops.definition import Backward, Ints, Outcome, backward_op, op
+from shardsat.rules.ops.definition import Backward, Ints, Outcome, Trait, backward_op, op
 from shardsat.sharding.tensor import TensorType, floating, promote
 
 IMAGE = "batch (group channel) height width"
@@ -63,7 +63,7 @@ def _convolution(operands: dict[str, TensorType], result: str, extent: Ints, gro
     return Outcome(rule, promote(*operands.values()), flops)
 
 
-@op("conv2d")
+@op("conv2d", Trait.PRODUCT)
 def conv2d(
     image: TensorType,
     weights: TensorType,

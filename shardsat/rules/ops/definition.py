@@ -8,7 +8,8 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from enum import Flag, auto
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import msgspec
 
@@ -17,9 +18,27 @@ from shardsat.rules.rule import Rule
 from shardsat.sharding.tensor import TensorType
 
 Ints = tuple[int, ...]
+Indices = Annotated[TensorType, "indices"]
+"""Marks an operand that holds indices."""
 
 MAX_PIECES = 4096
 """The most operands or results of one op, and the longest attribute but for a constant's values."""
+
+
+class Trait(Flag):
+    """What the rooms above need to know of an op beyond its rule, so that none of them keeps a list of names."""
+
+    NONE = 0
+    PRODUCT = auto()
+    """It multiplies two tensors and sums, as a linear layer does."""
+    REARRANGES = auto()
+    """Its results hold only its operands' values, so what it makes of weights is still a weight."""
+    GATHERS_TERMS = auto()
+    """The terms of a gradient are put together by it."""
+    LOOKUP = auto()
+    """Its indices say where to read."""
+    SCATTER = auto()
+    """Its indices say where to add."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +52,8 @@ class Signature:
     is_view: bool
     traffic: Ints
     """For each operand and then each result, the bytes that the kernel reads or writes per element."""
+    index_range: int | None
+    """For an op that takes indices, the number of places that they can point at."""
 
 
 class Outcome(NamedTuple):
@@ -44,6 +65,7 @@ class Outcome(NamedTuple):
     flops: int = 0
     is_view: bool = False
     traffic: Ints | None = None
+    index_range: int | None = None
 
 
 class Node(NamedTuple):
@@ -52,6 +74,9 @@ class Node(NamedTuple):
     outputs: tuple[str, ...]
     attrs: Mapping[str, Any]
     signature: Signature
+
+    def has(self, trait: Trait) -> bool:
+        return trait in OPS[self.op].traits
 
 
 class Emitter(Protocol):
@@ -96,8 +121,11 @@ Lowering = Callable[[Emitter, Node, frozenset[str]], bool]
 
 
 class OpDefinition:
-    def __init__(self, name: str, function: Callable[..., Outcome], differentiable: bool, statistics: bool) -> None:
+    def __init__(
+        self, name: str, function: Callable[..., Outcome], traits: Trait, differentiable: bool, statistics: bool
+    ) -> None:
         self.name = name
+        self.traits = traits
         self.differentiable = differentiable
         self.has_statistics = statistics
         """Whether the results after the first may go unnamed."""
@@ -108,6 +136,7 @@ class OpDefinition:
         parameters = inspect.signature(function).parameters.values()
         self._attrs = {each.name: each for each in parameters if each.kind is each.KEYWORD_ONLY}
         self._operands = [each for each in parameters if each.kind is not each.KEYWORD_ONLY]
+        self.index_operands = {at for at, each in enumerate(self._operands) if each.annotation == Indices}
         self._cached_signature = functools.lru_cache(maxsize=4096)(self._signature)
 
     def differentiated_by(self, gradient: Gradient) -> Gradient:
@@ -134,7 +163,7 @@ class OpDefinition:
         dtypes = [outcome.dtypes] * len(shapes) if isinstance(outcome.dtypes, str) else outcome.dtypes
         results = tuple(map(TensorType.checked, shapes, dtypes))
         traffic = outcome.traffic or tuple(0 if outcome.is_view else each.item_bytes for each in operands + results)
-        return Signature(outcome.rule, operands, results, outcome.flops, outcome.is_view, traffic)
+        return Signature(outcome.rule, operands, results, outcome.flops, outcome.is_view, traffic, outcome.index_range)
 
     def _check_count(self, count: int) -> None:
         least = 0 if self.may_lack_operands else sum(each.default is each.empty for each in self._operands)
@@ -170,25 +199,25 @@ OPS: dict[str, OpDefinition] = {}
 
 
 def op(
-    name: str, *, differentiable: bool = True, statistics: bool = False
+    name: str, traits: Trait = Trait.NONE, *, differentiable: bool = True, statistics: bool = False
 ) -> Callable[[Callable[..., Outcome]], OpDefinition]:
     """Register an op. Its function's positional parameters are operands; the keyword-only ones are attributes."""
 
     def register(function: Callable[..., Outcome]) -> OpDefinition:
-        OPS[name] = OpDefinition(name, function, differentiable, statistics)
+        OPS[name] = OpDefinition(name, function, traits, differentiable, statistics)
         return OPS[name]
 
     return register
 
 
-def backward_op(name: str) -> Callable[[Callable[..., Outcome]], OpDefinition]:
+def backward_op(name: str, traits: Trait = Trait.NONE) -> Callable[[Callable[..., Outcome]], OpDefinition]:
     """Register an op that gradients are made of, and that is not differentiated again."""
 
     def refuse(_: Backward) -> None:
         raise InputError("it is part of a gradient, and has none itself. Give the forward pass alone.")
 
     def register(function: Callable[..., Outcome]) -> OpDefinition:
-        definition = op(name)(function)
+        definition = op(name, traits)(function)
         definition.gradient = refuse
         return definition
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shardsat.base.errors import InputError, located
 from shardsat.rules.notation import bind, line
-from shardsat.rules.ops.definition import Backward, Emitter, Node, Outcome, op
+from shardsat.rules.ops.definition import Backward, Emitter, Node, Outcome, Trait, op
 from shardsat.sharding.tensor import Shape, TensorType, promote
 
 MAX_OPERANDS = 32
@@ -79,7 +79,7 @@ def _contraction(equation: Equation, operands: Sequence[TensorType]) -> Outcome:
     return Outcome(rule, promote(*operands), flops=rule.volume * (len(operands) - 1 + sums))
 
 
-@op("einsum")
+@op("einsum", Trait.PRODUCT)
 def einsum(*operands: TensorType, equation: str) -> Outcome:
     if len(operands) > MAX_OPERANDS:
         raise InputError(f"it has {len(operands)} operands, and may have {MAX_OPERANDS}. Split it into several.")
@@ -87,7 +87,7 @@ def einsum(*operands: TensorType, equation: str) -> Outcome:
         return _contraction(parse_equation(equation, [operand.rank for operand in operands]), operands)
 
 
-@op("matmul")
+@op("matmul", Trait.PRODUCT)
 def matmul(x: TensorType, y: TensorType, *, trans_x: bool = False, trans_y: bool = False) -> Outcome:
     equation = matmul_equation(x.rank, y.rank, trans_x, trans_y)
     x_dim, y_dim = (term.index("k") for term in equation.operands)

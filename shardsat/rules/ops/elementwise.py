@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from shardsat.rules.notation import bind
-from shardsat.rules.ops.definition import Backward, Gradient, Outcome, backward_op, op
+from shardsat.rules.ops.definition import Backward, Gradient, Outcome, Trait, backward_op, op
 from shardsat.rules.rule import ADDITIVE
 from shardsat.sharding.tensor import FLOATS, TensorType, floating, parse_dtype, promote
 
@@ -22,8 +22,14 @@ def _same(dtype: str) -> str:
     return dtype
 
 
-def _unary(name: str, gradient: Gradient | None, dtype: Callable[[str], str] = floating, linear: Groups = ()) -> None:
-    @op(name, differentiable=gradient is not None)
+def _unary(
+    name: str,
+    gradient: Gradient | None,
+    dtype: Callable[[str], str] = floating,
+    linear: Groups = (),
+    traits: Trait = Trait.NONE,
+) -> None:
+    @op(name, traits, differentiable=gradient is not None)
     def definition(x: TensorType) -> Outcome:
         return _pointwise([x], dtype(x.dtype), linear)
 
@@ -36,8 +42,9 @@ def _binary(
     dtype: Callable[[str], str] = _same,
     linear: Groups = (),
     passes: tuple[str, ...] = ADDITIVE,
+    traits: Trait = Trait.NONE,
 ) -> None:
-    @op(name, differentiable=gradient is not None)
+    @op(name, traits, differentiable=gradient is not None)
     def definition(x: TensorType, y: TensorType) -> Outcome:
         return _pointwise([x, y], dtype(promote(x, y)), linear, passes)
 
@@ -78,12 +85,12 @@ for _name in ("log", "sin", "cos", "silu", "erf", "log1p", "expm1", "atan"):
     _unary(_name, _at_operand)
 _unary("relu", _at_result, _same)
 _unary("abs", _at_operand, _same)
-_unary("negative", lambda at: at.emit("negative", at.grad), _same, linear=[[0]])
+_unary("negative", lambda at: at.emit("negative", at.grad), _same, linear=[[0]], traits=Trait.GATHERS_TERMS)
 for _name in ("floor", "ceil", "round", "trunc", "sign"):
     _unary(_name, None, _same)
 _unary("logical_not", None, lambda _: "bool")
 
-_binary("add", lambda at: at.grad, linear=[[0, 1]])
+_binary("add", lambda at: at.grad, linear=[[0, 1]], traits=Trait.GATHERS_TERMS)
 _binary("subtract", lambda at: at.emit("negative", at.grad) if at.position else at.grad, linear=[[0, 1]])
 _binary("multiply", lambda at: at.emit("multiply", at.grad, at.node.inputs[1 - at.position]), linear=[[0], [1]])
 _binary("divide", _of_quotient, floating, linear=[[0]])
@@ -107,7 +114,7 @@ def _of_gelu(at: Backward) -> str:
     return at.emit("chain_rule", at.grad, at.node.inputs[0], function=function)
 
 
-@op("scale")
+@op("scale", Trait.GATHERS_TERMS)
 def scale(x: TensorType, *, scale: float = 1.0, bias: float = 0.0) -> Outcome:
     """scale x `x` + bias. Each device would add the bias, so with one the op is not linear."""
     dtype = x.dtype if scale.is_integer() and bias.is_integer() else floating(x.dtype)
@@ -155,14 +162,14 @@ masked.differentiated_by(
 )
 
 
-@backward_op("accumulate")
+@backward_op("accumulate", Trait.GATHERS_TERMS)
 def accumulate(term: TensorType) -> Outcome:
     """One microbatch's term of a gradient, on its way into the buffer, which is read and written."""
     outcome = _pointwise([term], term.dtype, linear=[[0]])
     return outcome._replace(traffic=(term.item_bytes, 2 * term.item_bytes))
 
 
-@op("cast")
+@op("cast", Trait.REARRANGES | Trait.GATHERS_TERMS)
 def cast(x: TensorType, *, dtype: str) -> Outcome:
     # Truncation does not commute with a sum, and eight bits are too few to round its terms to.
     linear = {x.dtype, parse_dtype(dtype)} <= FLOATS - {"f8"}

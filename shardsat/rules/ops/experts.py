@@ -6,7 +6,7 @@ do not depend on the routing. Only the time assumes something: that tokens sprea
 
 from shardsat.base.errors import InputError, one_of
 from shardsat.rules.notation import bind
-from shardsat.rules.ops.definition import Backward, Outcome, backward_op, op
+from shardsat.rules.ops.definition import Backward, Indices, Outcome, backward_op, op
 from shardsat.rules.ops.indexing import check_indices
 from shardsat.sharding.tensor import TensorType, promote
 
@@ -23,7 +23,7 @@ def _forward_flops(choice: TensorType, up: TensorType, down: TensorType) -> int:
 
 @op("experts")
 def experts(
-    x: TensorType, choice: TensorType, share: TensorType, up: TensorType, down: TensorType, *, activation: str = "silu"
+    x: TensorType, choice: Indices, share: TensorType, up: TensorType, down: TensorType, *, activation: str = "silu"
 ) -> Outcome:
     """`up` has one half, or two: the gate's and then the one that it multiplies. `share` weighs each chosen expert."""
     one_of(activation, ACTIVATIONS, "activation")
@@ -31,7 +31,7 @@ def experts(
     rule = bind(f"{OPERANDS} -> {TOKENS}", [each.shape for each in (x, choice, share, up, down)], whole=WHOLE)
     if up.shape[1] > 2 or not x.shape[:-1] == choice.shape[:-1] == share.shape[:-1]:
         raise InputError("give it one choice and one share for each token and route, and 1 or 2 halves in dim 1 of up.")
-    return Outcome(rule, promote(x, up, down), _forward_flops(choice, up, down))
+    return Outcome(rule, promote(x, up, down), _forward_flops(choice, up, down), index_range=up.shape[0])
 
 
 @experts.differentiated_by
@@ -44,7 +44,7 @@ def _gradient(at: Backward) -> str:
 def experts_grad(
     grad: TensorType,
     x: TensorType,
-    choice: TensorType,
+    choice: Indices,
     share: TensorType,
     up: TensorType,
     down: TensorType,
@@ -55,4 +55,5 @@ def experts_grad(
     rule = bind(f"{TOKENS}, {OPERANDS} -> {TOKENS}, {ROUTES}, {UP}, {DOWN}", shapes, whole=WHOLE, linear=[[0]])
     # The hidden values are computed again, not saved: how many of them a device has depends on the routing.
     again = 2 * choice.elements * up.elements // up.shape[0]
-    return Outcome(rule, (x.dtype, share.dtype, up.dtype, down.dtype), 2 * _forward_flops(choice, up, down) + again)
+    flops = 2 * _forward_flops(choice, up, down) + again
+    return Outcome(rule, (x.dtype, share.dtype, up.dtype, down.dtype), flops, index_range=up.shape[0])

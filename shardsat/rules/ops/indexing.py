@@ -6,7 +6,7 @@ leaves the result partial: that is vocabulary parallelism.
 
 from shardsat.base.errors import InputError, whole_number
 from shardsat.rules.notation import bind, dim_names, line
-from shardsat.rules.ops.definition import Backward, Outcome, dim_index, op, replaced
+from shardsat.rules.ops.definition import Backward, Indices, Outcome, Trait, dim_index, op, replaced
 from shardsat.sharding.tensor import TensorType
 
 
@@ -15,13 +15,14 @@ def check_indices(indices: TensorType, what: str = "indices") -> None:
         raise InputError(f"its {what} are {indices.dtype}. Give them an integer dtype, such as i64.")
 
 
-@op("embedding")
+@op("embedding", Trait.LOOKUP)
 def embedding(
-    ids: TensorType, table: TensorType, *, padding_idx: int = -1, zero_padding: bool = True, sparse: bool = False
+    ids: Indices, table: TensorType, *, padding_idx: int = -1, zero_padding: bool = True, sparse: bool = False
 ) -> Outcome:
     """Row `padding_idx` gets no gradient, and with `zero_padding` reads as zeros. `sparse` changes nothing."""
     check_indices(ids)
-    return Outcome(bind("..., row width -> ... width", [ids.shape, table.shape], linear=[[1]]), table.dtype)
+    rule = bind("..., row width -> ... width", [ids.shape, table.shape], linear=[[1]])
+    return Outcome(rule, table.dtype, index_range=table.shape[0])
 
 
 @embedding.differentiated_by
@@ -30,42 +31,44 @@ def _of_embedding(at: Backward) -> str:
     return at.emit("scatter_add", at.grad, at.node.inputs[0], axis=0, size=at.operand.shape[0], skipped=skipped)
 
 
-@op("gather")
-def gather(x: TensorType, index: TensorType, *, axis: int = 0) -> Outcome:
+@op("gather", Trait.LOOKUP)
+def gather(x: TensorType, index: Indices, *, axis: int = 0) -> Outcome:
     check_indices(index)
     dims, picks = dim_names(x.rank), dim_names(index.rank, "i")
     notation = line([dims, picks], [replaced(dims, dim_index(axis, x.rank), *picks)])
-    return Outcome(bind(notation, [x.shape, index.shape], linear=[[0]]), x.dtype)
+    return Outcome(bind(notation, [x.shape, index.shape], linear=[[0]]), x.dtype, index_range=x.shape[axis])
 
 
-@op("scatter_add")
-def scatter_add(grad: TensorType, index: TensorType, *, axis: int, size: int, skipped: int = -1) -> Outcome:
+@op("scatter_add", Trait.SCATTER)
+def scatter_add(grad: TensorType, index: Indices, *, axis: int, size: int, skipped: int = -1) -> Outcome:
     """The transpose of gather: zeros with this size along the axis, plus the slices that `index` places there."""
     check_indices(index)
     dims, picks = dim_names(grad.rank - index.rank + 1), dim_names(index.rank, "i")
     dim = dim_index(axis, len(dims))
     notation = line([replaced(dims, dim, *picks), picks], [dims])
     rule = bind(notation, [grad.shape, index.shape], sizes={dims[dim]: whole_number(size, "size")}, linear=[[0]])
-    return Outcome(rule, grad.dtype, flops=grad.elements)
+    return Outcome(rule, grad.dtype, flops=grad.elements, index_range=size)
 
 
-@op("take_along_axis")
-def take_along_axis(x: TensorType, index: TensorType, *, axis: int) -> Outcome:
+@op("take_along_axis", Trait.LOOKUP)
+def take_along_axis(x: TensorType, index: Indices, *, axis: int) -> Outcome:
     check_indices(index)
     dims = dim_names(x.rank)
     picked = replaced(dims, dim_index(axis, x.rank), "pick")
-    return Outcome(bind(line([dims, picked], [picked]), [x.shape, index.shape], linear=[[0]]), x.dtype)
+    return Outcome(
+        bind(line([dims, picked], [picked]), [x.shape, index.shape], linear=[[0]]), x.dtype, index_range=x.shape[axis]
+    )
 
 
-@op("scatter_along_axis")
-def scatter_along_axis(grad: TensorType, index: TensorType, *, axis: int, size: int) -> Outcome:
+@op("scatter_along_axis", Trait.SCATTER)
+def scatter_along_axis(grad: TensorType, index: Indices, *, axis: int, size: int) -> Outcome:
     check_indices(index)
     dims = dim_names(grad.rank)
     dim = dim_index(axis, grad.rank)
     picked = replaced(dims, dim, "pick")
     sizes = {dims[dim]: whole_number(size, "size")}
     rule = bind(line([picked, picked], [dims]), [grad.shape, index.shape], sizes=sizes, linear=[[0]])
-    return Outcome(rule, grad.dtype, flops=grad.elements)
+    return Outcome(rule, grad.dtype, flops=grad.elements, index_range=size)
 
 
 @gather.differentiated_by

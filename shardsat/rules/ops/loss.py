@@ -1,14 +1,14 @@
 """Cross entropy. It is lowered to reductions and a masked lookup, so that its classes can be split."""
 
 from shardsat.rules.notation import bind, dim_names, line
-from shardsat.rules.ops.definition import Emitter, Node, Outcome, dim_index, op, replaced
+from shardsat.rules.ops.definition import Emitter, Indices, Node, Outcome, dim_index, op, replaced
 from shardsat.rules.ops.indexing import check_indices
 from shardsat.sharding.tensor import TensorType, floating
 
 
 @op("cross_entropy_with_softmax")
 def cross_entropy(
-    logits: TensorType, label: TensorType, *, soft_label: bool = False, axis: int = -1, ignore_index: int = -100
+    logits: TensorType, label: Indices, *, soft_label: bool = False, axis: int = -1, ignore_index: int = -100
 ) -> Outcome:
     dims = dim_names(logits.rank)
     classes = dim_index(axis, logits.rank)

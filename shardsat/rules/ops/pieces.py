@@ -4,7 +4,17 @@ from collections.abc import Mapping, Sequence
 
 from shardsat.base.errors import InputError, whole_number
 from shardsat.rules.notation import bind, dim_names, line
-from shardsat.rules.ops.definition import MAX_PIECES, Backward, Ints, Outcome, dim_index, dim_indices, op, replaced
+from shardsat.rules.ops.definition import (
+    MAX_PIECES,
+    Backward,
+    Ints,
+    Outcome,
+    Trait,
+    dim_index,
+    dim_indices,
+    op,
+    replaced,
+)
 from shardsat.sharding.layout import REDUCTIONS
 from shardsat.sharding.tensor import Shape, TensorType, promote
 
@@ -84,7 +94,7 @@ def slice_bounds(shape: Shape, attrs: Mapping[str, Ints]) -> list[tuple[int, int
     return bounds
 
 
-@op("slice")
+@op("slice", Trait.REARRANGES)
 def slice_(x: TensorType, *, axes: Ints, starts: Ints, ends: Ints, decrease_axis: Ints = ()) -> Outcome:
     shape = [end - start for start, end in slice_bounds(x.shape, {"axes": axes, "starts": starts, "ends": ends})]
     dropped = dim_indices(decrease_axis, x.rank, "decrease_axis")
@@ -104,7 +114,7 @@ def _of_slice(at: Backward) -> str:
     return at.emit("pad", grad, paddings=paddings)
 
 
-@op("pad")
+@op("pad", Trait.GATHERS_TERMS)
 def pad(x: TensorType, *, paddings: tuple[tuple[int, int], ...], value: float = 0.0) -> Outcome:
     if len(paddings) != x.rank or any(min(pair) < 0 for pair in paddings):
         raise InputError(f"paddings is {list(paddings)}. Give {x.rank} pairs [before, after], none below 0.")
@@ -130,7 +140,7 @@ def _joined(operands: Sequence[TensorType], terms: list[list[str]], result: list
     return Outcome(rule, promote(*operands))
 
 
-@op("concat")
+@op("concat", Trait.REARRANGES | Trait.GATHERS_TERMS)
 def concat(*operands: TensorType, axis: int = 0) -> Outcome:
     dims = dim_names(operands[0].rank)
     dim = dim_index(axis, len(dims))
@@ -172,7 +182,7 @@ def _cut(x: TensorType, dim: int, sections: Sequence[int]) -> Outcome:
     return Outcome(rule, x.dtype)
 
 
-@op("split")
+@op("split", Trait.REARRANGES)
 def split(x: TensorType, *, sections: Ints, axis: int = 0) -> Outcome:
     """One of `sections` may be -1, for the rest."""
     dim = dim_index(axis, x.rank)
@@ -183,7 +193,7 @@ def split(x: TensorType, *, sections: Ints, axis: int = 0) -> Outcome:
     return _cut(x, dim, sizes)
 
 
-@op("split_with_num")
+@op("split_with_num", Trait.REARRANGES)
 def split_with_num(x: TensorType, *, num: int, axis: int = 0) -> Outcome:
     dim = dim_index(axis, x.rank)
     if x.shape[dim] % whole_number(num, "num", most=MAX_PIECES):

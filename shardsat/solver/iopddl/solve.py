@@ -13,7 +13,7 @@ from shardsat.solver.iopddl.reader import read_problem
 from shardsat.solver.iopddl.weighing import Weighed, Weigher
 from shardsat.solver.network import Network
 from shardsat.solver.search import search
-from shardsat.solver.settings import Progress, Settings, checked_seconds, checked_settings
+from shardsat.solver.settings import Progress, Settings, checked_gap, checked_seconds, checked_seed, checked_threads
 
 # With no solution by this share of the time limit, the search starts to pay forbidden costs.
 _PATIENCE = 0.7
@@ -58,7 +58,8 @@ def solve(
     `progress` is called with the cost and the bound whenever one improves. Bad input raises InputError.
     Infeasibility and running out of time are statuses, and Ctrl-C ends the search as the time limit does.
     """
-    deadline, settings = Deadline(checked_seconds(time_limit)), checked_settings(gap, threads, seed)
+    deadline = Deadline(checked_seconds(time_limit))
+    settings = Settings(checked_gap(gap), checked_threads(threads), checked_seed(seed))
     with deadline.ending_on_interrupt():
         try:
             result = _solve(read_problem(problem, deadline), settings, deadline, progress)

@@ -21,7 +21,6 @@ from shardsat.planning.result import Plan
 from shardsat.planning.solving import Found
 from shardsat.planning.summary import from_units, in_units, with_layouts
 from shardsat.sharding.mesh import Mesh
-from shardsat.space.pins import parse_pins
 from shardsat.space.price import price
 from shardsat.space.problem import Problem
 from shardsat.tasks.compare.losses import Loss, OpChoice, accounts, losses
@@ -95,9 +94,7 @@ def compare(
 
 def beside_baselines(result: Plan, given: GreedyPlan | None = None, adopt: bool = False) -> Comparison:
     with warnings.catch_warnings(action="ignore", category=Notice):
-        problem = build_problem(
-            result.graph, result.mesh, result.hardware, result.options, parse_pins(result.options.pins)
-        )
+        problem = build_problem(result.graph, result.mesh, result.hardware, result.options)
     maker = Baselines(problem, Deadline(0))
     rivals, apart = _priced(problem, maker.unaided(), "unaided"), _co_sharded_recipes(problem)
     if given:

@@ -4,9 +4,9 @@ Points run in waves, and a wave is cut by the best cost of the waves before it a
 on which worker finishes first, and a resumed sweep asks for exactly the points that it has kept.
 """
 
-import inspect
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,10 @@ from shardsat.base.files import FilePath
 from shardsat.cost.hardware import Hardware
 from shardsat.graph.graph import Graph
 from shardsat.planning.building import build_problem
-from shardsat.planning.planner import plan
 from shardsat.planning.result import Plan
 from shardsat.sharding.mesh import MAX_DEVICES, Mesh
-from shardsat.solver.settings import checked_settings
-from shardsat.space.options import checked_options, memory_limit
-from shardsat.space.pins import parse_pins
+from shardsat.solver.settings import checked_threads
+from shardsat.space.options import KEYWORDS, Options, memory_limit
 from shardsat.tasks.sweep.points import Point, Task
 from shardsat.tasks.sweep.result import Sweep
 from shardsat.tasks.sweep.store import Store
@@ -63,7 +61,7 @@ def sweep(
     meshes = [Mesh(shape) for shape in mesh_shapes(devices, whole_number(max_axes, "max_axes", most=4))]
     keywords = _checked_keywords(graph, hardware, options)
     store = Store(None if folder is None else Path(folder))
-    count = checked_settings(0, None, 0).threads if workers is None else whole_number(workers, "workers", most=1024)
+    count = checked_threads(None) if workers is None else whole_number(workers, "workers", most=1024)
     with dask_workers(scheduler) if scheduler else local_workers(count) as runner:
         template = Task(msgspec.json.encode(graph.to_json()), hardware.to_json(), keywords, "", None, None)
         run = _Run(template, meshes, store, runner, cut, progress)
@@ -93,19 +91,12 @@ def mesh_shapes(devices: int, max_axes: int) -> list[tuple[int, ...]]:
 
 def _checked_keywords(graph: Graph, hardware: Hardware, given: dict[str, Any]) -> dict[str, Any]:
     """What is wrong on every mesh is an error here. With one thread each, points give the same result anywhere."""
-    defaults = {name: each.default for name, each in inspect.signature(plan).parameters.items()}
-    known = [
-        name
-        for name in inspect.signature(checked_options).parameters
-        if name in defaults and name not in ("hardware", "memory")
-    ]
+    known = [name for name in KEYWORDS if name != "memory"]
     for name in given:
         if name not in known:
             raise InputError(f"a sweep takes no option {name!r}. {suggest(name, known)}")
-    asked = {name: given.get(name, defaults[name]) for name in known}
-    asked["threads"] = asked["threads"] or 1
-    options = checked_options(hardware, parse_pins(asked.pop("pins")), memory=None, **asked)
-    build_problem(graph, Mesh([1]), hardware, options, [])
+    options = Options.checked(hardware, **given | {"threads": given.get("threads") or 1})
+    build_problem(graph, Mesh([1]), hardware, replace(options, pins=[]))
     return {name: value for name, value in options.keywords().items() if name != "memory"}
 
 

@@ -22,16 +22,7 @@ class Mismatch(Exception):
 
 def index_range(nodes: Iterable[Node]) -> int:
     """How large integers should be, so that lookups meet all the blocks of what they look up."""
-    sizes = [2]
-    for node in nodes:
-        operands, results = node.signature.operands, node.signature.results
-        if node.op in ("gather", "take_along_axis"):
-            sizes.append(operands[0].shape[node.attrs["axis"]])
-        elif node.op in ("embedding", "experts", "experts_grad"):
-            sizes.append(operands[-1].shape[0])
-        elif node.op in ("scatter_add", "scatter_along_axis"):
-            sizes.append(results[0].shape[node.attrs["axis"]])
-    return min(sizes[1:] or sizes)
+    return min(filter(None, (node.signature.index_range for node in nodes)), default=2)
 
 
 def sample(tensor: TensorType, rng: np.random.Generator, indices: int, positive: bool, scale: float = 1) -> Array:

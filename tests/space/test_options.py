@@ -1,0 +1,50 @@
+"""An option is declared once, and `plan`, the command line, the file and the manual all follow."""
+
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+
+import shardsat
+from shardsat import InputError, Plan
+from shardsat.space.options import DECLARED, DEFAULTS, KEYWORDS
+
+ROOT = Path(__file__).parents[2]
+STORED = json.loads((ROOT / "tests" / "data" / "plan-format-1.json").read_text())
+
+
+def test_plan_takes_every_option_with_its_declared_default():
+    parameters = inspect.signature(shardsat.plan).parameters
+    assert {name: parameters[name].default for name in KEYWORDS} == {name: DEFAULTS[name] for name in KEYWORDS}
+
+
+def test_every_option_has_its_flag_and_its_row_in_the_manual(cli):
+    shown, manual = cli("plan", "--help")[1], (ROOT / "docs" / "usage.md").read_text()
+    flags = [f"--{name.replace('_', '-')}" for name in KEYWORDS]
+    assert [flag for flag in flags if f"{flag} " not in shown or f"`{flag}" not in manual] == []
+
+
+def test_flags_reach_the_file(cli):
+    flags = "--train --microbatches 2 --overlap 50% --time-limit 2min --without beam --without SWAPS --seed 3"
+    status, out, _ = cli("plan", "mlp", "--mesh", "2", "--json", *flags.split())
+    stored = json.loads(out)["options"]
+    wanted = {"train": True, "microbatches": 2, "overlap": 0.5, "time_limit": 120, "without": ["beam", "swaps"]}
+    assert (status, list(stored)) == (0, list(DECLARED))
+    assert {name: stored[name] for name in wanted} == wanted
+
+
+@pytest.mark.parametrize("name", DECLARED)
+def test_a_file_may_lack_only_the_options_that_are_not_required(name):
+    data = STORED | {"options": {key: value for key, value in STORED["options"].items() if key != name}}
+    if DECLARED[name].required:
+        with pytest.raises(InputError, match=f"options: .*missing required field '{name}'"):
+            Plan.from_json(data)
+    else:
+        assert getattr(Plan.from_json(data).options, name) == DEFAULTS[name]
+
+
+@pytest.mark.parametrize("option", [{"recompute": "block"}, {"microbatches": 2}, {"reduce_dtype": "f32"}], ids=str)
+def test_a_training_option_is_refused_in_a_forward_pass(option):
+    with pytest.raises(InputError, match="is for training"):
+        shardsat.plan(shardsat.load_model("mlp"), "2", **option)
