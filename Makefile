@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 MAIN_JOB := plan llama3-8b --train --mesh dp=8,tp=8 --batch 32 --seq 4096 --memory 40GiB
 
-.PHONY: demo test lint wheel benchmark
+.PHONY: demo test browser lint wheel benchmark
 
 demo: .venv/.core
 	$(BIN)/shardsat $(MAIN_JOB)
 
-test: lint
-	$(BIN)/pytest -q -n 2 --dist loadgroup
+test: lint browser
+	$(BIN)/pytest -q -rfEs -n 2 --dist loadgroup
+
+# The report is tested in a real browser. Where none can be installed those tests are skipped, and under CI they fail.
+browser:
+	@(command -v chromium || command -v chromium-browser || command -v google-chrome) > /dev/null || \
+	[ "$$(id -u)" != 0 ] || \
+	(apt-get update -qq && apt-get install -y -qq chromium > /dev/null) || true
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

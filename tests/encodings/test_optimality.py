@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 import shardsat
@@ -16,11 +16,13 @@ from shardsat.solver.network import FORBIDDEN
 from shardsat.solver.settings import STEPS, Settings
 from shardsat.space.price import price
 from tests.oracles import costs
-from tests.oracles.brute_force import TooMany, every_plan
+from tests.oracles.brute_force import TooMany, every_plan, ties_by_name
 from tests.oracles.replay import replayed_peak
 from tests.support.op_cases import CASES
 from tests.support.plans import plan_of
-from tests.support.problems import TOY, problem_of, questions
+from tests.support.problems import TOY, layered_questions, problem_of, questions
+
+pytestmark = pytest.mark.filterwarnings("ignore:--overlap hides")
 
 
 def planned(graph, mesh, options, **more):
@@ -29,6 +31,13 @@ def planned(graph, mesh, options, **more):
 
 def whole(amount, options):
     return round(amount * 1e9) if options["objective"] == "time" else amount
+
+
+def brute_force(problem, ties=()):
+    try:
+        return every_plan(problem, ties)
+    except TooMany:
+        reject()
 
 
 def draw_limit(data, peaks):
@@ -43,16 +52,15 @@ def draw_limit(data, peaks):
         questions(3, ["2", "3", "2x1"], train=False),
         questions(2, ["2x2", "3x2"], train=False),
         questions(2, ["2", "3"], most_pins=8, train=True),
+        layered_questions(layers=1),
     ],
-    ids=["forward", "two-axes", "training"],
+    ids=["forward", "two-axes", "training", "microbatches"],
 )
 @given(data=st.data())
 def test_direct_equals_table_equals_brute_force(source, data):
     graph, mesh, options = data.draw(source)
-    try:
-        plans = every_plan(problem_of(graph, mesh, **options))
-    except TooMany:
-        assume(False)
+    options = {"overlap": data.draw(st.sampled_from([0, 0.3, 1]))} | options
+    plans = brute_force(problem_of(graph, mesh, **options))
     limit = draw_limit(data, plans["memory"])
     fitting = plans[options["objective"]][plans["memory"] <= (limit or np.inf)]
     for encoding in ("table", "direct"):
@@ -74,6 +82,22 @@ def test_direct_equals_table_equals_brute_force(source, data):
         assert whole(loose.lower_bound, options) <= fitting.min() <= whole(loose.cost, options)
         assert loose.gap <= 0.3 + 1e-9
         assert (loose.status == "optimal") == (loose.cost == loose.lower_bound)
+
+
+@given(layered_questions(layers=2), st.data())
+def test_tied_layers_equal_brute_force(question, data):
+    graph, mesh, options = question
+    problem = problem_of(graph, mesh, **options)
+    plans = brute_force(problem, ties_by_name(problem.schedule))
+    limit = draw_limit(data, plans["memory"])
+    fitting = plans[options["objective"]][plans["memory"] <= (limit or np.inf)]
+    untied = planned(graph, mesh, options, memory=limit, diagnose=False)
+    for encoding in ("table", "direct"):
+        plan = planned(graph, mesh, options, memory=limit, encoding=encoding, tie_layers=True, diagnose=False)
+        assert (plan.status == "infeasible") == (not len(fitting))
+        if len(fitting):
+            assert whole(plan.cost, options) == whole(plan.tied_lower_bound, options) == fitting.min()
+            assert plan.lower_bound == untied.cost
 
 
 @settings(max_examples=settings.default.max_examples // 2)
@@ -134,11 +158,7 @@ def test_the_memory_formula_is_tight_on_the_built_in_models(model, train):
 def test_with_a_step_switched_off_plans_and_bounds_stay_valid(step, question, share):
     graph, mesh, options = question
     limit = max(1, int(share * (plan_of(graph, mesh, memory=None, **options).peak_memory_bytes or 1)))
-    full, cut = (
-        plan_of(graph, mesh, memory=limit, gap=0, diagnose=False, time_limit=2, without=each, **options)
-        for each in ((), step)
-    )
-    if full.status == "optimal":
-        assert cut.lower_bound <= full.cost <= (cut.cost or full.cost)
-    if full.status == "infeasible":
-        assert cut.cost is None
+    full, cut = (planned(graph, mesh, options, memory=limit, diagnose=False, without=each) for each in ((), step))
+    assert full.status in ("optimal", "infeasible")
+    assert (cut.cost is None) == (full.cost is None)
+    assert full.cost is None or cut.lower_bound <= full.cost <= cut.cost

@@ -25,6 +25,10 @@ def examples(page, language):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
 
 
+def test_the_manual_has_examples_and_links_for_the_tests_below():
+    assert examples("README.md", "python") and examples("quick-start.md", "sh") and "](docs/" in PAGES["README.md"]
+
+
 @pytest.mark.filterwarnings("ignore::shardsat.Notice")
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")])
 def test_python_examples(page, tmp_path, monkeypatch, capsys):

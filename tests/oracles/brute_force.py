@@ -1,5 +1,8 @@
 """Every plan of a tiny problem, priced. It takes the statement of the problem, and none of the code that solves it."""
 
+import itertools
+import re
+
 import numpy as np
 
 from shardsat import Layout
@@ -12,8 +15,11 @@ class TooMany(Exception):
     pass
 
 
-def every_plan(problem, most=300_000):
-    """Arrays of time, bytes sent and peak memory, with an entry for each plan that keeps the pins."""
+def every_plan(problem, ties=(), most=300_000):
+    """Arrays of time, bytes sent and peak memory, with an entry for each plan that keeps the pins.
+
+    `ties` has pairs of ports that must lie alike.
+    """
     schedule, mesh, hardware = problem.schedule, problem.mesh, problem.costs.hardware
     program = schedule.program
     by_bytes = problem.objective == "bytes"
@@ -36,10 +42,14 @@ def every_plan(problem, most=300_000):
     def routes(port, source):
         return costs.moves_from(tensor(port), source, mesh, hardware, by_bytes)
 
+    def repeats(phase):
+        return 1 if phase == "update" else program.microbatches
+
     links = [(s, t, lambda a, b, s=s: b in routes(s, a)) for s, t, _, _ in schedule.moves]
     if program.seed:
         output, seed = (schedule.stages[name, "held"] for name in (program.outputs[0], program.seed))
         links.append((output, seed, lambda a, b: b == Layout(a.dims)))
+    links += [(first, second, lambda a, b: a == b) for first, second in ties]
     plans = np.zeros((1, 0), dtype=np.int16)
     for index, (_, choices) in enumerate(variables):
         if len(plans) * len(choices) > 4 * most:
@@ -58,14 +68,60 @@ def every_plan(problem, most=300_000):
     for step, slot in zip(program.steps, schedule.slots, strict=True):
         index = variable_of[slot.ports[0]][0]
         times = [costs.compute_time(step.node.signature, each, mesh, hardware) for each in variables[index][1]]
-        time += np.array(times, dtype=np.int64)[plans[:, index]]
-    for source, target, _, point in schedule.moves:
-        for part, total in enumerate((time, sent, memory[point])):
-            total += lookup(lambda a, b, s=source, k=part: routes(s, a).get(b, (0, 0, 0))[k], plans, source, target)
+        time += np.array(times, dtype=np.int64)[plans[:, index]] * repeats(step.phase)
+    for source, target, phase, point in schedule.moves:
+        once, once_sent, scratch = (
+            lookup(lambda a, b, s=source, k=part: routes(s, a).get(b, (0, 0, 0))[k], plans, source, target)
+            for part in range(3)
+        )
+        if phase == "update" or _is_weight_or_its_gradient(program, schedule.ports[target].tensor):
+            once = once - once * round(100 * problem.overlap) // 100
+        time += once * repeats(phase)
+        sent += once_sent * repeats(phase)
+        memory[point] += scratch
     for port, twin, start, end, _, item_bytes in problem.holdings:
         size = lookup(lambda a, p=port: costs.local_bytes(tensor(p), a, mesh) // tensor(p).item_bytes, plans, port)
         memory[start:end] += size * item_bytes * (1 if twin < 0 else lookup(lambda a, b: a != b, plans, port, twin))
     return {"time": time, "bytes": sent, "memory": memory.max(axis=0)}
+
+
+def _is_weight_or_its_gradient(program, name):
+    """Views and casts of a weight count as it, and so do the terms that go into its gradient and nowhere else."""
+    maker = {made: step for step in program.steps for made in step.node.outputs}
+
+    def is_weight(name):
+        if name not in maker:
+            return name in program.graph.parameters
+        node = maker[name].node
+        return (node.signature.is_view or node.op == "cast") and is_weight(node.inputs[0])
+
+    def is_term(name):
+        if name in program.trained:
+            return True
+        readers = [step.node for step in program.steps if name in step.node.inputs]
+        if not readers or name in program.outputs or name not in maker or maker[name].phase != "backward":
+            return False
+        return all(
+            (node.signature.is_view or node.op in ("add", "accumulate", "cast", "scale"))
+            and program.types[name].elements <= program.types[node.outputs[0]].elements
+            and is_term(node.outputs[0])
+            for node in readers
+        )
+
+    return is_weight(name) or is_term(name)
+
+
+def ties_by_name(schedule):
+    """For a graph whose layers' names differ only in their digits: the ports of equal ops, results and weights."""
+    program, alike = schedule.program, {}
+    made = {name for step in program.steps for name in step.node.outputs}
+    for step, slot in zip(program.steps, schedule.slots, strict=True):
+        for at, port in enumerate(slot.ports):
+            alike.setdefault((re.sub(r"\d", "", step.node.outputs[0]), at), []).append(port)
+    for (name, role), port in schedule.stages.items():
+        if name in made or name in program.graph.parameters:
+            alike.setdefault((re.sub(r"\d", "", name), role), []).append(port)
+    return [pair for ports in alike.values() for pair in itertools.pairwise(ports)]
 
 
 def _variables(problem):

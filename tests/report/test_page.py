@@ -1,5 +1,6 @@
 """The report, in a real browser."""
 
+import os
 import shutil
 
 import pytest
@@ -17,9 +18,11 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 
 @pytest.fixture(scope="module")
 def browser():
+    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("the report's tests need chromium on the PATH")
     with sync_playwright() as driver:
-        assert shutil.which("chromium"), "the report is tested in Chromium, which must be on the PATH"
-        yield driver.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+        yield driver.chromium.launch(executable_path=path, args=QUIET)
 
 
 @pytest.fixture

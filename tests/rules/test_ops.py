@@ -79,10 +79,11 @@ def test_legal_strategies_compute_the_op_and_its_gradient(op, data):
     nodes = [
         node for node in [*graph.nodes, *(step.node for step in program.steps)] if set(node.outputs) <= set(values)
     ]
+    assert nodes
     for node in {node.signature: node for node in nodes}.values():
         arriving = tuple(REDUCTIONS if operand.is_float else () for operand in node.signature.operands)
         strategies = legal_layouts(node.signature.rule, mesh, True, arriving, Deadline())
-        assert len(set(strategies)) == len(strategies)
+        assert len(set(strategies)) == len(strategies) > 0
         for index in np.random.default_rng(3).permutation(len(strategies))[:25]:
             assert computes_the_op(node, strategies[index], values, mesh), (node.op, *map(str, strategies[index]))
 

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import shardsat
@@ -64,13 +64,13 @@ def test_built_in_models_compute_their_values_within_the_planned_memory(name, tr
 def test_any_plan_computes_its_graph_within_its_figures(question):
     graph, mesh, options = question
     plan = plan_of(graph, mesh, **options)
-    if plan.status != "infeasible":
-        arrays = arrays_for(graph)
-        measured = shardsat.run(plan, arrays, dtype="f64")
-        assert_unsharded_results(plan, arrays, measured.outputs)
-        assert measured.bytes_sent == plan.bytes_sent
-        assert measured.peak_memory_bytes <= plan.peak_memory_bytes
-        assert shardsat.verify(shardsat.Plan.from_json(plan.to_json())).failure is None
+    assume(plan.status != "infeasible")
+    arrays = arrays_for(graph)
+    measured = shardsat.run(plan, arrays, dtype="f64")
+    assert_unsharded_results(plan, arrays, measured.outputs)
+    assert measured.bytes_sent == plan.bytes_sent
+    assert measured.peak_memory_bytes <= plan.peak_memory_bytes
+    assert shardsat.verify(shardsat.Plan.from_json(plan.to_json())).failure is None
 
 
 @st.composite

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 import shardsat
@@ -35,8 +35,10 @@ def test_the_back_ends_honour_them_with_dropout_too(backend):
     graph = small_model("gpt2", "f64")
     plan, arrays = plan_of(graph, "dp=2", train=True, pins={"input_ids": "[dp, -]"}, **EVERYTHING), arrays_for(graph)
     simulated = shardsat.run(plan, arrays, seed=3).outputs
-    for name, found in shardsat.run(plan, arrays, backend, seed=3).outputs.items():
-        np.testing.assert_allclose(found, simulated[name], atol=1e-9, err_msg=name)
+    found = shardsat.run(plan, arrays, backend, seed=3).outputs
+    assert found.keys() == simulated.keys() >= {f"{name}:grad" for name in graph.parameters}
+    for name in found:
+        np.testing.assert_allclose(found[name], simulated[name], atol=1e-9, err_msg=name)
 
 
 @given(questions(3, ["2", "2x2"], most_pins=0, train=True), st.data())
@@ -48,7 +50,7 @@ def test_both_encodings_agree_under_any_options(question, data):
         table = plan_of(graph, mesh, gap=0, **options)
     except InputError as error:
         assert "microbatches" in str(error)
-        return
+        reject()
     assert plan_of(graph, mesh, gap=0, encoding="direct", **options).cost == table.cost
     assert shardsat.verify(table).failure is None
 

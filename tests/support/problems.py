@@ -72,3 +72,27 @@ def questions(draw, most_ops, meshes, most_pins=3, train=None, most_rank=2, scal
             st.sampled_from(costs.layouts(problem.type_at(ports[name]).shape, mesh, options["co_shard"], partial))
         )
     return graph, mesh, options | {"pins": pins}
+
+
+@st.composite
+def layered_questions(draw, layers):
+    """Equal layers over a batch, under the options that repeat, hide or tie their costs."""
+    train = draw(st.sampled_from([True, True, False]))
+    graph, mesh = Graph(), Mesh("2")
+    width = draw(st.sampled_from([1, 2])) if layers == 1 or not train else 1
+    x = graph.input("h0", [4, width], "f32", requires_grad=layers > 1)
+    for layer in range(1, layers + 1):
+        x = graph.op("multiply", x, graph.parameter(f"w{layer}", [width], "f32"), name=f"h{layer}")
+    graph.output(x)
+    options = {
+        "train": train,
+        "optimizer": draw(st.sampled_from(["adam", "sgd"])),
+        "objective": draw(st.sampled_from(["time", "time", "bytes", "memory"])),
+        "microbatches": draw(st.sampled_from([2, 4, 1])) if train else 1,
+        "overlap": draw(st.sampled_from([0.3, 1, 0])),
+    }
+    problem, pins = problem_of(graph, mesh, **options), {}
+    for name, port in pinnable(problem.schedule).items():
+        if draw(st.integers(0, 3)) == 3:
+            pins[name] = draw(st.sampled_from(costs.layouts(problem.type_at(port).shape, mesh, False, ())))
+    return graph, mesh, options | {"pins": pins}

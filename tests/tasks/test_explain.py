@@ -17,8 +17,9 @@ def plan():
 
 
 def test_no_single_change_improves_an_optimal_plan(plan):
-    for name in plan.tensors:
-        found = shardsat.explain(plan, name)
+    explained = {name: shardsat.explain(plan, name) for name in plan.tensors}
+    assert any(found.alternatives and not found.pin for found in explained.values())
+    for name, found in explained.items():
         assert found.layout == plan.tensors[name]
         assert found.pin or all(each.extra_cost >= 0 for each in found.alternatives)
         assert shardsat.describe_explanation(found).startswith(f"{name} {found.type} lies as {found.layout}")

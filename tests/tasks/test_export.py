@@ -44,7 +44,9 @@ def test_jax_gives_each_device_its_block():
     (plan, pins), exported = plan_with(costs.layouts(SHAPE, MESH, True, ())), {}
     exec(shardsat.export(plan, "jax", "python"), exported)
     mesh = exported["make_mesh"]()
-    for name, entries in json.loads(shardsat.export(plan, "jax"))["parameters"].items():
+    parameters = json.loads(shardsat.export(plan, "jax"))["parameters"]
+    assert list(parameters) == plan.graph.parameters
+    for name, entries in parameters.items():
         spec = exported["PARAMETERS"][name]
         assert spec == jax.P(*(tuple(each) if isinstance(each, list) else each for each in entries))
         shards = {
