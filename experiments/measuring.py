@@ -77,7 +77,10 @@ def fresh(function: Callable[..., Measured], *args: Any, patience: float | None 
 
 
 def median_of(repeats: int, function: Callable[..., Measured], *args: Any) -> Measured:
-    runs = [fresh(function, *args) for _ in range(repeats)]
+    return median([fresh(function, *args) for _ in range(repeats)])
+
+
+def median(runs: Sequence[Measured]) -> Measured:
     return runs[0]._replace(seconds=statistics.median(run.seconds for run in runs))
 
 

@@ -1,10 +1,24 @@
 """How fast a plan is found: on large models and meshes, with ten times the layers, and on a first run."""
 
 import argparse
+import itertools
 import os
+import sys
 import tempfile
+from pathlib import Path
 
-from measuring import JOB_COLUMNS, MEASURED_COLUMNS, TINY, Job, fresh, median_of, print_heading, run_plan
+from measuring import (
+    JOB_COLUMNS,
+    MEASURED_COLUMNS,
+    TINY,
+    Job,
+    Measured,
+    fresh,
+    median,
+    median_of,
+    print_heading,
+    run_plan,
+)
 
 JOBS = [
     Job(memory="40GiB", co_shard=False),
@@ -21,14 +35,37 @@ SCALINGS = [(Job(), Job(layers=320)), (Job(memory="20GiB"), Job(memory="180GiB",
 FIRST_RUN = Job(memory="20GiB")
 
 
+def compare_with(checkout: Path, jobs: list[Job], repeats: int) -> None:
+    """The two take turns, so that both meet the same changes in the machine's speed."""
+
+    def theirs(job: Job) -> Measured:
+        sys.path.insert(0, str(checkout.resolve()))  # A fresh process inherits the path.
+        try:
+            return fresh(run_plan, job)
+        finally:
+            del sys.path[0]
+
+    theirs(jobs[-1])  # It compiles its kernels.
+    print_heading(
+        [*JOB_COLUMNS, *MEASURED_COLUMNS, *(f"Its {each[0].lower()}{each[1:]}" for each in MEASURED_COLUMNS), "Time"]
+    )
+    for job in jobs:
+        ours, other = map(median, zip(*((fresh(run_plan, job), theirs(job)) for _ in range(repeats)), strict=True))
+        print(f"| {job} | {ours} | {other} | {ours.seconds / other.seconds:.2f}x |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3, help="runs of each job; the median time is shown")
     parser.add_argument("--quick", action="store_true", help="tiny jobs and no first run, to check that this works")
+    parser.add_argument("--against", type=Path, help="another checkout, to time beside this one")
     args = parser.parse_args()
     jobs, scalings, repeats = (
         ([TINY], [(TINY, TINY._replace(layers=10))], 1) if args.quick else (JOBS, SCALINGS, args.repeats)
     )
+    if args.against:
+        compare_with(args.against, list(dict.fromkeys([*jobs, *itertools.chain(*scalings)])), repeats)
+        return
     if not args.quick:
         warm = median_of(3, run_plan, FIRST_RUN)
         with tempfile.TemporaryDirectory() as os.environ["NUMBA_CACHE_DIR"]:

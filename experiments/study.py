@@ -2,20 +2,20 @@
 
 import argparse
 import csv
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
 
-def arguments(description: str | None, **paths: str) -> argparse.Namespace:
+def arguments(description: str | None, optional: Mapping[str, str] = {}, **paths: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--quick", action="store_true", help="a few small cases, to see that the study runs")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for the tables and plots")
-    for name, meaning in paths.items():
-        parser.add_argument(f"--{name}", type=Path, required=True, help=meaning)
+    for name, meaning in {**paths, **optional}.items():
+        parser.add_argument(f"--{name}", type=Path, required=name in paths, help=meaning)
     given = parser.parse_args()
     given.out.mkdir(parents=True, exist_ok=True)
     return given

@@ -30,6 +30,7 @@ def solve_command(
     ] = 0.0,
     threads: Annotated[int | None, Option(help="Default: the cores, up to 8.")] = None,
     seed: Annotated[int, Option(help="For the search's random choices.")] = 0,
+    without: Annotated[list[str] | None, Option(help="Switch a step of the search off.", metavar="STEP")] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="Write the result here.", metavar="FILE")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON, with the solution.")] = False,
 ) -> None:
@@ -51,7 +52,9 @@ def solve_command(
         def report(cost: int | None, bound: int) -> None:
             line.say(f"{'no solution yet' if cost is None else f'cost {cost:,}'}, bound {bound:,}")
 
-        result = solve(problem, time_limit=seconds, gap=gap, threads=threads, seed=seed, progress=report)
+        result = solve(
+            problem, time_limit=seconds, gap=gap, threads=threads, seed=seed, without=without or (), progress=report
+        )
     # Totals can pass 64 bits, which the standard encoder writes exactly.
     encoded = json.dumps(result.to_json(), separators=(",", ":"))
     try:

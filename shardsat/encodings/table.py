@@ -61,9 +61,9 @@ class TableEncoding:
         self._add_moves()
         self._add_memory()
         self._add_ties()
-        self.network: Network = self._builder.build(
-            problem.schedule.horizon, problem.memory_limit, minimise_peak=problem.objective == "memory"
-        )
+        horizon = problem.schedule.horizon
+        maxima = (range(horizon),) if problem.objective == "memory" else ()
+        self.network: Network = self._builder.build(horizon, problem.memory_limit, maxima)
 
     def layouts(self, solution: Ints) -> list[Layout]:
         """The layout at each port."""

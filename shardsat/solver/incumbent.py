@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +21,8 @@ class Candidate:
     usages: Ints
     profile: Ints
     peak: int
+    """Of memory."""
+    objective: int
 
 
 class Incumbent:
@@ -50,12 +53,15 @@ class Incumbent:
             return None
         usages = network.values(network.usages, solution)
         profile = network.profile(usages)
-        new = Candidate(solution, cost, usages, profile, int(profile.max()))
+        objective = cost + sum(peak.of(profile) for peak in network.peaks if peak.in_objective)
+        new = Candidate(solution, cost, usages, profile, network.memory.of(profile), objective)
         with self._lock:
             self._seen[key] = new
             if len(self._seen) > self._most_seen:
                 del self._seen[next(old for old, candidate in self._seen.items() if candidate is not self.best)]
-            if self.fits(new) and (self.best is None or (new.cost, new.peak) < (self.best.cost, self.best.peak)):
+            if self.fits(new) and (
+                self.best is None or (new.objective, new.peak) < (self.best.objective, self.best.peak)
+            ):
                 self.best = new
                 self._report()
         return new
@@ -67,15 +73,16 @@ class Incumbent:
                 self.bound = self.to_beat if bound == math.inf else min(self.to_beat, math.ceil(bound))
                 self._report()
 
+    def with_best(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+        """The best solution, if there is one, and then these. Each is listed once."""
+        return list(dict.fromkeys([*filter(None, [self.best]), *candidates]))
+
     def fits(self, candidate: Candidate) -> bool:
         return self.network.limit is None or candidate.peak <= self.network.limit
 
-    def objective(self, candidate: Candidate) -> int:
-        return candidate.peak if self.network.minimise_peak else candidate.cost
-
     @property
     def to_beat(self) -> int:
-        return self.network.ceiling + 1 if self.best is None else self.objective(self.best)
+        return self.network.ceiling + 1 if self.best is None else self.best.objective
 
     @property
     def good_enough(self) -> int:

@@ -1,4 +1,8 @@
-"""The search problem: nodes with choices, and tables of costs and of memory over one node or two."""
+"""The search problem: nodes with choices, and tables of costs and of usage over one node or two.
+
+Usages add up to a load at each of some points. The first points are the step's timeline, and their load is memory,
+which may have a limit. The objective is the sum of the costs, plus the highest load in each of some ranges of points.
+"""
 
 import hashlib
 from dataclasses import dataclass, replace
@@ -29,9 +33,23 @@ class Terms(NamedTuple):
         return Terms(self.first[kept], self.second[kept], self.table[kept])
 
 
+class Peak(NamedTuple):
+    """The highest load over some points, which has a limit, or is part of the objective, or both."""
+
+    points: range
+    limit: int | None
+    in_objective: bool
+
+    def of(self, profile: Ints) -> int:
+        return int(profile[self.points.start : self.points.stop].max())
+
+    def point_of(self, profile: Ints) -> int:
+        return self.points[profile[self.points.start : self.points.stop].argmax()]
+
+
 @dataclass(frozen=True)
 class Network:
-    """No entry is negative. Usage term k takes memory over points [starts[k], ends[k])."""
+    """No entry is negative. Usage term k adds to the load at points [starts[k], ends[k])."""
 
     sizes: Ints
     tables: list[Ints]
@@ -40,13 +58,24 @@ class Network:
     starts: Ints
     ends: Ints
     horizon: int
+    """The loads at the points before this one are memory."""
     limit: int | None
-    minimise_peak: bool = False
-    """The objective is the peak of memory, and the costs only forbid."""
+    maxima: tuple[range, ...] = ()
+    """The objective has the highest load of each. One may be all of memory; the others follow it, end to end."""
 
     @property
-    def memory_matters(self) -> bool:
-        return self.minimise_peak or self.limit is not None
+    def points(self) -> int:
+        return max([self.horizon, *(each.stop for each in self.maxima)])
+
+    @cached_property
+    def memory(self) -> Peak:
+        return Peak(range(self.horizon), self.limit, range(self.horizon) in self.maxima)
+
+    @cached_property
+    def peaks(self) -> list[Peak]:
+        """Those that matter."""
+        others = [Peak(points, None, True) for points in self.maxima if points != self.memory.points]
+        return [self.memory, *others] if self.memory.in_objective or self.limit is not None else others
 
     @cached_property
     def cells(self) -> Ints:
@@ -80,10 +109,13 @@ class Network:
     @cached_property
     def ceiling(self) -> int:
         """No solution's objective is above this."""
-        if not self.minimise_peak:
-            return int(self.largest[self.costs.table].sum())
-        most = int(self.profile(self.largest[self.usages.table]).max())
-        return most if self.limit is None else min(most, self.limit)
+        most = self.profile(self.largest[self.usages.table])
+        highest = (
+            peak.of(most) if peak.limit is None else min(peak.of(most), peak.limit)
+            for peak in self.peaks
+            if peak.in_objective
+        )
+        return int(self.largest[self.costs.table].sum()) + sum(highest)
 
     @cached_property
     def _sizes_with_no_node(self) -> Ints:
@@ -100,17 +132,17 @@ class Network:
         return FORBIDDEN if values.max(initial=0) >= FORBIDDEN else int(values.sum())
 
     def profile(self, usage_values: Ints) -> Ints:
-        """The memory in use at each point."""
-        changes = np.zeros(self.horizon + 1, dtype=np.int64)
+        """The load at each point."""
+        changes = np.zeros(self.points + 1, dtype=np.int64)
         np.add.at(changes, self.starts, usage_values)
         np.subtract.at(changes, self.ends, usage_values)
         return np.cumsum(changes[:-1])
 
-    def term_prices(self, point_prices: Floats) -> Floats:
-        """What a byte of each usage term costs, given the price of a byte at each point."""
-        running = np.cumsum(np.append(0, point_prices))
-        prices: Floats = running[self.ends] - running[self.starts]
-        return prices
+    def term_multipliers(self, point_multipliers: Floats) -> Floats:
+        """For each usage term, the sum of the multipliers of the points at which it counts."""
+        running = np.cumsum(np.append(0, point_multipliers))
+        multipliers: Floats = running[self.ends] - running[self.starts]
+        return multipliers
 
     def with_costs(self, terms: list[tuple[int, int, int]], new_tables: list[Ints]) -> "Network":
         """More cost terms, whose table numbers count from the start of `new_tables`."""
@@ -146,13 +178,11 @@ class NetworkBuilder:
     def add_usage(self, first: int, second: int, table: int, start: int, end: int) -> None:
         self._usages.append((first, second, table, start, end))
 
-    def build(self, horizon: int, limit: int | None, minimise_peak: bool = False) -> Network:
+    def build(self, horizon: int, limit: int | None, maxima: tuple[range, ...] = ()) -> Network:
         costs = np.array(self._costs, dtype=np.int64).reshape(-1, 3).T
         usages = np.array(self._usages, dtype=np.int64).reshape(-1, 5).T
         sizes = np.array(self._sizes, dtype=np.int64)
-        loose = Network(
-            sizes, [], Terms(*costs), Terms(*usages[:3]), usages[3], usages[4], horizon, limit, minimise_peak
-        )
+        loose = Network(sizes, [], Terms(*costs), Terms(*usages[:3]), usages[3], usages[4], horizon, limit, maxima)
         return self.tidied(loose)
 
     def tidied(self, loose: Network) -> Network:

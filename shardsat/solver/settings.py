@@ -17,6 +17,7 @@ STEPS = (
     "beam",
     "swaps",
     "wildcards",
+    "tilting",
     "exploring",
     "branching",
     "cp-sat",

@@ -1,6 +1,8 @@
 """The benchmarks run as written, in their quick modes, and the peers agree with us."""
 
+import ast
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import shardsat
+from shardsat.solver.settings import STEPS
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 
@@ -40,3 +43,15 @@ def test_the_contest_benchmark_believes_the_scorer(tmp_path):
     (tmp_path / "score.py").write_text("print(6)")
     with pytest.raises(AssertionError, match="the scorer says 6"):
         rows("contest.py", tmp_path, "two")
+
+
+def test_the_ablation_switches_off_every_step():
+    listed = re.search(r"STEPS = (\(.*?\))", (EXPERIMENTS / "ablation.py").read_text(), re.DOTALL)[1]
+    assert set(ast.literal_eval(listed)) == set(STEPS)
+
+
+def test_the_speed_benchmark_compares_two_checkouts():
+    heading, *table = rows("search_speed.py", "--against", EXPERIMENTS.parent)
+    assert (
+        [row[heading.index("Step, ms")] for row in table] == [row[heading.index("Its step, ms")] for row in table] != []
+    )

@@ -74,7 +74,17 @@ def test_every_public_name_and_op_is_documented():
 
 
 @pytest.mark.parametrize(
-    "study", ["models", "sweep_speed", "price_of_greed", "against_shardy", "co_sharding", "rediscovery", "search_steps"]
+    "study",
+    [
+        "models",
+        "sweep_speed",
+        "price_of_greed",
+        "against_shardy",
+        "co_sharding",
+        "rediscovery",
+        "compare_encodings",
+        "ablation",
+    ],
 )
 def test_a_study_writes_its_tables_and_plots_by_the_public_api(study, tmp_path):
     script = ROOT / "experiments" / f"{study}.py"

@@ -251,7 +251,7 @@ def test_a_pt2_files_pickles_are_never_loaded(tmp_path):
 
 def test_a_python_file_needs_no_weights(tmp_path, capsys):
     (tmp_path / "model.py").write_text(
-        "import torch\nfrom test_torch_import import Stateful\n"
+        "import torch\nfrom tests.frontends.test_pytorch import Stateful\n"
         "def small(batch=2):\n    print('chatter')\n    return Stateful(), (torch.ones(batch, 4, 6),)\n"
         "def huge(n=2**14):\n"
         "    return torch.nn.Sequential(*[torch.nn.Linear(n, n) for _ in range(200)]), torch.ones(1, n)\n"

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 from shardsat.base.deadline import Deadline
 from shardsat.solver.dual.core import sweep_both_ways
-from shardsat.solver.hubs.annealer import Annealer, can_anneal
+from shardsat.solver.hubs.annealer import Annealer
 from shardsat.solver.hubs.explorer import Explorer
 from shardsat.solver.hubs.field import Field
 from shardsat.solver.incumbent import Incumbent
 from shardsat.solver.network import NO_NODE, NetworkBuilder
 from shardsat.solver.presolve.merging import merge_terms
-from shardsat.solver.search import search
+from shardsat.solver.search import FEW_HUBS, LAGRANGIAN, MANY_HUBS, search, steps_for
 from shardsat.solver.settings import Settings
 from tests.support.networks import RandomNetwork, many, seeds
 
@@ -24,14 +24,14 @@ cases = st.builds(RandomNetwork, seeds, st.sampled_from([True, True, False]), me
 
 
 @given(seeds, st.integers(1, 20), st.integers(1, 20), st.sampled_from([0, 3, 50]))
-def test_a_message_is_the_soft_minimum_of_its_column(seed, height, width, warmth):
+def test_a_message_is_the_soft_minimum_of_its_column(seed, height, width, temperature):
     table, builder = np.random.default_rng(seed).integers(1, 100, size=(height, width)), NetworkBuilder()
     receiver, sender = builder.add_node(width), builder.add_node(height)
     builder.add_cost(sender, receiver, builder.add_table(table))
     field = Field(builder.build(1, None))
-    sweep_both_ways(field.pool, field.own, field.nodes, field.links, field.messages, float(warmth))
-    wanted = -warmth * np.log(np.exp(-table / warmth).sum(axis=0)) if warmth else table.min(axis=0)
-    assert field.messages[:width] == pytest.approx(wanted - wanted.min(), abs=0.01 * warmth + 1e-9)
+    sweep_both_ways(field.pool, field.own, field.nodes, field.links, field.messages, float(temperature))
+    wanted = -temperature * np.log(np.exp(-table / temperature).sum(axis=0)) if temperature else table.min(axis=0)
+    assert field.messages[:width] == pytest.approx(wanted - wanted.min(), abs=0.01 * temperature + 1e-9)
 
 
 @many
@@ -109,10 +109,7 @@ def test_a_network_of_many_hubs_is_solved_on_any_number_of_threads(threads):
     assert outcome.bound <= optimum <= outcome.objective == network.cost(outcome.solution) <= 1.01 * optimum
 
 
-def test_parallel_edges_are_not_annealed():
-    builder = NetworkBuilder()
-    first, second, table = builder.add_node(2), builder.add_node(2), builder.add_table(np.array([[0, 1], [2, 3]]))
-    builder.add_cost(first, second, table)
-    assert can_anneal(builder.build(1, None))
-    builder.add_cost(second, first, table)
-    assert not can_anneal(builder.build(1, None))
+def test_the_steps_follow_the_hubs_and_parallel_edges_are_not_annealed():
+    many, few = (hubs_and_spokes(seed=1, hubs=hubs)[0] for hubs in (40, 10))
+    assert (steps_for(many, frozenset()), steps_for(few, frozenset())) == (MANY_HUBS, FEW_HUBS)
+    assert steps_for(many, frozenset(["presolve"])) == steps_for(many, frozenset(["exploring"])) == LAGRANGIAN

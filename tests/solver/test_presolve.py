@@ -18,13 +18,18 @@ from tests.support.networks import many, networks, seeds
 
 
 def priced(network, solution):
-    """The cost and the peak, read straight from the tables."""
-    choices, loads = [*solution, 0], [0] * network.horizon
+    """The cost, the peak of memory and the objective, read straight from the tables."""
+    choices, loads = [*solution, 0], [0] * network.points
     cost = sum(int(network.tables[table][choices[one], choices[other]]) for one, other, table in network.costs.rows())
     for (one, other, table), start, end in zip(network.usages.rows(), network.starts, network.ends, strict=True):
         for point in range(start, end):
             loads[point] += int(network.tables[table][choices[one], choices[other]])
-    return min(cost, FORBIDDEN), max(loads)
+    cost = min(cost, FORBIDDEN)
+    return cost, max(loads[: network.horizon]), cost + sum(max(loads[at] for at in each) for each in network.maxima)
+
+
+def expected(case, index):
+    return case.costs[index], case.peaks[index], case.objectives[index]
 
 
 def some_solutions(case):
@@ -39,10 +44,10 @@ def within(case, masks):
 @given(networks)
 def test_merging_terms_and_dropping_points_keep_every_cost_and_peak(case):
     shorter, stand_ins = keep_possible_peaks(case.network)
-    assert set(stand_ins) == set(range(shorter.horizon))
+    assert set(stand_ins) == set(range(shorter.points))
     for network in (shorter, merge_terms(case.network, Deadline()), merge_terms(shorter, Deadline())):
         for index in some_solutions(case):
-            assert priced(network, case.solutions[index, :-1]) == (case.costs[index], case.peaks[index])
+            assert priced(network, case.solutions[index, :-1]) == expected(case, index)
 
 
 def test_parallel_edges_that_add_up_to_a_row_plus_a_column_leave_no_edge():
@@ -64,7 +69,7 @@ def test_no_solution_that_fits_is_forbidden_or_loses_its_support(case):
         return
     assert within(case, masks)[case.feasible].all()
     for index in some_solutions(case):
-        cost, _ = priced(network, case.solutions[index, :-1])
+        cost, *_ = priced(network, case.solutions[index, :-1])
         assert cost == case.costs[index] or (cost == FORBIDDEN and not case.feasible[index])
 
 
@@ -84,6 +89,6 @@ def test_a_contracted_network_prices_what_it_lifts_and_keeps_every_allowed_solut
     for _ in range(10):
         solution = rng.integers(projection.network.sizes)
         (index,) = np.flatnonzero((case.solutions[:, :-1] == projection.lift(solution)).all(axis=1))
-        assert priced(projection.network, solution) == (case.costs[index], case.peaks[index])
+        assert priced(projection.network, solution) == expected(case, index)
     for solution in rng.permutation(case.solutions[case.costs < FORBIDDEN, :-1])[:10]:
         assert projection.lift(projection.nearest(solution)).tolist() == solution.tolist()

@@ -18,7 +18,7 @@ from shardsat.solver.network import NO_NODE, NetworkBuilder
 from shardsat.solver.presolve.dominance import undominated_choices
 from shardsat.solver.presolve.reductions import Infeasible, presolve
 from shardsat.solver.search import search
-from shardsat.solver.settings import Settings, Tolerance
+from shardsat.solver.settings import STEPS, Settings, Tolerance
 from tests.support.networks import RandomNetwork, many, networks, seeds
 
 
@@ -32,6 +32,32 @@ def test_the_search_finds_and_proves_the_optimum(case, gap):
         assert outcome.objective == case.objective_of(outcome.solution)
         assert outcome.objective * (1 - gap) <= outcome.bound <= case.optimum
         assert all(report.bound <= case.optimum for report in reports)
+
+
+@pytest.mark.parametrize("step", STEPS)
+@given(networks)
+def test_with_a_step_switched_off_the_outcome_stays_valid(step, case):
+    outcome = search(case.network, Settings(rounds=3, without=frozenset([step])), Deadline())
+    if case.optimum is None:
+        assert outcome.solution is None
+    else:
+        assert outcome.bound <= case.optimum and not outcome.infeasible
+        assert outcome.solution is None or outcome.objective == case.objective_of(outcome.solution)
+
+
+def test_the_multipliers_alone_find_the_weights_of_a_maximum():
+    """Jobs on two machines. The best weights give the bound of the LP, which can share one job between them."""
+    rng, builder = np.random.default_rng(0), NetworkBuilder()
+    first, second = rng.integers(1000, 9000, size=(2, 60))
+    for on_first, on_second in zip(first, 3 * second, strict=True):
+        node = builder.add_node(2)
+        builder.add_usage(node, NO_NODE, builder.add_table(np.array([[on_first], [0]])), 1, 2)
+        builder.add_usage(node, NO_NODE, builder.add_table(np.array([[0], [on_second]])), 2, 3)
+    weights = 3 * second / (first + 3 * second)
+    best = max(np.minimum(weight * first, (1 - weight) * 3 * second).sum() for weight in weights)
+    outcome = search(builder.build(1, None, (range(1, 3),)), Settings(rounds=0), Deadline())
+    assert outcome.bound == pytest.approx(best, rel=1e-5)
+    assert best <= outcome.objective <= 1.01 * best
 
 
 @given(networks, seeds, st.sampled_from([0, math.inf]))
@@ -66,13 +92,15 @@ def test_presolve_and_the_table_model_keep_the_optimum(case):
 def test_the_bound_and_the_reduced_costs_are_never_too_high(seed):
     case = RandomNetwork(seed, limited=False)
     network = case.network
-    prices = np.random.default_rng(seed).choice([0, 0.5, 3], size=len(network.starts))
+    multipliers = np.random.default_rng(seed).choice([0, 0.5, 3], size=len(network.starts))
     allowed = case.solutions[case.feasible]
-    priced = case.costs[case.feasible] + [prices @ network.values(network.usages, each[:-1]) for each in allowed]
+    priced = case.costs[case.feasible] + [multipliers @ network.values(network.usages, each[:-1]) for each in allowed]
     relaxation = Relaxation(network, Deadline())
-    bound, _ = relaxation.solve(prices, (), np.zeros(len(network.sizes), dtype=np.int64), Tolerance(0.25))
+    bound, _ = relaxation.solve(multipliers, (), np.zeros(len(network.sizes), dtype=np.int64), Tolerance(0.25))
     assert bound <= priced.min(initial=math.inf)
-    tight, _ = Relaxation(network, Deadline()).solve(prices, (), case.solutions[0, :-1], Tolerance(0.25), cells=10**6)
+    tight, _ = Relaxation(network, Deadline()).solve(
+        multipliers, (), case.solutions[0, :-1], Tolerance(0.25), cells=10**6
+    )
     assert priced.min(initial=math.inf) * (1 - 1e-12) - 1 <= tight <= priced.min(initial=math.inf)
     if len(allowed):
         if not len(relaxation.core.ids):
@@ -123,7 +151,7 @@ def repeated_blocks(seed, copies):
 
 @settings(max_examples=settings.default.max_examples // 4)
 @given(seeds)
-def test_folding_and_wildcards_reach_the_optimum_of_repeated_blocks(seed):
+def test_folding_and_coarse_to_fine_reach_the_optimum_of_repeated_blocks(seed):
     network, optimum = repeated_blocks(seed, copies=40)
     relaxation = Relaxation(network, Deadline())
     assert len(Fold(relaxation.core).nodes) < len(relaxation.core.nodes) / 2

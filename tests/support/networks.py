@@ -14,9 +14,12 @@ many = settings(max_examples=settings.default.max_examples * 4)
 
 
 class RandomNetwork:
-    """With parallel, separable and decided edges, forbidden and huge costs, memory on edges and empty intervals."""
+    """With parallel, separable and decided edges, forbidden and huge costs, memory on edges and empty intervals.
 
-    def __init__(self, seed, limited=True, minimise_peak=False, memory_on_edges=True):
+    `streams` has the number of points of each further maximum in the objective.
+    """
+
+    def __init__(self, seed, limited=True, minimise_peak=False, memory_on_edges=True, streams=()):
         rng = np.random.default_rng(seed)
         sizes = rng.integers(1, 5, size=rng.integers(1, 8)).tolist()
         scale = int(rng.choice([4, 1000, 10**12]))
@@ -48,9 +51,19 @@ class RandomNetwork:
                 self.loads[start:end] += usage[self.solutions[:, first], self.solutions[:, second]]
         self.peaks = peaks = self.loads.max(axis=0)
         limit = max(0, int(np.quantile(peaks, rng.random() ** 2)) - int(rng.integers(2))) if limited else None
-        self.network = builder.build(HORIZON, limit, minimise_peak)
+        maxima = [range(HORIZON)] if minimise_peak else []
+        self.objectives = self.costs + (peaks if minimise_peak else 0)
+        for first_point, end_point in itertools.pairwise(itertools.accumulate(streams, initial=HORIZON)):
+            loads = np.zeros((end_point, len(self.solutions)), dtype=np.int64)
+            for first, second in rng.permutation(scopes)[:8].tolist():
+                usage = rng.integers(min(scale, 10**12), size=(sizes[first], [*sizes, 1][second]))
+                start, end = sorted(rng.choice(range(first_point, end_point + 1), 2, replace=False))
+                builder.add_usage(first, second, builder.add_table(usage), start, end)
+                loads[start:end] += usage[self.solutions[:, first], self.solutions[:, second]]
+            maxima.append(range(first_point, end_point))
+            self.objectives = self.objectives + loads.max(axis=0)
+        self.network = builder.build(HORIZON, limit, tuple(maxima))
         self.feasible = (self.costs < FORBIDDEN) & (peaks <= (math.inf if limit is None else limit))
-        self.objectives = peaks if minimise_peak else self.costs
         self.optimum = int(self.objectives[self.feasible].min()) if self.feasible.any() else None
 
     def objective_of(self, solution):
@@ -60,4 +73,10 @@ class RandomNetwork:
 
 
 seeds = st.integers(0, 2**32)
-networks = st.builds(RandomNetwork, seeds, st.sampled_from([True, True, False]), st.sampled_from([False, False, True]))
+networks = st.builds(
+    RandomNetwork,
+    seeds,
+    limited=st.sampled_from([True, True, False]),
+    minimise_peak=st.sampled_from([False, False, True]),
+    streams=st.sampled_from([(), (), (2,), (2, 3), (1, 2, 2)]),
+)

@@ -1,4 +1,4 @@
-"""Exact minimisation by variable elimination, for networks whose nodes have very few choices."""
+"""Bucket elimination: exact minimisation, for networks whose nodes have very few choices."""
 
 import functools
 import heapq

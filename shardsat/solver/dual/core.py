@@ -6,7 +6,7 @@ import numpy as np
 
 from shardsat.base.jit import Floats, Ints
 from shardsat.solver.dual import kernels
-from shardsat.solver.dual.elimination import Elimination, Recipe
+from shardsat.solver.dual.elimination import Elimination, TablePlan
 from shardsat.solver.dual.simd import LANES
 from shardsat.solver.network import NO_NODE, spans
 
@@ -52,12 +52,12 @@ class Core:
         self.pool = self.own = np.zeros(0)
         self.own_places = self._own_cells = np.zeros(0, dtype=np.int64)
 
-    def follow(self, recipe: Recipe) -> None:
-        """Point at a recipe's tables."""
-        self.pool = recipe.pool
-        self.links[:, kernels.TABLE] = [recipe.start_of_rows(node, other) for node, other in self._pairs]
+    def follow(self, tables: TablePlan) -> None:
+        """Point at where a plan keeps its tables."""
+        self.pool = tables.pool
+        self.links[:, kernels.TABLE] = [tables.start_of_rows(node, other) for node, other in self._pairs]
         self.links[:, kernels.BACK_TABLE] = self.links[self.reverse, kernels.TABLE]
-        self.own_places = np.array([recipe.place.get((node, NO_NODE), 0) for node in self._neighbours], dtype=np.int64)
+        self.own_places = np.array([tables.place.get((node, NO_NODE), 0) for node in self._neighbours], dtype=np.int64)
         self._own_cells = np.pad(spans(self.own_places, self.nodes[:, kernels.CHOICES]), (0, LANES))
 
     def load_own_costs(self) -> None:
@@ -78,14 +78,14 @@ class Core:
 
 
 def sweep_both_ways(
-    pool: Floats, own: Floats, nodes: Ints, links: Ints, messages: Floats, warmth: float = 0.0
+    pool: Floats, own: Floats, nodes: Ints, links: Ints, messages: Floats, temperature: float = 0.0
 ) -> float:
     """Up and then down, as `kernels.sweep` describes."""
     room = nodes[:, kernels.CHOICES].max(initial=0).item() + LANES
     widest = max(room, links[:, kernels.WIDTH].max(initial=0).item() + LANES)
     scratch, rows = np.empty(3 * widest), np.empty(room, dtype=np.int64)
-    kernels.sweep(pool, own, nodes, links, messages, True, warmth, scratch, rows)
-    return kernels.sweep(pool, own, nodes, links, messages, False, warmth, scratch, rows)
+    kernels.sweep(pool, own, nodes, links, messages, True, temperature, scratch, rows)
+    return kernels.sweep(pool, own, nodes, links, messages, False, temperature, scratch, rows)
 
 
 def sweep_magnitude(own: Floats, nodes: Ints, links: Ints, messages: Floats) -> float:

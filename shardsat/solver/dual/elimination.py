@@ -1,7 +1,7 @@
-"""Merging parallel edges and eliminating nodes of degree 2 or less, under any prices on memory.
+"""Merging parallel edges and eliminating nodes of degree 2 or less, under any multipliers.
 
-Which nodes go depends on the network's shape alone. The tables that result depend on the prices, so they are
-computed from a recipe, in which equal layers share each sum and each elimination.
+Which nodes go depends on the network's shape alone. The tables that result depend on the multipliers, so they are
+computed from a plan, in which equal layers share each sum and each elimination.
 """
 
 from collections import deque
@@ -58,7 +58,7 @@ class Elimination:
         self.core = {node: sorted(around) for node, around in enumerate(neighbours) if not gone[node]}
 
 
-class Ban(NamedTuple):
+class Restriction(NamedTuple):
     """Usage term `term` must lie in [least, most]."""
 
     term: int
@@ -66,8 +66,8 @@ class Ban(NamedTuple):
     most: int
 
 
-class Recipe:
-    """How to compute every priced table. Usage terms of one class must have one price."""
+class TablePlan:
+    """How to compute every priced table. Usage terms of one class must have one multiplier."""
 
     def __init__(self, elimination: Elimination, classes: Ints) -> None:
         self._elimination = elimination
@@ -87,12 +87,12 @@ class Recipe:
         self.depth = max(self._depth.values())
         """No entry has been through more roundings than this."""
 
-    def compute(self, prices: Floats, bans: tuple[Ban, ...], deadline: Deadline) -> None:
-        """Fill the pool. `prices` is by usage term. A banned term must be alone in its class."""
+    def compute(self, multipliers: Floats, restrictions: tuple[Restriction, ...], deadline: Deadline) -> None:
+        """Fill the pool. `multipliers` is by usage term. A restricted term must be alone in its class."""
         elimination, pool = self._elimination, self.pool
         pool[: self._sums_end] = 0
-        kernels.add_tables(pool, elimination.cells, self._additions, np.append(prices[self.examples], 1.0))
-        for term, least, most in bans:
+        kernels.add_tables(pool, elimination.cells, self._additions, np.append(multipliers[self.examples], 1.0))
+        for term, least, most in restrictions:
             first, second, table = elimination.usage_terms[term]
             sizes = elimination.network.tables[table].ravel()
             pool[self._first_place[first, second] + np.flatnonzero((sizes < least) | (sizes > most))] = np.inf

@@ -1,4 +1,4 @@
-"""Message passing on one copy of each repeated part, to start the messages of all the copies.
+"""Lifted message passing: on one copy of each repeated part, to start the messages of all the copies.
 
 This only proposes messages. Bounds are read from sweeps over the whole core, so they hold for the untied problem.
 """
@@ -20,8 +20,6 @@ _WORTHWHILE_SHARE = 0.5
 _SWEEPS_PER_STEP = 2
 _STEPS_PER_BATCH = 4
 _MOMENTUM = 0.8
-# In units of the optimum's share for one node.
-_COOLING = np.geomspace(0.01, 0.0005, 30)
 _MAX_BATCHES = 40
 
 
@@ -54,27 +52,22 @@ class Fold:
         affordable = tolerance.work * copies / self._core.cells / _SWEEPS_PER_STEP / _STEPS_PER_BATCH
         for _ in range(math.ceil(min(_MAX_BATCHES, affordable))):
             # This is no bound, since the copies do not form a network. It does stop moving when they settle.
-            reading = self._steps(own, np.zeros(_STEPS_PER_BATCH), deadline)
+            reading = self._steps(own, deadline)
             if not abs(reading - level) * copies > max(tolerance.at(reading * copies), 1e-11 * reading * copies):
                 break
             level = reading
         self._hand_out()
 
-    def anneal(self, total: float, deadline: Deadline) -> None:
-        """Soft minima get past the points where hard ones stall. `total` is about the size of the optimum."""
-        self._steps(self._core.own.copy(), _COOLING * max(1.0, total) / len(self._core.nodes), deadline)
-        self._hand_out()
-
-    def _steps(self, own: Floats, warmths: Floats, deadline: Deadline) -> float:
-        """Each step starts further along the way that the last one went."""
+    def _steps(self, own: Floats, deadline: Deadline) -> float:
+        """With momentum: each step starts further along the way that the last one went."""
         messages, written = self._core.messages, self._written
         earlier = messages[written]
-        for warmth in warmths.tolist():
+        for _ in range(_STEPS_PER_BATCH):
             now = messages[written]
             messages[written], earlier = now + _MOMENTUM * (now - earlier), now
             for _ in range(_SWEEPS_PER_STEP):
                 deadline.check()
-                reading = sweep_both_ways(self._core.pool, own, self.nodes, self._links, messages, warmth)
+                reading = sweep_both_ways(self._core.pool, own, self.nodes, self._links, messages)
         return reading
 
     def _hand_out(self) -> None:

@@ -23,17 +23,19 @@ def add_tables(pool: Floats, cells: Floats, additions: Ints, weights: Floats) ->
 
 
 @kernel
-def _min_plus(out: Floats, width: int, pool: Floats, rows: Ints, shifts: Floats, height: int, warmth: float) -> None:
-    """out[column] = the least of pool[rows[k] + column] + shifts[k]. At a `warmth` above 0 the minimum is soft.
+def _min_plus(
+    out: Floats, width: int, pool: Floats, rows: Ints, shifts: Floats, height: int, temperature: float
+) -> None:
+    """out[column] = the least of pool[rows[k] + column] + shifts[k]. At a `temperature` above 0 the minimum is soft.
 
-    The soft one is -warmth x log(sum of exp(-value / warmth)), by rough series: no bound is read from it.
+    The soft one is -temperature x log(sum of exp(-value / temperature)), by rough series: no bound is read from it.
     """
     for column in range(0, width, LANES):
         least = filled(np.inf)
         for row in range(height):
             least = lesser(load(pool, rows[np.uint64(row)] + column) + shifts[np.uint64(row)], least)
-        if warmth > 0:
-            total, rate = filled(0.0), 1 / (32 * warmth)
+        if temperature > 0:
+            total, rate = filled(0.0), 1 / (32 * temperature)
             for row in range(height):
                 excess = load(pool, rows[np.uint64(row)] + column) + shifts[np.uint64(row)] - least
                 small = lesser(excess * rate, filled(1.0))
@@ -43,7 +45,7 @@ def _min_plus(out: Floats, width: int, pool: Floats, rows: Ints, shifts: Floats,
                 total = total + weight
             near_one = root(root(root(total)))
             ratio = (near_one - 1.0) / (near_one + 1.0)
-            least = least - ratio * (ratio * ratio * (1 / 3) + 1.0) * (16 * warmth)
+            least = least - ratio * (ratio * ratio * (1 / 3) + 1.0) * (16 * temperature)
         store(out, column, least)
 
 
@@ -133,11 +135,11 @@ def sweep(
     links: Ints,
     messages: Floats,
     upward: bool,
-    warmth: float,
+    temperature: float,
     scratch: Floats,
     rows: Ints,
 ) -> float:
-    """One pass of TRW-S. With no `warmth`, it returns the lower bound that its messages prove.
+    """One pass of TRW-S. With no `temperature`, it returns the lower bound that its messages prove.
 
     A choice found to have no finite partner is marked infinite in `own`, so that messages stay finite.
     """
@@ -161,7 +163,7 @@ def sweep(
                 portion = belief[np.uint64(choice)] * share
                 rows[height], shifts[height] = table + choice * width, portion - messages[np.uint64(incoming + choice)]
                 height += np.uint64(portion < np.inf)
-            _min_plus(message, width, pool, rows, shifts, int(height), warmth)
+            _min_plus(message, width, pool, rows, shifts, int(height), temperature)
             floor = _least(message, width)
             bound += floor
             for cell in range(width):

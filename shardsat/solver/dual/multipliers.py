@@ -1,120 +1,122 @@
-"""Moving the prices on memory until the relaxation's bound is as high as it gets.
+"""The Lagrangian dual: moving the multipliers until the relaxation's bound is as high as it gets.
 
-A small LP mixes the solutions seen so far into the cheapest blend that fits, and its duals are the next prices.
-With one row, that is a secant step.
+A multiplier turns a load into a cost. For the memory limit that is a price on each byte. For a maximum in the objective
+the multipliers are weights: if they sum to 1, the weighted sum of the loads is never above the highest.
 """
 
 import math
 from typing import NamedTuple
 
 import numpy as np
-from ortools.linear_solver import pywraplp
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Floats
-from shardsat.solver.dual.elimination import Ban
+from shardsat.solver.dual.elimination import Restriction
+from shardsat.solver.dual.master_lp import Combination, allowance, solve_master
 from shardsat.solver.dual.relaxation import ROUNDOFF, Relaxation
 from shardsat.solver.dual.rows import Rows
 from shardsat.solver.incumbent import Candidate, Incumbent
 from shardsat.solver.settings import Tolerance
 
-Blend = list[tuple[Candidate, float]]
-
 _MAX_STEPS = 40
-_CAP_GROWTH = 4
+_PENALTY_GROWTH = 4
 # About a second. A proof or a leaner tie is worth no more once the gap is met.
 _POLISH_WORK = 1e9
-FIRST_CELLS = 200_000_000
-# While the prices are still far off, a relaxation is solved to this share of its value.
+# What each exact elimination of a coarse copy may take.
+_COARSE_CELLS = 200_000_000
+# While the multipliers are still far off, a relaxation is solved to this share of its value.
 _ROUGH = 0.01
-# The search's gap is shared out: this much of it may be lost in the prices, and as much again in each relaxation.
+# The search's gap is shared out: this much of it may be lost in the multipliers, and as much again in each relaxation.
 _SHARE_OF_GAP = 0.05
 
 
-class Priced(NamedTuple):
-    """The best prices found under some bans, the bound that they prove, and the cheapest blend that fits."""
+class DualPoint(NamedTuple):
+    """The best multipliers found under some restrictions, the bound that they prove, and the master LP's solution."""
 
     bound: float
-    prices: Floats
-    blend: Blend
+    multipliers: Floats
+    combination: Combination
 
 
-class Pricer:
+class LagrangianDual:
     def __init__(self, incumbent: Incumbent, deadline: Deadline) -> None:
         self._incumbent = incumbent
         self._deadline = deadline
         self._network = network = incumbent.network
-        self.relaxation = Relaxation(network, deadline, incumbent.settings.without)
+        without = incumbent.settings.without
+        self.relaxation = Relaxation(network, deadline, without)
         self.rows = Rows(network)
-        # For a min-max the prices sum to 1, and the bound is the priced load itself.
-        self._allowance = 0 if network.minimise_peak else network.limit or 0
+        self._most_cells = 0 if "wildcards" in without else _COARSE_CELLS
         self.cells = 0
-        """What each exact elimination may take, once message passing alone has proved too little."""
-        self._cap = 1.0
+        """What each exact elimination may take. There are none until `tighten`."""
+        self._penalty = 1.0
         self._scale = 1.0
         """About the size of the optimum."""
 
-    def start(self) -> Priced:
-        """Solve with memory free. If the solution fits, go on to a proof, and to the leanest of those that tie."""
-        incumbent, free = self._incumbent, np.zeros(len(self._network.starts))
+    def start(self) -> DualPoint:
+        """Solve with no multipliers. If the solution fits, go on to a proof, and to the leanest of those that tie."""
+        incumbent, network = self._incumbent, self._network
+        free = np.zeros(len(network.starts))
         bound, solution = self.relaxation.solve(free, (), incumbent.preferred, Tolerance(0.25, _ROUGH))
         if bound < math.inf and (first := incumbent.offer(solution)):
             incumbent.raise_bound(bound)
-            self._scale = max(1, incumbent.objective(first))
-            if not self._network.minimise_peak:
-                self._cap = self._scale / max(1, self._allowance or first.peak) / _CAP_GROWTH
-                if incumbent.fits(first):
-                    bound = max(bound, self._solve_exactly(first))
+            self._scale = max(1, first.objective)
+            self._penalty = self._scale / max(1, network.limit or first.peak) / _PENALTY_GROWTH
+            if incumbent.fits(first) and not network.maxima:
+                bound = max(bound, self._solve_exactly(first))
         incumbent.raise_bound(bound)
-        return Priced(bound, np.zeros(0), [])
+        return DualPoint(bound, np.zeros(0), [])
+
+    def tighten(self) -> None:
+        """From now on, where message passing leaves a gap, close it from coarse to fine."""
+        self.cells = self._most_cells
 
     def _solve_exactly(self, first: Candidate) -> float:
         incumbent, free = self._incumbent, np.zeros(len(first.usages))
         work, solution = _POLISH_WORK if incumbent.done else math.inf, first.solution
-        for cells in (0, FIRST_CELLS):
-            # The first pass aims at a proof, which is often cheap. The second is dear, and stops at the gap.
-            tolerance = Tolerance(0.25, incumbent.settings.gap / 2 if cells else 0, work)
-            bound, solution = self.relaxation.solve(free, (), solution, tolerance, cells)
+        # The first pass aims at a proof, which is often cheap. The second is dear, and stops at the gap.
+        for share, cells in ((0.0, 0), (incumbent.settings.gap / 2, self._most_cells)):
+            bound, solution = self.relaxation.solve(free, (), solution, Tolerance(0.25, share, work), cells)
             incumbent.offer(solution)
             incumbent.raise_bound(bound)
             if incumbent.done:
                 break
-        # All of this price together is worth less than one unit of cost.
+        # All of these multipliers together are worth less than one unit of cost.
         tie_breaking = free + 0.5 / max(1, first.usages.sum())
         _, leanest = self.relaxation.solve(tie_breaking, (), solution, Tolerance(1e-6, work=_POLISH_WORK / 4))
         incumbent.offer(leanest)
         return bound
 
-    def improve(self, bans: tuple[Ban, ...], best: Priced) -> Priced:
-        """Climb from prices whose bound is known to hold under these bans."""
+    def maximise(self, restrictions: tuple[Restriction, ...], best: DualPoint) -> DualPoint:
+        """Kelley's cutting planes, from multipliers whose bound is known to hold under these restrictions."""
         incumbent = self._incumbent
-        bound, best_prices = best.bound, best.prices
-        blend: Blend = []
-        damped, rough = bool(bans), True
+        bound, best_multipliers = best.bound, best.multipliers
+        damped, rough = bool(restrictions), True
         for _ in range(_MAX_STEPS):
-            known = [seen for seen in incumbent.seen if _obeys(seen, bans)]
-            value, prices, blend, capped = self._blend(known)
-            best_prices = np.pad(best_prices, (0, len(prices) - len(best_prices)))
-            if bound >= incumbent.good_enough or (value - bound <= self.tolerance and not capped):
+            known = [seen for seen in incumbent.seen if _obeys(seen, restrictions)]
+            master = solve_master(self._network, self.rows, known, self._penalty, self._scale, self._deadline)
+            multipliers, capped = master.multipliers, master.overflows
+            best_multipliers = np.pad(best_multipliers, (0, len(multipliers) - len(best_multipliers)))
+            if bound >= incumbent.good_enough or (master.value - bound <= self.tolerance and not capped):
                 break
             if capped:
-                self._cap *= _CAP_GROWTH
+                self._penalty *= _PENALTY_GROWTH
             if damped or not known:  # Cutting planes overshoot in several dimensions.
-                prices = (prices + best_prices) / 2 if known else best_prices
-            rough = rough and (capped or value - bound > _ROUGH * value)
+                multipliers = (multipliers + best_multipliers) / 2 if known else best_multipliers
+            rough = rough and (capped or master.value - bound > _ROUGH * master.value)
             tolerance = Tolerance(self.tolerance, _ROUGH / 10 if rough else 0)
-            found, candidate = self.evaluate(prices, bans, tolerance, 0 if rough else self.cells)
+            found, candidate = self.evaluate(multipliers, restrictions, tolerance, 0 if rough else self.cells)
             if found > bound:
-                bound, best_prices = found, prices
-                if not bans:
+                bound, best_multipliers = found, multipliers
+                if not restrictions:
                     incumbent.raise_bound(bound)
-            news = candidate is not None and candidate not in known
-            if not (news or damped or capped):
+            is_new = candidate is not None and candidate not in known
+            if not (is_new or damped or capped):
                 if not rough:
                     break
                 rough = False
-            damped = news and len(self.rows) > 1 and not capped
-        return Priced(bound, best_prices, blend)
+            damped = is_new and len(self.rows) > 1 and not capped
+        return DualPoint(bound, best_multipliers, master.combination)
 
     @property
     def tolerance(self) -> float:
@@ -123,67 +125,38 @@ class Pricer:
         return max(0.25, _SHARE_OF_GAP * max(min(incumbent.settings.gap, 0.01), 1e-5) * size)
 
     def evaluate(
-        self, prices: Floats, bans: tuple[Ban, ...], tolerance: Tolerance, cells: int
+        self, multipliers: Floats, restrictions: tuple[Restriction, ...], tolerance: Tolerance, cells: int
     ) -> tuple[float, Candidate | None]:
-        """The bound at these prices, and the solution that the relaxation suggests."""
-        incumbent, network = self._incumbent, self._network
-        if network.minimise_peak:
-            prices = prices / max(1.0, prices.sum())
-        # Memory at unpriced points gets a token price, or it would be wasted. The bound gives it back in full.
-        most = np.minimum(network.largest[network.usages.table], self._most_memory()).sum(dtype=np.float64)
+        """The bound at these multipliers, and the solution that the relaxation suggests."""
+        incumbent, multipliers = self._incumbent, self._with_valid_weights(multipliers)
+        # A load with no multiplier gets a token one, or it would be wasted. The bound gives that back in full.
         token = self.tolerance / 2 if incumbent.settings.gap else 0.25
-        term_prices = self.rows.term_prices(prices) + token / max(1.0, most)
-        bound, solution = self.relaxation.solve(term_prices, bans, incumbent.preferred, tolerance, cells)
+        by_term = self.rows.term_multipliers(multipliers) + token / max(1.0, self._most_usage())
+        bound, solution = self.relaxation.solve(by_term, restrictions, incumbent.preferred, tolerance, cells)
         if bound == math.inf:
             return bound, None
-        rebate = prices.sum() * self._allowance + token
-        error = ROUNDOFF * (2 * len(prices) + 64) * (abs(bound) + rebate)
+        rebate = token + sum(each * allowance(row.peak) for each, row in zip(multipliers, self.rows, strict=False))
+        error = ROUNDOFF * (2 * len(multipliers) + 64) * (abs(bound) + rebate)
         return bound - rebate - error, incumbent.offer(solution)
 
-    def _most_memory(self) -> int:
-        """No solution that matters uses more."""
-        return self._incumbent.to_beat if self._network.minimise_peak else self._network.limit or 2**62
+    def _with_valid_weights(self, multipliers: Floats) -> Floats:
+        """The master LP's duals can sum to a little over 1 in a maximum."""
+        valid = multipliers.copy()
+        for peak in self._network.peaks:
+            if peak.in_objective:
+                own = [at for at in range(len(valid)) if self.rows[at].peak == peak]
+                valid[own] /= max(1.0, valid[own].sum())
+        return valid
 
-    def _blend(self, known: list[Candidate]) -> tuple[float, Floats, Blend, bool]:
-        """The LP's value, duals and solution, with rows added until it fits; and whether the cap held a price down."""
-        if not known:
-            return math.inf, np.zeros(len(self.rows)), [], False
-        while True:
-            self._deadline.check()
-            value, prices, weights, overflow = self._solve_lp(known)
-            blend = [(candidate, weight) for candidate, weight in zip(known, weights, strict=False) if weight > 1e-9]
-            profile = np.zeros(self._network.horizon)
-            for candidate, weight in blend:
-                profile += weight * candidate.profile
-            room = (self._allowance + overflow) * (1 + 1e-7)
-            if not (self._network.memory_matters and self.rows.add_worst(profile, room)):
-                return value, prices, blend, overflow > 1e-7 * self._allowance and not self._network.minimise_peak
-
-    def _solve_lp(self, known: list[Candidate]) -> tuple[float, Floats, list[float], float]:
-        """The blend may overflow, at the cap's price a byte. So the duals sum to no more than the cap."""
-        byte_unit = max(1, self._allowance or min(candidate.peak for candidate in known))
-        cheapest = min(candidate.cost for candidate in known)
-        cost_unit = max(self._scale, cheapest)
-        lp = pywraplp.Solver.CreateSolver("GLOP")
-        lp.SetSolverSpecificParametersAsString("use_preprocessing: false")
-        overflow = lp.NumVar(0, math.inf, "")
-        weights = [lp.NumVar(0, math.inf, "") for _ in known]
-        whole = lp.Constraint(1, 1)
-        rows = [lp.Constraint(-math.inf, self._allowance / byte_unit) for _ in range(len(self.rows))]
-        lp.Objective().SetCoefficient(overflow, self._cap * byte_unit / cost_unit)
-        for row in rows:
-            row.SetCoefficient(overflow, -1)
-        for weight, candidate in zip(weights, known, strict=True):
-            whole.SetCoefficient(weight, 1)
-            lp.Objective().SetCoefficient(weight, (candidate.cost - cheapest) / cost_unit)
-            for row, load in zip(rows, self.rows.loads(candidate.profile), strict=True):
-                row.SetCoefficient(weight, load / byte_unit)
-        if lp.Solve() != lp.OPTIMAL:  # Numerical trouble. Any prices give a valid bound, so carry on without.
-            return -math.inf, np.zeros(len(rows)), [], 0.0
-        prices = np.array([max(0.0, -row.dual_value()) for row in rows]) * cost_unit / byte_unit
-        shares = [weight.solution_value() for weight in weights]
-        return cheapest + lp.Objective().Value() * cost_unit, prices, shares, overflow.solution_value() * byte_unit
+    def _most_usage(self) -> float:
+        """In no solution that matters do the usage terms add up to more."""
+        network = self._network
+        most = network.largest[network.usages.table]
+        for peak in network.peaks:
+            inside = (network.starts < peak.points.stop) & (network.ends > peak.points.start)
+            most[inside] = np.minimum(most[inside], self._incumbent.to_beat if peak.in_objective else allowance(peak))
+        return float(most.sum(dtype=np.float64))
 
 
-def _obeys(candidate: Candidate, bans: tuple[Ban, ...]) -> bool:
-    return all(least <= candidate.usages[term] <= most for term, least, most in bans)
+def _obeys(candidate: Candidate, restrictions: tuple[Restriction, ...]) -> bool:
+    return all(least <= candidate.usages[term] <= most for term, least, most in restrictions)

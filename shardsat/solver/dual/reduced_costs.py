@@ -14,7 +14,7 @@ def reduced_costs(relaxation: Relaxation, cutoff: float, deadline: Deadline) -> 
     """Read straight after `solve`, and relative to its bound. What exceeds `cutoff` may be given as infinite."""
     excess = _in_core(relaxation, deadline)
     excess[CONSTANT] = np.zeros((1, 1))
-    table = relaxation.recipe.table
+    table = relaxation.tables.table
     for node, left, right in reversed(relaxation.elimination.order):
         deadline.check()
         toward_left = table(left, node) + table(node, NO_NODE).T if left != NO_NODE else table(node, NO_NODE).T
@@ -55,7 +55,7 @@ def _in_core(relaxation: Relaxation, deadline: Deadline) -> dict[Scope, Floats]:
         paths = {}
         for other, (incoming, outgoing) in zip(around[:below], links[:below], strict=True):
             rows = belief / chains - messages[incoming : incoming + len(own)]
-            residual = relaxation.recipe.table(node, other) + rows[:, None]
+            residual = relaxation.tables.table(node, other) + rows[:, None]
             residual = residual - residual.min() - messages[outgoing : outgoing + residual.shape[1]]
             paths[other] = np.maximum(residual, 0) + shares[other]
             collected = collected + paths[other].min(axis=1)

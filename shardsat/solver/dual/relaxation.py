@@ -1,4 +1,4 @@
-"""The network with a price on memory in place of the limit: a lower bound and a solution, by TRW-S on the core."""
+"""The Lagrangian relaxation at given multipliers: a lower bound and a solution, by TRW-S on the core."""
 
 import math
 
@@ -7,26 +7,23 @@ import numpy as np
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Floats, Ints
 from shardsat.solver.dual import kernels
+from shardsat.solver.dual.coarse_to_fine import CoarseCore
 from shardsat.solver.dual.core import Core, sweep_magnitude
-from shardsat.solver.dual.elimination import CONSTANT, Ban, Elimination, Recipe
+from shardsat.solver.dual.elimination import CONSTANT, Elimination, Restriction, TablePlan
 from shardsat.solver.dual.folding import Fold
 from shardsat.solver.dual.rounding import Rounder
-from shardsat.solver.dual.wildcards import CoarseCore
 from shardsat.solver.network import Network
 from shardsat.solver.settings import Tolerance
 
 ROUNDOFF = 2.0**-52
 _SWEEPS_PER_ROUNDING = 4
 _MAX_SWEEPS = 400
-_SWEEPS_AFTER_ANNEALING = 3
-_NARROW_BEAM, _WIDE_BEAM, _WIDEST_BEAM = 8, 32, 160
-# A solution this far above the bound is more likely lost among ties than held back by a loose relaxation.
-_FAR_OFF = 0.002
+_BEAM = 8
 _LEANING = 0.1
 
 
 class Relaxation:
-    """Messages stay from one call to the next, so a small change of prices needs few sweeps."""
+    """Messages stay from one call to the next, so a small change of multipliers needs few sweeps."""
 
     def __init__(self, network: Network, deadline: Deadline, without: frozenset[str] = frozenset()) -> None:
         self._without = without
@@ -34,23 +31,28 @@ class Relaxation:
         self.elimination = Elimination(network)
         deadline.check()
         self.core = Core(self.elimination)
-        self._rounder = Rounder(self.core)
+        self._rounder = Rounder(self.core, 1 if "beam" in without else _BEAM)
         self._order = np.array(self.elimination.order, dtype=np.int64).reshape(-1, 3)
         self._follow(np.zeros(len(network.starts), dtype=np.int64))
 
     def solve(
-        self, prices: Floats, bans: tuple[Ban, ...], preferred: Ints, tolerance: Tolerance, cells: int = 0
+        self,
+        multipliers: Floats,
+        restrictions: tuple[Restriction, ...],
+        preferred: Ints,
+        tolerance: Tolerance,
+        cells: int = 0,
     ) -> tuple[float, Ints]:
-        """A valid bound on cost + prices x usage, and a solution. Ties go to `preferred`.
+        """A valid bound on cost + multipliers x usage, and a solution. Ties go to `preferred`.
 
         Stops once the two are within `tolerance`, or the bound stalls. Then, given `cells` for each exact
         elimination, it goes on with a coarse copy of the core. An infinite bound proves infeasibility.
         """
-        self._separate_classes(prices, bans)
-        recipe, core = self.recipe, self.core
-        recipe.compute(prices, bans, self._deadline)
+        self._separate_classes(multipliers, restrictions)
+        tables, core = self.tables, self.core
+        tables.compute(multipliers, restrictions, self._deadline)
         core.load_own_costs()
-        constant = float(recipe.table(*CONSTANT)[0, 0])
+        constant = float(tables.table(*CONSTANT)[0, 0])
         solution = np.append(preferred, 0)
         bound = constant
         if len(core.ids) and constant < math.inf:
@@ -58,7 +60,7 @@ class Relaxation:
             bound += in_core
         if bound == math.inf:
             return bound, preferred
-        kernels.restore(recipe.pool, recipe.steps, self._order, solution, recipe.scratch)
+        kernels.restore(tables.pool, tables.steps, self._order, solution, tables.scratch)
         return bound - self.rounding_error(bound), solution[:-1]
 
     def rounding_error(self, total: float) -> float:
@@ -66,7 +68,7 @@ class Relaxation:
 
         Tables are sums of terms that are not negative, so their error is relative, as is that of the final sum.
         """
-        roundings = self.recipe.depth + len(self.core.links) + 4
+        roundings = self.tables.depth + len(self.core.links) + 4
         return ROUNDOFF * (roundings * abs(total) + sweep_magnitude(*self.core.arrays()[1:]))
 
     def _solve_core(self, preferred: Ints, constant: float, allowed: Tolerance, cells: int) -> tuple[float, Ints]:
@@ -79,18 +81,9 @@ class Relaxation:
             if (cost := core.cost(solution)) < best_cost:
                 best, best_cost = solution, cost
 
-        def round_with(beam: int) -> None:
+        def round_messages() -> None:
             self._deadline.check()
-            keep(self._rounder.round(preferred, 1 if "beam" in self._without else beam, stickiness))
-
-        def round_harder() -> None:
-            if best_cost - bound > tolerance:
-                round_with(_WIDE_BEAM)
-            if tolerance < best_cost - bound < math.inf:
-                self._deadline.check()
-                keep(self._rounder.round_near(best, _LEANING * min(best_cost - bound, (bound + constant) / 500)))
-            if best_cost - bound > max(tolerance, _FAR_OFF * (bound + constant)):
-                round_with(_WIDEST_BEAM)
+            keep(self._rounder.round(preferred, stickiness))
 
         if "folding" not in self._without:
             self._fold.start_messages(allowed, self._deadline)
@@ -105,15 +98,13 @@ class Relaxation:
             distance = min(best_cost - bound, (bound + constant) / 1000)
             stalled = bound - earlier < max(tolerance / 20, distance / 200)
             if best_cost - bound > tolerance and (stalled or sweeps % _SWEEPS_PER_ROUNDING == 1):
-                round_with(_NARROW_BEAM)
+                round_messages()
             if best_cost - bound <= tolerance or stalled:
                 break
-        round_harder()
-        if best_cost - bound > tolerance and cells and "folding" not in self._without:
-            self._fold.anneal(bound + constant, self._deadline)
-            bound = max(bound, *(core.sweep() for _ in range(_SWEEPS_AFTER_ANNEALING)))
-            round_harder()
-        if best_cost - bound > tolerance and cells and "wildcards" not in self._without:
+        if tolerance < best_cost - bound < math.inf:
+            self._deadline.check()
+            keep(self._rounder.round_near(best, _LEANING * min(best_cost - bound, (bound + constant) / 500)))
+        if best_cost - bound > tolerance and cells:
             coarse = CoarseCore(core, best, gap=min(best_cost - bound, (bound + constant) / 100))
             for raised, solution in coarse.refinements(cells, stickiness, self._deadline):
                 bound = max(bound, raised)
@@ -122,16 +113,16 @@ class Relaxation:
                     break
         return bound, best
 
-    def _separate_classes(self, prices: Floats, bans: tuple[Ban, ...]) -> None:
-        """Keep the recipe while the terms that it treats alike still are."""
-        marks = prices.copy()
-        for term, _, _ in bans:
+    def _separate_classes(self, multipliers: Floats, restrictions: tuple[Restriction, ...]) -> None:
+        """Keep the plan of the tables while the terms that it treats alike still are."""
+        marks = multipliers.copy()
+        for term, _, _ in restrictions:
             marks[term] = -1.0 - term
-        if (marks != marks[self.recipe.examples][self.recipe.classes]).any():
+        if (marks != marks[self.tables.examples][self.tables.classes]).any():
             self._follow(np.unique(marks, return_inverse=True)[1])
 
     def _follow(self, classes: Ints) -> None:
         self._deadline.check()
-        self.recipe = Recipe(self.elimination, classes)
-        self.core.follow(self.recipe)
+        self.tables = TablePlan(self.elimination, classes)
+        self.core.follow(self.tables)
         self._fold = Fold(self.core)

@@ -1,56 +1,54 @@
-"""The points of the schedule at which memory has to be watched. Few ever are, so they are added when broken."""
+"""The points whose loads get a Lagrangian multiplier. Few ever need one, so they are added when violated."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from shardsat.base.jit import Floats, Ints
-from shardsat.solver.network import Network
+from shardsat.solver.network import Network, Peak
 
-# Points whose overflow is within this share of the worst are priced together.
+# Points whose overflow is within this share of the worst share a row.
 _NEAR_TIE = 0.02
 
 
-class Rows:
-    """Each row is the mean of the load over some points, and so cannot exceed the limit either.
+class Row(NamedTuple):
+    """The mean of the load over some of a peak's points, which cannot exceed that peak either.
 
-    Equal layers often peak alike. One row over all their peaks gives them one price, and keeps their tables shared.
+    Equal layers often peak alike. One row for them all gives them one multiplier, and keeps their tables shared.
     """
 
+    peak: Peak
+    points: Ints
+    shares: Floats
+    """For each usage term, the share of those points at which it counts."""
+
+    def load(self, profile: Ints) -> float:
+        return float(profile[self.points].mean())
+
+
+class Rows(list[Row]):
     def __init__(self, network: Network) -> None:
+        super().__init__()
         self._network = network
-        self.points: list[Ints] = []
-        self._shares: list[Floats] = []
 
-    def __len__(self) -> int:
-        return len(self.points)
-
-    def add_worst(self, profile: Floats, limit: float) -> bool:
-        """Add a row where `profile` is furthest over the limit. Says whether there was a new one."""
-        overflow = profile.max() - limit
+    def add_worst(self, peak: Peak, profile: Floats, room: float) -> bool:
+        """Add a row where the peak's loads are furthest over `room`. Says whether there was a new one."""
+        loads = profile[peak.points.start : peak.points.stop]
+        overflow = loads.max() - room
         if overflow <= 0:
             return False
-        worst = np.flatnonzero(profile >= profile.max() - min(_NEAR_TIE * overflow, 1e-4 * profile.max()))
-        for points in (worst, np.array([profile.argmax()])):
-            if not any(np.array_equal(points, known) for known in self.points):
+        worst = np.flatnonzero(loads >= loads.max() - min(_NEAR_TIE * overflow, 1e-4 * loads.max()))
+        for points in (worst + peak.points.start, np.array([peak.points[loads.argmax()]])):
+            if not any(np.array_equal(points, known.points) for known in self):
                 network = self._network
                 covered = np.searchsorted(points, network.ends) - np.searchsorted(points, network.starts)
-                self.points.append(points)
-                self._shares.append(covered / len(points))
+                self.append(Row(peak, points, covered / len(points)))
                 return True
         return False
 
-    def loads(self, profile: Ints) -> Floats:
-        return np.array([profile[points].mean() for points in self.points])
-
-    def term_prices(self, prices: Floats) -> Floats:
-        """What a byte of each usage term costs, given each row's price."""
+    def term_multipliers(self, multipliers: Floats) -> Floats:
+        """What a unit of each usage term costs, given each row's multiplier."""
         total = np.zeros(len(self._network.starts))
-        for price, shares in zip(prices, self._shares, strict=False):
-            total += price * shares
+        for multiplier, row in zip(multipliers, self, strict=False):
+            total += multiplier * row.shares
         return total
-
-
-def overflowing_points(profile: Ints, limit: int, count: int) -> list[int]:
-    """The highest points over the limit."""
-    over = np.flatnonzero(profile > limit)
-    highest: list[int] = over[np.argsort(-profile[over], kind="stable")[:count]].tolist()
-    return highest

@@ -1,4 +1,4 @@
-"""Eight floats at a time, for use inside kernels.
+"""SIMD: eight floats at a time, for use inside kernels.
 
 Tables are a few dozen cells wide, too narrow for the compiler's own vectoriser, whose set-up costs more than the
 loop. LLVM lowers these to whatever the processor has. Each lane is rounded exactly as a lone float would be.

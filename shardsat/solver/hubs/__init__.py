@@ -1,1 +1,1 @@
-"""For networks on which plain message passing stalls: a soft minimum, prices that move with it, and dives."""
+"""For networks on which plain message passing stalls: a soft minimum, multipliers that move with it, and dives."""

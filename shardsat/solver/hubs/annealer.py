@@ -1,7 +1,7 @@
-"""Raising messages and prices together, on a bound that a soft minimum has made smooth.
+"""Deterministic annealing: raising messages and multipliers together, on a bound that a soft minimum makes smooth.
 
-Each node then has odds for its choices, which give the expected load at every point of the schedule. The prices
-take a Newton step towards loads that just fit. Both converge slowly alone, so both carry momentum.
+Each node then has marginals, the probabilities of its choices, which give the expected load at every point. The
+multipliers take a Newton step towards loads that just fit. Both converge slowly alone, so both carry momentum.
 """
 
 import bisect
@@ -16,7 +16,7 @@ from shardsat.base.jit import Floats, Ints
 from shardsat.solver.dual import kernels
 from shardsat.solver.dual.core import sweep_magnitude
 from shardsat.solver.dual.relaxation import ROUNDOFF
-from shardsat.solver.hubs import marginals as odds
+from shardsat.solver.hubs import marginals
 from shardsat.solver.hubs.field import Field
 from shardsat.solver.network import NO_NODE, Network
 
@@ -32,17 +32,11 @@ _MOST_MESSAGES = 12_000_000
 
 
 def can_anneal(network: Network) -> bool:
-    """Odds are kept for nodes only, so memory on an edge could not be priced."""
+    """Marginals are kept for nodes only, so memory on an edge could not be priced."""
     memory_on_edges = network.limit is not None and (network.usages.second != NO_NODE).any()
-    if network.minimise_peak or memory_on_edges or _has_parallel_edges(network):
+    if network.maxima or memory_on_edges:
         return False
     return 0 < int(network.degrees @ network.sizes) <= _MOST_MESSAGES
-
-
-def _has_parallel_edges(network: Network) -> bool:
-    """Only when presolve, which merges them, is switched off."""
-    edges = network.costs.only(np.flatnonzero(network.costs.second != NO_NODE))
-    return len(np.unique(edges.first * len(network.sizes) + edges.second)) < len(edges.first)
 
 
 class Annealer:
@@ -51,9 +45,9 @@ class Annealer:
     def __init__(self, network: Network, deadline: Deadline) -> None:
         self._deadline = deadline
         self.field = field = Field(network)
-        self.prices = np.zeros(network.horizon)
+        self.multipliers = np.zeros(network.horizon)
         """Of a byte at each point. Nearly all are zero."""
-        self.odds = np.zeros(len(field.costs))
+        self.marginals = np.zeros(len(field.costs))
         self._damping = 1e-3
         self._network = network
         first, _, table = network.usages
@@ -70,7 +64,7 @@ class Annealer:
 
     def copy(self) -> "Annealer":
         twin = copy.copy(self)
-        twin.field, twin.odds = self.field.copy(), self.odds.copy()
+        twin.field, twin.marginals = self.field.copy(), self.marginals.copy()
         return twin
 
     def likeliest(self, cells: int) -> list[Ints]:
@@ -88,39 +82,46 @@ class Annealer:
         return [kept[start:end].nonzero()[0] for start, end in itertools.pairwise(field.starts.tolist())]
 
     def memory_costs(self) -> Floats:
-        """What each choice's memory costs at today's prices."""
-        return self._priced(np.zeros(len(self.odds)), self.prices)
+        """What each choice's memory costs at today's multipliers."""
+        return self._priced(np.zeros(len(self.marginals)), self.multipliers)
 
-    def cool(self, warmths: Floats, momentum: float) -> None:
-        """One step at each warmth. The field's costs may have changed since the last."""
+    def cool(self, temperatures: Floats, momentum: float) -> None:
+        """One step at each temperature. The field's costs may have changed since the last."""
         field = self.field
-        messages, prices = field.messages.copy(), self.prices
-        for step, warmth in enumerate(warmths.tolist()):
+        messages, multipliers = field.messages.copy(), self.multipliers
+        for step, temperature in enumerate(temperatures.tolist()):
             if step:
                 pushed = field.messages - messages
                 pushed *= momentum
                 pushed += field.messages
                 messages, field.messages = field.messages, pushed
-                prices, self.prices = self.prices, np.maximum(0, self.prices + momentum * (self.prices - prices))
-            field.own = self._priced(field.costs, self.prices)
+                multipliers, self.multipliers = (
+                    self.multipliers,
+                    np.maximum(0, self.multipliers + momentum * (self.multipliers - multipliers)),
+                )
+            field.own = self._priced(field.costs, self.multipliers)
             for _ in range(_SWEEPS_PER_STEP):
                 self._deadline.check()
-                if field.sweep(warmth) == math.inf:
+                if field.sweep(temperature) == math.inf:
                     return
-            self._reprice(warmth)
+            self._update_multipliers(temperature)
 
     def bound(self) -> float:
         """Proved, for the solutions that keep the fixed choices, by hard sweeps on a copy of the messages."""
         field, messages = self.field, self.field.messages.copy()
-        field.own = self._priced(field.costs, self.prices)
+        field.own = self._priced(field.costs, self.multipliers)
         for _ in range(_HARD_SWEEPS):
             self._deadline.check()
             priced = field.sweep(0.0, messages)
         if priced == math.inf:
             return priced
-        rebate = math.fsum((self.prices * self._room)[self.prices > 0].tolist())
-        # A holding's price is a difference of running sums, whose error scales with the sum of all prices.
-        pricing = (np.count_nonzero(self.prices) + 4) * self.prices.sum() * (self._most.sum() + abs(self._room).max())
+        rebate = math.fsum((self.multipliers * self._room)[self.multipliers > 0].tolist())
+        # A holding's multiplier is a difference of running sums, whose error scales with the sum of all multipliers.
+        pricing = (
+            (np.count_nonzero(self.multipliers) + 4)
+            * self.multipliers.sum()
+            * (self._most.sum() + abs(self._room).max())
+        )
         sweeping = self._roundings * abs(priced) + sweep_magnitude(field.own, field.nodes, field.links, messages)
         return float(priced - rebate - ROUNDOFF * (2 * pricing + sweeping))
 
@@ -130,20 +131,20 @@ class Annealer:
         kernels.gather_beliefs(beliefs, field.own, field.nodes, field.links, field.messages)
         return beliefs
 
-    def _priced(self, costs: Floats, prices: Floats) -> Floats:
+    def _priced(self, costs: Floats, multipliers: Floats) -> Floats:
         total = costs.copy()
-        kernels.add_tables(total, self.field.pool, self._holdings, self._network.term_prices(prices))
+        kernels.add_tables(total, self.field.pool, self._holdings, self._network.term_multipliers(multipliers))
         return total
 
-    def _reprice(self, warmth: float) -> None:
+    def _update_multipliers(self, temperature: float) -> None:
         """With the messages held still. A step that lowers the smoothed bound is taken back and damped."""
         field = self.field
-        warmths, beliefs = warmth * field.chains, self._beliefs()
-        level = odds.soften(self.odds, beliefs, field.starts, warmths)
+        temperatures, beliefs = temperature * field.chains, self._beliefs()
+        level = marginals.soften(self.marginals, beliefs, field.starts, temperatures)
         if not len(self._holdings):
             return
-        changes = np.zeros(len(self.prices) + 1)
-        odds.expect_changes(changes, self.odds, field.pool, self._holdings)
+        changes = np.zeros(len(self.multipliers) + 1)
+        marginals.expect_changes(changes, self.marginals, field.pool, self._holdings)
         overflow = np.cumsum(changes[:-1]) - self._room
         is_row = self._rows(overflow)
         rows = np.flatnonzero(is_row)
@@ -151,23 +152,29 @@ class Annealer:
             return
         lower, scratch = np.zeros((len(rows), len(rows))), np.zeros((2, len(rows) + 1))
         rows_before = np.cumsum(np.append(0, is_row))
-        odds.add_curvature(lower, self.odds, field.pool, self._holdings, self._bounds, rows_before, warmths, scratch)
+        marginals.add_curvature(
+            lower, self.marginals, field.pool, self._holdings, self._bounds, rows_before, temperatures, scratch
+        )
         curvature = lower + np.tril(lower, -1).T
-        typical = np.trace(lower) / len(rows) + (1 + abs(overflow[rows]).max()) ** 2 / warmth / len(warmths)
-        trial_odds = np.empty_like(self.odds)
+        typical = np.trace(lower) / len(rows) + (1 + abs(overflow[rows]).max()) ** 2 / temperature / len(temperatures)
+        trial_marginals = np.empty_like(self.marginals)
         for _ in range(_MAX_RETREATS):
-            prices, moved = np.zeros_like(self.prices), self.prices[rows]
-            odds.climb(moved, overflow[rows], curvature + np.eye(len(rows)) * self._damping * typical, _CLIMBING_PASSES)
-            prices[rows] = moved
-            reached = odds.soften(trial_odds, self._priced(beliefs, prices - self.prices), field.starts, warmths)
-            if reached - ((moved - self.prices[rows]) * self._room[rows]).sum() >= level - 1e-12 * abs(level):
-                self.prices, self._damping = prices, max(self._damping / 3, _LEAST_DAMPING)
+            multipliers, moved = np.zeros_like(self.multipliers), self.multipliers[rows]
+            marginals.climb(
+                moved, overflow[rows], curvature + np.eye(len(rows)) * self._damping * typical, _CLIMBING_PASSES
+            )
+            multipliers[rows] = moved
+            reached = marginals.soften(
+                trial_marginals, self._priced(beliefs, multipliers - self.multipliers), field.starts, temperatures
+            )
+            if reached - ((moved - self.multipliers[rows]) * self._room[rows]).sum() >= level - 1e-12 * abs(level):
+                self.multipliers, self._damping = multipliers, max(self._damping / 3, _LEAST_DAMPING)
                 return
             self._damping *= 8
 
     def _rows(self, overflow: Floats) -> Ints:
-        """The points that have a price, and in each stretch the worst of those that overflow without one."""
-        is_row = self.prices > 0
+        """The points that have a multiplier, and in each stretch the worst of those that overflow without one."""
+        is_row = self.multipliers > 0
         length = -(-len(overflow) // _STRETCHES)
         unpriced = np.zeros(_STRETCHES * length)
         unpriced[: len(overflow)] = overflow * ~is_row

@@ -11,7 +11,7 @@ from shardsat.solver.incumbent import Incumbent
 
 _MOMENTUM = 0.85
 # From and to, in units of the gap's share for one node.
-_WARMTHS = (3.0, 0.05)
+_TEMPERATURES = (3.0, 0.05)
 # Leaves keep their own messages up to this many in all. The rest start again from the root's.
 _MOST_KEPT_MESSAGES = 30_000_000
 
@@ -21,7 +21,7 @@ class Leaf(NamedTuple):
     serial: int
     barred: Ints
     """The places of the choices that it rules out."""
-    prices: Floats
+    multipliers: Floats
     messages: Floats | None
     split: tuple[int, Ints, Ints] | None
     """The node to branch on next, and the places of the two parts of its choices."""
@@ -42,7 +42,7 @@ class SoftTree:
     def annealer_at(self, leaf: Leaf) -> Annealer:
         annealer = self._root.copy()
         annealer.field.costs[leaf.barred] = np.inf
-        annealer.prices = leaf.prices
+        annealer.multipliers = leaf.multipliers
         if leaf.messages is not None:
             annealer.field.messages = leaf.messages.copy()
         return annealer
@@ -56,7 +56,7 @@ class SoftTree:
         for part in parts:
             barred = np.append(parent.barred, part)
             annealer = self.annealer_at(parent._replace(barred=barred))
-            annealer.cool(np.geomspace(*_WARMTHS, self._steps) * self._gap_share(parent.bound), _MOMENTUM)
+            annealer.cool(np.geomspace(*_TEMPERATURES, self._steps) * self._gap_share(parent.bound), _MOMENTUM)
             children.append(self._leaf(annealer, max(parent.bound, annealer.bound()), barred))
         gap = max(1.0, incumbent.to_beat - parent.bound)
         gains = [min(1.0, (child.bound - parent.bound) / gap) + 1e-4 for child in children]
@@ -70,7 +70,12 @@ class SoftTree:
         messages = annealer.field.messages
         kept = len(barred) == 0 or len(self.leaves) * len(messages) < _MOST_KEPT_MESSAGES
         return Leaf(
-            bound, next(self._serial), barred, annealer.prices, messages if kept else None, self._split(annealer, bound)
+            bound,
+            next(self._serial),
+            barred,
+            annealer.multipliers,
+            messages if kept else None,
+            self._split(annealer, bound),
         )
 
     def _gap_share(self, bound: float) -> float:
@@ -81,10 +86,10 @@ class SoftTree:
         """Where most memory or most edges are in doubt, weighted by what splitting that node has gained before."""
         field = annealer.field
         starts, count = field.starts[:-1], field.starts[-1]
-        odds, memory = annealer.odds[:count], annealer.memory_costs()[:count]
-        mean = np.add.reduceat(odds * memory, starts)
-        swings = np.add.reduceat(odds * abs(memory - mean.repeat(field.sizes)), starts)
-        doubts = (1 - np.maximum.reduceat(odds, starts)) * field.degrees * self._gap_share(bound)
+        marginals, memory = annealer.marginals[:count], annealer.memory_costs()[:count]
+        mean = np.add.reduceat(marginals * memory, starts)
+        swings = np.add.reduceat(marginals * abs(memory - mean.repeat(field.sizes)), starts)
+        doubts = (1 - np.maximum.reduceat(marginals, starts)) * field.degrees * self._gap_share(bound)
         scores = np.nan_to_num(np.maximum(swings, doubts)) * self._gains / self._tries
         node = int(scores.argmax())
         places = np.arange(starts[node], starts[node] + field.sizes[node])
@@ -92,6 +97,6 @@ class SoftTree:
         if swings[node] > doubts[node]:
             in_first = memory[places] <= mean[node]
         else:
-            places = places[np.argsort(-odds[places], kind="stable")]
-            in_first = np.cumsum(odds[places]) - odds[places] / 2 <= 0.5
+            places = places[np.argsort(-marginals[places], kind="stable")]
+            in_first = np.cumsum(marginals[places]) - marginals[places] / 2 <= 0.5
         return (node, places[in_first], places[~in_first]) if 0 < in_first.sum() < len(places) else None

@@ -25,10 +25,12 @@ class Dive:
     With `care` below 1, it takes fewer and bolder steps.
     """
 
-    def __init__(self, annealer: Annealer, warmth: float, noise: float, care: float, rng: np.random.Generator) -> None:
+    def __init__(
+        self, annealer: Annealer, temperature: float, noise: float, care: float, rng: np.random.Generator
+    ) -> None:
         self._annealer = annealer
         self._field = annealer.field
-        self._warmth = warmth
+        self._temperature = temperature
         self._noise = noise
         self._rng = rng
         self._haste = care**-0.5
@@ -38,7 +40,7 @@ class Dive:
         field, batch = self._field, 1.0
         while len(hubs := np.flatnonzero(field.degrees > degree)):
             ranks = np.argsort(-self._shaken(field.degrees[hubs].astype(np.float64)))
-            self._fix(hubs[ranks[: int(batch)]], self._shaken(self._annealer.odds))
+            self._fix(hubs[ranks[: int(batch)]], self._shaken(self._annealer.marginals))
             self._annealer.cool(self._steps(_STEPS_PER_BATCH), momentum=0.8)
             batch *= _BATCH_GROWTH**self._haste
 
@@ -52,26 +54,26 @@ class Dive:
         if not is_hub.any():
             return
         costs, count = field.costs, field.starts[-1]
-        weights = (is_hub * field.chains * self._warmth).repeat(field.sizes)
+        weights = (is_hub * field.chains * self._temperature).repeat(field.sizes)
         leanings, pull = self._noise * self._rng.standard_normal(count), _FIRST_PULL
         field.costs = costs.copy()
         for _ in range(_MAX_PULLS):
-            odds = annealer.odds[:count]
-            if (np.maximum.reduceat(odds, field.starts[:-1])[is_hub] > _DECIDED).all():
+            marginals = annealer.marginals[:count]
+            if (np.maximum.reduceat(marginals, field.starts[:-1])[is_hub] > _DECIDED).all():
                 break
-            field.costs[:count] -= pull * weights * (odds + leanings * (odds > 0.01))
+            field.costs[:count] -= pull * weights * (marginals + leanings * (marginals > 0.01))
             annealer.cool(self._steps(_STEPS_PER_PULL), momentum=0.7)
             pull *= _PULL_GROWTH**self._haste
         field.costs = costs
-        self._fix(np.flatnonzero(is_hub), annealer.odds)
+        self._fix(np.flatnonzero(is_hub), annealer.marginals)
         annealer.cool(self._steps(_STEPS_PER_BATCH), momentum=0.8)
 
     def _steps(self, count: int) -> Floats:
-        return np.full(round(count / self._haste), self._warmth)
+        return np.full(round(count / self._haste), self._temperature)
 
-    def _fix(self, nodes: Ints, odds: Floats) -> None:
+    def _fix(self, nodes: Ints, marginals: Floats) -> None:
         starts = self._field.starts
-        likeliest = [odds[starts[node] : starts[node + 1]].argmax() for node in nodes]
+        likeliest = [marginals[starts[node] : starts[node + 1]].argmax() for node in nodes]
         self._field.fix(nodes, np.array(likeliest, dtype=np.int64))
 
     def _shaken(self, values: Floats) -> Floats:

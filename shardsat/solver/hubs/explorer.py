@@ -9,14 +9,15 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from shardsat.base.deadline import Deadline
-from shardsat.solver.hubs.annealer import Annealer
+from shardsat.solver.hubs.annealer import Annealer, can_anneal
 from shardsat.solver.hubs.branching import SoftTree
 from shardsat.solver.hubs.diving import HUB_DEGREE, Dive
 from shardsat.solver.hubs.mixing import Mixer
 from shardsat.solver.incumbent import Candidate, Incumbent
+from shardsat.solver.network import Network
 from shardsat.solver.presolve.reductions import Infeasible
 
-# Warmths are in units of the bound's share for one node. Each stage of cooling goes from one of these to the next.
+# Temperatures are in units of the bound's share for one node. Each stage of cooling goes from one of these to the next.
 _COOLING = np.geomspace(1 / 3, 1 / 500, 10)
 _DIVING_STAGES = range(3, 7)
 _COLDEST_DIVE, _WARMEST_DIVE = 0.005, 0.03
@@ -34,8 +35,18 @@ _WORST_GUIDE = 2
 _WORTH_BRANCHING = 0.02
 _MOVES_PER_MIXING = 4
 _SHARE_NEAR_BEST = 0.7
-_FEW_HUBS = 8
+_FEW_HUBS, _MANY_HUBS = 8, 32
+# CP-SAT takes a smaller network whole in its first turn.
+_LEAST_CELLS = 8_000
 _IDLE_BATCHES = 2
+
+
+def can_explore(network: Network) -> bool:
+    return can_anneal(network) and network.cost_cells > _LEAST_CELLS
+
+
+def has_many_hubs(network: Network) -> bool:
+    return bool((network.degrees > HUB_DEGREE).sum() > _MANY_HUBS)
 
 
 class Explorer:
@@ -81,7 +92,8 @@ class Explorer:
 
     def _raise_bound(self, move: int) -> None:
         if self._tree is not None:
-            gain = max(self._tree.branch(), self._tree.branch())
+            may_branch = "branching" not in self._incumbent.settings.without
+            gain = max(self._tree.branch(), self._tree.branch()) if may_branch else 0.0
             self._pause = 2 if gain > _WORTH_BRANCHING else 2 * self._pause
             self._next_branching = move + self._pause
             return
@@ -105,19 +117,21 @@ class Explorer:
 
     def _dive(self, rng: np.random.Generator) -> None:
         incumbent, annealer = self._incumbent, self._starting_point(rng)
-        warmth = self._unit * _log_uniform(rng, _COLDEST_DIVE, _WARMEST_DIVE)
-        annealer.cool(np.geomspace(2 * warmth, warmth, self._steps // 3), momentum=0.85)
-        dive = Dive(annealer, warmth, _log_uniform(rng, _LEAST_NOISE, _MOST_NOISE), self._care, rng)
+        temperature = self._unit * _log_uniform(rng, _COLDEST_DIVE, _WARMEST_DIVE)
+        annealer.cool(np.geomspace(2 * temperature, temperature, self._steps // 3), momentum=0.85)
+        dive = Dive(annealer, temperature, _log_uniform(rng, _LEAST_NOISE, _MOST_NOISE), self._care, rng)
         # The greatest hubs go first, and a dive that they have already spoilt is given up.
         for degree in (_log_uniform(rng, 2 * HUB_DEGREE, annealer.field.degrees.max() / 8), HUB_DEGREE):
             (dive.fix_in_turn if self._guide is None or rng.random() < 0.5 else dive.fix_together)(degree)
             if annealer.bound() >= incumbent.to_beat:
                 return
-        annealer.cool(np.geomspace(2 * warmth, warmth / 5, self._steps), momentum=0.85)
+        annealer.cool(np.geomspace(2 * temperature, temperature / 5, self._steps), momentum=0.85)
         if annealer.bound() < incumbent.to_beat:
             with contextlib.suppress(Infeasible):
                 self._finish(
-                    Mixer(incumbent.network, annealer.likeliest(_MOST_MIXED_CELLS), annealer.prices, self._deadline),
+                    Mixer(
+                        incumbent.network, annealer.likeliest(_MOST_MIXED_CELLS), annealer.multipliers, self._deadline
+                    ),
                     rng,
                 )
 

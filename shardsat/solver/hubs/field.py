@@ -51,9 +51,9 @@ class Field:
         twin.costs, twin.messages, twin.fixed = self.costs.copy(), self.messages.copy(), self.fixed.copy()
         return twin
 
-    def sweep(self, warmth: float, messages: Floats | None = None) -> float:
+    def sweep(self, temperature: float, messages: Floats | None = None) -> float:
         messages = self.messages if messages is None else messages
-        return self.constant + sweep_both_ways(self.pool, self.own, self.nodes, self.links, messages, warmth)
+        return self.constant + sweep_both_ways(self.pool, self.own, self.nodes, self.links, messages, temperature)
 
     def fix(self, nodes: Ints, choices: Ints) -> None:
         """Their edges become costs of their neighbours, so the network falls apart as nodes are fixed."""

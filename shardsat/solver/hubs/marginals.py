@@ -1,4 +1,4 @@
-"""The compiled loops that turn beliefs into odds, and odds into the slope and curvature of the bound in the prices."""
+"""The compiled loops from beliefs to marginals, and from those to the bound's slope and curvature."""
 
 import math
 
@@ -10,35 +10,35 @@ from shardsat.base.jit import Floats, Ints, kernel
 PLACE, TABLE, SIZE, NUMBER, START, END = range(6)
 
 _NEGLIGIBLE_EXPONENT = 20
-_NEGLIGIBLE_ODDS = 1e-4
+_NEGLIGIBLE_CHANCE = 1e-4
 
 
 @kernel
-def soften(odds: Floats, beliefs: Floats, starts: Ints, warmths: Floats) -> float:
+def soften(marginals: Floats, beliefs: Floats, starts: Ints, temperatures: Floats) -> float:
     """Fill in the probability of each choice. Returns the sum of the nodes' soft minima."""
     total = 0.0
-    for node in range(len(warmths)):
-        belief, own_odds = beliefs[starts[node] : starts[node + 1]], odds[starts[node] : starts[node + 1]]
-        least, weight, rate = np.inf, 0.0, 1 / warmths[node]
+    for node in range(len(temperatures)):
+        belief, own_marginals = beliefs[starts[node] : starts[node + 1]], marginals[starts[node] : starts[node + 1]]
+        least, weight, rate = np.inf, 0.0, 1 / temperatures[node]
         for choice in range(len(belief)):
             least = min(least, belief[choice])
         for choice in range(len(belief)):
             exponent = (belief[choice] - least) * rate
-            own_odds[choice] = math.exp(-exponent) if exponent < _NEGLIGIBLE_EXPONENT else 0.0
-            weight += own_odds[choice]
+            own_marginals[choice] = math.exp(-exponent) if exponent < _NEGLIGIBLE_EXPONENT else 0.0
+            weight += own_marginals[choice]
         for choice in range(len(belief)):
-            own_odds[choice] *= 1 / weight
-        total += least - warmths[node] * math.log(weight)
+            own_marginals[choice] *= 1 / weight
+        total += least - temperatures[node] * math.log(weight)
     return total
 
 
 @kernel
-def expect_changes(changes: Floats, odds: Floats, cells: Floats, holdings: Ints) -> None:
+def expect_changes(changes: Floats, marginals: Floats, cells: Floats, holdings: Ints) -> None:
     """Add each holding's expected size to `changes` where it starts, and take it off where it ends."""
     for index in range(len(holdings)):
         place, table, expected = holdings[index, PLACE], holdings[index, TABLE], 0.0
         for choice in range(holdings[index, SIZE]):
-            expected += odds[np.uint64(place + choice)] * cells[np.uint64(table + choice)]
+            expected += marginals[np.uint64(place + choice)] * cells[np.uint64(table + choice)]
         changes[holdings[index, START]] += expected
         changes[holdings[index, END]] -= expected
 
@@ -46,20 +46,20 @@ def expect_changes(changes: Floats, odds: Floats, cells: Floats, holdings: Ints)
 @kernel
 def add_curvature(
     curvature: Floats,
-    odds: Floats,
+    marginals: Floats,
     cells: Floats,
     holdings: Ints,
     bounds: Ints,
     rows_before: Ints,
-    warmths: Floats,
+    temperatures: Floats,
     scratch: Floats,
 ) -> None:
-    """The covariance of the rows' loads, over each node's warmth: the lower triangle only.
+    """The covariance of the rows' loads, over each node's temperature: the lower triangle only.
 
     Node k has the holdings from `bounds[k]` to `bounds[k + 1]`, and `rows_before` counts the rows before each point.
     """
     loads, mean = scratch[0], scratch[1]
-    for node in range(len(warmths)):
+    for node in range(len(temperatures)):
         low, high = len(curvature), 0
         for index in range(bounds[node], bounds[node + 1]):
             first, end = rows_before[holdings[index, START]], rows_before[holdings[index, END]]
@@ -72,8 +72,8 @@ def add_curvature(
             mean[row] = 0.0
         seen = 0.0
         for choice in range(holdings[bounds[node], SIZE]):
-            chance = odds[place + choice]
-            if chance < _NEGLIGIBLE_ODDS:
+            chance = marginals[place + choice]
+            if chance < _NEGLIGIBLE_CHANCE:
                 continue
             for row in range(low, high + 1):
                 loads[row] = 0.0
@@ -82,7 +82,7 @@ def add_curvature(
                 loads[max(low, min(high, rows_before[holdings[index, START]]))] += size
                 loads[max(low, min(high, rows_before[holdings[index, END]]))] -= size
             # Welford's update, since loads are far larger than their spread.
-            load, weight = 0.0, chance * seen / (seen + chance) / warmths[node]
+            load, weight = 0.0, chance * seen / (seen + chance) / temperatures[node]
             seen += chance
             for row in range(low, high):
                 load += loads[row]
@@ -95,12 +95,12 @@ def add_curvature(
 
 
 @kernel
-def climb(prices: Floats, slope: Floats, curvature: Floats, passes: int) -> None:
-    """Move `prices` to the top of a concave quadratic, one at a time, and none below zero."""
+def climb(multipliers: Floats, slope: Floats, curvature: Floats, passes: int) -> None:
+    """Move `multipliers` to the top of a concave quadratic, one at a time, and none below zero."""
     for _ in range(passes):
-        for row in range(len(prices)):
-            step = max(slope[row] / curvature[row, row], -prices[row])
+        for row in range(len(multipliers)):
+            step = max(slope[row] / curvature[row, row], -multipliers[row])
             if step:
-                prices[row] += step
-                for other in range(len(prices)):
+                multipliers[row] += step
+                for other in range(len(multipliers)):
                     slope[other] -= curvature[row, other] * step

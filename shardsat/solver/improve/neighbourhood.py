@@ -1,4 +1,4 @@
-"""CP-SAT on the part of the network with the least reduced costs. Once that is all that could win, it is a proof."""
+"""Reduced-cost fixing: CP-SAT gets the choices with the least reduced costs. With all that could win, it is a proof."""
 
 import math
 
@@ -7,7 +7,7 @@ import numpy as np
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Flags
 from shardsat.solver.dual.elimination import Scope
-from shardsat.solver.dual.multipliers import Priced, Pricer
+from shardsat.solver.dual.multipliers import DualPoint, LagrangianDual
 from shardsat.solver.dual.reduced_costs import reduced_costs
 from shardsat.solver.improve.table_model import TableModel
 from shardsat.solver.incumbent import Candidate, Incumbent
@@ -17,21 +17,21 @@ from shardsat.solver.settings import Tolerance
 
 
 class Neighbourhoods:
-    def __init__(self, incumbent: Incumbent, pricer: Pricer, root: Priced, deadline: Deadline) -> None:
+    def __init__(self, incumbent: Incumbent, dual: LagrangianDual, root: DualPoint, deadline: Deadline) -> None:
         self._incumbent = incumbent
         self._deadline = deadline
-        self._pricer = pricer
-        self._bound = pricer.evaluate(root.prices, (), Tolerance(pricer.tolerance), cells=0)[0]
+        self._dual = dual
+        self._bound = dual.evaluate(root.multipliers, (), Tolerance(dual.tolerance), cells=0)[0]
         self._excess = {}
         if self._bound < math.inf:
             cutoff = incumbent.to_beat - self._bound
-            excess = reduced_costs(pricer.relaxation, cutoff, deadline)
-            elimination = pricer.relaxation.elimination
+            excess = reduced_costs(dual.relaxation, cutoff, deadline)
+            elimination = dual.relaxation.elimination
             scopes = {(first, second) for first, second, _ in elimination.cost_terms + elimination.usage_terms}
             scopes |= {(node, NO_NODE) for node in range(len(incumbent.network.sizes))}
             self._excess = {scope: excess[scope] for scope in sorted(scopes) if scope[0] != NO_NODE}
             # The reduced costs were summed in floating point too.
-            self._bound -= 4 * pricer.relaxation.rounding_error(abs(self._bound) + cutoff)
+            self._bound -= 4 * dual.relaxation.rounding_error(abs(self._bound) + cutoff)
             self._ranked = np.sort(np.concatenate([[], *(cells[cells <= cutoff] for cells in self._excess.values())]))
 
     def search(self, cells: int, effort: float, threads: int, also: list[Candidate]) -> None:
@@ -64,7 +64,7 @@ class Neighbourhoods:
         ]
         network = network.with_costs(terms, [FORBIDDEN * ~mask for _, mask in masks.values()])
         presolved = presolve(network, self._deadline, options)
-        points = sorted({int(presolved.points[points[0]]) for points in self._pricer.rows.points})
+        points = sorted({int(presolved.points[row.points[0]]) for row in self._dual.rows})
         settings = incumbent.settings._replace(gap=incumbent.settings.gap / 4, threads=threads)
         solution, bound = TableModel(presolved.network, self._deadline).solve(
             incumbent.to_beat, points, settings, effort

@@ -1,4 +1,4 @@
-"""CP-SAT decides among the choices that the priced solutions disagree on, under the exact limit.
+"""Partition crossover: CP-SAT decides among the choices that some solutions disagree on, under the exact limit.
 
 Where another solution differs from the base, each connected region can be swapped in on its own. Swaps that
 touch no common term add up exactly, in cost and in memory.
@@ -14,13 +14,15 @@ from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Ints
 from shardsat.solver.cpsat import MOST_WEIGHT, minimise
 from shardsat.solver.dual import kernels
-from shardsat.solver.dual.rows import overflowing_points
+from shardsat.solver.dual.master_lp import Combination
+from shardsat.solver.improve.peaks import highest_allowed, overflowing_points
 from shardsat.solver.incumbent import Candidate, Incumbent
 from shardsat.solver.network import NO_NODE, Network, Terms
 
 _MAX_RESOLVES = 8
 _POINTS_PER_RESOLVE = 12
 _EFFORT = 0.2
+_DONORS = 12
 
 
 class Swap(NamedTuple):
@@ -32,10 +34,29 @@ class Swap(NamedTuple):
     extra_usages: Ints
 
 
-def recombine(
+class Recombiner:
+    """Recombines the solutions of the master LP with the latest others, but never the same ones twice."""
+
+    def __init__(self, incumbent: Incumbent, deadline: Deadline) -> None:
+        self._incumbent = incumbent
+        self._deadline = deadline
+        self._tried: set[tuple[Candidate, frozenset[Candidate]]] = set()
+
+    def recombine(self, combination: Combination) -> None:
+        """From its two heaviest solutions in turn, since a region that differs throughout can only be had as a base."""
+        incumbent = self._incumbent
+        heaviest = [candidate for candidate, _ in sorted(combination, key=lambda part: -part[1])[:2]]
+        for base in reversed(incumbent.with_best(heaviest)):
+            donors = incumbent.with_best([*(candidate for candidate, _ in combination), *incumbent.seen[-_DONORS:]])
+            if not incumbent.done and (base, frozenset(donors)) not in self._tried:
+                self._tried.add((base, frozenset(donors)))
+                swap_regions(incumbent, base, donors, self._deadline)
+
+
+def swap_regions(
     incumbent: Incumbent, base: Candidate, donors: list[Candidate], deadline: Deadline, tight: Iterable[int] = ()
 ) -> None:
-    """Memory is first watched where these solutions peak, and at the points known to be `tight`."""
+    """Loads are first watched where these solutions peak, and at the points known to be `tight`."""
     network = incumbent.network
     edges = _edges(network)
     swaps = list(
@@ -51,22 +72,22 @@ def recombine(
     taken = [model.new_bool_var("") for _ in swaps]
     for group in _clashes(swaps, edges, len(network.sizes)):
         model.add_at_most_one(taken[index] for index in group)
-    peak = model.new_int_var(0, incumbent.to_beat - 1 if network.minimise_peak else network.limit or 2**60, "")
+    heights = {peak: model.new_int_var(0, highest_allowed(peak, incumbent.to_beat), "") for peak in network.peaks}
     cost = LinearExpr.weighted_sum([model.new_constant(1), *taken], [base.cost, *(swap.extra_cost for swap in swaps)])
-    model.minimize(peak if network.minimise_peak else cost)
+    model.minimize(cost + sum(height for peak, height in heights.items() if peak.in_objective))
 
     owners = np.repeat(np.arange(len(swaps)), [len(swap.terms) for swap in swaps])
     terms, extras = (
         np.concatenate([swap.terms for swap in swaps]),
         np.concatenate([swap.extra_usages for swap in swaps]),
     )
-    points = {int(known.profile.argmax()) for known in (base, *donors) if network.memory_matters}.union(tight)
+    points = {peak.point_of(known.profile) for known in (base, *donors) for peak in network.peaks}.union(tight)
     for _ in range(_MAX_RESOLVES):
-        for point in sorted(points):
+        for point, height in ((at, heights[peak]) for at in sorted(points) for peak in heights if at in peak.points):
             live = (network.starts[terms] <= point) & (point < network.ends[terms])
             extra = np.zeros(len(swaps), dtype=np.int64)
             np.add.at(extra, owners[live], extras[live])
-            model.add(LinearExpr.weighted_sum(taken, extra.tolist()) + int(base.profile[point]) <= peak)
+            model.add(LinearExpr.weighted_sum(taken, extra.tolist()) + int(base.profile[point]) <= height)
         settings = incumbent.settings._replace(gap=incumbent.settings.gap / 4, threads=1)
         # Presolve would order the swaps of equal layers pair by pair, and swamp the LP with that.
         values = minimise(model, settings, deadline, _EFFORT, presolve=False).values
@@ -76,11 +97,13 @@ def recombine(
         for swap, literal in zip(swaps, taken, strict=True):
             if values[literal.index]:
                 solution[swap.nodes] = swap.choices
-        mixed = incumbent.offer(solution)
-        room = values[peak.index] if network.minimise_peak else network.limit
-        if mixed is None or room is None or mixed.peak <= room:
+        if (mixed := incumbent.offer(solution)) is None:
             return
-        points = set(overflowing_points(mixed.profile, room, _POINTS_PER_RESOLVE))
+        rooms = {
+            peak: values[height.index] if peak.in_objective else peak.limit or 0 for peak, height in heights.items()
+        }
+        if not (points := set(overflowing_points(mixed.profile, rooms, _POINTS_PER_RESOLVE))):
+            return
 
 
 def _edges(network: Network) -> tuple[Ints, Ints]:

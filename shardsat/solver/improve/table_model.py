@@ -9,12 +9,12 @@ from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Flags, Ints
 from shardsat.solver.cpsat import MOST_WEIGHT, minimise
 from shardsat.solver.dual.elimination import CONSTANT, Scope
-from shardsat.solver.dual.rows import overflowing_points
+from shardsat.solver.improve.peaks import highest_allowed, overflowing_points
 from shardsat.solver.network import FORBIDDEN, NO_NODE, Network, Terms
 from shardsat.solver.settings import Settings
 
 _POINTS_PER_RESOLVE = 24
-_ONE, _PEAK = 0, 1
+_ONE = 0
 
 
 class TableModel:
@@ -26,7 +26,7 @@ class TableModel:
         self._model = CpModel()
         self._proto = self._model.proto
         self._proto.variables.add().domain.extend((1, 1))
-        self._proto.variables.add()
+        self._heights = {peak: self._model.new_int_var(0, 0, "").index for peak in network.peaks}
         self._variables: dict[Scope, Ints] = {CONSTANT: np.array([[_ONE]])}
         """By cell, and -1 where it is forbidden."""
         self._possible = True
@@ -35,20 +35,26 @@ class TableModel:
         self._usage = self._flattened(network.usages)
 
     def solve(self, to_beat: int, points: list[int], settings: Settings, effort: float) -> tuple[Ints | None, float]:
-        """The best solution found below `to_beat`, and a bound on all that are. Memory is first watched at `points`."""
+        """The best solution found below `to_beat`, and a bound on all that are. Loads are first watched at `points`."""
         network = self._network
         if not self._possible or to_beat <= 0:
             return None, math.inf
-        limit = 2**60 if network.limit is None else network.limit
-        self._proto.variables[_PEAK].domain.extend((0, to_beat - 1) if network.minimise_peak else (limit, limit))
-        variables, weights = ([_PEAK], [1]) if network.minimise_peak else _merged(*self._cost[:2])
+        variables, weights = _merged(*self._cost[:2])
+        for peak, height in self._heights.items():
+            domain = self._proto.variables[height].domain
+            domain[1] = highest_allowed(peak, to_beat)
+            if peak.in_objective:
+                variables, weights = [*variables, height], [*weights, 1]
+            else:
+                domain[0] = domain[1]
         self._proto.objective.vars.extend(variables or [_ONE])
         self._proto.objective.coeffs.extend(weights or [0])
         self._proto.objective.domain.extend((0, to_beat - 1))
         bound = -math.inf
         while True:
-            for point in points:
-                self._watch(point)
+            for peak, height in self._heights.items():
+                for point in filter(peak.points.__contains__, points):
+                    self._watch(point, height)
             values, found = minimise(self._model, settings, self._deadline, effort)
             bound = max(bound, found)
             if values is None:
@@ -57,7 +63,8 @@ class TableModel:
             nodes = range(len(network.sizes))
             solution = np.array([chosen[self._variables[node, NO_NODE]].argmax() for node in nodes], dtype=np.int64)
             profile = network.profile(network.values(network.usages, solution))
-            points = overflowing_points(profile, values[_PEAK], _POINTS_PER_RESOLVE)
+            rooms = {peak: values[height] for peak, height in self._heights.items()}
+            points = overflowing_points(profile, rooms, _POINTS_PER_RESOLVE)
             if not points:
                 return solution, bound
 
@@ -112,12 +119,12 @@ class TableModel:
             at_least.linear.domain.extend((weight, FORBIDDEN))
         return first + everyone, np.ones_like(everyone), everyone
 
-    def _watch(self, point: int) -> None:
+    def _watch(self, point: int, height: int) -> None:
         variables, weights, terms = self._usage
         live = (self._network.starts[terms] <= point) & (point < self._network.ends[terms])
         numbers, sizes = _merged(variables[live], weights[live])
         row = self._proto.constraints.add().linear
-        row.vars.extend([*numbers, _PEAK])
+        row.vars.extend([*numbers, height])
         row.coeffs.extend([*sizes, -1])
         row.domain.extend((-(2**61), 0))
 

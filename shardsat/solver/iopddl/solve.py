@@ -1,6 +1,6 @@
 """`solve`: a problem in the format of the IOPDDL contest, by the same search as a plan's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -13,7 +13,15 @@ from shardsat.solver.iopddl.reader import read_problem
 from shardsat.solver.iopddl.weighing import Weighed, Weigher
 from shardsat.solver.network import Network
 from shardsat.solver.search import search
-from shardsat.solver.settings import Progress, Settings, checked_gap, checked_seconds, checked_seed, checked_threads
+from shardsat.solver.settings import (
+    Progress,
+    Settings,
+    checked_gap,
+    checked_seconds,
+    checked_seed,
+    checked_steps,
+    checked_threads,
+)
 
 # With no solution by this share of the time limit, the search starts to pay forbidden costs.
 _PATIENCE = 0.7
@@ -51,6 +59,7 @@ def solve(
     gap: float = 0.0,
     threads: int | None = None,
     seed: int = 0,
+    without: Sequence[str] = (),
     progress: Callable[[int | None, int], None] | None = None,
 ) -> Solution:
     """Solve the contest problem in the file `problem`, plain or gzipped. The time limit includes reading it.
@@ -59,7 +68,9 @@ def solve(
     Infeasibility and running out of time are statuses, and Ctrl-C ends the search as the time limit does.
     """
     deadline = Deadline(checked_seconds(time_limit))
-    settings = Settings(checked_gap(gap), checked_threads(threads), checked_seed(seed))
+    settings = Settings(
+        checked_gap(gap), checked_threads(threads), checked_seed(seed), without=frozenset(checked_steps(without))
+    )
     with deadline.ending_on_interrupt():
         try:
             result = _solve(read_problem(problem, deadline), settings, deadline, progress)

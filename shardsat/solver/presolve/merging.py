@@ -1,4 +1,4 @@
-"""Fewer terms and fewer points of the schedule. Every solution keeps its cost and its peak."""
+"""Fewer terms and fewer points of the schedule. Every solution keeps its cost and its peaks."""
 
 import functools
 from dataclasses import replace
@@ -15,20 +15,28 @@ def keep_possible_peaks(network: Network) -> tuple[Network, Ints]:
     least, most = network.smallest[network.usages.table], network.largest[network.usages.table]
     floor, varies = network.profile(least), least < most
     opens, closes = (
-        np.bincount(points[varies], minlength=network.horizon + 1)[1:-1] > 0
-        for points in (network.starts, network.ends)
+        np.bincount(points[varies], minlength=network.points + 1)[1:-1] > 0 for points in (network.starts, network.ends)
     )
+    # A point is compared only with those of its own peak.
+    borders = np.unique([0, network.horizon, *(each.stop for each in network.maxima)])
+    opens[borders[1:-1] - 1] = closes[borders[1:-1] - 1] = True
+    highest_floor = np.maximum.reduceat(floor, borders[:-1]).repeat(np.diff(borders))
     below_next = ~closes & (floor[:-1] <= floor[1:])
     below_previous = ~opens & (floor[1:] <= floor[:-1]) & ~below_next
-    dropped = np.append(below_next, False) | np.append(False, below_previous) | (network.profile(most) < floor.max())
+    dropped = np.append(below_next, False) | np.append(False, below_previous) | (network.profile(most) < highest_floor)
     kept = np.flatnonzero(~dropped)
-    starts, ends = np.searchsorted(kept, network.starts), np.searchsorted(kept, network.ends)
+    renumbered = np.searchsorted(kept, np.arange(network.points + 1))
+    starts, ends = renumbered[network.starts], renumbered[network.ends]
     live = np.flatnonzero(starts < ends)
-    stand_ins = np.searchsorted(kept, np.arange(network.horizon)) - np.append(False, below_previous)
     shorter = replace(
-        network, usages=network.usages.only(live), starts=starts[live], ends=ends[live], horizon=len(kept)
+        network,
+        usages=network.usages.only(live),
+        starts=starts[live],
+        ends=ends[live],
+        horizon=int(renumbered[network.horizon]),
+        maxima=tuple(range(renumbered[each.start], renumbered[each.stop]) for each in network.maxima),
     )
-    return shorter, np.clip(stand_ins, 0, len(kept) - 1)
+    return shorter, np.clip(renumbered[:-1] - np.append(False, below_previous), 0, len(kept) - 1)
 
 
 def merge_terms(network: Network, deadline: Deadline) -> Network:

@@ -1,4 +1,4 @@
-"""Exact reductions that hold whatever memory is priced at. Together they keep at least one optimal solution."""
+"""Exact reductions that hold whatever the multipliers are. Together they keep at least one optimal solution."""
 
 import bisect
 import functools
@@ -41,7 +41,7 @@ class Presolved(NamedTuple):
 
 def presolve(network: Network, deadline: Deadline, options: list[Ints] | None = None) -> Presolved:
     """Of the solutions in which node v takes one of `options[v]`, if those are given. Raises Infeasible."""
-    projections, points = [], np.arange(network.horizon)
+    projections, points = [], np.arange(network.points)
     if options is not None:
         if not all(map(len, options)):
             raise Infeasible
@@ -68,6 +68,7 @@ def forbid_what_cannot_fit(network: Network) -> Network:
         return network
     least = network.smallest[network.usages.table]
     slack = network.limit - network.profile(least)
+    slack[network.horizon :] = FORBIDDEN
     if slack.min() < 0:
         raise Infeasible
 

@@ -1,4 +1,4 @@
-"""Closing the gap that message passing leaves, by solving a coarse copy of the core exactly.
+"""Coarse-to-fine dynamic programming: closing the gap that message passing leaves, on a coarse copy of the core.
 
 Each node keeps the few choices that the messages favour, and one wildcard for all the rest, which takes their
 least cost in every table. So the copy's optimum is a lower bound; if it uses no wildcard, it is the true optimum.

@@ -1,11 +1,10 @@
-"""The direct encoding against the table on CP-SAT and the full search; and the full search less one step at a time."""
+"""The direct encoding against the table on CP-SAT and the full search."""
 
 from study import arguments, plot_bars, write_table
 
 import shardsat
 
 WAYS = {"direct": {"encoding": "direct"}, "table on CP-SAT": {"without": ["presolve", "messages"]}, "full search": {}}
-STEPS = ("baseline", "presolve", "folding", "beam", "swaps", "wildcards", "branching", "cp-sat", "exploring")
 # Model, layers, mesh, and the limit as a share of the free plan's peak.
 SIZES = [
     ("mlp", 1, "8", 0.95),
@@ -15,11 +14,10 @@ SIZES = [
     ("llama3-8b", 2, "8x8", 0.95),
     ("llama3-8b", 1, "4x4x4", 0.95),
 ]
-HARD = [("llama3-8b", 32, "8x8", 0.8), ("gpt2", 12, "4x8", 0.95)]
 
 
 def job(model: str, layers: int, mesh: str, share: float, seed: int) -> tuple[shardsat.Graph, dict]:
-    graph = shardsat.load_model(model, train=True, layers=layers, seq=1024 if model == "gpt2" else 4096)
+    graph = shardsat.load_model(model, train=True, layers=layers, seq=4096)
     options = {"mesh": mesh, "train": True, "seed": seed, "threads": 1, "diagnose": False, "memory": None}
     free, lean = (shardsat.plan(graph, objective=each, gap=0.01, **options) for each in ("time", "memory"))
     # Halfway to the leanest plan at most, so that the limit can be met.
@@ -48,22 +46,6 @@ def main() -> None:
         rows,
         ["job"],
         [f"{way}, s" for way in WAYS],
-        "seconds to a 0.1% gap, or to the limit of 8",
-    )
-
-    jobs = {size[0]: job(*size, given.seed) for size in (SIZES[:1] if given.quick else HARD)}
-    rows = [{"without": step} for step in ("nothing", *STEPS)]
-    for row in rows:
-        for name, (graph, options) in jobs.items():
-            without = {row["without"]} - {"nothing"}
-            row[f"{name}, s"], row[f"{name}, gap %"] = outcome(graph, 8, without=without, **options)
-    write_table(given.out, "search_steps", rows)
-    plot_bars(
-        given.out,
-        "search_steps",
-        rows,
-        ["without"],
-        [f"{name}, s" for name in jobs],
         "seconds to a 0.1% gap, or to the limit of 8",
     )
 
