@@ -50,7 +50,7 @@ Outcome = tuple[float, float | None, float | None, str]
 
 def run_plan(name: str, without: list[str], quick: bool, seed: int) -> Outcome:
     graph, options = (QUICK if quick else JOBS)[name]
-    options = {"train": True, "co_shard": True, "threads": 1, "gap": GAP, "diagnose": False} | options
+    options = {"train": True, "costs": "peak", "co_shard": True, "threads": 1, "gap": GAP, "diagnose": False} | options
     plan = shardsat.plan(graph(), without=without, time_limit=PLAN_SECONDS, seed=seed, **options)
     return plan.search_seconds, plan.cost, plan.gap, plan.status
 

@@ -100,6 +100,7 @@ def main() -> None:
             replicated = {name: shardsat.Layout.replicated(graph.types[name].rank) for name in graph.parameters}
             job = {
                 "train": True,
+                "costs": "peak",
                 "optimizer": "none",
                 "co_shard": True,
                 "memory": None,

@@ -22,7 +22,7 @@ def main() -> None:
         graph = shardsat.load_model(model, train=True, batch=batch, seq=seq)
         row = {"model": model, "batch": f"{batch} x {seq}", "mesh": mesh}
         for objective, limit in (("time", "hardware"), ("memory", None)):
-            job = {"train": True, "objective": objective, "memory": limit, "seed": given.seed}
+            job = {"train": True, "costs": "peak", "objective": objective, "memory": limit, "seed": given.seed}
             single, shared = (shardsat.plan(graph, mesh, co_shard=each, **job) for each in (False, True))
             row[objective] = single.cost / shared.cost
             row[f"{objective}: gaps, %"] = round(100 * max(single.gap, shared.gap), 3)

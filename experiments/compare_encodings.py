@@ -18,7 +18,15 @@ SIZES = [
 
 def job(model: str, layers: int, mesh: str, share: float, seed: int) -> tuple[shardsat.Graph, dict]:
     graph = shardsat.load_model(model, train=True, layers=layers, seq=4096)
-    options = {"mesh": mesh, "train": True, "seed": seed, "threads": 1, "diagnose": False, "memory": None}
+    options = {
+        "mesh": mesh,
+        "train": True,
+        "costs": "peak",
+        "seed": seed,
+        "threads": 1,
+        "diagnose": False,
+        "memory": None,
+    }
     free, lean = (shardsat.plan(graph, objective=each, gap=0.01, **options) for each in ("time", "memory"))
     # Halfway to the leanest plan at most, so that the limit can be met.
     return graph, options | {

@@ -24,6 +24,7 @@ class Job(NamedTuple):
     seq: int = 4096
     layers: int | None = None
     gap: float = GAP
+    costs: str = "measured"
 
     def __str__(self) -> str:
         notes = [f"{self.layers} layers"] * bool(self.layers) + ["no co-shard"] * (not self.co_shard)
@@ -57,7 +58,9 @@ MEASURED_COLUMNS = ("Seconds", "Step, ms", "Gap", "Process, MiB")
 
 
 def run_plan(job: Job) -> Measured:
-    plan = shardsat.plan(job.graph(), job.mesh, train=True, memory=job.memory, co_shard=job.co_shard, gap=job.gap)
+    plan = shardsat.plan(
+        job.graph(), job.mesh, train=True, memory=job.memory, co_shard=job.co_shard, gap=job.gap, costs=job.costs
+    )
     return Measured(plan.search_seconds, plan.cost and plan.cost * 1e9, plan.lower_bound and plan.lower_bound * 1e9)
 
 

@@ -43,6 +43,7 @@ def schemes(quick: bool, seed: int) -> list[dict]:
             for optimizer in ("adam", "none")[: 1 if quick else 2]:
                 job = {
                     "train": True,
+                    "costs": "peak",
                     "hardware": hardware,
                     "optimizer": optimizer,
                     "seed": seed,
@@ -75,7 +76,9 @@ def crossover(quick: bool) -> list[dict]:
                 model.add(tensor("in").lies_as(layout) == literal)
 
         limit = 2 * 8 * width**2 // math.prod(mesh) + 8 * tokens * width
-        plan = shardsat.plan(graph, mesh, objective="bytes", co_shard=True, memory=limit, gap=0, constraints=chainable)
+        plan = shardsat.plan(
+            graph, mesh, objective="bytes", costs="peak", co_shard=True, memory=limit, gap=0, constraints=chainable
+        )
         return plan.bytes_sent / (2 * tokens * width)
 
     for devices in [4] if quick else [4, 8, 16, 64]:

@@ -5,6 +5,8 @@ import itertools
 import os
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from measuring import (
@@ -35,9 +37,13 @@ SCALINGS = [(Job(), Job(layers=320)), (Job(memory="20GiB"), Job(memory="180GiB",
 FIRST_RUN = Job(memory="20GiB")
 
 
-def compare_with(checkout: Path, jobs: list[Job], repeats: int) -> None:
-    """The two take turns, so that both meet the same changes in the machine's speed."""
+def in_turns(repeats: int, *runs: Callable[[], Measured]) -> list[Measured]:
+    """The median of each. They take turns, so that all meet the same changes in the machine's speed."""
+    rounds = [[run() for run in runs] for _ in range(repeats)]
+    return [median(each) for each in zip(*rounds, strict=True)]
 
+
+def compare_with(checkout: Path, jobs: list[Job], repeats: int) -> None:
     def theirs(job: Job) -> Measured:
         sys.path.insert(0, str(checkout.resolve()))  # A fresh process inherits the path.
         try:
@@ -50,7 +56,7 @@ def compare_with(checkout: Path, jobs: list[Job], repeats: int) -> None:
         [*JOB_COLUMNS, *MEASURED_COLUMNS, *(f"Its {each[0].lower()}{each[1:]}" for each in MEASURED_COLUMNS), "Time"]
     )
     for job in jobs:
-        ours, other = map(median, zip(*((fresh(run_plan, job), theirs(job)) for _ in range(repeats)), strict=True))
+        ours, other = in_turns(repeats, partial(fresh, run_plan, job), partial(theirs, job))
         print(f"| {job} | {ours} | {other} | {ours.seconds / other.seconds:.2f}x |", flush=True)
 
 
@@ -73,9 +79,12 @@ def main() -> None:
         del os.environ["NUMBA_CACHE_DIR"]
         print(f"A first run takes {cold.seconds:.1f} s, and later ones {warm.seconds:.1f} s.")
 
-    print_heading([*JOB_COLUMNS, *MEASURED_COLUMNS])
+    print_heading([*JOB_COLUMNS, *MEASURED_COLUMNS, "Seconds under peak costs", "Time"])
     for job in jobs:
-        print(f"| {job} | {median_of(repeats, run_plan, job)} |", flush=True)
+        ours, peak = in_turns(
+            repeats, partial(fresh, run_plan, job), partial(fresh, run_plan, job._replace(costs="peak"))
+        )
+        print(f"| {job} | {ours} | {peak.seconds:.1f} | {ours.seconds / peak.seconds:.2f}x |", flush=True)
 
     print_heading([*JOB_COLUMNS, *MEASURED_COLUMNS, "Time", "Memory"])
     for pair in scalings:

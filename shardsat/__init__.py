@@ -9,12 +9,14 @@ from shardsat.base.version import __version__ as __version__
 if TYPE_CHECKING:
     from shardsat.base.errors import InputError, Notice
     from shardsat.baselines.paddle.forms import from_dims_mapping, from_placements, to_dims_mapping, to_placements
+    from shardsat.baselines.recipe import Recipe
     from shardsat.cost.hardware import Hardware
     from shardsat.encodings.choices import Choice
     from shardsat.frontends.load import from_jax, from_torch, load_model
     from shardsat.graph.graph import Graph
     from shardsat.planning.planner import plan
     from shardsat.planning.result import Plan
+    from shardsat.report.calibration import describe_calibration, plot_calibration
     from shardsat.report.changes import describe_difference, describe_explanation
     from shardsat.report.comparison import describe_comparison
     from shardsat.report.page import html_report
@@ -24,8 +26,10 @@ if TYPE_CHECKING:
     from shardsat.sharding.layout import Layout
     from shardsat.sharding.mesh import Mesh
     from shardsat.solver.iopddl.solve import Solution, solve
+    from shardsat.tasks.calibrate.fit import Calibration, calibrate
     from shardsat.tasks.compare.comparison import Comparison, compare
     from shardsat.tasks.diff import Difference, diff
+    from shardsat.tasks.estimate import estimate
     from shardsat.tasks.explain import Explanation, explain
     from shardsat.tasks.export import export
     from shardsat.tasks.infer.inference import infer
@@ -37,6 +41,7 @@ if TYPE_CHECKING:
     from shardsat.tasks.verify.verdict import Verdict, verify
 
 __all__ = [
+    "Calibration",
     "Choice",
     "Comparison",
     "Difference",
@@ -48,18 +53,22 @@ __all__ = [
     "Mesh",
     "Notice",
     "Plan",
+    "Recipe",
     "Run",
     "Solution",
     "Sweep",
     "Verdict",
+    "calibrate",
     "check_rule",
     "compare",
     "describe",
+    "describe_calibration",
     "describe_comparison",
     "describe_difference",
     "describe_explanation",
     "describe_sweep",
     "diff",
+    "estimate",
     "explain",
     "export",
     "from_dims_mapping",
@@ -70,6 +79,7 @@ __all__ = [
     "infer",
     "load_model",
     "plan",
+    "plot_calibration",
     "plot_sweep",
     "register_kernel",
     "run",
@@ -83,6 +93,7 @@ __all__ = [
 
 # Names load on first use: OR-Tools and numba take a second to import, and `--help` needs neither.
 _HOMES = {
+    "Calibration": "tasks.calibrate.fit",
     "Choice": "encodings.choices",
     "Comparison": "tasks.compare.comparison",
     "Difference": "tasks.diff",
@@ -94,18 +105,22 @@ _HOMES = {
     "Mesh": "sharding.mesh",
     "Notice": "base.errors",
     "Plan": "planning.result",
+    "Recipe": "baselines.recipe",
     "Run": "tasks.run",
     "Solution": "solver.iopddl.solve",
     "Sweep": "tasks.sweep.result",
     "Verdict": "tasks.verify.verdict",
+    "calibrate": "tasks.calibrate.fit",
     "check_rule": "tasks.verify.rules",
     "compare": "tasks.compare.comparison",
     "describe": "report.text",
+    "describe_calibration": "report.calibration",
     "describe_comparison": "report.comparison",
     "describe_difference": "report.changes",
     "describe_explanation": "report.changes",
     "describe_sweep": "report.sweeps",
     "diff": "tasks.diff",
+    "estimate": "tasks.estimate",
     "explain": "tasks.explain",
     "export": "tasks.export",
     "from_dims_mapping": "baselines.paddle.forms",
@@ -116,6 +131,7 @@ _HOMES = {
     "infer": "tasks.infer.inference",
     "load_model": "frontends.load",
     "plan": "planning.planner",
+    "plot_calibration": "report.calibration",
     "plot_sweep": "report.sweeps",
     "register_kernel": "runtime.kernels.foreign",
     "run": "tasks.run",

@@ -24,6 +24,15 @@ _TOO_DEEP = f"the JSON nests more than {MAX_NESTING} deep, the most that is read
 
 
 def read_json(path: FilePath) -> Any:
+    return parse_json(_read_bytes(path))
+
+
+def read_text(path: FilePath) -> str:
+    content = _read_bytes(path)
+    return content.decode(json.detect_encoding(content), errors="replace")
+
+
+def _read_bytes(path: FilePath) -> bytes:
     try:
         with open(path, "rb") as file:  # A pipe has no size to ask for.
             is_too_large = os.fstat(file.fileno()).st_size > MAX_FILE_BYTES
@@ -36,7 +45,7 @@ def read_json(path: FilePath) -> Any:
         raise InputError(f"cannot read the file ({getattr(error, 'strerror', error)}). Check the path.") from None
     if is_too_large or len(content) > MAX_FILE_BYTES:
         raise InputError(f"the file is over {MAX_FILE_BYTES >> 20} MiB, the most that is read. Check the path.")
-    return parse_json(content)
+    return content
 
 
 def parse_json(text: str | bytes) -> Any:
@@ -95,9 +104,9 @@ def convert(data: object, kind: type[Record]) -> Record:
         raise InputError(f"{message[0].lower()}{message[1:]}. See docs/formats.md for the form.") from None
 
 
-def check_format(data: object, expected: str) -> None:
+def check_format(data: object, expected: str, *earlier: str) -> None:
     """Refuse a file that says it is something else, such as a later version."""
-    if isinstance(data, dict) and data.get("format", expected) != expected:
+    if isinstance(data, dict) and data.get("format", expected) not in (expected, *earlier):
         raise InputError(
             f"its format is {data['format']!r}, where {expected!r} is needed. "
             "Check the path, or upgrade shardsat if a later version wrote the file."

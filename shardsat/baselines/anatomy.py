@@ -1,4 +1,4 @@
-"""The standard ways to shard a model, as starts for the merge. They are read off the graph's structure."""
+"""Where a model has its batch, its weights and its attention, read off its structure; and how roles split them."""
 
 import functools
 import itertools
@@ -6,48 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from shardsat.baselines.paddle.labels import by_rule
+from shardsat.baselines.roles import Roles
 from shardsat.baselines.walk import Start
+from shardsat.graph.graph import Graph
 from shardsat.rules.ops.definition import Node, Trait
 from shardsat.sharding.layout import Axes, Layout
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.tensor import Shape
 from shardsat.space.problem import Problem
-from shardsat.step.program import Program
 
-_HEADS = 2
-
-
-class Recipe(NamedTuple):
-    data: Axes
-    tensor: Axes
-    sequence: bool
-    """Whether the tensor axes split the tokens between one pair of weights and the next."""
-    co_shard: bool
-    """Whether the data axes all split the batch. If not, the later ones take the dims after it."""
-
-    @property
-    def needs_co_sharding(self) -> bool:
-        return self.co_shard and max(len(self.data), len(self.tensor)) > 1
-
-    def name(self, data_style: str) -> str:
-        data = f"{data_style} ({('*' if self.co_shard else ', ').join(self.data)})"
-        tensor = f"tensor{' and sequence' * self.sequence} parallel ({'*'.join(self.tensor)})"
-        return " + ".join([data] * bool(self.data) + [tensor] * bool(self.tensor))
-
-
-def recipes(mesh: Mesh) -> list[Recipe]:
-    """Tensor parallelism gets no axis, any one, or a run of the innermost; data parallelism gets the rest.
-
-    The usual winners come first.
-    """
-    axes, found = mesh.splitting_axes, []
-    runs = [axes[cut:] for cut in range(len(axes), -1, -1)]
-    for tensor in dict.fromkeys([axes[1:][-1:], *runs, *((axis,) for axis in axes)]) if axes else ():
-        data = tuple(axis for axis in axes if axis not in tensor)
-        found += [Recipe(data, tensor, sequence, co_shard=True) for sequence in [True] * bool(tensor) + [False]]
-        if len(data) > 1 >= len(tensor):
-            found.append(Recipe(data, tensor, sequence=False, co_shard=False))
-    return found
+_SEQUENCE, _HEADS = 1, 2
 
 
 class Spreader(NamedTuple):
@@ -81,6 +49,13 @@ class _Weighted(NamedTuple):
     """Whether the split leaves the result partial."""
 
 
+class Attention(NamedTuple):
+    ports: tuple[int, ...]
+    """Of the queries, the keys and the values."""
+    result: str
+    key_heads: int
+
+
 class Anatomy:
     """Finds the batch, and pairs the weights as Megatron-LM does: split by columns, then by rows."""
 
@@ -92,9 +67,8 @@ class Anatomy:
         self._wide: set[str] = set()
         """What derives from a product that is split by columns, until one that is split by rows takes it."""
         self._weighted: list[_Weighted] = []
-        self._attentions: list[tuple[int, int]] = []
-        """The queries' port, and the number of key heads."""
-        self._batched = _batched_inputs(program)
+        self.attentions: list[Attention] = []
+        self._batched = batched_inputs(program.graph)
         self._of_batch = set(self._batched)
         for (node, phase, _), slot in zip(program.steps, schedule.slots, strict=True):
             if phase == "forward":
@@ -113,10 +87,10 @@ class Anatomy:
             wide = not wide
         elif node.op == "embedding" and weights == [1] and node.inputs[0] in self._of_batch:
             self._apply(node, ports, 1, sums=True)
-        elif node.op == "experts" and weights == [3, 4]:
+        elif node.has(Trait.EXPERTS) and weights == [3, 4]:
             self._route(node, ports)
-        elif node.op == "flash_attention":
-            self._attentions.append((ports[0], node.signature.operands[1].shape[_HEADS]))
+        elif node.has(Trait.ATTENTION):
+            self.attentions.append(Attention(ports[:3], node.outputs[0], node.signature.operands[1].shape[_HEADS]))
         if wide:
             self._wide.update(node.outputs)
         if not self._of_batch.isdisjoint(node.inputs):
@@ -150,10 +124,10 @@ class Anatomy:
             if dims[0] >= 0:
                 self._weighted.append(_Weighted(parameter, dims[0], port, tokens, node.outputs[0], tokens, sums=True))
 
-    def start(self, recipe: Recipe) -> Start:
+    def start(self, roles: Roles) -> Start:
         problem, types = self._problem, self._problem.schedule.program.types
-        spread = functools.cache(Spreader(problem.mesh, recipe.co_shard and problem.co_shard).spread)
-        others = tuple(axis for axis in problem.mesh.names if axis not in recipe.tensor)
+        spread = functools.cache(Spreader(problem.mesh, roles.co_shard and problem.co_shard).spread)
+        others = tuple(axis for axis in problem.mesh.names if axis not in roles.tensor)
 
         def placed(name: str, axes: Axes, dims: Sequence[int]) -> Layout:
             return spread(Layout.replicated(types[name].rank), types[name].shape, axes, dims)
@@ -162,25 +136,41 @@ class Anatomy:
         def respread(shape: Shape, kept: Axes, axes: Axes, dims: Sequence[int]) -> Callable[[Layout], Layout]:
             return functools.cache(lambda layout: spread(layout.only_on(kept), shape, axes, dims))
 
-        sources = {name: placed(name, recipe.data, dims) for name, dims in self._batched.items()}
+        sources = {
+            name: spread(placed(name, roles.data, dims), types[name].shape, roles.context, dims[_SEQUENCE:])
+            for name, dims in self._batched.items()
+        }
         before, after = {}, {}
         for parameter, dim, port, tokens, result, result_tokens, sums in self._weighted:
-            weight = sources.setdefault(parameter, placed(parameter, recipe.tensor, (dim,)))
+            weight = sources.setdefault(parameter, placed(parameter, roles.tensor, (dim,)))
             kept = others if weight.split_axes else problem.mesh.names
-            before[port] = respread(problem.type_at(port).shape, kept, recipe.data, tokens)
-            if recipe.sequence and sums:
-                after[result] = respread(types[result].shape, problem.mesh.names, recipe.tensor, result_tokens[::-1])
-        for port, key_heads in self._attentions:
-            if key_heads % problem.mesh.pieces(recipe.tensor) == 0:
-                before[port] = respread(problem.type_at(port).shape, others, recipe.tensor, (_HEADS,))
+            before[port] = respread(problem.type_at(port).shape, kept, roles.data, tokens)
+            if roles.sequence and sums:
+                after[result] = respread(types[result].shape, problem.mesh.names, roles.tensor, result_tokens[::-1])
+        by_heads = roles.tensor + roles.context
+        for ports, result, key_heads in self.attentions:
+            if roles.context and key_heads % problem.mesh.pieces(by_heads) == 0:  # Ulysses: all-to-alls on both sides.
+                before |= {
+                    port: respread(problem.type_at(port).shape, roles.data, by_heads, (_HEADS,)) for port in ports
+                }
+                after[result] = respread(types[result].shape, roles.data + roles.tensor, roles.context, (_SEQUENCE,))
+            elif key_heads % problem.mesh.pieces(roles.tensor) == 0:
+                before[ports[0]] = respread(problem.type_at(ports[0]).shape, others, roles.tensor, (_HEADS,))
         return Start(sources, before, after, fused=True)
 
+    def unsplit_weights(self, roles: Roles) -> list[str]:
+        """Those that tensor parallelism should split, and whose size does not allow it."""
+        types, pieces = self._problem.schedule.program.types, self._problem.mesh.pieces(roles.tensor)
+        return list(
+            dict.fromkeys(each.parameter for each in self._weighted if types[each.parameter].shape[each.dim] % pieces)
+        )
 
-def _batched_inputs(program: Program) -> dict[str, Sequence[int]]:
+
+def batched_inputs(graph: Graph) -> dict[str, Sequence[int]]:
     """The inputs that are as long as the first to meet a parameter, each with the dims that count its examples."""
-    types, graph = program.types, program.graph
+    types = graph.types
     lead = next(
-        (types[name] for name in itertools.chain(_meeting_parameters(program), graph.inputs) if types[name].rank), None
+        (types[name] for name in itertools.chain(_meeting_parameters(graph), graph.inputs) if types[name].rank), None
     )
     return {
         name: range(max(1, tensor.rank - tensor.is_float))
@@ -189,10 +179,10 @@ def _batched_inputs(program: Program) -> dict[str, Sequence[int]]:
     }
 
 
-def _meeting_parameters(program: Program) -> Iterator[str]:
+def _meeting_parameters(graph: Graph) -> Iterator[str]:
     """Inputs, in the order in which something computed from them meets something computed from a parameter."""
-    roots, weighted = {name: name for name in program.graph.inputs}, set(program.graph.parameters)
-    for node, _, _ in program.steps:
+    roots, weighted = {name: name for name in graph.inputs}, set(graph.parameters)
+    for node in graph.nodes:
         root = next((roots[name] for name in node.inputs if name in roots), None)
         if not weighted.isdisjoint(node.inputs):
             weighted.update(node.outputs)

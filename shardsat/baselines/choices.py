@@ -12,6 +12,7 @@ from shardsat.baselines.paddle.labels import notation_of
 from shardsat.baselines.paddle.merges import Refusal
 from shardsat.baselines.paddle.policies import Policy
 from shardsat.baselines.paddle.rules import forward
+from shardsat.cost.routes import Cargo
 from shardsat.encodings.strategies import completions, op_layouts
 from shardsat.rules.ops.definition import Node, Signature
 from shardsat.sharding.layout import Layout, Layouts
@@ -74,7 +75,10 @@ class Chooser:
 
     def _nearest(self, node: Node, arriving: Layouts, options: list[Layouts]) -> Choice:
         def distance(choice: Choice) -> int:
-            return sum(map(self._costs.move, node.signature.operands, arriving, choice.layouts)) + choice.nanoseconds
+            return (
+                sum(map(self._costs.move, map(Cargo, node.signature.operands), arriving, choice.layouts))
+                + choice.nanoseconds
+            )
 
         return min((Choice(each, True, self._costs.compute(node.signature, each)) for each in options), key=distance)
 

@@ -2,11 +2,12 @@
 
 import functools
 
+from shardsat.cost.routes import Cargo
 from shardsat.rules.ops.definition import Signature
 from shardsat.sharding.layout import Layout, Layouts, local_elements
 from shardsat.sharding.moves import reachable
-from shardsat.sharding.tensor import TensorType
-from shardsat.space.problem import Charge, Problem
+from shardsat.space.overlap import WINDOWED_SHARE, Charge
+from shardsat.space.problem import Problem
 
 IMPOSSIBLE = 2**200
 _BYTE_OVER_ANY_TIME = 2**64
@@ -23,17 +24,19 @@ class LocalCosts:
     def compute(self, signature: Signature, layouts: Layouts) -> int:
         return self._problem.costs.strategy(signature, layouts).nanoseconds
 
-    def least_price(self, amount: int) -> int:
+    def least_price(self, amount: int, hideable: int = 0, compute: int = 0) -> int:
         """The least that a sum of these costs can come to by the objective. They say nothing of memory."""
         if self._problem.objective == "time":
-            return int(Charge(hidden=self._problem.overlap).exposed(amount))
+            if (overlap := self._problem.overlap) == "auto":
+                overlap, hideable = WINDOWED_SHARE, min(hideable, compute)
+            return int(amount - Charge(hidden=overlap).beside(hideable))
         return amount // _BYTE_OVER_ANY_TIME if self._problem.objective == "bytes" else 0
 
-    def _move(self, tensor: TensorType, source: Layout, target: Layout) -> int:
+    def _move(self, cargo: Cargo, source: Layout, target: Layout) -> int:
         if source == target:
             return 0
         if not reachable(source, target):
             return IMPOSSIBLE
         per_byte = _BYTE_OVER_ANY_TIME * (self._problem.objective == "bytes")
-        route = self._problem.router.route(tensor, source, target)
+        route = self._problem.router.route(cargo, source, target)
         return route.nanoseconds + route.bytes_sent * per_byte

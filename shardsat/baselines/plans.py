@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shardsat.base.deadline import Deadline
+from shardsat.baselines.anatomy import Anatomy, Spreader
 from shardsat.baselines.choices import Chooser
 from shardsat.baselines.local_costs import IMPOSSIBLE, LocalCosts
-from shardsat.baselines.recipes import Anatomy, Recipe, Spreader, recipes
+from shardsat.baselines.roles import Roles, Storage, name_of, standard_roles, standard_storages
 from shardsat.baselines.stages import Stager
 from shardsat.baselines.walk import Start, Walker
 from shardsat.rules.ops.definition import Trait
@@ -27,7 +28,7 @@ class GreedyPlan(NamedTuple):
     """No more than its price by the objective, and known without pricing it."""
 
 
-class _Storage(NamedTuple):
+class _Kept(NamedTuple):
     """How a parameter is kept. What is None is left to the stages."""
 
     state: Layout
@@ -37,8 +38,8 @@ class _Storage(NamedTuple):
 
 
 class _Style(NamedTuple):
-    storing: Callable[[str, Layout], _Storage]
-    """From a parameter and the layout in which the merge would hold it."""
+    storing: Callable[[str, Layout, Layout], _Kept]
+    """From a parameter, the layout in which the merge would hold it, and that in which its gradient is computed."""
     regathers: bool = False
     """Whether activations are saved as they are held, where a gathered copy could be kept instead."""
 
@@ -53,12 +54,16 @@ class Baselines:
         self._costs = LocalCosts(problem)
         self._walker = Walker(problem, Chooser(problem, self._costs, deadline))
         self._stager = Stager(problem, self._costs)
-        self._anatomy = Anatomy(problem)
+        self.anatomy = Anatomy(problem)
         self._pinned = {port: fixed.layout for port, fixed in problem.fixed.items()}
         schedule, program = problem.schedule, problem.schedule.program
         tied = [schedule.ports[port].tensor for port in problem.seed_tie or ()]
-        self._restaged = {*program.graph.parameters, *program.trained, *tied}
-        """The tensors whose moves a style can make cheaper."""
+        self._restaged = {*problem.weights_and_gradients, *tied}
+        """The tensors whose moves a style can make cheaper, or compute can hide."""
+        source_of = {move.target: move.source for move in schedule.moves}
+        self._gradient_ports = {
+            name: source_of[schedule.stages[grad, "held"]] for grad, name in program.trained.items()
+        }
         self._updates = [
             (node.signature, slot.ports, schedule.stages[program.trained[node.inputs[0]], "held"])
             for (node, phase, _), slot in zip(program.steps, schedule.slots, strict=True)
@@ -67,29 +72,33 @@ class Baselines:
 
     def unaided(self) -> Iterator[GreedyPlan]:
         """From every start in the plan space that needs no sight of another plan."""
-        for recipe in recipes(self._problem.mesh):
-            if self._problem.co_shard or not recipe.needs_co_sharding:
-                yield from self.from_recipe(recipe)
+        for roles in standard_roles(self._problem.mesh):
+            if self._problem.co_shard or not roles.needs_co_sharding:
+                yield from self.from_roles(roles)
         yield from self._plans(Start({}), {"pins" if self._pinned else "replicated": _Style(_as_read)})
 
-    def from_recipe(self, recipe: Recipe) -> Iterator[GreedyPlan]:
+    def from_roles(self, roles: Roles, storages: Sequence[Storage] = ()) -> Iterator[GreedyPlan]:
         """The ways to store the parameters share one walk: a sharded weight is gathered before the merge sees it."""
         program = self._problem.schedule.program
-        spread = functools.cache(Spreader(self._problem.mesh, self._problem.co_shard).spread)
+        if not storages:
+            storages = standard_storages(roles, bool(program.trained)) if program.graph.parameters else [Storage()]
+        styles = {name_of(roles, each): _Style(self._zero(each), each.regathers) for each in storages}
+        return self._plans(self.anatomy.start(roles), styles)
 
-        def sharded(name: str, layout: Layout) -> Layout:
-            whole_first = tuple(sorted(range(len(layout.dims)), key=lambda dim: bool(layout.dims[dim])))
-            return spread(Layout(layout.dims), program.types[name].shape, recipe.data, whole_first)
+    def _zero(self, storage: Storage) -> Callable[[str, Layout, Layout], _Kept]:
+        """A gradient adds up as it is computed, and is reduced once a step, but over the axes that shard it."""
+        types, spreader = self._problem.schedule.program.types, Spreader(self._problem.mesh, self._problem.co_shard)
 
-        styles = {recipe.name("data parallel"): _Style(_as_read)}
-        if recipe.data and program.trained:
-            styles[recipe.name("ZeRO-2")] = _Style(lambda name, layout: _Storage(*[sharded(name, layout)] * 2))
-        if recipe.data and program.graph.parameters:
-            styles[recipe.name("fully sharded")] = _Style(lambda name, layout: _Storage(*[sharded(name, layout)] * 4))
-        if recipe.sequence and program.trained:
-            leanest = next(reversed(styles))
-            styles[f"{leanest}, lean"] = styles[leanest]._replace(regathers=True)
-        return self._plans(self._anatomy.start(recipe), styles)
+        @functools.cache
+        def kept(shape: Shape, used: Layout, computed: Layout) -> _Kept:
+            whole_first = sorted(range(len(shape)), key=lambda dim: bool(used.dims[dim]))
+            gradient = computed._replace(dims=used.dims).reduced(used.split_axes)
+            sharded = spreader.spread(gradient, shape, storage.shards if storage.zero else (), whole_first)
+            state = Layout(sharded.dims)
+            weight = state if storage.zero == 3 else None
+            return _Kept(state, sharded if storage.zero >= 2 else gradient, weight, weight)
+
+        return lambda name, used, computed: kept(types[name].shape, used, computed)
 
     def from_plan(self, name: str, layouts: Sequence[Layout]) -> Iterator[GreedyPlan]:
         """Inputs, weights and their state lie as in another plan, so that only the merge makes a difference."""
@@ -98,11 +107,11 @@ class Baselines:
         def held(source: str) -> Layout:
             return layouts[schedule.stages[source, "held"]]
 
-        def storing(parameter: str, _: Layout) -> _Storage:
+        def storing(parameter: str, *_: Layout) -> _Kept:
             state = layouts[schedule.state_ports.get(parameter, schedule.stages[parameter, "held"])]
             grad, saved = (schedule.stages.get(key) for key in ((f"{parameter}:grad", "held"), (parameter, "saved")))
             reduced_grad = state if grad is None or layouts[grad].partial else layouts[grad]
-            return _Storage(state, reduced_grad, held(parameter), None if saved is None else layouts[saved])
+            return _Kept(state, reduced_grad, held(parameter), None if saved is None else layouts[saved])
 
         # Slicing is free, so a plan may well hold whole what it reads split. The merge needs to see the split.
         read = {
@@ -127,9 +136,13 @@ class Baselines:
             tied = self._tied(decided, first.layouts)
             changed = {schedule.ports[port].tensor for port in (*wishes, *tied)}
             layouts, costs = self._stager.restage(decided | tied, first, changed)
-            total = flow.nanoseconds + sum(costs.values()) + self._finish_updates(layouts)
+            updating, returning = self._finish_updates(layouts)
+            hideable = returning + sum(costs.get(each, 0) for each in self._problem.weights_and_gradients)
+            total = flow.nanoseconds + sum(costs.values()) + updating + returning
             if total < IMPOSSIBLE and keeps_pins_and_ties(self._problem, layouts):
-                yield GreedyPlan(name, layouts, flow.repairs, self._costs.least_price(total))
+                yield GreedyPlan(
+                    name, layouts, flow.repairs, self._costs.least_price(total, hideable, flow.nanoseconds)
+                )
 
     def _wishes(self, layouts: Sequence[Layout], style: _Style) -> dict[int, Layout]:
         schedule, stages = self._problem.schedule, self._problem.schedule.stages
@@ -139,7 +152,8 @@ class Baselines:
             wishes |= {port: held for port, held in saved if not held.partial}
         for name in schedule.program.graph.parameters:
             held = stages[name, "held"]
-            storage = style.storing(name, layouts[held])
+            computed = self._gradient_ports.get(name)
+            storage = style.storing(name, layouts[held], layouts[held if computed is None else computed])
             wishes[held] = storage.held or layouts[held]
             wishes[stages.get((name, "saved"))] = storage.saved
             wishes[stages.get((f"{name}:grad", "held"))] = storage.grad
@@ -155,14 +169,14 @@ class Baselines:
         layout = Layout(decided[seed].dims) if follows else decided.get(output, layouts[output])
         return {output: layout, seed: Layout(layout.dims)}
 
-    def _finish_updates(self, layouts: list[Layout]) -> int:
-        """Give each weight's change its state's layout. Returns the cost of the updates and of the moves back."""
-        total = 0
+    def _finish_updates(self, layouts: list[Layout]) -> tuple[int, int]:
+        """Give each weight's change its state's layout. Returns the cost of the updates, and that of the moves back."""
+        updating = returning = 0
         for signature, (state, change), held in self._updates:
             layout = layouts[change] = layouts[state]
-            total += self._costs.compute(signature, (layout, layout))
-            total += self._costs.move(signature.results[0], layout, layouts[held])
-        return total
+            updating += self._costs.compute(signature, (layout, layout))
+            returning += self._costs.move(self._problem.cargo_at(held), layout, layouts[held])
+        return updating, returning
 
 
 def _after_lookups(schedule: Schedule, layouts: Sequence[Layout]) -> dict[str, Callable[[Layout], Layout]]:
@@ -192,5 +206,5 @@ def keeps_pins_and_ties(problem: Problem, layouts: Sequence[Layout]) -> bool:
     )
 
 
-def _as_read(name: str, layout: Layout) -> _Storage:
-    return _Storage(Layout(layout.dims), Layout(layout.dims))
+def _as_read(name: str, layout: Layout, _: Layout) -> _Kept:
+    return _Kept(Layout(layout.dims), Layout(layout.dims))

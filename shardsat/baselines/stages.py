@@ -4,15 +4,15 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from shardsat.baselines.local_costs import LocalCosts
+from shardsat.cost.routes import Cargo
 from shardsat.sharding.layout import Layout
-from shardsat.sharding.tensor import TensorType
 from shardsat.space.problem import Problem
 
 
 class _Tree(NamedTuple):
     """A tensor's ports, each after the one that it is moved from."""
 
-    tensor: TensorType
+    cargo: Cargo
     ports: tuple[int, ...]
     parents: tuple[int, ...]
     """The place of each port's source, from the second port on."""
@@ -42,7 +42,7 @@ class Stager:
         self._trees = {}
         for name, own in ports.items():
             places = {port: place for place, port in enumerate(own)}
-            form = (schedule.program.types[name], tuple(places[source_of[port]] for port in own[1:]))
+            form = (problem.cargo(name), tuple(places[source_of[port]] for port in own[1:]))
             self._trees[name] = _Tree(form[0], tuple(own), form[1], forms.setdefault(form, len(forms)))
         self._solved: dict[Hashable, tuple[tuple[Layout, ...], int]] = {}
 
@@ -62,7 +62,7 @@ class Stager:
 
     def _cheapest(self, tree: _Tree, decided: tuple[Layout | None, ...]) -> tuple[tuple[Layout, ...], int]:
         """Each free port takes a layout that a decided one has: the one that moves least, and then the smallest."""
-        move, tensor = self._costs.move, tree.tensor
+        move, tensor = self._costs.move, tree.cargo.tensor
         offered = dict.fromkeys([*filter(None, decided), Layout.replicated(tensor.rank)])
         candidates = sorted(offered, key=lambda layout: self._costs.elements(tensor, layout))
         below = [dict.fromkeys([layout] if layout else candidates, 0) for layout in decided]
@@ -70,7 +70,7 @@ class Stager:
             below[0] = {layout: 0 for layout in candidates if not layout.partial}
 
         def best(source: Layout, place: int) -> tuple[int, Layout]:
-            options = ((move(tensor, source, layout) + cost, layout) for layout, cost in below[place].items())
+            options = ((move(tree.cargo, source, layout) + cost, layout) for layout, cost in below[place].items())
             return min(options, key=lambda option: option[0])
 
         for place, parent in reversed(list(enumerate(tree.parents, 1))):

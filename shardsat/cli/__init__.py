@@ -9,7 +9,9 @@ import typer
 
 from shardsat.base.errors import InputError, Notice
 from shardsat.base.version import __version__
+from shardsat.cli.calibrate import calibrate_command
 from shardsat.cli.compare import compare_command
+from shardsat.cli.estimate import estimate_command
 from shardsat.cli.explain import diff_command, explain_command
 from shardsat.cli.export import export_command
 from shardsat.cli.infer import infer_command
@@ -23,6 +25,7 @@ from shardsat.cli.verify import verify_command
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("plan")(plan_command)
+app.command("estimate")(estimate_command)
 app.command("compare")(compare_command)
 app.command("infer")(infer_command)
 app.command("verify")(verify_command)
@@ -33,6 +36,7 @@ app.command("diff")(diff_command)
 app.command("report")(report_command)
 app.command("sweep")(sweep_command)
 app.command("solve")(solve_command)
+app.command("calibrate")(calibrate_command)
 
 
 def _show_version(asked: bool) -> None:

@@ -11,8 +11,9 @@ from typer import Argument, Exit, Option
 
 from shardsat.base.errors import InputError, located
 from shardsat.base.files import check_writable, convert, read_json
-from shardsat.cli.status import status_of
+from shardsat.cli.status import ExitStatus, status_of
 from shardsat.cli.values import count, flag_of
+from shardsat.cost.hardware import PRESETS
 from shardsat.sharding.mesh import Mesh
 from shardsat.space.options import DECLARED
 from shardsat.space.pins import Pin, parse_pins
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 
-HardwareName = Annotated[str, Option(help="a100, h100, h200, tpu-v4, tpu-v5e, tpu-v5p, or a hardware file.")]
+HardwareName = Annotated[str, Option(help=f"{', '.join(PRESETS)}, or a hardware file.")]
 _SIZES = ("batch", "seq", "layers", "dtype")
 
 
@@ -47,7 +48,10 @@ class Job:
         int | None, Option(parser=count, metavar="N", help="Number of layers. Default: the model's own.")
     ] = None
     dtype: Annotated[str | None, Option(help="Of weights and activations. Default: bf16.")] = None
-    dim: Annotated[list[str] | None, Option(help="Set a symbolic dim of an ONNX model.", metavar="NAME=SIZE")] = None
+    dim: Annotated[
+        list[str] | None,
+        Option(help="Set a size of a built-in model, or a symbolic dim of an ONNX one.", metavar="NAME=SIZE"),
+    ] = None
     rule: Annotated[list[str] | None, Option(help="Give an op a rule: 'NAME=b d -> b d; whole d'.")] = None
     strict: Annotated[bool, Option("--strict", help="Refuse an op that has no sharding rule.")] = False
     hardware: HardwareName = "h100"
@@ -69,14 +73,17 @@ class Job:
         from shardsat.report.progress import progress_line
 
         mesh = Mesh(self.mesh)
-        if self.output is not None:
-            check_writable(self.output, filter(None, (self.model, self.hardware, self.pins, *also_read)))
+        self.check_output(*also_read)
         with progress_line() as line:
             line.say("importing the model")
             keywords, graph = self.keywords(), self.load()
             line.say("building the problem")
             progress = _reporter(line.say, keywords["objective"].strip().lower())
             return function(graph, mesh, dump_network=self.dump_network, progress=progress, **keywords)
+
+    def check_output(self, *also_read: Path | None) -> None:
+        if self.output is not None:
+            check_writable(self.output, filter(None, (self.model, self.hardware, self.pins, *also_read)))
 
     def load(self) -> "Graph":
         from shardsat.frontends.load import load_model
@@ -111,7 +118,7 @@ class Job:
                 sys.stdout.buffer.write(msgspec.json.encode(to_json()) + b"\n")
             if status or not to_json:
                 print(to_text(), file=sys.stderr if status else sys.stdout)
-        raise Exit(status)
+        raise Exit(ExitStatus.INFEASIBLE if plan.fits is False else status)
 
 
 def takes_job(command: Callable[..., None], *, without: tuple[str, ...] = ()) -> Callable[..., None]:

@@ -2,11 +2,11 @@
 
 import functools
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from shardsat.cost.hardware import Hardware
 from shardsat.rules.ops.definition import Signature
-from shardsat.sharding.layout import Axes, Layouts
+from shardsat.sharding.layout import Axes, Layouts, local_elements
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.moves import Collective
 
@@ -35,6 +35,11 @@ class Traffic(NamedTuple):
 class CostModel(ABC):
     """The prices of some hardware, arranged as a mesh."""
 
+    merges_axes: ClassVar[bool]
+    """Whether a gather or a scatter over several mesh axes is one collective."""
+    has_buckets: ClassVar[bool]
+    """Whether `traffic` heeds `bucketed`."""
+
     def __init__(self, mesh: Mesh, hardware: Hardware) -> None:
         self.mesh = mesh
         self.hardware = hardware
@@ -46,8 +51,25 @@ class CostModel(ABC):
         """One for each variant of the op that can run on these layouts. The plain one comes first."""
 
     @abstractmethod
-    def traffic(self, collective: Collective, axes: Axes, local_bytes: int) -> Traffic:
-        """Of one hop among the devices along `axes`, which each hold `local_bytes` beforehand."""
+    def traffic(self, collective: Collective, axes: Axes, local_bytes: int, bucketed: bool = False) -> Traffic:
+        """Of one hop among the devices along `axes`, which each hold `local_bytes` beforehand.
+
+        Weights and their gradients are `bucketed`: many travel in one call.
+        """
+
+    @abstractmethod
+    def memory_time(self, local_bytes: int) -> int:
+        """Nanoseconds to read or write that much."""
+
+    def _work(self, signature: Signature, layouts: Layouts) -> tuple[int, int]:
+        """How many devices share the op's FLOPs, and the bytes that each reads and writes."""
+        touched = sum(
+            local_elements(tensor, layout, self.mesh) * traffic
+            for tensor, layout, traffic in zip(
+                signature.operands + signature.results, layouts, signature.traffic, strict=True
+            )
+        )
+        return self.mesh.pieces({axis for layout in layouts for axis in layout.split_axes}), touched
 
     def strategy(self, signature: Signature, layouts: Layouts, variant: str = PLAIN) -> Strategy:
         (found,) = (each for each in self._remembered(signature, layouts) if each.variant == variant)

@@ -3,25 +3,23 @@
 from shardsat.cost.hardware import nanoseconds
 from shardsat.cost.model import PLAIN, CostModel, Strategy, Traffic
 from shardsat.rules.ops.definition import Signature
-from shardsat.sharding.layout import Axes, Layouts, local_elements
+from shardsat.sharding.layout import Axes, Layouts
 from shardsat.sharding.moves import Collective, on_a_ring
 
 
 class PeakCosts(CostModel):
+    merges_axes = has_buckets = False
+
     def strategies(self, signature: Signature, layouts: Layouts) -> tuple[Strategy, ...]:
         """Arithmetic or memory traffic, whichever is slower."""
-        mesh, hardware, tensors = self.mesh, self.hardware, signature.operands + signature.results
-        touched = sum(
-            local_elements(tensor, layout, mesh) * traffic
-            for tensor, layout, traffic in zip(tensors, layouts, signature.traffic, strict=True)
-        )
-        sharers = mesh.pieces({axis for layout in layouts for axis in layout.split_axes})
-        time = max(
-            nanoseconds(signature.flops, hardware.flops * sharers), nanoseconds(touched, hardware.memory_bandwidth)
-        )
+        sharers, touched = self._work(signature, layouts)
+        time = max(nanoseconds(signature.flops, self.hardware.flops * sharers), self.memory_time(touched))
         return (Strategy(PLAIN, layouts, time, scratch_bytes=0),)
 
-    def traffic(self, collective: Collective, axes: Axes, local_bytes: int) -> Traffic:
+    def memory_time(self, local_bytes: int) -> int:
+        return nanoseconds(local_bytes, self.hardware.memory_bandwidth)
+
+    def traffic(self, collective: Collective, axes: Axes, local_bytes: int, bucketed: bool = False) -> Traffic:
         """A group runs at the speed of its slowest axis."""
         hardware = self.hardware
         steps, bytes_sent = on_a_ring(collective, self.mesh.pieces(axes), local_bytes)

@@ -9,6 +9,7 @@ import numpy as np
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Ints
+from shardsat.cost.routes import Cargo
 from shardsat.encodings.strategies import op_strategies
 from shardsat.rules.ops.definition import Node
 from shardsat.sharding.layout import Layout, local_elements
@@ -16,8 +17,12 @@ from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.tensor import TensorType
 from shardsat.solver.network import FORBIDDEN, NO_NODE, Network, NetworkBuilder
 from shardsat.space.memory import ALWAYS
-from shardsat.space.problem import Charge, Problem
+from shardsat.space.overlap import Charge
+from shardsat.space.problem import Problem
 from shardsat.step.program import Pass
+
+# Compute comes first, since the search starts by taking the first point of a maximum for its highest.
+_COMPUTE, _TRAFFIC = range(2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,13 +44,15 @@ class _Options:
 
 
 class _OpTables(NamedTuple):
-    """What equal ops share. The last two are tables' numbers."""
+    """What equal ops share. The last three are tables' numbers."""
 
     variants: list[str]
     options: list[_Options]
     """For each of the op's ports."""
     cost: int
     scratch: int
+    in_windows: list[tuple[int, int]]
+    """Each with its window."""
 
 
 class TableEncoding:
@@ -62,7 +69,8 @@ class TableEncoding:
         self._add_memory()
         self._add_ties()
         horizon = problem.schedule.horizon
-        maxima = (range(horizon),) if problem.objective == "memory" else ()
+        windows = (self._point(window, _COMPUTE) for window in range(len(problem.minimised_windows)))
+        maxima = (range(horizon),) if problem.objective == "memory" else tuple(range(at, at + 2) for at in windows)
         self.network: Network = self._builder.build(horizon, problem.memory_limit, maxima)
 
     def layouts(self, solution: Ints) -> list[Layout]:
@@ -119,7 +127,7 @@ class TableEncoding:
         problem = self._problem
         (node, phase, _), slot = problem.schedule.program.steps[index], problem.schedule.slots[index]
         pinned = tuple((at, problem.fixed[port].layout) for at, port in enumerate(slot.ports) if port in problem.fixed)
-        key = (node.signature, problem.arriving(node), pinned, problem.schedule.program.repeats(phase))
+        key = (node.signature, problem.arriving(node), pinned, problem.op_charge(phase))
         if key not in self._op_tables:
             self._op_tables[key] = self._tabulate_op(node, phase, pinned)
         tables = self._op_tables[key]
@@ -128,6 +136,7 @@ class TableEncoding:
         self._at_port.update((port, (added, each)) for port, each in zip(slot.ports, tables.options, strict=True))
         self._builder.add_cost(added, NO_NODE, tables.cost)
         self._builder.add_usage(added, NO_NODE, tables.scratch, slot.point, slot.point + 1)
+        self._add_loads(added, NO_NODE, tables.in_windows, _COMPUTE)
 
     def _tabulate_op(self, node: Node, phase: Pass, pinned: tuple[tuple[int, Layout], ...]) -> _OpTables:
         strategies = [
@@ -141,7 +150,21 @@ class TableEncoding:
         ]
         cost = self._column([self._problem.op_cost(each, phase) for each in strategies])
         scratch = self._column([each.scratch_bytes for each in strategies])
-        return _OpTables([each.variant for each in strategies], options, cost, scratch)
+        times = np.array([each.nanoseconds for each in strategies], dtype=np.int64)[:, None]
+        in_windows = self._window_tables(times, self._problem.op_charge(phase))
+        return _OpTables([each.variant for each in strategies], options, cost, scratch, in_windows)
+
+    def _window_tables(self, nanoseconds: Ints, charge: Charge) -> list[tuple[int, int]]:
+        windows = charge.windows if self._problem.minimised_windows else ()
+        return [(self._builder.add_table(charge.beside(nanoseconds) * repeats), window) for window, repeats in windows]
+
+    def _add_loads(self, first: int, second: int, in_windows: list[tuple[int, int]], stream: int) -> None:
+        for table, window in in_windows:
+            self._builder.add_usage(first, second, table, point := self._point(window, stream), point + 1)
+
+    def _point(self, window: int, stream: int) -> int:
+        """After the points of memory, each window has one for each of its streams."""
+        return self._problem.schedule.horizon + 2 * window + stream
 
     def _column(self, values: list[int]) -> int:
         return self._builder.add_table(np.array(values, dtype=np.int64)[:, None])
@@ -151,16 +174,19 @@ class TableEncoding:
 
     def _add_moves(self) -> None:
         problem, builder = self._problem, self._builder
-        tables: dict[tuple[_Options, _Options, Charge], tuple[int, int]] = {}
+        tables: dict[tuple[_Options, _Options, Cargo, Charge], tuple[int, int, list[tuple[int, int]]]] = {}
         for move in problem.schedule.moves:
             (first, before), (second, after) = self._at_port[move.source], self._at_port[move.target]
-            if (key := (before, after, problem.charge(move))) not in tables:
-                prices = problem.router.table(before.tensor, before.layouts, after.layouts, self._deadline)
-                cost = np.where(prices.possible, problem.move_costs(prices, key[2]), FORBIDDEN)
-                tables[key] = (builder.add_table(cost), builder.add_table(prices.scratch))
-            cost_table, scratch_table = tables[key]
+            cargo, charge = problem.cargo_at(move.target), problem.charge(move)
+            if (key := (before, after, cargo, charge)) not in tables:
+                prices = problem.router.table(cargo, before.layouts, after.layouts, self._deadline)
+                cost = np.where(prices.possible, problem.move_costs(prices, charge), FORBIDDEN)
+                in_windows = self._window_tables(prices.nanoseconds, charge)
+                tables[key] = (builder.add_table(cost), builder.add_table(prices.scratch), in_windows)
+            cost_table, scratch_table, in_windows = tables[key]
             builder.add_cost(first, second, cost_table)
             builder.add_usage(first, second, scratch_table, move.point, move.point + 1)
+            self._add_loads(first, second, in_windows, _TRAFFIC)
 
     def _add_memory(self) -> None:
         tables: dict[tuple[_Options, _Options | None, int], int] = {}

@@ -1,10 +1,11 @@
 """Models that need no framework. Their parameters have the names and shapes that Hugging Face gives them."""
 
-import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
+from shardsat.base.errors import InputError, Notice, whole_number
 from shardsat.frontends.sizes import DEFAULT_SEQ, Sizes
 from shardsat.graph.graph import Graph
 
@@ -18,6 +19,11 @@ class LlamaShape(NamedTuple):
     vocabulary: int = 128_256
     positions: int = 8192
     rope_theta: float = 500_000.0
+    tied: bool = False
+    flash: bool = True
+    """Whether attention is one kernel. If not, its scores are a tensor."""
+    fused_norm: bool = True
+    """Whether a norm is one op. If not, it is spelled out, in 32 bits."""
 
 
 class Gpt2Shape(NamedTuple):
@@ -26,7 +32,34 @@ class Gpt2Shape(NamedTuple):
     heads: int = 12
     vocabulary: int = 50_257
     positions: int = 1024
-    dropout: float = 0.1
+    dropout: bool = True
+    feed_forward: int | None = None
+    """By default four times `hidden`."""
+    flash: bool = True
+    joined_qkv: bool = True
+    """Whether one weight makes the queries, keys and values, so that it cannot be split by heads."""
+
+
+Shape = TypeVar("Shape", LlamaShape, Gpt2Shape)
+_DROPOUT = 0.1
+_RMS_EPSILON = 1e-5
+_QKV = ("query", "key", "value")
+
+
+def resized(shape: Shape, dims: Mapping[str, int]) -> Shape:
+    """With the sizes that `--dim` gave. A switch is 0 or 1."""
+    known, changed = [name for name in shape._fields if name not in ("layers", "rope_theta")], dict[str, Any]()
+    for name, size in dims.items():
+        if name not in known:
+            warnings.warn(f"dim {name!r} ignored: this model's sizes are {', '.join(known)}.", Notice, stacklevel=2)
+        elif isinstance(getattr(shape, name), bool):
+            changed[name] = bool(whole_number(size, name, least=0, most=1))
+        else:
+            changed[name] = whole_number(size, name)
+    shape = shape._replace(**changed)
+    if shape.hidden % shape.heads:
+        raise InputError(f"the {shape.heads} heads do not divide hidden, {shape.hidden}. Change one with --dim.")
+    return shape
 
 
 def mlp(name: str, sizes: Sizes, hidden: int = 4096, feed_forward: int = 16_384) -> Graph:
@@ -52,7 +85,14 @@ def llama(shape: LlamaShape, name: str, sizes: Sizes) -> Graph:
 
     def norm(x: str, module: str, result: str) -> str:
         weight = graph.parameter(f"{module}.weight", [shape.hidden], sizes.dtype)
-        return graph.op("rms_norm", x, weight, epsilon=1e-5, name=result)
+        if shape.fused_norm:
+            return graph.op("rms_norm", x, weight, epsilon=_RMS_EPSILON, name=result)
+        wide = graph.op("cast", x, dtype="f32") if graph.types[x].item_bytes < 4 else x
+        mean_square = graph.op("mean", graph.op("pow", wide, exponent=2), axis=-1, keepdim=True)
+        unit = graph.op("multiply", wide, graph.op("rsqrt", graph.op("scale", mean_square, bias=_RMS_EPSILON)))
+        return graph.op(
+            "multiply", unit if wide == x else graph.op("cast", unit, dtype=sizes.dtype), weight, name=result
+        )
 
     def heads(x: str, module: str, count: int, result: str) -> str:
         flat = linear(x, module, count * width, result)
@@ -69,7 +109,7 @@ def llama(shape: LlamaShape, name: str, sizes: Sizes) -> Graph:
         key = heads(normed, f"{module}.self_attn.k_proj", shape.key_heads, f"{block}.key")
         value = heads(normed, f"{module}.self_attn.v_proj", shape.key_heads, f"{block}.value")
         query, key = (graph.op("rotary", each, *tables, name=f"{each}.rotated") for each in (query, key))
-        context = _causal_attention(graph, query, key, value, block)
+        context = _causal_attention(graph, query, key, value, block, shape.flash)
         attended = linear(context, f"{module}.self_attn.o_proj", shape.hidden, f"{block}.attention_output")
         x = graph.op("add", x, attended, name=f"{block}.residual")
 
@@ -80,7 +120,9 @@ def llama(shape: LlamaShape, name: str, sizes: Sizes) -> Graph:
         gated = graph.op("multiply", gate, up, name=f"{block}.gated")
         down = linear(gated, f"{module}.mlp.down_proj", shape.hidden, f"{block}.mlp_output")
         x = graph.op("add", x, down, name=f"{block}.output")
-    logits = linear(norm(x, "model.norm", "final"), "lm_head", shape.vocabulary, "logits")
+    x = norm(x, "model.norm", "final")
+    head = table if shape.tied else graph.parameter("lm_head.weight", graph.types[table].shape, sizes.dtype)
+    logits = graph.op("matmul", x, head, trans_y=True, name="logits")
     graph.output(_loss(graph, logits) if sizes.train else logits)
     return graph
 
@@ -101,7 +143,7 @@ def gpt2(shape: Gpt2Shape, name: str, sizes: Sizes) -> Graph:
     def dropout(x: str) -> str:
         if not sizes.train or not shape.dropout:
             return x
-        keep = 1 - shape.dropout
+        keep = 1 - _DROPOUT
         mask = graph.op("random_mask", shape=graph.types[x].shape, keep=keep, seed=len(graph.nodes), name=f"{x}.mask")
         return graph.op("masked", x, mask, scale=1 / keep, name=f"{x}.dropped")
 
@@ -113,18 +155,25 @@ def gpt2(shape: Gpt2Shape, name: str, sizes: Sizes) -> Graph:
     for layer in range(sizes.layers or shape.layers):
         module, block = f"transformer.h.{layer}", f"block.{layer}"
         normed = norm(x, f"{module}.ln_1", f"{block}.attention_input")
-        fused = linear(normed, f"{module}.attn.c_attn", 3 * hidden, f"{block}.fused")
-        names = [f"{block}.{part}" for part in ("query", "key", "value")]
+        names = [f"{block}.{part}" for part in _QKV]
+        if shape.joined_qkv:
+            fused = linear(normed, f"{module}.attn.c_attn", 3 * hidden, f"{block}.fused")
+            graph.multi_op("split_with_num", [fused], {"num": 3, "axis": -1}, names)
+        else:
+            for part, result in zip(_QKV, names, strict=True):
+                linear(normed, f"{module}.attn.{part}", hidden, result)
         query, key, value = (
-            graph.op("reshape", part, shape=[0, 0, shape.heads, -1], name=f"{part}.heads")
-            for part in graph.multi_op("split_with_num", [fused], {"num": 3, "axis": -1}, names)
+            graph.op("reshape", part, shape=[0, 0, shape.heads, -1], name=f"{part}.heads") for part in names
         )
-        context = _causal_attention(graph, query, key, value, block)
+        context = _causal_attention(graph, query, key, value, block, shape.flash, dropout)
         attended = linear(context, f"{module}.attn.c_proj", hidden, f"{block}.attention_output")
         x = graph.op("add", x, dropout(attended), name=f"{block}.residual")
 
         wide = linear(
-            norm(x, f"{module}.ln_2", f"{block}.mlp_input"), f"{module}.mlp.c_fc", 4 * hidden, f"{block}.wide"
+            norm(x, f"{module}.ln_2", f"{block}.mlp_input"),
+            f"{module}.mlp.c_fc",
+            shape.feed_forward or 4 * hidden,
+            f"{block}.wide",
         )
         active = graph.op("gelu", wide, approximate=True, name=f"{block}.active")
         down = linear(active, f"{module}.mlp.c_proj", hidden, f"{block}.mlp_output")
@@ -143,8 +192,25 @@ def _rotary_tables(graph: Graph, seq: int, width: int, theta: float, dtype: str)
     return [graph.op("cast", graph.op(function, angles), dtype=dtype, name=function) for function in ("cos", "sin")]
 
 
-def _causal_attention(graph: Graph, query: str, key: str, value: str, block: str) -> str:
-    context = graph.op("flash_attention", query, key, value, causal=True, name=f"{block}.context.heads")
+def _causal_attention(
+    graph: Graph, query: str, key: str, value: str, block: str, flash: bool, dropout: Callable[[str], str] = str
+) -> str:
+    """Only scores that are a tensor go through `dropout`: inside a kernel it changes no layout and no price."""
+    if flash:
+        context = graph.op("flash_attention", query, key, value, causal=True, name=f"{block}.context.heads")
+        return graph.op("flatten", context, start_axis=2, name=f"{block}.context")
+    (_, seq, groups, width), dtype = graph.types[key]
+    if "causal" not in graph.types:
+        places = graph.op("arange", size=seq)
+        is_seen = graph.op("greater_equal", graph.op("unsqueeze", places, axis=1), places)
+        seen, unseen = (graph.op("full", shape=(), value=each, dtype=dtype) for each in (0, -math.inf))
+        graph.op("where", is_seen, seen, unseen, name="causal")
+    query = graph.op("reshape", query, shape=[0, 0, groups, -1, width], name=f"{block}.query.groups")
+    scores = graph.op("einsum", query, key, equation="bqgmd,bkgd->bgmqk", name=f"{block}.scores")
+    scores = graph.op("scale", scores, scale=width**-0.5, name=f"{block}.scores.scaled")
+    scores = graph.op("add", scores, "causal", name=f"{block}.scores.masked")
+    weights = dropout(graph.op("softmax", scores, name=f"{block}.weights"))
+    context = graph.op("einsum", weights, value, equation="bgmqk,bkgd->bqgmd", name=f"{block}.context.heads")
     return graph.op("flatten", context, start_axis=2, name=f"{block}.context")
 
 
@@ -157,10 +223,20 @@ def _loss(graph: Graph, logits: str) -> str:
     return graph.op("mean", losses, name="loss")
 
 
-BUILT_IN: dict[str, Callable[[str, Sizes], Graph]] = {
-    "mlp": mlp,
-    "gpt2": functools.partial(gpt2, Gpt2Shape()),
-    "llama3-8b": functools.partial(llama, LlamaShape(32, 4096, 14_336, 32)),
-    "llama3-70b": functools.partial(llama, LlamaShape(80, 8192, 28_672, 64)),
-    "llama3-405b": functools.partial(llama, LlamaShape(126, 16_384, 53_248, 128, positions=131_072)),
+_SHAPES: dict[str, LlamaShape | Gpt2Shape] = {
+    "gpt2": Gpt2Shape(),
+    "llama3-8b": LlamaShape(32, 4096, 14_336, 32),
+    "llama3-70b": LlamaShape(80, 8192, 28_672, 64),
+    "llama3-405b": LlamaShape(126, 16_384, 53_248, 128, positions=131_072),
 }
+BUILT_IN = ("mlp", *_SHAPES)
+
+
+def built_in(name: str, sizes: Sizes, dims: Mapping[str, int]) -> Graph:
+    match _SHAPES.get(name):
+        case LlamaShape() as shape:
+            return llama(resized(shape, dims), name, sizes)
+        case Gpt2Shape() as shape:
+            return gpt2(resized(shape, dims), name, sizes)
+        case _:
+            return mlp(name, sizes)

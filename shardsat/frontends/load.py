@@ -10,7 +10,7 @@ from typing import Any
 from shardsat.base.errors import InputError, Notice, located, suggest
 from shardsat.base.extras import require
 from shardsat.base.files import FilePath, read_json
-from shardsat.frontends.builtin import BUILT_IN
+from shardsat.frontends.builtin import BUILT_IN, built_in
 from shardsat.frontends.python_file import model_from_file
 from shardsat.frontends.sizes import Sizes
 from shardsat.frontends.unknown import report_unknown_ops
@@ -33,8 +33,9 @@ def load_model(
 ) -> Graph:
     """A built-in name, a graph file, a Hugging Face config, its folder or `hf:NAME`, `.pt2`, `.onnx` or `file.py:f`.
 
-    With `train`, a built-in or Hugging Face model ends in its loss and keeps its dropout. `dims` sets an ONNX
-    model's symbolic dims. `rules` gives ops a rule by name, and with `strict` an op that has none is an error.
+    With `train`, a built-in or Hugging Face model ends in its loss and keeps its dropout. `dims` sets a built-in
+    transformer's other sizes, or an ONNX model's symbolic dims.
+    `rules` gives ops a rule by name, and with `strict` an op that has none is an error.
     """
     sizes, rules = Sizes.checked(batch, seq, layers, dtype, train), rules or {}
     asked = {"batch": batch, "seq": seq, "layers": layers, "dtype": dtype, "dim": dims or None}
@@ -49,7 +50,8 @@ def _load(model: str, sizes: Sizes, asked: dict[str, Any], rules: Rules) -> tupl
     """The graph, and the sizes that its kind of model heeds."""
     resizable = ("batch", "seq", "layers", "dtype")
     if model.lower() in BUILT_IN:
-        return BUILT_IN[model.lower()](model.lower(), sizes), resizable
+        heeded = [*resizable] if model.lower() == "mlp" else [*resizable, "dim"]
+        return built_in(model.lower(), sizes, asked["dim"] or {}), heeded
     if not os.path.exists(model):
         if model.lower().startswith("hf:"):
             with located(model):

@@ -50,6 +50,8 @@ class Lowerer:
         self._made_from_stem = 0
         self.expected = TensorType((), "f32")
         """What the framework says that the current op's first result is."""
+        self.windows: dict[str, int] = {}
+        """The masks that are known to be causal sliding windows, each with its width."""
 
     def begin(self, name: str, expected: TensorType | None = None) -> None:
         self._stem = "".join(letter if letter.isprintable() and letter != ":" else "_" for letter in name) or "t"

@@ -14,7 +14,7 @@ from shardsat.cost.hardware import Hardware
 from shardsat.encodings.choices import Constraints
 from shardsat.encodings.table import TableEncoding
 from shardsat.graph.graph import Graph
-from shardsat.planning.building import build_problem
+from shardsat.planning.building import build_problem, hardware_for
 from shardsat.planning.conflict import explain_infeasible
 from shardsat.planning.constrained import solve_constrained
 from shardsat.planning.result import Plan, Reason
@@ -39,7 +39,10 @@ def plan(
     recompute: str = "none",
     microbatches: int = 1,
     reduce_dtype: str | None = None,
-    overlap: float = 0.0,
+    costs: str = "measured",
+    overlap: float | str | None = None,
+    kernels: str | None = None,
+    pad: bool = False,
     hardware: Hardware | FilePath = "h100",
     memory: int | str | None = "hardware",
     objective: str = "time",
@@ -69,6 +72,7 @@ def plan(
         raise InputError(f"plan needs a Graph, not {graph!r}. Build one, or get one from load_model or from_torch.")
     mesh, hardware = Mesh(mesh), Hardware.load(hardware)
     options = Options.checked(hardware, **given, constrained=constraints is not None)
+    hardware = hardware_for(hardware, options.costs)
     deadline = Deadline(options.time_limit)
     history: list[tuple[float | None, float]] = []
 
@@ -148,6 +152,12 @@ def _dump(problem: Problem, path: FilePath, deadline: Deadline) -> None:
         raise InputError("the contest's format has no memory objective. Dump the network for time or bytes.")
     check_writable(path)
     with contextlib.suppress(OutOfTime):
-        write_whole(path, contest_json(TableEncoding(problem, deadline).network, problem.schedule.program.graph.name))
+        network = TableEncoding(problem, deadline).network
+        write_whole(path, contest_json(network.with_first_points_for_maxima(), problem.schedule.program.graph.name))
+        if network.maxima:
+            message = (
+                f"under --overlap auto, {path} is a relaxation in which compute hides all the traffic that it may."
+            )
+            warnings.warn(f"{message} Give a fixed share for the exact problem.", Notice, stacklevel=3)
         return
     warnings.warn(f"time ran out before the network was built, so {path} was not written.", Notice, stacklevel=3)

@@ -13,8 +13,10 @@ from shardsat.graph.graph import Graph
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.mesh import Mesh
 from shardsat.space.options import Options
+from shardsat.step.throughput import model_flops, tokens
 
-FORMAT = "shardsat.plan/1"
+FORMAT = "shardsat.plan/2"
+_EARLIER_FORMATS = ("shardsat.plan/1",)
 
 Status = Literal["optimal", "feasible", "infeasible", "unknown"]
 
@@ -99,12 +101,36 @@ class Plan(ShownInNotebook):
     tied_lower_bound: int | float | None = None
     history: list[tuple[int | float | None, int | float]] = field(default_factory=list)
     """The cost and the bound, as the search improved them."""
+    recipe: str | None = None
+    """If the plan is the estimate of one. It then has no bound."""
+    recomputed: list[str] | None = None
+    """None where there is no plan, and in a file of format 1, which did not list them."""
+    pipeline: None = None
+
+    @property
+    def fits(self) -> bool | None:
+        if self.peak_memory_bytes is None:
+            return None
+        return self.options.memory is None or self.peak_memory_bytes <= self.options.memory
+
+    @property
+    def mfu(self) -> float | None:
+        """The share of the peak rate that goes into the model's FLOPs, with no recomputation and no causal discount."""
+        if not self.step_seconds:
+            return None
+        return model_flops(self.graph, self.options.train) / self.step_seconds / self.mesh.devices / self.hardware.flops
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        count = tokens(self.graph)
+        return count / self.step_seconds if count and self.step_seconds else None
 
     def to_json(self) -> dict[str, Any]:
         plain = {name: getattr(self, name) for name in _PLAIN_FIELDS}
         return {
             "format": FORMAT,
             **msgspec.json.decode(msgspec.json.encode(plain)),
+            **{name: getattr(self, name) for name in _DERIVED},
             "tensors": {name: layout.to_json() for name, layout in self.tensors.items()},
             "mesh": self.mesh.to_json(),
             "hardware": self.hardware.to_json(),
@@ -113,7 +139,7 @@ class Plan(ShownInNotebook):
 
     @staticmethod
     def from_json(data: object) -> "Plan":
-        check_format(data, FORMAT)
+        check_format(data, FORMAT, *_EARLIER_FORMATS)
         given = convert(data, dict[str, Any])
         values = {}
         for each in fields(Plan):
@@ -146,5 +172,7 @@ _READERS: dict[str, Any] = {
     "hardware": Hardware.from_json,
     "tensors": lambda tensors: {name: Layout.parse(each) for name, each in convert(tensors, dict[str, Any]).items()},
 }
-_OPTIONAL = ("hidden_seconds", "tied_lower_bound", "history")
+_OPTIONAL = ("hidden_seconds", "tied_lower_bound", "history", "recipe", "recomputed", "pipeline")
+_DERIVED = ("fits", "mfu", "tokens_per_second")
+"""Written to the file for its readers, and worked out afresh when it is loaded."""
 _PLAIN_FIELDS = [each.name for each in fields(Plan) if each.name not in _READERS]

@@ -21,7 +21,7 @@ def from_units(amount: float, objective: Objective) -> int:
     return round(amount * 10**9) if objective == "time" else int(amount)
 
 
-def with_layouts(blank: Plan, problem: Problem, found: Found, bound: int) -> Plan:
+def with_layouts(blank: Plan, problem: Problem, found: Found, bound: int | None) -> Plan:
     schedule, (layouts, price) = problem.schedule, found
     cost = price.cost(problem.objective)
     text = functools.cache(Layout.__str__)
@@ -57,8 +57,8 @@ def with_layouts(blank: Plan, problem: Problem, found: Found, bound: int) -> Pla
         blank,
         status="optimal" if bound == cost else "feasible",
         cost=in_units(cost, problem.objective),
-        lower_bound=in_units(bound, problem.objective),
-        gap=(cost - bound) / cost if cost else 0.0,
+        lower_bound=None if bound is None else in_units(bound, problem.objective),
+        gap=None if bound is None else (cost - bound) / max(1, cost),
         step_seconds=price.time / 1e9,
         compute_seconds=price.compute / 1e9,
         communication_seconds=price.communication / 1e9,
@@ -70,4 +70,5 @@ def with_layouts(blank: Plan, problem: Problem, found: Found, bound: int) -> Pla
         collectives=collectives,
         ops=ops,
         stages=stages,
+        recomputed=[name for name in schedule.program.types if name in schedule.program.remade],
     )

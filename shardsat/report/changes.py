@@ -6,7 +6,7 @@ from shardsat.base.units import format_bytes, format_seconds
 from shardsat.planning.result import PlannedOp
 from shardsat.report.folding import fold
 from shardsat.report.tables import printable, table
-from shardsat.report.text import describe, format_gap, objective_format
+from shardsat.report.text import describe, format_gap, format_mfu, format_tokens, objective_format
 from shardsat.tasks.diff import Difference
 from shardsat.tasks.explain import Explanation
 
@@ -14,6 +14,8 @@ _MAX_ROWS = 16
 _MAX_ALTERNATIVES = 5
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "step_seconds": ("time", format_seconds),
+    "mfu": ("MFU", format_mfu),
+    "tokens_per_second": ("tokens/s", format_tokens),
     "compute_seconds": ("  compute", format_seconds),
     "communication_seconds": ("  communication", format_seconds),
     "bytes_sent": ("sent", format_bytes),
@@ -27,7 +29,8 @@ def describe_difference(difference: Difference, full: bool = False) -> str:
     figures: list[Sequence[str]] = [("", "first", "second", "change")]
     for key, (first, second) in difference.figures.items():
         label, show = _FIGURES[key]
-        figures.append((label, show(first), show(second), _signed(show, second - first)))
+        if None not in (first, second):
+            figures.append((label, show(first), show(second), _signed(show, second - first)))
     collectives = [
         (key, *(f"{each[0]}, {format_bytes(each[1])}" if each else "none" for each in pair))
         for key, pair in difference.collectives.items()

@@ -9,7 +9,7 @@ from msgspec.structs import astuple
 from shardsat.base.units import format_bytes, format_seconds
 from shardsat.planning.result import Plan
 from shardsat.report.tables import printable, table
-from shardsat.report.text import describe, format_gap, heading, objective_format, verdict
+from shardsat.report.text import describe, format_gap, format_mfu, format_tokens, heading, objective_format, verdict
 from shardsat.tasks.compare.comparison import Baseline, Comparison
 from shardsat.tasks.compare.losses import OpChoice
 
@@ -34,7 +34,7 @@ def describe_comparison(comparison: Comparison, full: bool = False) -> str:
 def headline(comparison: Comparison) -> list[str]:
     plan, best, ratio = comparison.plan, comparison.best, comparison.ratio
     if best is None:
-        lines = ["No greedy baseline fits" + (" in memory." if any(comparison.baselines) else " the pins.")]
+        lines = ["No baseline fits" + (" in memory." if any(comparison.baselines) else " the pins.")]
     elif best.cost == plan.cost and plan.status == "optimal":
         lines = [f"The baseline '{best.name}' is already optimal."]
     elif best.cost == plan.cost:
@@ -42,11 +42,17 @@ def headline(comparison: Comparison) -> list[str]:
         lines = [f"Nothing better than the baseline '{best.name}' was found (gap {gap})."]
     else:
         costs = f"{ratio:.2f}x the plan" if ratio and ratio >= 1.005 else f"{_excess(best, plan)} more than the plan"
-        lines = [f"The best greedy baseline that fits costs {costs}: {best.name}."]
+        lines = [f"The best baseline that fits costs {costs}: {best.name}."]
     winners = [
         each for each in comparison.apart if each.source == "unaided" and each.fits and each.cost < (plan.cost or 0)
     ]
+    lines += [_of_own_recipe(each, plan) for each in comparison.apart if each.source == "recipe" and plan.cost]
     return lines + [f"Add --co-shard: with it, '{each.name}' would beat this plan." for each in winners[:1]]
+
+
+def _of_own_recipe(recipe: Baseline, plan: Plan) -> str:
+    fit = "" if recipe.fits else ", and does not fit"
+    return f"Your recipe, {recipe.name}, costs {recipe.cost / (plan.cost or 1):.2f}x the plan{fit}."
 
 
 def _excess(baseline: Baseline, plan: Plan) -> str:
@@ -78,18 +84,19 @@ def _figures(comparison: Comparison, full: bool) -> list[str]:
         remark = f"... {hidden.total()} costlier ones, of which {hidden[False]} do not fit: --full lists them"
         return rows + [(remark,)] * bool(hidden)
 
-    rows: list[Sequence[str]] = [("", "time", "sent", "memory", "ratio", "repairs", "fits")]
+    rows: list[Sequence[str]] = [("", "time", "MFU", "tokens/s", "sent", "memory", "ratio", "repairs", "fits")]
     rows += [("plan", *_totals(plan))] * (plan.cost is not None)
     rows += rows_of(comparison.baselines, _MAX_RECIPES)
     if comparison.apart:
-        rows += [("",), ("outside this plan's space, since they co-shard or break a pin:",)]
+        rows += [("",), ("outside this plan's space, since they co-shard, break a pin or have their own mesh:",)]
         rows += rows_of(comparison.apart, _MAX_APART)
-    return table(rows, right=range(1, 7))
+    return table(rows, right=range(1, 9))
 
 
-def _totals(priced: Plan | Baseline) -> tuple[str, str, str]:
+def _totals(priced: Plan | Baseline) -> tuple[str, ...]:
     sent, peak = priced.bytes_sent or 0, priced.peak_memory_bytes or 0
-    return format_seconds(priced.step_seconds or 0), format_bytes(sent), format_bytes(peak)
+    rates = format_mfu(priced.mfu), format_tokens(priced.tokens_per_second)
+    return format_seconds(priced.step_seconds or 0), *rates, format_bytes(sent), format_bytes(peak)
 
 
 def _losses(baseline: Baseline, plan: Plan, full: bool) -> list[str]:

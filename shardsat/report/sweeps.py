@@ -10,7 +10,7 @@ from shardsat.base.extras import require
 from shardsat.base.files import FilePath, write_whole
 from shardsat.base.units import format_bytes, format_seconds
 from shardsat.report.tables import printable, table
-from shardsat.report.text import format_gap, objective_format
+from shardsat.report.text import format_gap, format_mfu, format_tokens, objective_format
 from shardsat.tasks.sweep.points import Point
 from shardsat.tasks.sweep.result import Sweep
 
@@ -26,17 +26,19 @@ def describe_sweep(sweep: Sweep, full: bool = False) -> str:
     else:
         lines.append("no mesh has a plan. `shardsat plan` on one of them says why.")
     for place, (limit, points) in enumerate(itertools.groupby(sweep.points, lambda point: point.memory)):
-        rows: list[Sequence[str]] = [("mesh", "time", "sent", "memory", "gap", "status")]
+        rows: list[Sequence[str]] = [("mesh", "time", "MFU", "tokens/s", "sent", "memory", "gap", "status")]
         for point in list(points)[: None if full or not place else _LEADERS_PER_LIMIT]:
             if point.cost is None:
                 remark = f"above {show(point.lower_bound or 0)}" if point.status == "cut" else printable(point.note)
-                rows.append((_shape(point), "", "", "", "", f"{point.status}: {remark}".removesuffix(": ")))
+                rows.append((_shape(point), *[""] * 6, f"{point.status}: {remark}".removesuffix(": ")))
             else:
                 sizes = (format_bytes(each or 0) for each in (point.bytes_sent, point.peak_memory_bytes))
                 rows.append(
                     (
                         _shape(point),
                         format_seconds(point.step_seconds or 0),
+                        format_mfu(point.mfu),
+                        format_tokens(point.tokens_per_second),
                         *sizes,
                         format_gap(point.gap or 0),
                         point.status,
@@ -45,7 +47,7 @@ def describe_sweep(sweep: Sweep, full: bool = False) -> str:
         lines += [
             "",
             "no memory limit" if limit is None else f"within {format_bytes(limit)}",
-            *table(rows, right=range(1, 5)),
+            *table(rows, right=range(1, 7)),
         ]
     return "\n".join(lines)
 

@@ -8,6 +8,7 @@ from shardsat.planning.result import Plan, PlannedCollective, Reason
 from shardsat.report.folding import fold
 from shardsat.report.tables import printable, table
 from shardsat.sharding.layout import Layout
+from shardsat.space.options import DECLARED
 
 _MAX_WEIGHT_ROWS = 20
 _MAX_BOUNDARY_ROWS = 4
@@ -34,12 +35,17 @@ def heading(plan: Plan) -> str:
     options = plan.options
     job = f"training step (optimizer {options.optimizer})" if options.train else "forward pass"
     devices = f"{plan.mesh.devices} x {printable(plan.hardware.name)}"
+    usual = {name: declared.by_costs[options.costs] for name, declared in DECLARED.items() if declared.by_costs}
+    overlap = "overlap within windows" if options.overlap == "auto" else f"{options.overlap:.0%} overlap"
     remarks = {
         "co-sharding on": options.co_shard,
-        "blocks recomputed": options.recompute != "none",
+        "blocks recomputed": options.recompute == "block",
+        "selective recomputation": options.recompute == "selective",
         f"{options.microbatches} microbatches": options.microbatches > 1,
         f"gradients in {options.reduce_dtype}": options.reduce_dtype,
-        f"{options.overlap:.0%} overlap": options.overlap,
+        "peak costs": options.costs == "peak",
+        f"{options.kernels} kernels": options.kernels != usual["kernels"],
+        overlap: options.overlap != usual["overlap"],
         "layers tied": options.tie_layers,
     }
     return ", ".join([printable(plan.graph.name), job, f"on {devices} ({plan.mesh})", *filter(remarks.get, remarks)])
@@ -53,9 +59,28 @@ def format_gap(gap: float) -> str:
     return f"{100 * gap:.3g}%" if gap >= 1e-6 or not gap else "under 0.0001%"
 
 
+def format_mfu(mfu: float | None) -> str:
+    return "" if mfu is None else f"{mfu:.1%}"
+
+
+def format_tokens(per_second: float | None) -> str:
+    if per_second is None:
+        return ""
+    scale, prefix = next(
+        (each for each in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if per_second >= 0.9995 * each[0]), (1, "")
+    )
+    return f"{per_second / scale:.3g}{prefix}"
+
+
 def verdict(plan: Plan) -> str:
     show, objective = objective_format(plan.options.objective), plan.options.objective
     what = {"time": "a step", "bytes": "sent", "memory": "at the peak"}[objective]
+    if plan.recipe:
+        limit = format_bytes(plan.options.memory or 0)
+        ending = (
+            "" if plan.fits else f"\nIt does not fit: it needs {format_bytes(plan.peak_memory_bytes or 0)} of {limit}."
+        )
+        return f"estimate: {show(plan.cost or 0)} {what} under the recipe {printable(plan.recipe)}{ending}"
     searched = f"{plan.search_seconds:.1f} s of search{', interrupted' * plan.interrupted}"
     if plan.status == "optimal":
         return f"optimal: {show(plan.cost or 0)} {what}, proved (gap 0%), after {searched}"
@@ -77,6 +102,11 @@ def _totals(plan: Plan) -> list[str]:
             "time",
             format_seconds(plan.step_seconds or 0),
             ", ".join(f"{k} {format_seconds(t or 0)}" for k, t in times.items()),
+        ),
+        (
+            "MFU",
+            format_mfu(plan.mfu),
+            f"{format_tokens(plan.tokens_per_second)} tokens/s" if plan.tokens_per_second else "",
         ),
         ("sent", format_bytes(plan.bytes_sent or 0), "per device"),
         (

@@ -28,6 +28,8 @@ class Compute:
     writes: tuple[int, ...] = ()
     into: tuple[str | None, ...] = ()
     """For each result, the lasting buffer that it is written straight into, if any."""
+    unwritten: tuple[bool, ...] = ()
+    """For each result, whether it lives only inside a fused kernel."""
     frees: tuple[int, ...] = ()
 
     def on_device(

@@ -102,11 +102,17 @@ class Script:
         }
 
 
-def script_of(plan: Plan) -> Script:
+def script_of(plan: Plan, takes_padding: bool = False) -> Script:
     try:
-        return write_script(reopen(plan))
+        script = write_script(reopen(plan))
     except Unsound as error:
         raise InputError(f"the plan is not sound: {error} Plan again, and change layouts with pins.") from None
+    if script.program.padded and not takes_padding:
+        raise InputError(
+            f"the plan pads {next(iter(script.program.padded))!r}, so its layouts do not fit the model's own tensors. "
+            "Only verify and run take such a plan. Plan again without --pad."
+        )
+    return script
 
 
 def write_script(plan: Reopened) -> Script:
@@ -157,7 +163,7 @@ def _in_order(plan: Reopened) -> list[tuple[Pass, Instruction]]:
         (name, role, _), tensor = schedule.ports[target], problem.type_at(target)
         held = schedule.stages[name, "held"]
         hops = (
-            problem.router.route(tensor, layouts[source], layouts[target]).hops
+            problem.router.route(problem.cargo(name), layouts[source], layouts[target]).hops
             if layouts[source] != layouts[target]
             else []
         )
@@ -169,7 +175,8 @@ def _in_order(plan: Reopened) -> list[tuple[Pass, Instruction]]:
             unmoved_into[source] = buffers[target]
     for index, ((node, phase, _), slot) in enumerate(zip(program.steps, schedule.slots, strict=True)):
         strategy, into = tuple(layouts[port] for port in slot.ports), tuple(map(unmoved_into.get, slot.results))
-        at_point[slot.point] = phase, Compute(index, node, strategy, slot.operands, slot.results, into)
+        unwritten = tuple(name in program.unwritten for name in node.outputs)
+        at_point[slot.point] = phase, Compute(index, node, strategy, slot.operands, slot.results, into, unwritten)
     return [at_point[point] for point in sorted(at_point)]
 
 

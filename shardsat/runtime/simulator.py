@@ -28,6 +28,10 @@ MAX_DEVICES = 2**16
 class Buffer:
     """Memory on each device. It is free again once no value refers to it."""
 
+    def __init__(self, sources: Sequence["Buffer"] = ()) -> None:
+        self._sources = sources
+        """A fused kernel holds no results of its own on the way, but needs its inputs until it ends."""
+
 
 class Sharded(NamedTuple):
     blocks: list[Array]
@@ -83,9 +87,12 @@ class Simulator:
             self._watch(op, results)
         if op.node.signature.is_view:
             return [Sharded(results[0], operands[0].buffer)]
+        unwritten, inputs = op.unwritten or [False] * len(results), Buffer([operand.buffer for operand in operands])
         return [
-            self.hold(blocks, tensor.item_bytes, into)
-            for blocks, tensor, into in zip(results, op.node.signature.results, op.into, strict=True)
+            Sharded(blocks, inputs) if is_unwritten else self.hold(blocks, tensor.item_bytes, into)
+            for blocks, tensor, into, is_unwritten in zip(
+                results, op.node.signature.results, op.into, unwritten, strict=True
+            )
         ]
 
     def transfer(self, move: Transfer, value: Sharded) -> Sharded:

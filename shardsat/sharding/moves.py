@@ -80,9 +80,13 @@ class HopKind(NamedTuple):
 
 
 class HopGraph:
-    """Hops in compressed rows, by source. Every reduction moves alike, so only sums are listed."""
+    """Hops in compressed rows, by source. Every reduction moves alike, so only sums are listed.
 
-    def __init__(self, shape: Shape, mesh: Mesh, deadline: Deadline) -> None:
+    With `merges_axes`, one gather or scatter may run over several mesh axes of a dim.
+    """
+
+    def __init__(self, shape: Shape, mesh: Mesh, deadline: Deadline, merges_axes: bool = False) -> None:
+        self._most_axes = len(mesh.names) if merges_axes else 1
         self.layouts = list(itertools.islice(all_layouts(shape, mesh, ("sum",)), MAX_LAYOUTS + 1))
         if len(self.layouts) > MAX_LAYOUTS:
             raise InputError(
@@ -125,15 +129,16 @@ class HopGraph:
     def _collectives(self, layout: Layout) -> Iterator[tuple[Collective, Axes, Layout]]:
         """Blocks stay contiguous only if axes leave and join a dim at its minor end."""
         for dim, axes in enumerate(layout.dims):
-            if axes:
-                yield Collective.ALL_GATHER, axes[-1:], layout.with_dim(dim, axes[:-1])
+            for count in range(1, min(len(axes), self._most_axes) + 1):
+                yield Collective.ALL_GATHER, axes[-count:], layout.with_dim(dim, axes[:-count])
             for kept in range(len(axes)):
                 emptied = layout.with_dim(dim, axes[:kept])
                 for other, present in enumerate(layout.dims):
                     if other != dim:
                         yield Collective.ALL_TO_ALL, axes[kept:], emptied.with_dim(other, present + axes[kept:])
-            for axis in layout.partial:
-                yield Collective.REDUCE_SCATTER, (axis,), layout.reduced((axis,)).with_dim(dim, (*axes, axis))
+            for count in range(1, self._most_axes + 1):
+                for group in itertools.permutations(layout.partial, count):
+                    yield Collective.REDUCE_SCATTER, group, layout.reduced(group).with_dim(dim, axes + group)
         for count in range(1, len(layout.partial) + 1):
             for group in itertools.combinations(layout.partial, count):
                 yield Collective.ALL_REDUCE, group, layout.reduced(group)

@@ -61,7 +61,10 @@ class Network:
     """The loads at the points before this one are memory."""
     limit: int | None
     maxima: tuple[range, ...] = ()
-    """The objective has the highest load of each. One may be all of memory; the others follow it, end to end."""
+    """The objective has the highest load of each. One may be all of memory; the others follow it, end to end.
+
+    In those, the first point should be the one that is likeliest to be highest.
+    """
 
     @property
     def points(self) -> int:
@@ -143,6 +146,16 @@ class Network:
         running = np.cumsum(np.append(0, point_multipliers))
         multipliers: Floats = running[self.ends] - running[self.starts]
         return multipliers
+
+    def with_first_points_for_maxima(self) -> "Network":
+        """A relaxation with no maxima after memory: the load at the first point of each becomes a cost."""
+        firsts = [each.start for each in self.maxima]
+        terms = [self.usages.only(np.flatnonzero((self.starts <= at) & (at < self.ends))) for at in firsts]
+        costs = Terms(*map(np.concatenate, zip(self.costs, *terms, strict=True)))
+        held = np.flatnonzero(self.starts < self.horizon)
+        return replace(
+            self, costs=costs, usages=self.usages.only(held), starts=self.starts[held], ends=self.ends[held], maxima=()
+        )
 
     def with_costs(self, terms: list[tuple[int, int, int]], new_tables: list[Ints]) -> "Network":
         """More cost terms, whose table numbers count from the start of `new_tables`."""

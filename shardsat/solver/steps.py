@@ -29,7 +29,7 @@ def offer_start(state: State) -> None:
 
 
 def relax(state: State) -> None:
-    """Pass messages, with no multipliers."""
+    """Pass messages, with memory free."""
     state.root, state.combination = state.dual.start(), []
 
 

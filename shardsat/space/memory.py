@@ -4,8 +4,10 @@ A move between equal layouts makes no copy. So while a port's source is alive, t
 two differ; once the source is gone, it counts in full. The scratch space of moves comes on top (see routes).
 """
 
+import bisect
 from typing import Literal, NamedTuple
 
+from shardsat.rules.ops.definition import Trait
 from shardsat.rules.ops.update import state_bytes
 from shardsat.space.timeline import Schedule
 
@@ -24,8 +26,27 @@ class Holding(NamedTuple):
     item_bytes: int
 
 
-def memory_terms(schedule: Schedule) -> list[Holding]:
-    return _Ledger(schedule).terms()
+def memory_terms(schedule: Schedule, overlapped: bool = False) -> list[Holding]:
+    return _Ledger(schedule).terms() + (_in_flight(schedule) if overlapped else [])
+
+
+def _in_flight(schedule: Schedule) -> list[Holding]:
+    """To run beside compute, a weight is fetched during the product before, and a gradient sent during the next."""
+    program, terms = schedule.program, []
+    weights, gradients = program.weight_like(), program.gradient_like()
+    products = [
+        slot.point
+        for step, slot in zip(program.steps, schedule.slots, strict=True)
+        if step.node.has(Trait.PRODUCT | Trait.EXPERTS)
+    ]
+    for source, target, phase, point in schedule.moves:
+        name, at = schedule.ports[target].tensor, bisect.bisect(products, point)
+        item_bytes = program.types[name].item_bytes
+        if phase != "update" and name in weights and at > 0 and schedule.ports[target].role != "saved":
+            terms.append(Holding(target, source, products[at - 1], point, "temporaries", item_bytes))
+        elif phase != "update" and name in gradients and at < len(products):
+            terms.append(Holding(source, target, point + 1, products[at] + 1, "temporaries", item_bytes))
+    return terms
 
 
 class _Ledger:
@@ -42,6 +63,8 @@ class _Ledger:
         self._start = [0] * count
         self._end = [0] * count
         self._views: set[int] = set()
+        self._unwritten: dict[int, tuple[int, ...]] = {}
+        """For each result that stays inside a fused kernel, its op's operands."""
         self._link_ports()
         self._extend_lives()
 
@@ -67,6 +90,9 @@ class _Ledger:
             if step.node.signature.is_view:
                 self._views.add(slot.results[0])
                 self._source[slot.results[0]] = slot.operands[0]
+            else:
+                results = zip(step.node.outputs, slot.results, strict=True)
+                self._unwritten |= {port: slot.operands for name, port in results if name in schedule.program.unwritten}
         for port in self._lasting:
             self._end[port] = schedule.horizon
 
@@ -75,11 +101,14 @@ class _Ledger:
         ports = self._schedule.ports
         lends = [False] * len(ports)
         for port, source in enumerate(self._source):
-            lends[port] = port in self._lasting or port in self._views or (source != ALWAYS and lends[source])
+            owns_nothing = port in self._views or port in self._unwritten
+            lends[port] = port in self._lasting or owns_nothing or (source != ALWAYS and lends[source])
         for port in reversed(range(len(ports))):
             source, role = self._source[port], ports[port].role
             if source != ALWAYS and role != "saved" and (lends[source] or role == "operand" or port in self._views):
                 self._end[source] = max(self._end[source], self._end[port])
+            for operand in self._unwritten.get(port, ()):
+                self._end[operand] = max(self._end[operand], self._end[port])
 
     def terms(self) -> list[Holding]:
         schedule, program = self._schedule, self._schedule.program
@@ -89,7 +118,7 @@ class _Ledger:
             if port in self._resident:
                 arrives_late = name == program.seed and name not in program.trained and program.microbatches == 1
                 self._hold(port, ALWAYS, schedule.seed_point if arrives_late else 0, end, self._resident[port])
-            elif port in self._views:
+            elif port in self._views or port in self._unwritten:
                 continue
             elif role == "result":
                 twin = written_into.get(port, ALWAYS)
@@ -102,6 +131,9 @@ class _Ledger:
                     self._hold(port, held, alone_from, end, "temporaries")
                 else:
                     self._hold(port, ALWAYS, alone_from, end, "activations")
+        for move in schedule.moves:
+            if schedule.ports[move.source].tensor in program.unwritten:  # To be moved, it is written after all.
+                self._hold(move.source, move.target, move.point, move.point + 1, "temporaries")
         for move in schedule.moves if program.microbatches > 1 else ():
             if self._resident.get(move.target) == "gradients":  # A moved term cannot land in the sum that it joins.
                 self._hold(move.target, move.source, move.point, move.point + 1, "temporaries")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
 from shardsat.base.errors import InputError, located, one_of, whole_number
@@ -17,6 +17,9 @@ from shardsat.step.program import Recompute
 
 Objective = Literal["time", "bytes", "memory"]
 Encoding = Literal["auto", "direct", "table"]
+Costs = Literal["measured", "peak"]
+Kernels = Literal["fused", "eager"]
+Overlap = float | Literal["auto"]
 MAX_MICROBATCHES = 2**16
 
 
@@ -32,13 +35,15 @@ class Declaration(NamedTuple):
     training_only: bool = False
     required: bool = False
     """Whether every plan file has it. In a file that lacks another option, that one has its default."""
+    by_costs: Mapping[Costs, Any] | None = None
+    """What a default of None stands for, under each cost model."""
 
 
 def option(default: Any, check: Callable[[Any], Any], help: str | None = None, **rest: Any) -> Any:
     return dataclasses.field(metadata={Declaration: Declaration(default, check, help, **rest)})
 
 
-def choice(default: str, words: Iterable[str], what: str, help: str, **rest: Any) -> Any:
+def choice(default: str | None, words: Iterable[str], what: str, help: str, **rest: Any) -> Any:
     return option(default, functools.partial(one_of, known=words, what=what), help, metavar="|".join(words), **rest)
 
 
@@ -51,9 +56,12 @@ def _memory(limit: int | str | None) -> int | str | None:
         return parse_bytes(limit)
 
 
-def memory_limit(given: int | str | None, hardware: Hardware) -> int | None:
-    limit = _memory(given)
-    return hardware.memory_bytes if isinstance(limit, str) else limit
+def memory_limit(given: int | str | None, hardware: Hardware, costs: Costs) -> int | None:
+    if not isinstance(limit := _memory(given), str):
+        return limit
+    if costs == "peak":
+        return hardware.nominal().memory_bytes
+    return max(1, hardware.memory_bytes - int(hardware.reserved_share * hardware.memory_bytes))
 
 
 def _pins(given: GivenPins) -> list[str]:
@@ -71,9 +79,15 @@ def _gradient_dtype(name: str | None) -> str | None:
     return dtype
 
 
-def _overlap(share: float) -> float:
+def _read_overlap(text: str) -> str | float:
+    return "auto" if text.strip().lower() == "auto" else parse_share(text)
+
+
+def _overlap(given: float | str) -> Overlap:
+    if isinstance(share := _read_overlap(given) if isinstance(given, str) else given, str):
+        return "auto"
     if not 0 <= share <= 1:
-        raise InputError(f"the overlap is {share}. Give a share from 0 to 1, like 0.8.")
+        raise InputError(f"the overlap is {share}. Give a share from 0 to 1, like 0.8, or auto.")
     return float(share)
 
 
@@ -82,7 +96,11 @@ class Options:
     train: bool = option(False, bool, "Plan forward, backward and the optimizer's update.", required=True)
     optimizer: str = choice("adam", OPTIMIZERS, "optimizer", "Whose state to hold in training.", required=True)
     recompute: Recompute = choice(
-        "none", get_args(Recompute), "way to recompute", "Compute each block's activations again.", training_only=True
+        "none",
+        get_args(Recompute),
+        "way to recompute",
+        "What the backward pass computes again: attention and the cheap ops, or each whole block.",
+        training_only=True,
     )
     microbatches: int = option(
         1, _microbatches, "Cut the batch into this many, and add up their gradients.",
@@ -92,9 +110,17 @@ class Options:
         None, _gradient_dtype, "Of the weights' gradients. Default: the weights' own.",
         metavar="DTYPE", training_only=True,
     )  # fmt: skip
-    overlap: float = option(
-        0.0, _overlap, "The share of weight and gradient traffic that compute hides.", metavar="SHARE", read=parse_share
-    )
+    costs: Costs = choice("measured", get_args(Costs), "cost model", "Prices fitted to measurements, or peak rates.")
+    overlap: Overlap = option(
+        None, _overlap, "How much traffic of weights and gradients compute hides. Default: auto, or 0 at peak costs.",
+        metavar="auto|SHARE", read=_read_overlap, by_costs={"measured": "auto", "peak": 0.0},
+    )  # fmt: skip
+    kernels: Kernels = choice(
+        None, get_args(Kernels), "kind of kernels",
+        "Whether chains of cheap ops run as one kernel. Default: fused, or eager at peak costs.",
+        by_costs={"measured": "fused", "peak": "eager"},
+    )  # fmt: skip
+    pad: bool = option(False, bool, "Pad the vocabulary, and weights that are stored in shards, so that they divide.")
     memory: int | None = option(
         "hardware", _memory, "Limit per device: 40GiB, 40GB, bytes or none.", metavar="SIZE", required=True
     )
@@ -124,16 +150,19 @@ class Options:
     @staticmethod
     def checked(hardware: Hardware, **given: Any) -> "Options":
         """Those that are not given have their defaults."""
-        values = {name: DECLARED[name].check(value) for name, value in (DEFAULTS | given).items()}
+        costs = DECLARED["costs"].check(given.get("costs", DEFAULTS["costs"]))
+        values = {name: _checked(DECLARED[name], value, costs) for name, value in (DEFAULTS | given).items()}
         for name, declared in DECLARED.items():
             if declared.training_only and not values["train"] and values[name] != declared.default:
                 raise InputError(f"--{name.replace('_', '-')} is for training. Add --train, or leave it out.")
-        values["memory"] = memory_limit(values["memory"], hardware)
+        values["memory"] = memory_limit(values["memory"], hardware, costs)
         return Options(**values)
 
     @staticmethod
     def from_json(data: object, hardware: Hardware) -> "Options":
-        optional = {name: declared.default for name, declared in DECLARED.items() if not declared.required}
+        """A file that names no cost model is older than any but `peak`."""
+        optional = {name: _checked(each, each.default, "peak") for name, each in DECLARED.items() if not each.required}
+        optional["costs"] = "peak"
         return Options.checked(hardware, **vars(convert(optional | convert(data, dict[str, Any]), Options)))
 
     def keywords(self) -> dict[str, Any]:
@@ -141,6 +170,10 @@ class Options:
         if self.constrained:
             raise InputError("the plan was made under constraints in Python, which it lacks. Call plan with them.")
         return {name: getattr(self, name) for name in KEYWORDS}
+
+
+def _checked(declared: Declaration, value: Any, costs: Costs) -> Any:
+    return declared.check(declared.by_costs[costs] if declared.by_costs and value is None else value)
 
 
 DECLARED: dict[str, Declaration] = {each.name: each.metadata[Declaration] for each in dataclasses.fields(Options)}

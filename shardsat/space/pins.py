@@ -81,6 +81,16 @@ def resolve_pins(pins: list[Pin], schedule: Schedule, mesh: Mesh) -> dict[int, F
     return fixed
 
 
+def saved_by(pin: Pin, tensors: Iterable[str]) -> set[str]:
+    """The tensors whose saved copies a pin names."""
+    pattern, role = _split_role(pin.pattern)
+    return (
+        {name for name in tensors if name == pattern or fnmatch.fnmatchcase(name, pattern)}
+        if role == "saved"
+        else set()
+    )
+
+
 def _saved_port(schedule: Schedule, views: dict[str, Step], tensor: str) -> int:
     """A view is saved by saving the tensor that it is a view of."""
     while tensor in views:

@@ -2,17 +2,19 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
 from shardsat.cost.model import PLAIN, Strategy, Traffic
-from shardsat.cost.routes import Hop
+from shardsat.cost.routes import Hop, Route
 from shardsat.sharding.layout import Layout, local_elements
 from shardsat.sharding.moves import Collective
 from shardsat.space.memory import ALWAYS, Category
 from shardsat.space.options import Objective
-from shardsat.space.problem import Charge, Problem
+from shardsat.space.overlap import Charge
+from shardsat.space.problem import Problem
 from shardsat.space.timeline import Move
 
 
@@ -90,15 +92,21 @@ def price(problem: Problem, layouts: Sequence[Layout], variants: Sequence[str] =
         for strategy, slot in zip(strategies, schedule.slots, strict=True)
         if strategy.scratch_bytes
     ]
-    hops, hidden = [], 0
-    for move in schedule.moves:
-        if layouts[move.source] != layouts[move.target]:
-            route = problem.router.route(problem.type_at(move.target), layouts[move.source], layouts[move.target])
-            charge = problem.charge(move)
-            charged = route.hops if charge == Charge() else _charged(route.hops, charge)
-            hops += [(move, hop) for hop in charged if hop.collective is not Collective.SLICE]
-            hidden += route.nanoseconds * charge.repeats - charge.exposed(route.nanoseconds)
-            blocks.append((move.target, move.point, move.point + 1, "temporaries", route.scratch))
+    routes = [
+        (move, problem.router.route(problem.cargo_at(move.target), layouts[move.source], layouts[move.target]))
+        for move in schedule.moves
+        if layouts[move.source] != layouts[move.target]
+    ]
+    blocks += [(move.target, move.point, move.point + 1, "temporaries", route.scratch) for move, route in routes]
+    streams = _Streams(problem, strategies, routes)
+    hops = [
+        (move, hop)
+        for move, route in routes
+        for hop in streams.charged(move, route)
+        if hop.collective is not Collective.SLICE
+    ]
+    traffic = sum(route.nanoseconds * program.repeats(move.phase) for move, route in routes)
+    hidden = traffic - sum(hop.traffic.nanoseconds for _, hop in hops)
 
     changes = [0] * (schedule.horizon + 1)
     for _, start, end, _, size in blocks:
@@ -114,12 +122,37 @@ def price(problem: Problem, layouts: Sequence[Layout], variants: Sequence[str] =
     return Price(strategies, op_times, hops, at_peak, hidden, blocks)
 
 
-def _charged(route: list[Hop], charge: Charge) -> list[Hop]:
-    """A move's time is rounded once, so each hop gets the growth of the rounded running total."""
-    elapsed = [
-        charge.exposed(each) for each in itertools.accumulate((hop.traffic.nanoseconds for hop in route), initial=0)
-    ]
-    return [
-        hop._replace(traffic=Traffic(after - before, hop.traffic.bytes_sent * charge.repeats))
-        for hop, (before, after) in zip(route, itertools.pairwise(elapsed), strict=True)
-    ]
+class _Streams:
+    """In each window, the traffic that compute does not hide. It is shared out among the hops there, by their times."""
+
+    def __init__(self, problem: Problem, strategies: list[Strategy], routes: list[tuple[Move, Route]]) -> None:
+        self._problem = problem
+        steps = zip(problem.schedule.program.steps, strategies, strict=True)
+        compute = self._loads((problem.op_charge(step.phase), strategy.nanoseconds) for step, strategy in steps)
+        self._traffic = self._loads((problem.charge(move), route.nanoseconds) for move, route in routes)
+        self._excess = [max(0, traffic - cover) for traffic, cover in zip(self._traffic, compute, strict=True)]
+        self._passed = [0] * len(compute)
+
+    def _loads(self, times: Iterable[tuple[Charge, int]]) -> list[int]:
+        loads = [0] * len(self._problem.windows)
+        for (charge, time), count in Counter(times).items() if loads else ():
+            for window, repeats in charge.windows:
+                loads[window] += charge.beside(time) * repeats * count
+        return loads
+
+    def charged(self, move: Move, route: Route) -> list[Hop]:
+        """A move's time is rounded once, so each hop gets the growth of the rounded running total."""
+        charge, hops = self._problem.charge(move), []
+        if charge == Charge():
+            return route.hops
+        elapsed = itertools.accumulate((hop.traffic.nanoseconds for hop in route.hops), initial=0)
+        for hop, (before, after) in zip(route.hops, itertools.pairwise(elapsed), strict=True):
+            time, beside = charge.exposed(after) - charge.exposed(before), charge.beside(after) - charge.beside(before)
+            time += sum(self._not_hidden(window, beside * repeats) for window, repeats in charge.windows)
+            hops.append(hop._replace(traffic=Traffic(time, hop.traffic.bytes_sent * charge.repeats)))
+        return hops
+
+    def _not_hidden(self, window: int, load: int) -> int:
+        excess, traffic, before = self._excess[window], self._traffic[window], self._passed[window]
+        self._passed[window] += load
+        return (before + load) * excess // traffic - before * excess // traffic if excess else 0

@@ -2,39 +2,26 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError
 from shardsat.base.jit import Ints
 from shardsat.cost.model import CostModel, Strategy
-from shardsat.cost.routes import MoveTable, Router
+from shardsat.cost.routes import Cargo, MoveTable, Router
 from shardsat.rules.ops.definition import Node
 from shardsat.sharding.layout import REDUCTIONS, Layout
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.tensor import TensorType
 from shardsat.space.memory import Holding
-from shardsat.space.options import Objective
+from shardsat.space.options import Objective, Overlap
+from shardsat.space.overlap import Charge, Window, charge_in_windows, windows_of
 from shardsat.space.pins import Fixed
 from shardsat.space.ties import layer_ties
 from shardsat.space.timeline import Move, Schedule
 from shardsat.step.program import Pass
 
 Reductions = tuple[str, ...]
-_SHARES = 10**6
-
-
-class Charge(NamedTuple):
-    """How a move's price counts: how often it runs in a step, and the share of its time that compute hides."""
-
-    repeats: int = 1
-    hidden: float = 0.0
-
-    def exposed(self, nanoseconds: Any) -> Any:
-        """Of one time or an array of them."""
-        share = round(self.hidden * _SHARES)
-        # In two parts, so that no product overflows.
-        return (nanoseconds - nanoseconds // _SHARES * share - nanoseconds % _SHARES * share // _SHARES) * self.repeats
 
 
 class Tie(NamedTuple):
@@ -60,7 +47,7 @@ class Problem:
     memory_limit: int | None
     byte_weight: int | None = None
     """If given, the cost is the time plus this many nanoseconds for each byte sent."""
-    overlap: float = 0.0
+    overlap: Overlap = 0.0
     tie_layers: bool = False
 
     @property
@@ -74,16 +61,58 @@ class Problem:
             return 1, self.byte_weight
         return int(self.objective == "time"), int(self.objective == "bytes")
 
+    @cached_property
+    def windows(self) -> list[Window]:
+        program = self.schedule.program
+        phases = list(dict.fromkeys(step.phase for step in program.steps if step.phase != "update"))
+        return windows_of(phases, program.microbatches) if self.overlap == "auto" else []
+
+    @property
+    def minimised_windows(self) -> list[Window]:
+        """Those that the objective sees."""
+        return self.windows if self.weights[0] else []
+
     def charge(self, move: Move) -> Charge:
-        hides = self.overlap and (move.phase == "update" or self.schedule.ports[move.target].tensor in self._hideable)
-        return Charge(self.schedule.program.repeats(move.phase), self.overlap if hides else 0.0)
+        repeats, (name, role, _) = self.schedule.program.repeats(move.phase), self.schedule.ports[move.target]
+        if name not in self.weights_and_gradients:
+            return Charge(repeats)
+        if self.overlap != "auto":
+            return Charge(repeats, self.overlap)
+        if move.phase != "update":
+            return self._in_windows[move.phase, False]
+        # A gradient leaves for the optimizer during the last backward pass. The change returns during the next forward.
+        return self._in_windows["forward" if role == "held" else "backward", True]
+
+    def op_charge(self, phase: Pass) -> Charge:
+        in_windows = self.overlap == "auto" and phase != "update"
+        return self._in_windows[phase, False] if in_windows else Charge(self.schedule.program.repeats(phase))
 
     @cached_property
-    def _hideable(self) -> set[str]:
+    def _in_windows(self) -> dict[tuple[Pass, bool], Charge]:
+        count = self.schedule.program.microbatches
+        return {
+            (window.phase, once): charge_in_windows(self.windows, window.phase, 1 if once else count, once)
+            for window in self.windows
+            for once in (False, True)
+        }
+
+    @cached_property
+    def weights_and_gradients(self) -> set[str]:
+        """Their traffic goes in buckets, and can run beside compute."""
         return self.schedule.program.weight_like() | self.schedule.program.gradient_like()
 
+    def cargo(self, name: str) -> Cargo:
+        program = self.schedule.program
+        bucketed = self.costs.has_buckets and name in self.weights_and_gradients
+        return Cargo(program.types[name], bucketed, name in program.unwritten)
+
+    def cargo_at(self, port: int) -> Cargo:
+        return self.cargo(self.schedule.ports[port].tensor)
+
     def op_cost(self, strategy: Strategy, phase: Pass) -> int:
-        return strategy.nanoseconds * self.schedule.program.repeats(phase) * self.weights[0]
+        """What it adds to the objective, outside any window."""
+        cost: int = self.op_charge(phase).exposed(strategy.nanoseconds) * self.weights[0]
+        return cost
 
     def move_costs(self, move: MoveTable, charge: Charge) -> Ints:
         per_nanosecond, per_byte = self.weights

@@ -19,9 +19,11 @@ def layer_ties(schedule: Schedule) -> list[tuple[int, int]]:
     tensor_parts: dict[str, Hashable] = {}
     earlier: Counter[Hashable] = Counter()
     parameters = set(program.graph.parameters)
+    # Fusion remakes other tensors in the first and last layers, and those ops must not be taken for gradients' ops.
+    again = set(program.remade.values()) if program.unwritten else set()
     for (node, phase, origin), slot in zip(program.steps, schedule.slots, strict=True):
         if origin in place_of:
-            kind = (phase, likeness(node))
+            kind = (phase, likeness(node), node.outputs[0] in again)
             part = (place_of[origin], kind, earlier[origin, kind])
             earlier[origin, kind] += 1
             for position, (name, port) in enumerate(zip(node.inputs + node.outputs, slot.ports, strict=True)):

@@ -10,9 +10,10 @@ from shardsat.rules.ops import OPS
 from shardsat.rules.ops.definition import Node, Trait
 from shardsat.sharding.tensor import TensorType
 from shardsat.step.microbatches import BatchDim
+from shardsat.step.padding import Padding
 
 Pass = Literal["forward", "backward", "update"]
-Recompute = Literal["none", "block"]
+Recompute = Literal["none", "selective", "block"]
 
 
 class Step(NamedTuple):
@@ -40,6 +41,12 @@ class Program:
     batch_dims: dict[str, BatchDim] = field(default_factory=dict)
     averaged: set[str] = field(default_factory=set)
     """The outputs that are means over the microbatches. Others with no batch dim are sums."""
+    remade: dict[str, str] = field(default_factory=dict)
+    """The forward tensors that the backward pass computes again."""
+    unwritten: set[str] = field(default_factory=set)
+    """The tensors that live only inside a fused kernel, and the views of them."""
+    padded: dict[str, list[Padding]] = field(default_factory=dict)
+    """How parameters and outputs were made longer than the user's, in the order in which it was done."""
 
     def weight_like(self) -> set[str]:
         """The parameters, and the views, casts and pieces of them that ops read in their place."""

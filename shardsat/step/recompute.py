@@ -1,8 +1,9 @@
-"""What the backward pass makes again instead of saving: views always, and on request the inside of each block."""
+"""What the backward pass makes again instead of saving: views, what no kernel wrote, and what is asked for."""
 
 import bisect
-from typing import Any
+from typing import Any, assert_never
 
+from shardsat.rules.ops.definition import Trait
 from shardsat.step.layers import block_starts
 from shardsat.step.program import Program, Recompute, Step, Writer
 
@@ -10,10 +11,13 @@ from shardsat.step.program import Program, Recompute, Step, Writer
 class Remaker:
     """Only the tensor under a view is saved: its memory then counts once, and in the layout that it really has."""
 
-    def __init__(self, program: Program, recompute: Recompute) -> None:
+    def __init__(self, program: Program, recompute: Recompute, unwritten: set[str]) -> None:
         self._program = program
         self._views = program.views()
-        self._makers = self._views | (_inside_blocks(program, self._views) if recompute == "block" else {})
+        wanted = _made_again(program, recompute, unwritten, self._views)
+        self._makers = self._views | {
+            name: step for step in program.steps for name in step.node.outputs if name in wanted
+        }
         self._remade: dict[str, str] = {}
 
     def readable(self, name: str, reader: Writer) -> str:
@@ -40,7 +44,10 @@ class Remaker:
             else Writer(self._program, "backward", step.origin, f"{node.outputs[0]}:again")
         )
         inputs = [self._remade.get(name, name) for name in node.inputs]
-        self._remade.update(zip(node.outputs, Writer.emit_all(writer, node.op, *inputs, **node.attrs), strict=True))
+        again = Writer.emit_all(writer, node.op, *inputs, **node.attrs)
+        self._remade.update(zip(node.outputs, again, strict=True))
+        if base in self._makers:
+            self._program.remade.update(zip(node.outputs, again, strict=True))
 
 
 class BackwardWriter(Writer):
@@ -52,8 +59,33 @@ class BackwardWriter(Writer):
         return super().emit_all(op, *(self._remaker.readable(each, self) for each in inputs), name=name, **attrs)
 
 
-def _inside_blocks(program: Program, views: dict[str, Step]) -> dict[str, Step]:
-    """The tensors that no later block reads. The last block's are left out, since its backward pass comes at once."""
+def _made_again(program: Program, recompute: Recompute, unwritten: set[str], views: dict[str, Step]) -> set[str]:
+    if recompute == "none":
+        return unwritten
+    # What a block hands on is always saved, or making one block again would need all those before it.
+    inside, handed_on = _blocks(program, views)
+    match recompute:
+        case "block":
+            return (unwritten | inside) - handed_on
+        case "selective":
+            return (unwritten | (inside & _attention_and_cheap_results(program))) - handed_on
+        case _:
+            assert_never(recompute)
+
+
+def _attention_and_cheap_results(program: Program) -> set[str]:
+    """Where attention is spelled out, its core is the products that have no weight."""
+    weights = program.weight_like()
+    return {
+        name
+        for node, _, _ in program.steps
+        if node.has(Trait.FUSES | Trait.ATTENTION) or (node.has(Trait.PRODUCT) and weights.isdisjoint(node.inputs))
+        for name in node.outputs
+    }
+
+
+def _blocks(program: Program, views: dict[str, Step]) -> tuple[set[str], set[str]]:
+    """The tensors of all blocks but the last, whose backward pass comes at once; and those that a later block reads."""
     starts, steps = block_starts(program), program.steps
     block_of = {name: bisect.bisect(starts, index) for index, step in enumerate(steps) for name in step.node.outputs}
     kept = set(program.outputs)
@@ -61,6 +93,4 @@ def _inside_blocks(program: Program, views: dict[str, Step]) -> dict[str, Step]:
         outputs, inputs = step.node.outputs, step.node.inputs
         is_kept_view = outputs[0] in views and outputs[0] in kept
         kept.update(name for name in inputs if is_kept_view or block_of.get(name) != block_of[outputs[0]])
-    return {
-        name: step for step in steps for name in step.node.outputs if name not in kept and block_of[name] < len(starts)
-    }
+    return {name for name, block in block_of.items() if block < len(starts)}, kept

@@ -1,5 +1,6 @@
 """The backward pass and the optimizer's update, by reverse-mode differentiation of the forward program."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from shardsat.base.errors import InputError, located
@@ -15,15 +16,23 @@ from shardsat.step.recompute import BackwardWriter, Remaker
 
 
 def training_program(
-    graph: Graph, optimizer: str, recompute: Recompute = "none", microbatches: int = 1, reduce_dtype: str | None = None
+    graph: Graph,
+    optimizer: str,
+    recompute: Recompute = "none",
+    microbatches: int = 1,
+    reduce_dtype: str | None = None,
+    unwritten: Callable[[Program], set[str]] = lambda _: set(),
 ) -> Program:
-    """The gradient of a tensor `t` is named `t:grad`. None is built for a tensor that needs none."""
+    """The gradient of a tensor `t` is named `t:grad`. None is built for a tensor that needs none.
+
+    `unwritten` finds the tensors of the forward pass that cannot be saved.
+    """
     program = forward_program(graph) if microbatches == 1 else _for_one_microbatch(graph, microbatches)
     first_use: dict[str, int] = {}
     for step in program.steps:
         for name in step.node.inputs:
             first_use.setdefault(name, step.origin)
-    differentiated = _Tape(program, recompute, reduce_dtype).differentiate()
+    differentiated = _Tape(program, Remaker(program, recompute, unwritten(program)), reduce_dtype).differentiate()
     program.outputs += [f"{name}:grad" for name in graph.inputs if name in differentiated]
     program.trained = {f"{name}:grad": name for name in graph.parameters if name in differentiated}
     sources = {f"{name}:grad": name for name in graph.inputs} | {program.seed or "": graph.outputs[0]}
@@ -43,10 +52,10 @@ def _for_one_microbatch(graph: Graph, count: int) -> Program:
 
 
 class _Tape:
-    def __init__(self, program: Program, recompute: Recompute, reduce_dtype: str | None) -> None:
+    def __init__(self, program: Program, remaker: Remaker, reduce_dtype: str | None) -> None:
         self._program = program
         self._forward = list(program.steps)
-        self._remaker = Remaker(program, recompute)
+        self._remaker = remaker
         self._reduce_dtype = reduce_dtype
         self._parameters = set(program.graph.parameters)
         self._needing = _needing_gradients(program)

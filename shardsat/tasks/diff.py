@@ -11,7 +11,15 @@ from shardsat.planning.result import Plan
 
 Pair = tuple[Any, Any]
 
-_FIGURES = ("step_seconds", "compute_seconds", "communication_seconds", "bytes_sent", "peak_memory_bytes")
+_FIGURES = (
+    "step_seconds",
+    "compute_seconds",
+    "communication_seconds",
+    "mfu",
+    "tokens_per_second",
+    "bytes_sent",
+    "peak_memory_bytes",
+)
 
 
 @dataclass(frozen=True)

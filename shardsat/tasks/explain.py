@@ -121,7 +121,7 @@ def _alternatives(plan: Reopened, port: int, is_state: bool) -> list[Alternative
         ends = [[layout if at in changed else layouts[at] for at in move[:2]] for move in moves]
         if layout != layouts[port] and not (is_state and layout.partial) and all(reachable(*pair) for pair in ends):
             routes = (
-                problem.router.route(problem.type_at(move.target), *pair)
+                problem.router.route(problem.cargo_at(move.target), *pair)
                 for move, pair in zip(moves, ends, strict=True)
             )
             by_moves.append((sum(route.nanoseconds for route in routes), layout))

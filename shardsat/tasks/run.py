@@ -9,6 +9,7 @@ from shardsat.base.errors import InputError, one_of
 from shardsat.planning.result import Plan
 from shardsat.runtime.arrays import check_arrays
 from shardsat.runtime.kernels.library import LONG_NAMES, Array
+from shardsat.runtime.padding import with_padding, without_padding
 from shardsat.runtime.script import script_of
 from shardsat.runtime.simulator import Simulator
 from shardsat.sharding.tensor import FLOATS, parse_dtype
@@ -37,10 +38,11 @@ def run(
     if floats not in (None, "f64") and (backend == "simulate" or floats not in FLOATS - {"f8"}):
         choices = "f64" if backend == "simulate" else "f64, f32, f16 or bf16"
         raise InputError(f"the back end {backend!r} cannot compute in {floats}. Choose {choices}.")
-    script = script_of(plan)
+    script = script_of(plan, takes_padding=True)
+    arrays = {name: with_padding(script.program, name, np.asarray(each)) for name, each in arrays.items()}
     given = {
         name: np.asarray(array).astype(np.float64 if script.given[name].tensor.is_float else np.int64)
-        for name, array in check_arrays(script, {name: np.asarray(each) for name, each in arrays.items()}).items()
+        for name, array in check_arrays(script, arrays).items()
     }
     if backend == "simulate":
         simulator = Simulator(script.mesh)
@@ -58,6 +60,8 @@ def run(
     def stored(name: str) -> Array:
         tensor = script.results[name].tensor
         kind = floats if floats and tensor.is_float else tensor.dtype
-        return found.outputs[name].astype(LONG_NAMES["f32" if kind in ("bf16", "f8") else kind])
+        return without_padding(script.program, name, found.outputs[name]).astype(
+            LONG_NAMES["f32" if kind in ("bf16", "f8") else kind]
+        )
 
     return found._replace(outputs={name: stored(name) for name in script.results})

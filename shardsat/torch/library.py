@@ -58,7 +58,8 @@ def _fused_attention(call: Call, query: Array, key: Array, value: Array, mask: A
     if mask is not None:
         mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
         mask = mask if mask.dtype == torch.bool else call.promoted(mask)
-    if causal and (mask is not None or call.results[0][1].start):  # The flag would count from this block's first query.
+    # The flag would count from this block's first query.
+    if causal and (mask is not None or call.results[0][1].start or call.attrs["window"]):
         visible, causal = causal_mask(call, key.shape[2]), False
         if mask is None or mask.dtype == torch.bool:
             mask = visible if mask is None else mask & visible

@@ -115,14 +115,13 @@ def test_tensor_parallelism_is_megatrons(model):
             [collectives(problem, made[style], phase) for style in styles for phase in ("forward", "backward")]
         )
     reduce, gather, scatter = (("all_reduce", "tp"), ("all_gather", "tp"), ("reduce_scatter", "tp"))
-    # With the sequence split, the two norms' weight gradients are partial too.
     assert [two - one for one, two in zip(*counts, strict=True)] == [
         {reduce: 2},
         {reduce: 2},
         {gather: 2, scatter: 2},
-        {gather: 2, scatter: 2, reduce: 2},
         {gather: 2, scatter: 2},
-        {gather: 4, scatter: 2, reduce: 2},
+        {gather: 2, scatter: 2},
+        {gather: 4, scatter: 2},
     ]
     held = {name: str(made[styles[0]].layouts[port]) for name, port in pinnable(problem.schedule).items()}
     split = {

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -23,10 +24,15 @@ def test_the_main_job_fits_one_screen(run):
     status, out, err = run(*job.split())
     lines = out.splitlines()
     assert (status, err) == (0, "")
-    assert lines[1].startswith("optimal: ")
+    assert re.match(r"optimal: |feasible: .*\(gap 0\.0\d+%\)", lines[1])
     assert len(lines) <= 40 and max(map(len, lines)) <= 120
     for part in ("model.layers.0-31.mlp.up_proj.weight", "optimizer", "communication", "reduce_scatter  dp"):
         assert part in out
+
+
+def test_at_peak_costs_the_main_job_costs_what_its_first_release_said(run):
+    job = "llama3-8b --train --mesh dp=8,tp=8 --batch 32 --seq 4096 --memory 40GiB --costs peak"
+    assert run(*job.split())[1].splitlines()[1].startswith("optimal: 273.79 ms a step")
 
 
 def test_json_is_the_plan_file(run, tmp_path):
@@ -36,7 +42,7 @@ def test_json_is_the_plan_file(run, tmp_path):
     plan = json.loads(out)
     assert status == 0
     assert plan == json.loads((tmp_path / "plan.json").read_text())
-    assert plan["format"] == "shardsat.plan/1"
+    assert plan["format"] == "shardsat.plan/2"
     assert [plan["tensors"][name]["dims"] for name in ("w1", "w2")] == [[[], ["tp"]], [["tp"], []]]
     assert (
         plan["cost"] == plan["step_seconds"] == pytest.approx(plan["compute_seconds"] + plan["communication_seconds"])

@@ -10,7 +10,7 @@ import shardsat
 from shardsat import Graph, Hardware, InputError, Layout, Mesh
 from shardsat.base.deadline import Deadline
 from shardsat.cost.peak import PeakCosts
-from shardsat.cost.routes import Router
+from shardsat.cost.routes import Cargo, Router
 from shardsat.sharding.tensor import TensorType
 from tests.oracles import costs
 from tests.support.problems import TOY
@@ -22,7 +22,9 @@ TENSOR = TensorType((8192, 8192), "f32")
 def route(before, after, mesh="dp=4,tp=8", hardware="h100"):
     router = Router(PeakCosts(Mesh(mesh), Hardware.load(hardware)), by_bytes=False)
     return [
-        hop for hop in router.route(TENSOR, Layout.parse(before), Layout.parse(after)).hops if hop.collective != "slice"
+        hop
+        for hop in router.route(Cargo(TENSOR), Layout.parse(before), Layout.parse(after)).hops
+        if hop.collective != "slice"
     ]
 
 
@@ -69,7 +71,7 @@ def test_every_move_is_the_cheapest(shape, mesh, data):
     tensor, mesh, by_bytes = TensorType(tuple(shape), "f32"), Mesh(mesh), data.draw(st.booleans())
     layouts = costs.layouts(tensor.shape, mesh, True, ("sum", "max"))
     source = data.draw(st.sampled_from(layouts))
-    table = Router(PeakCosts(mesh, TOY), by_bytes).table(tensor, [source], layouts, Deadline())
+    table = Router(PeakCosts(mesh, TOY), by_bytes).table(Cargo(tensor), [source], layouts, Deadline())
     found = {
         target: tuple(part[0, at] for part in table[1:]) for at, target in enumerate(layouts) if table.possible[0, at]
     }
@@ -79,10 +81,12 @@ def test_every_move_is_the_cheapest(shape, mesh, data):
 def test_compute_time_is_the_slower_of_arithmetic_and_memory():
     graph = Graph()
     graph.output(graph.op("matmul", graph.input("x", [8192, 8192]), graph.parameter("w", [8192, 8192])))
-    assert shardsat.plan(graph, "4").compute_seconds == pytest.approx(2 * 8192**3 / 4 / 989e12, abs=1e-9)
+    assert shardsat.plan(graph, "4", costs="peak").compute_seconds == pytest.approx(2 * 8192**3 / 4 / 989e12, abs=1e-9)
     graph = Graph()
     graph.output(graph.op("relu", graph.input("x", [8192, 8192])))
-    assert shardsat.plan(graph, "4").compute_seconds == pytest.approx(2 * 2 * 8192**2 / 4 / 3.35e12, abs=1e-9)
+    assert shardsat.plan(graph, "4", costs="peak").compute_seconds == pytest.approx(
+        2 * 2 * 8192**2 / 4 / 3.35e12, abs=1e-9
+    )
 
 
 def two_products(transposed):

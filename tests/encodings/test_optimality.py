@@ -59,7 +59,7 @@ def draw_limit(data, peaks):
 @given(data=st.data())
 def test_direct_equals_table_equals_brute_force(source, data):
     graph, mesh, options = data.draw(source)
-    options = {"overlap": data.draw(st.sampled_from([0, 0.3, 1]))} | options
+    options = {"overlap": data.draw(st.sampled_from(["auto", "auto", 0, 0.3, 1]))} | options
     plans = brute_force(problem_of(graph, mesh, **options))
     limit = draw_limit(data, plans["memory"])
     fitting = plans[options["objective"]][plans["memory"] <= (limit or np.inf)]
@@ -130,9 +130,10 @@ def test_any_plan_costs_the_same_in_the_network_and_never_needs_more_memory_than
         if count % 60 == 0:
             layouts = encoding.layouts(solution)
             priced = price(problem, layouts)
-            assert network.cost(solution) == (0 if options["objective"] == "memory" else priced.cost(problem.objective))
-            assert network.profile(network.values(network.usages, solution)).max() == priced.peak
-            assert priced.peak >= replayed_peak(problem, layouts)
+            profile = network.profile(network.values(network.usages, solution))
+            maxima = sum(profile[each].max() for each in network.maxima)
+            assert network.cost(solution) + maxima == priced.cost(problem.objective)
+            assert profile[: network.horizon].max() == priced.peak >= replayed_peak(problem, layouts)
 
 
 @settings(max_examples=settings.default.max_examples * 3)

@@ -1,6 +1,7 @@
 """The benchmarks run as written, in their quick modes, and the peers agree with us."""
 
 import ast
+import csv
 import json
 import re
 import subprocess
@@ -15,10 +16,15 @@ from shardsat.solver.settings import STEPS
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 
 
-def rows(script, *args):
-    done = subprocess.run([sys.executable, EXPERIMENTS / script, *args, "--quick"], capture_output=True, text=True)
+def run_script(name, *args):
+    done = subprocess.run([sys.executable, EXPERIMENTS / name, *args], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in done.stdout.splitlines() if line[:2] == "| "]
+    return done
+
+
+def rows(name, *args):
+    lines = run_script(name, *args, "--quick").stdout.splitlines()
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line[:2] == "| "]
 
 
 def test_every_peer_finds_our_optimum_under_a_limit_that_binds():
@@ -27,7 +33,7 @@ def test_every_peer_finds_our_optimum_under_a_limit_that_binds():
     ours, *theirs = (float(row[6]) for row in table)
     assert theirs == pytest.approx([ours] * 4, rel=0.003)
     graph = shardsat.load_model("mlp", train=True, seq=512)
-    assert shardsat.plan(graph, "2x2", train=True, co_shard=True).cost * 1e3 < ours / 1.01
+    assert shardsat.plan(graph, "2x2", train=True, costs="peak", co_shard=True).cost * 1e3 < ours / 1.01
 
 
 def test_the_speed_benchmark_reaches_the_gap():
@@ -55,3 +61,45 @@ def test_the_speed_benchmark_compares_two_checkouts():
     assert (
         [row[heading.index("Step, ms")] for row in table] == [row[heading.index("Its step, ms")] for row in table] != []
     )
+
+
+def write_rows(path, *found):
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(found[0]))
+        writer.writeheader()
+        writer.writerows(found)
+
+
+def test_the_reader_of_runs_predicts_what_a_user_would_estimate(tmp_path):
+    blank = "network_gbps_per_gpu gpus_per_node tied experts cp ep zero_group fused_kernels compiled overlap_dp dtype"
+    run = dict.fromkeys([*blank.split(), "grad_dtype", "sequence_parallel", "recompute"], "")
+    run |= {"id": "a", "source": "lab", "hardware": "a100-80", "family": "llama", "gated_mlp": 1, "flash_attention": 2}
+    run |= {"layers": 2, "hidden": 4096, "ffn": 14336, "heads": 32, "kv_heads": 8, "vocab": 128256, "seq": 2048}
+    run |= {"global_batch": 16, "micro_batch": 2, "dp": 4, "tp": 2, "pp": 1, "zero": 1}
+    run |= {"step_seconds": 0.3, "peak_memory_gib": 20, "memory_kind": "allocated"}
+    runs, predictions, plot = (tmp_path / name for name in ("runs.csv", "predictions.csv", "plot.png"))
+    write_rows(runs, run, run | {"id": "b", "tp": 3})
+    assert "1 runs were not priced" in run_script("fidelity.py", runs, "-o", predictions).stderr
+    priced, refused = csv.DictReader(predictions.read_text().splitlines())
+    graph = shardsat.load_model("llama3-8b", train=True, layers=2, batch=16, seq=2048)
+    plan = shardsat.estimate(graph, "dp=4,tp=2,zero=1,micro_batch=2", train=True, hardware="a100")
+    assert (float(priced["step_seconds"]), priced["fits"]) == (plan.step_seconds, "1")
+    assert (refused["id"], refused["step_seconds"]) == ("b", "")
+    run_script("fidelity_plot.py", runs, predictions, "-o", plot)
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_micro_benchmarks_give_each_cost_models_error(tmp_path):
+    """Each timing is twice what peak rates give."""
+    gather = {"hardware": "h100", "collective": "all_gather", "gpus": 8, "nodes": 1, "message_bytes": 2**30}
+    write_rows(tmp_path / "collectives.csv", gather | {"seconds": 2 * (7e-6 + 7 / 8 * 2**30 / 450e9)})
+    write_rows(
+        tmp_path / "matmul.csv", {"hardware": "h100", "m": 8192, "n": 8192, "k": 8192, "seconds": 4 * 8192**3 / 989e12}
+    )
+    sizes = {"batch": 1, "seq": 8192, "heads": 32, "kv_heads": 32, "head_dim": 128, "causal": 0, "pass": "forward"}
+    write_rows(tmp_path / "attention.csv", {"hardware": "h100", **sizes, "seconds": 8 * 8192**2 * 4096 / 989e12})
+    heading, _, *table = rows("micro_benchmarks.py", "--kernels", tmp_path, "--out", tmp_path)
+    peak, measured = (
+        [float(row[heading.index(f"{costs}: median error, %")]) for row in table] for costs in ("peak", "measured")
+    )
+    assert peak == pytest.approx([50] * 3, abs=1) and max(measured) < 35

@@ -75,7 +75,7 @@ def counts(plan):
 
 def pinned_and_free(graph, mesh, pins, **options):
     """The pinned plan for each objective, after checking that freeing it under the same memory costs no more."""
-    plans = []
+    plans, options = [], {"costs": "peak"} | options
     for objective in ("bytes", "time"):
         pinned = shardsat.plan(graph, mesh, train=True, pins=pins, objective=objective, memory=None, gap=0, **options)
         limit = pinned.peak_memory_bytes
@@ -109,7 +109,7 @@ def test_sequence_parallelism_saves_least_by_gathering_again():
 
 
 def test_unsharded_activation_memory():
-    plan = shardsat.plan(transformer_layer(), "1", train=True)
+    plan = shardsat.plan(transformer_layer(), "1", train=True, costs="peak")
     assert saved_bytes(plan) == 2_868_903_936
     assert plan.memory["activations"] >= 2_868_903_936
 

@@ -16,6 +16,7 @@ from shardsat.frontends import builtin
 from shardsat.frontends.sizes import Sizes
 from shardsat.runtime.evaluate import evaluate
 from shardsat.step.training import training_program
+from tests.support.plans import arrays_for
 
 DATA = Path(__file__).parents[1] / "data"
 TINY = {
@@ -122,3 +123,42 @@ def test_a_missing_extra_exits_2_and_names_itself(package, extra, command, cli, 
         Path(name).touch()
     status, _, err = cli(*command.split())
     assert (status, f"pip install '.[{extra}]'" in err) == (2, True)
+
+
+def test_dims_make_another_model_of_the_family():
+    dims = {"hidden": 64, "heads": 4, "key_heads": 2, "feed_forward": 96, "vocabulary": 50, "tied": 1}
+    graph = shardsat.load_model("llama3-8b", layers=1, seq=8, dims=dims)
+    shapes = {name.removeprefix("model.layers.0."): graph.types[name].shape for name in graph.parameters}
+    assert (shapes["self_attn.k_proj.weight"], shapes["mlp.down_proj.weight"]) == ((32, 64), (64, 96))
+    assert shapes["model.embed_tokens.weight"] == (50, 64) and "lm_head.weight" not in shapes
+
+
+@pytest.mark.parametrize(
+    ("dims", "message"),
+    [
+        ({"heads": 5}, "5 heads do not divide hidden, 4096"),
+        ({"key_heads": 5}, "5"),
+        ({"tied": 2}, "tied"),
+        ({"hidden": 0}, "hidden"),
+    ],
+)
+def test_dims_that_make_no_model_are_refused(dims, message):
+    with pytest.raises(InputError, match=message):
+        shardsat.load_model("llama3-8b", layers=1, dims=dims)
+
+
+@pytest.mark.parametrize("model", ["gpt2", "mlp"])
+def test_a_dim_that_the_model_lacks_gets_a_note(model):
+    with pytest.warns(Notice, match="dim.* ignored"):
+        shardsat.load_model(model, layers=1, dims={"key_heads": 2})
+
+
+@pytest.mark.parametrize("switch", ["flash", "fused_norm"])
+def test_a_kernel_that_is_spelled_out_gives_the_same_loss_and_gradients(switch):
+    dims = {"hidden": 16, "heads": 4, "key_heads": 2, "feed_forward": 24, "vocabulary": 24}
+    sizes = {"train": True, "layers": 1, "batch": 2, "seq": 4, "dtype": "f64"}
+    one, other = (shardsat.load_model("llama3-8b", dims=dims | {switch: on}, **sizes) for on in (1, 0))
+    expected, found = (evaluate(training_program(graph, "sgd"), arrays_for(one)) for graph in (one, other))
+    assert len(other.nodes) > len(one.nodes)
+    for name in ("loss", *(f"{each}:grad" for each in one.parameters)):
+        np.testing.assert_allclose(found[name], expected[name], atol=1e-9)

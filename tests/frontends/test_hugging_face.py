@@ -113,3 +113,13 @@ def test_a_configs_own_code_never_runs(tmp_path):
         load(tmp_path, "homemade", remote)
     assert load(tmp_path, "llama", remote, layers=1).name == "LlamaForCausalLM"
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_sliding_window_stays_fused_and_costs_less_than_full_attention(tmp_path):
+    def attention_seconds(window):
+        graph = load(tmp_path, "mistral", {"sliding_window": window, "head_dim": 128}, seq=16_384, layers=1)
+        [op] = [op for op in graph.nodes if op.op == "flash_attention"]
+        assert (op.attrs.get("window"), op.attrs["causal"], len(op.inputs)) == (window, True, 3)
+        return plan_of(graph, "1", train=True, costs="measured", memory=None).compute_seconds
+
+    assert attention_seconds(1024) < attention_seconds(None) / 2

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import shardsat
 from shardsat import Graph, InputError, Plan
 from shardsat.base.files import write_whole
+from shardsat.base.units import format_seconds
 from tests.support.op_cases import CASES
 
 DATA = Path(__file__).parents[1] / "data"
@@ -61,21 +62,34 @@ def holds(found, stored):
 
 
 @pytest.mark.parametrize(
-    ("kind", "path"), [(Graph, "graph-format-1.json"), (Plan, "plan-format-1.json"), (shardsat.Sweep, "sweep-format-1")]
+    ("kind", "path"),
+    [
+        (Graph, "graph-format-1.json"),
+        (Plan, "plan-format-1.json"),
+        (Plan, "plan-format-2.json"),
+        (shardsat.Sweep, "sweep-format-1"),
+    ],
 )
-def test_stored_files_of_format_1_open_whole(kind, path):
+def test_stored_files_of_every_format_open_whole(kind, path):
     stored = json.loads((DATA / path / "sweep.json" if kind is shardsat.Sweep else DATA / path).read_text())
+    del stored["format"]  # It is written again in the latest.
     assert holds(kind.load(DATA / path).to_json(), stored)
 
 
-def test_a_stored_plan_still_verifies():
-    assert shardsat.verify(Plan.load(DATA / "plan-format-1.json")).failure is None
+@pytest.mark.parametrize(("path", "costs"), [("plan-format-1.json", "peak"), ("plan-format-2.json", "measured")])
+def test_a_stored_plan_still_verifies_reports_and_exports(path, costs):
+    plan = Plan.load(DATA / path)
+    assert (plan.options.costs, shardsat.verify(plan).failure) == (costs, None)
+    assert shardsat.verify(Plan.from_json(plan.to_json())).failure is None
+    assert format_seconds(plan.step_seconds) in shardsat.html_report(plan)
+    assert list(json.loads(shardsat.export(plan, "dtensor"))["parameters"]) == plan.graph.parameters
+    validator("plan").validate(json.loads((DATA / path).read_text()))
 
 
 @pytest.mark.parametrize(("kind", "name"), [(Graph, "graph"), (Plan, "plan")])
 def test_a_newer_format_is_refused(kind, name):
-    newer = json.loads((DATA / f"{name}-format-1.json").read_text()) | {"format": f"shardsat.{name}/2", "novelty": 1}
-    with pytest.raises(InputError, match=f"'shardsat.{name}/2'.*upgrade"):
+    newer = json.loads((DATA / f"{name}-format-1.json").read_text()) | {"format": f"shardsat.{name}/9", "novelty": 1}
+    with pytest.raises(InputError, match=f"'shardsat.{name}/9'.*upgrade"):
         kind.from_json(newer)
 
 
@@ -111,7 +125,12 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(tmp_path):
 def test_a_dumped_network_has_the_plans_optimum(tmp_path):
     graph = Graph.load(DATA / "mlp.json")
     plan = shardsat.plan(
-        graph, "tp=4", pins={"x": "[-, -, -]", "w1": "[tp, -]"}, memory=None, dump_network=tmp_path / "n.json"
+        graph,
+        "tp=4",
+        pins={"x": "[-, -, -]", "w1": "[tp, -]"},
+        memory=None,
+        overlap=0,
+        dump_network=tmp_path / "n.json",
     )
     problem = json.loads((tmp_path / "n.json").read_text())["problem"]
     sizes = [len(costs) for costs in problem["nodes"]["costs"]]

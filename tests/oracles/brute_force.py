@@ -1,11 +1,17 @@
-"""Every plan of a tiny problem, priced. It takes the statement of the problem, and none of the code that solves it."""
+"""Every plan of a tiny problem, priced. It takes the statement of the problem, and none of the code that solves it.
 
+Under measured costs it also takes the time of one op and of one hop, which tests/cost judges.
+"""
+
+import functools
 import itertools
 import re
+from collections import defaultdict
 
 import numpy as np
 
 from shardsat import Layout
+from shardsat.sharding.moves import Collective
 from tests.oracles import costs
 
 REDUCTIONS = ("sum", "avg", "max", "min")
@@ -23,6 +29,7 @@ def every_plan(problem, ties=(), most=300_000):
     schedule, mesh, hardware = problem.schedule, problem.mesh, problem.costs.hardware
     program = schedule.program
     by_bytes = problem.objective == "bytes"
+    measured = problem.costs.has_buckets
     variables = _variables(problem)
     variable_of = {port: (index, at) for index, (ports, _) in enumerate(variables) for at, port in enumerate(ports)}
 
@@ -40,12 +47,29 @@ def every_plan(problem, ties=(), most=300_000):
         return table[tuple(plans[:, variable_of[port][0]] for port in ports)]
 
     def routes(port, source):
-        return costs.moves_from(tensor(port), source, mesh, hardware, by_bytes)
+        name = schedule.ports[port].tensor
+        hop = _measured_hop(problem.costs, _is_weight_or_its_gradient(program, name)) if measured else None
+        found = costs.moves_from(tensor(port), source, mesh, hardware, by_bytes, hop)
+        if name not in program.unwritten:
+            return found
+
+        def spill(layout):
+            return problem.costs.memory_time(costs.local_bytes(tensor(port), layout, mesh))
+
+        return {
+            to: (time + bool(sent) * (spill(source) + spill(to)), sent, room)
+            for to, (time, sent, room) in found.items()
+        }
+
+    def compute_time(signature, layouts):
+        if measured:
+            return problem.costs.strategy(signature, layouts).nanoseconds
+        return costs.compute_time(signature, layouts, mesh, hardware)
 
     def repeats(phase):
         return 1 if phase == "update" else program.microbatches
 
-    links = [(s, t, lambda a, b, s=s: b in routes(s, a)) for s, t, _, _ in schedule.moves]
+    links = [(s, t, lambda a, b, t=t: b in routes(t, a)) for s, t, _, _ in schedule.moves]
     if program.seed:
         output, seed = (schedule.stages[name, "held"] for name in (program.outputs[0], program.seed))
         links.append((output, seed, lambda a, b: b == Layout(a.dims)))
@@ -65,24 +89,41 @@ def every_plan(problem, ties=(), most=300_000):
 
     time, sent = np.zeros((2, len(plans)), dtype=np.int64)
     memory = np.zeros((schedule.horizon, len(plans)), dtype=np.int64)
+    # What may run side by side: each pass's compute, its traffic, and the traffic that runs once a step beside it.
+    compute, traffic, once_a_step = (defaultdict(int) for _ in range(3))
     for step, slot in zip(program.steps, schedule.slots, strict=True):
         index = variable_of[slot.ports[0]][0]
-        times = [costs.compute_time(step.node.signature, each, mesh, hardware) for each in variables[index][1]]
-        time += np.array(times, dtype=np.int64)[plans[:, index]] * repeats(step.phase)
+        times = [compute_time(step.node.signature, each) for each in variables[index][1]]
+        once = np.array(times, dtype=np.int64)[plans[:, index]]
+        time += once * repeats(step.phase)
+        compute[step.phase] += once * 9 // 10
     for source, target, phase, point in schedule.moves:
         once, once_sent, scratch = (
-            lookup(lambda a, b, s=source, k=part: routes(s, a).get(b, (0, 0, 0))[k], plans, source, target)
+            lookup(lambda a, b, t=target, k=part: routes(t, a).get(b, (0, 0, 0))[k], plans, source, target)
             for part in range(3)
         )
-        if phase == "update" or _is_weight_or_its_gradient(program, schedule.ports[target].tensor):
+        name = schedule.ports[target].tensor
+        if problem.overlap == "auto" and phase == "update":
+            once_a_step["backward" if name in program.trained else "forward"] += once * 9 // 10
+        elif problem.overlap == "auto" and _is_weight_or_its_gradient(program, name):
+            traffic[phase] += once * 9 // 10
+        elif _is_weight_or_its_gradient(program, name):
             once = once - once * round(100 * problem.overlap) // 100
         time += once * repeats(phase)
         sent += once_sent * repeats(phase)
         memory[point] += scratch
+    for phase in ("forward", "backward"):
+        time -= np.minimum(compute[phase], traffic[phase]) * (program.microbatches - 1)
+        time -= np.minimum(compute[phase], traffic[phase] + once_a_step[phase])
     for port, twin, start, end, _, item_bytes in problem.holdings:
         size = lookup(lambda a, p=port: costs.local_bytes(tensor(p), a, mesh) // tensor(p).item_bytes, plans, port)
         memory[start:end] += size * item_bytes * (1 if twin < 0 else lookup(lambda a, b: a != b, plans, port, twin))
     return {"time": time, "bytes": sent, "memory": memory.max(axis=0)}
+
+
+@functools.cache
+def _measured_hop(model, bucketed):
+    return lambda kind, axes, size: tuple(model.traffic(Collective(kind), axes, size, bucketed))
 
 
 def _is_weight_or_its_gradient(program, name):

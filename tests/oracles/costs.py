@@ -71,7 +71,7 @@ def local_bytes(tensor, layout, mesh):
     return math.prod(tensor.shape) * tensor.item_bytes // pieces(mesh, sum(layout.dims, ()))
 
 
-def single_hop(before, after, mesh):
+def single_hop(before, after, mesh, merges_axes=False):
     """The kind and the axes of the one hop that leads from one layout to the other, if there is one."""
     changed = [(old, new) for old, new in zip(before.dims, after.dims, strict=True) if old != new]
     grown = [new[len(old) :] for old, new in changed if new[: len(old)] == old]
@@ -82,10 +82,11 @@ def single_hop(before, after, mesh):
     if reduced:
         if not changed:
             return "all_reduce", reduced
-        return ("reduce_scatter", reduced) if len(changed) == len(reduced) == 1 and grown == [reduced] else None
+        scatters = len(changed) == len(grown) == 1 and sorted(grown[0]) == sorted(reduced)
+        return ("reduce_scatter", grown[0]) if scatters and (merges_axes or len(reduced) == 1) else None
     if len(grown) == len(changed):
         return "slice", ()
-    if len(changed) == 1 and shrunk and len(shrunk[0]) == 1:
+    if len(changed) == 1 and shrunk and (merges_axes or len(shrunk[0]) == 1):
         return "all_gather", shrunk[0]
     if len(changed) == 2 and grown and grown == shrunk:
         return "all_to_all", grown[0]
@@ -119,8 +120,11 @@ def hop_price(kind, axes, size, mesh, hardware):
 
 
 @functools.cache
-def moves_from(tensor, source, mesh, hardware, by_bytes):
-    """For each layout that can be reached: (nanoseconds, bytes, scratch). By Dijkstra's algorithm."""
+def moves_from(tensor, source, mesh, hardware, by_bytes, measured_hop=None):
+    """For each layout that can be reached: (nanoseconds, bytes, scratch). By Dijkstra's algorithm.
+
+    `measured_hop(kind, axes, size)` replaces the ring formulas, and lets a hop run over several axes.
+    """
     everything = layouts(tensor.shape, mesh, True, (source.reduction,))
     done, heap = {}, [(0, 0, 0, 0, source)]
     while heap:
@@ -130,8 +134,9 @@ def moves_from(tensor, source, mesh, hardware, by_bytes):
         done[at] = (*((tie, cost) if by_bytes else (cost, tie)), max(0, min(hops - 1, 2)) * largest)
         size = local_bytes(tensor, at, mesh)
         for after in everything:
-            if after not in done and (hop := single_hop(at, after, mesh)):
-                first, second = hop_price(*hop, size, mesh, hardware)[:: -1 if by_bytes else 1]
+            if after not in done and (hop := single_hop(at, after, mesh, bool(measured_hop))):
+                price = measured_hop(*hop, size) if measured_hop else hop_price(*hop, size, mesh, hardware)
+                first, second = price[:: -1 if by_bytes else 1]
                 heapq.heappush(heap, (cost + first, tie + second, hops + 1, max(largest, size) if hops else 0, after))
     return done
 

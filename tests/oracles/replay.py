@@ -12,12 +12,17 @@ def replayed_peak(problem, layouts):
     def size(port):
         return costs.local_bytes(program.types[schedule.ports[port].tensor], layouts[port], problem.mesh)
 
-    def allocate(amount, start, end=None):
-        buffers.append([amount, start, end or start])
+    def allocate(amount, start, end=None, needs=()):
+        buffers.append([amount, start, end or start, needs])
         return buffers[-1]
 
     def read(port, point):
-        buffer_at[port][2] = max(buffer_at[port][2], point)
+        touch(buffer_at[port], point)
+
+    def touch(buffer, point):
+        buffer[2] = max(buffer[2], point)
+        for needed in buffer[3]:
+            touch(needed, point)
 
     for name in dict.fromkeys([*program.graph.inputs, *program.graph.parameters, *program.trained]):
         buffer_at[held[name]] = allocate(size(held[name]), 0, schedule.horizon)
@@ -32,10 +37,12 @@ def replayed_peak(problem, layouts):
             source, target = event.source, event.target
             read(source, point)
             tensor = program.types[schedule.ports[target].tensor]
-            routes = costs.moves_from(
-                tensor, layouts[source], problem.mesh, problem.costs.hardware, problem.objective == "bytes"
-            )
-            allocate(routes[layouts[target]][2], point)
+            stops = [
+                hop.after
+                for hop in problem.router.route(problem.cargo_at(target), layouts[source], layouts[target]).hops
+            ]
+            passed = [costs.local_bytes(tensor, stop, problem.mesh) for stop in stops[:-1]]
+            allocate(max((sum(passed[at : at + 2]) for at in range(len(passed))), default=0), point)
             original = held[schedule.ports[target].tensor]
             lasting = original in resident or schedule.ports[original].tensor in program.outputs
             if schedule.ports[target].role == "saved" and lasting and layouts[target] == layouts[original]:
@@ -50,6 +57,8 @@ def replayed_peak(problem, layouts):
         for port in event.results:
             if step.node.signature.is_view:
                 buffer_at[port] = buffer_at[event.operands[0]]
+            elif schedule.ports[port].tensor in program.unwritten:  # Reading it means computing it from the operands.
+                buffer_at[port] = allocate(0, point, needs=[buffer_at[each] for each in event.operands])
             elif destination[port] in resident and layouts[destination[port]] == layouts[port]:
                 buffer_at[port] = buffer_at[destination[port]]
             else:
@@ -59,4 +68,4 @@ def replayed_peak(problem, layouts):
             allocate(size(event.operands[0]) * (6 if narrow else 2), 0, schedule.horizon)
     for name in program.outputs:
         read(held[name], schedule.horizon)
-    return max(sum(amount for amount, start, end in buffers if start <= at <= end) for at in range(schedule.horizon))
+    return max(sum(amount for amount, start, end, _ in buffers if start <= at <= end) for at in range(schedule.horizon))

@@ -62,6 +62,8 @@ def test_too_little_memory_exits_3_with_the_least_limit_and_what_helps(cli):
         "--train",
         "--mesh",
         "dp=4,tp=4",
+        "--kernels",
+        "eager",
         "--pin",
         "input_ids=[dp, -]",
     ]

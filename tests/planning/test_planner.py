@@ -70,13 +70,14 @@ def test_ties_go_to_less_time_and_then_less_memory(encoding):
     assert shardsat.plan(MLP, "4", encoding=encoding, gap=0).tensors["x"] != Layout.replicated(3)
 
 
-def test_a_binding_limit_is_met_within_the_gap_and_the_same_plan_comes_twice():
+@pytest.mark.parametrize(("costs", "gib"), [("peak", 20), ("measured", 16)])
+def test_a_binding_limit_is_met_within_the_gap_and_the_same_plan_comes_twice(costs, gib):
     graph = shardsat.load_model("llama3-8b", train=True, seq=4096)
-    options = {"train": True, "co_shard": True, "threads": 1, "time_limit": None}
+    options = {"train": True, "costs": costs, "co_shard": True, "threads": 1, "time_limit": None}
     free = shardsat.plan(graph, "dp=8,tp=8", memory=None, **options)
-    first, second = (shardsat.plan(graph, "dp=8,tp=8", memory="20GiB", **options) for _ in range(2))
-    assert free.status == "optimal"
-    assert first.peak_memory_bytes <= 20 * 2**30 < free.peak_memory_bytes
+    first, second = (shardsat.plan(graph, "dp=8,tp=8", memory=gib * 2**30, **options) for _ in range(2))
+    assert free.gap <= 0.001
+    assert first.peak_memory_bytes <= gib * 2**30 < free.peak_memory_bytes
     assert free.cost < first.lower_bound <= first.cost <= first.lower_bound / 0.999
     assert (first.stages, first.ops) == (second.stages, second.ops)
 

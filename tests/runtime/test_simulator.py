@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import shardsat
 from shardsat import Layout, Mesh
 from shardsat.cost.peak import PeakCosts
-from shardsat.cost.routes import Router
+from shardsat.cost.routes import Cargo, Router
 from shardsat.runtime.instructions import Transfer
 from shardsat.runtime.simulator import Simulator
 from shardsat.sharding.tensor import TensorType
@@ -42,7 +42,7 @@ def test_every_pair_of_layouts_moves_correctly_and_sends_the_priced_bytes(mesh, 
                 continue
             simulator = Simulator(mesh)
             moved = simulator.transfer(
-                Transfer("x", tensor, router.route(tensor, source, target).hops), simulator.hold(start, 2)
+                Transfer("x", tensor, router.route(Cargo(tensor), source, target).hops), simulator.hold(start, 2)
             )
             assert blocks.holds(moved.blocks, whole, target, mesh), (str(source), str(target))
             assert simulator.bytes_sent == prices[target][1]
@@ -53,7 +53,8 @@ def test_every_pair_of_layouts_moves_correctly_and_sends_the_priced_bytes(mesh, 
 @pytest.mark.parametrize("name", ["mlp", "gpt2", "llama"])
 def test_built_in_models_compute_their_values_within_the_planned_memory(name, train, objective):
     graph = small_model(name, "bf16", train)
-    plan, arrays = plan_of(graph, "dp=2,tp=2", train=train, objective=objective, gap=0.2), arrays_for(graph)
+    # The simulator runs collectives in order, so it holds nothing that is in flight beside compute.
+    plan, arrays = plan_of(graph, "dp=2,tp=2", train=train, objective=objective, overlap=0, gap=0.2), arrays_for(graph)
     measured = shardsat.run(plan, arrays, dtype="f64")
     assert_unsharded_results(plan, arrays, measured.outputs)
     assert measured.bytes_sent == plan.bytes_sent

@@ -164,9 +164,17 @@ def test_the_other_endings(run, tmp_path):
     assert out.startswith("optimal: cost 12,") and "Did you mean 'usage_limit'?" in err
 
 
+def test_a_dump_says_that_it_relaxes_the_windows(tmp_path):
+    graph = shardsat.load_model("mlp", seq=16)
+    job = {"train": True, "pins": {"x": "[m0, -, -]", "*.weight": "[-, -]"}, "gap": 0}
+    with pytest.warns(shardsat.Notice, match="is a relaxation"):
+        plan = shardsat.plan(graph, "8", dump_network=tmp_path / "dump.json", **job)
+    assert shardsat.solve(tmp_path / "dump.json", time_limit=None).cost <= round(plan.cost * 1e9)
+
+
 def test_a_dumped_plan_solves_to_the_plans_cost(tmp_path):
     graph = shardsat.load_model("gpt2", train=True, layers=1)
-    plan = shardsat.plan(graph, "2x4", train=True, memory=None, gap=0, dump_network=tmp_path / "dump.json")
+    plan = shardsat.plan(graph, "2x4", train=True, overlap=0, memory=None, gap=0, dump_network=tmp_path / "dump.json")
     result = shardsat.solve(tmp_path / "dump.json", time_limit=None)
     assert (plan.status, result.status, result.cost) == ("optimal", "optimal", round(plan.cost * 1e9))
 

@@ -41,7 +41,8 @@ def test_a_file_may_lack_only_the_options_that_are_not_required(name):
         with pytest.raises(InputError, match=f"options: .*missing required field '{name}'"):
             Plan.from_json(data)
     else:
-        assert getattr(Plan.from_json(data).options, name) == DEFAULTS[name]
+        of_format_1 = DEFAULTS | {"costs": "peak", "overlap": 0, "kernels": "eager"}
+        assert getattr(Plan.from_json(data).options, name) == of_format_1[name]
 
 
 @pytest.mark.parametrize("option", [{"recompute": "block"}, {"microbatches": 2}, {"reduce_dtype": "f32"}], ids=str)

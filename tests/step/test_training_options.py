@@ -77,7 +77,10 @@ def test_recomputing_costs_a_forward_pass_and_saves_activations():
 
 
 def test_microbatches_reduce_gradients_once_or_each_time_as_the_layout_demands():
-    graph, job = shardsat.load_model("mlp", batch=64), {"train": True, "optimizer": "sgd", "microbatches": 4}
+    graph, job = (
+        shardsat.load_model("mlp", batch=64),
+        {"train": True, "optimizer": "sgd", "microbatches": 4, "overlap": 0},
+    )
     weight_bytes, pins = 2 * 4096 * 16384 * 2, {"x": "[dp, -, -]", "*.weight": "[-, -]"}
     once = shardsat.plan(graph, "dp=8", pins=pins, **job)
     each_time = shardsat.plan(graph, "dp=8", pins=pins | {"*.weight:grad": "[dp, -]"}, **job)
@@ -164,7 +167,7 @@ def test_overlap_hides_its_share_of_weight_traffic_and_no_other():
 
 def test_tied_layers_lie_alike_and_are_measured_against_the_untied_bound():
     graph = shardsat.load_model("llama3-8b", train=True, layers=6, seq=4096)
-    job = {"train": True, "memory": "7GiB"}
+    job = {"train": True, "costs": "peak", "memory": "7GiB"}
     free, tied = shardsat.plan(graph, "8x8", **job), shardsat.plan(graph, "8x8", tie_layers=True, **job)
 
     def kinds(plan):

@@ -244,6 +244,15 @@ def pad(draw, op):
     return Case(op, [shape], lambda x: F.pad(x, sum(pairs[::-1], ()), value=value), {"paddings": pairs, "value": value})
 
 
+@case("unpad")
+def unpad(draw, op):
+    (shape, axis), blocks, kept, extra = shape_and_axis(draw), draw(SIZES), draw(SIZES), draw(st.integers(0, 2))
+    places = [block * (kept + extra) + at for block in range(blocks) for at in range(kept)]
+    attrs = {"axis": axis, "stored": kept + extra, "kept": kept}
+    operand = with_size(shape, axis, blocks * (kept + extra))
+    return Case(op, [operand], lambda x: x.index_select(axis, torch.tensor(places)), attrs)
+
+
 @case("concat", "stack")
 def joining(draw, op):
     shape, axis = shape_and_axis(draw)
@@ -313,15 +322,19 @@ def attention(draw, op):
     batch, queries, keys, groups, members, width = (draw(st.sampled_from([1, 2, 4])) for _ in range(6))
     operands = [[batch, queries, groups * members, width], [batch, keys, groups, width], [batch, keys, groups, 2]]
     causal = draw(st.booleans())
+    window = draw(st.sampled_from([None, 2, 1])) if causal and queries <= keys else None
     if not causal and draw(st.booleans()):
         operands.append(stretched(draw, [batch, groups * members, queries, keys]))
 
     def reference(query, key, value, mask=None):
         mask = None if mask is None else mask.expand(batch, groups * members, queries, keys)
+        mask = torch.ones(queries, keys).tril().triu(1 - window).bool() if window else mask
         by_head = (each.transpose(1, 2) for each in (query, key, value))
-        return F.scaled_dot_product_attention(*by_head, mask, is_causal=causal, enable_gqa=True).transpose(1, 2)
+        return F.scaled_dot_product_attention(
+            *by_head, mask, is_causal=causal and not window, enable_gqa=True
+        ).transpose(1, 2)
 
-    return Case(op, operands, reference, {"causal": causal}, frozen=draw(st.sampled_from([(), (3,)])))
+    return Case(op, operands, reference, {"causal": causal, "window": window}, frozen=draw(st.sampled_from([(), (3,)])))
 
 
 @case("rotary")

@@ -45,7 +45,7 @@ def assert_unsharded_results(plan, arrays, outputs, tolerance=1e-9):
         np.testing.assert_allclose(found, expected[name], rtol=tolerance, atol=tolerance, err_msg=name)
 
 
-def tour(mesh, shape, stops, seed=0):
+def tour(mesh, shape, stops, seed=0, costs_name="measured"):
     """A plan that takes tensors between random layouts, partial ones too, and so uses every kind of collective."""
     rng, graph, pins = np.random.default_rng(seed), shardsat.Graph(), {}
     mesh = shardsat.Mesh(mesh)
@@ -55,4 +55,4 @@ def tour(mesh, shape, stops, seed=0):
         graph.output(graph.op("identity", graph.input(f"x{stop}", shape, "f64"), name=f"y{stop}"))
         for name, choices in ((f"x{stop}", partial if stop % 2 else whole), (f"y{stop}", whole)):
             pins[name] = choices[rng.integers(len(choices))]
-    return plan_of(graph, mesh, pins=pins, co_shard=True)
+    return plan_of(graph, mesh, pins=pins, co_shard=True, costs=costs_name)

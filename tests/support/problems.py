@@ -12,8 +12,9 @@ from shardsat.space.pins import pinnable
 from tests.oracles import costs
 
 # So slow that, on tensors of a few elements, computing and communicating both matter.
-TOY = Hardware("toy", 1e7, 2**30, 6e7, 2, 1e8, 2e-8, 3e7, 1e-7)
-DEFAULTS = {"memory": None, "time_limit": None, "gap": 0, "threads": 1}
+_QUICK = dict.fromkeys(("kernel_latency", "attention_latency", "collective_latency", "node_ramp"), 3e-8)
+TOY = Hardware("toy", 1e7, 2**30, 6e7, 2, 1e8, 2e-8, 3e7, 1e-7, measured=True, **_QUICK)
+DEFAULTS = {"memory": None, "time_limit": None, "gap": 0, "threads": 1, "costs": "peak"}
 
 
 def problem_of(graph, mesh, pins=(), hardware=TOY, **options):
@@ -63,6 +64,7 @@ def questions(draw, most_ops, meshes, most_pins=3, train=None, most_rank=2, scal
         "optimizer": draw(st.sampled_from(["adam", "sgd", "none"])),
         "objective": draw(st.sampled_from(["time", "bytes", "memory"])),
         "co_shard": draw(st.booleans()),
+        "costs": draw(st.sampled_from(["measured", "peak"])),
     }
     problem, pins = problem_of(graph, mesh, **options), {}
     ports = pinnable(problem.schedule)
@@ -89,7 +91,8 @@ def layered_questions(draw, layers):
         "optimizer": draw(st.sampled_from(["adam", "sgd"])),
         "objective": draw(st.sampled_from(["time", "time", "bytes", "memory"])),
         "microbatches": draw(st.sampled_from([2, 4, 1])) if train else 1,
-        "overlap": draw(st.sampled_from([0.3, 1, 0])),
+        "overlap": draw(st.sampled_from(["auto", "auto", 0.3, 1, 0])),
+        "costs": draw(st.sampled_from(["measured", "peak"])),
     }
     problem, pins = problem_of(graph, mesh, **options), {}
     for name, port in pinnable(problem.schedule).items():

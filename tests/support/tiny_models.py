@@ -11,6 +11,7 @@ TINY = {
     "qwen2": _DECODER,
     "gemma": _DECODER,
     "gemma2": _DECODER | {"sliding_window": 4},
+    "mistral": _DECODER | {"sliding_window": 4},
     "mixtral": _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "bert": _TEXT | _NO_DROPOUT | {"max_position_embeddings": 8},
     "t5": {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 4, "vocab_size": 20, "dropout_rate": 0}

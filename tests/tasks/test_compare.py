@@ -16,7 +16,7 @@ from shardsat.tasks.compare.losses import accounts
 from shardsat.tasks.infer import inference
 
 MLP = Path(__file__).parents[1] / "data" / "mlp.json"
-LLAMA = ["llama3-8b", "--layers", 2, "--train", "--mesh", "dp=8,tp=8", "--memory", "6GiB"]
+LLAMA = ["llama3-8b", "--layers", 2, "--train", "--mesh", "dp=8,tp=8", "--memory", "6GiB", "--costs", "peak"]
 
 
 def test_the_comparison_fits_one_screen(cli):
@@ -24,7 +24,7 @@ def test_the_comparison_fits_one_screen(cli):
     lines = out.splitlines()
     assert (status, err) == (0, "")
     assert len(lines) <= 45 and max(map(len, lines)) <= 120
-    assert re.fullmatch(r"The best greedy baseline that fits costs 1\.\d\dx the plan: .*parallel \(tp\)\.", lines[2])
+    assert re.fullmatch(r"The best baseline that fits costs 1\.\d\dx the plan: .*parallel \(tp\)\.", lines[2])
     for part in ("  NO\n", "the plan's inputs and weights", "(dp*tp)", "loses most", "chose  [", "better  ["):
         assert part in out
     assert "--full" in out and "--full" not in cli("compare", *LLAMA, "--full")[1]

@@ -33,9 +33,9 @@ def test_on_four_ranks(scenario, outcomes):
 
 
 @pytest.mark.parametrize("backend", ["torch", "jax"])
-@pytest.mark.parametrize(("mesh", "shape"), [("2x2x2", (8, 8)), ("3x2", (6, 6))])
-def test_every_kind_of_collective_delivers_its_blocks(mesh, shape, backend):
-    plan = tour(mesh, shape, stops=60)
+@pytest.mark.parametrize(("mesh", "shape", "costs"), [("2x2x2", (8, 8), "measured"), ("3x2", (6, 6), "peak")])
+def test_every_kind_of_collective_delivers_its_blocks(mesh, shape, costs, backend):
+    plan = tour(mesh, shape, stops=60, costs_name=costs)
     assert len({each.kind for each in plan.collectives}) == 5
     arrays = arrays_for(plan.graph)
     assert_unsharded_results(plan, arrays, shardsat.run(plan, arrays, backend).outputs)

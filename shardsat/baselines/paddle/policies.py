@@ -107,8 +107,10 @@ class Policy(NamedTuple):
     """Places among the operands and then the results, in the order read. By default, all the results."""
 
     def fused(self) -> "Policy":
-        """For a recipe, where a user of Paddle would flatten the mesh and take its vocabulary-parallel layer."""
-        return self._replace(merge=_single if self.merge in (_aligned, _embedding) else self.merge, co_shards=True)
+        """For a recipe, where a user would flatten the mesh, and take vocabulary- and context-parallel layers."""
+        merge = _single if self.merge in (_aligned, _embedding) else self.merge
+        notation = labels.by_rule if self.notation is labels.with_whole_queries else self.notation
+        return self._replace(merge=merge, co_shards=True, notation=notation)
 
 
 _CO_SHARDED = Policy(_general, co_shards=True, reverse=_general, reverse_co_shards=True)
@@ -118,7 +120,9 @@ _POLICIES: dict[str, Policy] = {
     **dict.fromkeys(
         (*_UNARY, "scale", "negative", "logical_not", "softmax", "chain_rule", "softmax_grad"), _CO_SHARDED
     ),
-    **dict.fromkeys(("transpose", "cast", "identity", "stop_gradient"), _CO_SHARDED._replace(passing=_pass_if_alike)),
+    **dict.fromkeys(
+        ("transpose", "cast", "identity", "stop_gradient", "unpad"), _CO_SHARDED._replace(passing=_pass_if_alike)
+    ),
     **dict.fromkeys(("squeeze", "unsqueeze"), Policy(_general, reverse=_general)),
     **dict.fromkeys(("concat", "stack"), Policy(_aligned, co_shards=True, passing=_pass_common)),
     "einsum": Policy(_einsum, notation=labels.by_equation),
@@ -144,6 +148,8 @@ _IN_GRADIENTS = {
     # Paddle adds up a gradient's terms with add_n, which leaves them partial. Multiply's gradient rule reduces first.
     "add": Policy(passing=_pass_if_alike),
     "multiply": _DEFAULT,
+    # Microbatches add up their terms before any is reduced.
+    **dict.fromkeys(("accumulate", "unpad_grad"), _CO_SHARDED._replace(passing=_pass_if_alike)),
     # These stand for the gradient rules of matmul and tile too, which keep co-shards.
     **dict.fromkeys(("einsum", "sum"), Policy(co_shards=True)),
 }

@@ -23,11 +23,15 @@ torch.library.define(
     "shardsat::experts", "(Tensor x, Tensor choice, Tensor share, Tensor up, Tensor down, str activation) -> Tensor"
 )
 torch.library.register_fake("shardsat::experts", lambda x, *_: torch.empty_like(x))
+torch.library.define("shardsat::window_mask", "(Tensor positions, int window) -> Tensor")
+torch.library.register_fake(
+    "shardsat::window_mask", lambda positions, _: positions.new_empty((1, 1, *positions.shape * 2), dtype=torch.bool)
+)
 
 
 @contextlib.contextmanager
 def training_paths(module: Any) -> Iterator[None]:
-    """No cache; attention with a causal flag and its own few key heads; and experts as one op.
+    """No cache; attention with a causal flag, a window and its own few key heads; and experts as one op.
 
     While being exported, transformers would otherwise build a dense mask and repeat the keys, to be safe for any input.
     """
@@ -35,6 +39,8 @@ def training_paths(module: Any) -> Iterator[None]:
     with contextlib.ExitStack() as patches:
         for function, answer in answers.items():
             patches.enter_context(mock.patch.object(masking_utils, function, return_value=answer, create=True))
+        patches.enter_context(mock.patch.object(masking_utils, "sliding_window_causal_mask_function", _SlidingWindow))
+        patches.enter_context(mock.patch.dict(masking_utils.AttentionMaskInterface._global_mapping, sdpa=_sdpa_mask))
         for part in module.modules():
             if isinstance(part, transformers.PreTrainedModel) and getattr(part.config, "use_cache", False):
                 patches.callback(setattr, part.config, "use_cache", part.config.use_cache)
@@ -42,6 +48,27 @@ def training_paths(module: Any) -> Iterator[None]:
             if hasattr(part, "has_gate") and hasattr(part, "down_proj") and "forward" not in vars(part):
                 patches.enter_context(mock.patch.object(part, "forward", _experts_forward(part)))
         yield
+
+
+class _SlidingWindow:
+    """The usual mask function, which can be told from others."""
+
+    usual = staticmethod(masking_utils.sliding_window_causal_mask_function)
+
+    def __init__(self, sliding_window: int) -> None:
+        self.window = sliding_window
+
+    def __call__(self, *indices: Any) -> Any:
+        return self.usual(self.window)(*indices)
+
+
+def _sdpa_mask(**asked: Any) -> Any:
+    """A mask that is a sliding window and nothing more becomes one op, which attention then takes as its own."""
+    function, length = asked.get("mask_function"), asked["q_length"]
+    is_plain = asked.get("attention_mask") is None and asked["kv_length"] == length and not asked.get("q_offset")
+    if isinstance(function, _SlidingWindow) and is_plain and function.window <= length:
+        return torch.ops.shardsat.window_mask(torch.arange(length, device=asked["device"]), function.window)
+    return masking_utils.sdpa_mask(**asked)
 
 
 def _experts_forward(experts: Any) -> Any:

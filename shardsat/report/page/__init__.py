@@ -28,6 +28,7 @@ def html_report(subject: Plan | Comparison, *, baselines: bool = True) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     show = text.objective_format(plan.options.objective)
     environment.filters |= {"bytes": format_bytes, "seconds": format_seconds, "cost": show}
+    environment.filters |= {"mfu": text.format_mfu, "tokens": text.format_tokens}
     environment.filters["collectives"] = comparison_text.collectives_line
     return environment.from_string(files.joinpath("page.html").read_text("utf-8")).render(
         plan=plan,

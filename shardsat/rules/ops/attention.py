@@ -2,7 +2,7 @@
 
 from shardsat.base.errors import InputError
 from shardsat.rules.notation import bind, dim_names, line
-from shardsat.rules.ops.definition import Backward, Outcome, backward_op, op
+from shardsat.rules.ops.definition import Backward, Outcome, Scores, Trait, backward_op, op
 from shardsat.sharding.tensor import TensorType, promote, widened
 
 # Each of the `group` key/value heads serves `member` query heads.
@@ -33,12 +33,11 @@ def _mask_term(mask: TensorType | None) -> str:
 
 
 def _forward_flops(query: TensorType, key: TensorType, value: TensorType) -> int:
-    # No discount for a causal mask: split by query position, the last device still sees nearly every key.
     batch, queries, heads, width = query.shape
     return 2 * batch * heads * queries * key.shape[1] * (width + value.shape[3])
 
 
-@op("flash_attention", statistics=True)
+@op("flash_attention", Trait.ATTENTION, statistics=True)
 def attention(
     query: TensorType,
     key: TensorType,
@@ -49,13 +48,17 @@ def attention(
     scale: float | None = None,
     dropout: float = 0.0,
     seed: int = 0,
+    window: int | None = None,
 ) -> Outcome:
     """Results: the output and the log-sum-exp. A bool mask selects scores; any other is added to them.
 
+    With `window`, a query sees only that many keys, up to its own position.
     Dropout changes no layout and no price: a fused kernel draws its mask again rather than store it.
     """
     if not 0 <= dropout < 1:
         raise InputError(f"dropout is {dropout}. Give a probability of at least 0 and below 1.")
+    if window is not None and (not causal or window < 1):
+        raise InputError(f"window is {window}. Give 1 or more keys, and set causal.")
     rule = bind(
         f"{QUERY}, {KEY}, {VALUE}{_mask_term(mask)} -> {OUTPUT}, {LOG_SUM}",
         [operand.shape for operand in (query, key, value, mask) if operand],
@@ -63,7 +66,8 @@ def attention(
         whole=WHOLE,
     )
     dtype = promote(query, key, value)
-    return Outcome(rule, (dtype, widened(dtype)), _forward_flops(query, key, value))
+    scores = Scores(0, query.shape[1], key.shape[1], causal, window, backward=False)
+    return Outcome(rule, (dtype, widened(dtype)), _forward_flops(query, key, value), scores=scores)
 
 
 @attention.differentiated_by
@@ -74,7 +78,7 @@ def _of_attention(at: Backward) -> str:
     ]
 
 
-@backward_op("attention_grad")
+@backward_op("attention_grad", Trait.ATTENTION)
 def attention_grad(
     grad: TensorType,
     output: TensorType,
@@ -88,6 +92,7 @@ def attention_grad(
     scale: float | None,
     dropout: float,
     seed: int,
+    window: int | None,
     of_mask: bool,
 ) -> Outcome:
     """Results: the gradients of the query, the key, the value and, with `of_mask`, a learned bias."""
@@ -101,10 +106,11 @@ def attention_grad(
     )
     # Five products to the forward pass's two: the scores are computed again.
     dtypes = tuple(operand.dtype for operand in (query, key, value, mask) if operand)[: len(rule.results)]
-    return Outcome(rule, dtypes, _forward_flops(query, key, value) * 5 // 2)
+    scores = Scores(3, query.shape[1], key.shape[1], causal, window, backward=True)
+    return Outcome(rule, dtypes, _forward_flops(query, key, value) * 5 // 2, scores=scores)
 
 
-@op("rotary")
+@op("rotary", Trait.FUSES)
 def rotary(x: TensorType, cos: TensorType, sin: TensorType, *, inverse: bool = False) -> Outcome:
     """Turn each pair (i, i + width / 2) of the last dim. The tables broadcast against `x`."""
     if not x.rank or x.shape[-1] % 2:

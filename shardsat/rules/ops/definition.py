@@ -39,6 +39,21 @@ class Trait(Flag):
     """Its indices say where to read."""
     SCATTER = auto()
     """Its indices say where to add."""
+    FUSES = auto()
+    """It is cheap, and a compiler runs it in one kernel with its like."""
+    ATTENTION = auto()
+    EXPERTS = auto()
+
+
+class Scores(NamedTuple):
+    """Which of attention's scores are needed. Its FLOPs count them all."""
+
+    query_operand: int
+    queries: int
+    keys: int
+    causal: bool
+    window: int | None
+    backward: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +69,9 @@ class Signature:
     """For each operand and then each result, the bytes that the kernel reads or writes per element."""
     index_range: int | None
     """For an op that takes indices, the number of places that they can point at."""
+    scores: Scores | None
+    launches: int
+    """0 for a view, and for an op inside a kernel that another op launches."""
 
 
 class Outcome(NamedTuple):
@@ -66,6 +84,7 @@ class Outcome(NamedTuple):
     is_view: bool = False
     traffic: Ints | None = None
     index_range: int | None = None
+    scores: Scores | None = None
 
 
 class Node(NamedTuple):
@@ -76,7 +95,8 @@ class Node(NamedTuple):
     signature: Signature
 
     def has(self, trait: Trait) -> bool:
-        return trait in OPS[self.op].traits
+        """Of several traits, any."""
+        return bool(trait & OPS[self.op].traits)
 
 
 class Emitter(Protocol):
@@ -163,7 +183,8 @@ class OpDefinition:
         dtypes = [outcome.dtypes] * len(shapes) if isinstance(outcome.dtypes, str) else outcome.dtypes
         results = tuple(map(TensorType.checked, shapes, dtypes))
         traffic = outcome.traffic or tuple(0 if outcome.is_view else each.item_bytes for each in operands + results)
-        return Signature(outcome.rule, operands, results, outcome.flops, outcome.is_view, traffic, outcome.index_range)
+        rule, _, flops, is_view, _, index_range, scores = outcome
+        return Signature(rule, operands, results, flops, is_view, traffic, index_range, scores, int(any(traffic)))
 
     def _check_count(self, count: int) -> None:
         least = 0 if self.may_lack_operands else sum(each.default is each.empty for each in self._operands)

@@ -29,7 +29,7 @@ def _unary(
     linear: Groups = (),
     traits: Trait = Trait.NONE,
 ) -> None:
-    @op(name, traits, differentiable=gradient is not None)
+    @op(name, Trait.FUSES | traits, differentiable=gradient is not None)
     def definition(x: TensorType) -> Outcome:
         return _pointwise([x], dtype(x.dtype), linear)
 
@@ -44,14 +44,14 @@ def _binary(
     passes: tuple[str, ...] = ADDITIVE,
     traits: Trait = Trait.NONE,
 ) -> None:
-    @op(name, traits, differentiable=gradient is not None)
+    @op(name, Trait.FUSES | traits, differentiable=gradient is not None)
     def definition(x: TensorType, y: TensorType) -> Outcome:
         return _pointwise([x, y], dtype(promote(x, y)), linear, passes)
 
     definition.gradient = gradient
 
 
-@backward_op("chain_rule")
+@backward_op("chain_rule", Trait.FUSES)
 def chain_rule(grad: TensorType, point: TensorType, *, function: str) -> Outcome:
     """grad x f'(point) in one kernel, so that only `point` is saved."""
     return _pointwise([grad, point], grad.dtype, linear=[[0]])
@@ -103,7 +103,7 @@ for _name in ("logical_and", "logical_or"):
     _binary(_name, None, lambda _: "bool")
 
 
-@op("gelu")
+@op("gelu", Trait.FUSES)
 def gelu(x: TensorType, *, approximate: bool = False) -> Outcome:
     return _pointwise([x], floating(x.dtype))
 
@@ -114,7 +114,7 @@ def _of_gelu(at: Backward) -> str:
     return at.emit("chain_rule", at.grad, at.node.inputs[0], function=function)
 
 
-@op("scale", Trait.GATHERS_TERMS)
+@op("scale", Trait.FUSES | Trait.GATHERS_TERMS)
 def scale(x: TensorType, *, scale: float = 1.0, bias: float = 0.0) -> Outcome:
     """scale x `x` + bias. Each device would add the bias, so with one the op is not linear."""
     dtype = x.dtype if scale.is_integer() and bias.is_integer() else floating(x.dtype)
@@ -126,7 +126,7 @@ scale.differentiated_by(
 )
 
 
-@op("pow")
+@op("pow", Trait.FUSES)
 def power(x: TensorType, *, exponent: float) -> Outcome:
     return _pointwise([x], floating(x.dtype))
 
@@ -139,7 +139,7 @@ def _of_power(at: Backward) -> str:
     return at.emit("scale", at.emit("multiply", at.grad, slope), scale=exponent)
 
 
-@op("where")
+@op("where", Trait.FUSES)
 def where(condition: TensorType, x: TensorType, y: TensorType) -> Outcome:
     return _pointwise([condition, x, y], promote(x, y), linear=[[1, 2]])
 
@@ -151,7 +151,7 @@ def _of_where(at: Backward) -> str | None:
     return at.emit("masked", at.grad, at.node.inputs[0], keep=at.position == 1)
 
 
-@op("masked")
+@op("masked", Trait.FUSES)
 def masked(x: TensorType, mask: TensorType, *, keep: bool = True, scale: float = 1.0) -> Outcome:
     """scale x `x` where the mask equals `keep`, and zero elsewhere. With a random mask, this is dropout."""
     return _pointwise([x, mask], x.dtype if scale == 1 else floating(x.dtype), linear=[[0]])
@@ -162,14 +162,14 @@ masked.differentiated_by(
 )
 
 
-@backward_op("accumulate", Trait.GATHERS_TERMS)
+@backward_op("accumulate", Trait.FUSES | Trait.GATHERS_TERMS)
 def accumulate(term: TensorType) -> Outcome:
     """One microbatch's term of a gradient, on its way into the buffer, which is read and written."""
     outcome = _pointwise([term], term.dtype, linear=[[0]])
     return outcome._replace(traffic=(term.item_bytes, 2 * term.item_bytes))
 
 
-@op("cast", Trait.REARRANGES | Trait.GATHERS_TERMS)
+@op("cast", Trait.FUSES | Trait.REARRANGES | Trait.GATHERS_TERMS)
 def cast(x: TensorType, *, dtype: str) -> Outcome:
     # Truncation does not commute with a sum, and eight bits are too few to round its terms to.
     linear = {x.dtype, parse_dtype(dtype)} <= FLOATS - {"f8"}

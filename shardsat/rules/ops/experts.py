@@ -6,7 +6,7 @@ do not depend on the routing. Only the time assumes something: that tokens sprea
 
 from shardsat.base.errors import InputError, one_of
 from shardsat.rules.notation import bind
-from shardsat.rules.ops.definition import Backward, Indices, Outcome, backward_op, op
+from shardsat.rules.ops.definition import Backward, Indices, Outcome, Trait, backward_op, op
 from shardsat.rules.ops.indexing import check_indices
 from shardsat.sharding.tensor import TensorType, promote
 
@@ -21,7 +21,7 @@ def _forward_flops(choice: TensorType, up: TensorType, down: TensorType) -> int:
     return 2 * choice.elements * (up.elements + down.elements) // up.shape[0]
 
 
-@op("experts")
+@op("experts", Trait.EXPERTS)
 def experts(
     x: TensorType, choice: Indices, share: TensorType, up: TensorType, down: TensorType, *, activation: str = "silu"
 ) -> Outcome:

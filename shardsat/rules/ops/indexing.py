@@ -50,7 +50,7 @@ def scatter_add(grad: TensorType, index: Indices, *, axis: int, size: int, skipp
     return Outcome(rule, grad.dtype, flops=grad.elements, index_range=size)
 
 
-@op("take_along_axis", Trait.LOOKUP)
+@op("take_along_axis", Trait.FUSES | Trait.LOOKUP)
 def take_along_axis(x: TensorType, index: Indices, *, axis: int) -> Outcome:
     check_indices(index)
     dims = dim_names(x.rank)
@@ -60,7 +60,7 @@ def take_along_axis(x: TensorType, index: Indices, *, axis: int) -> Outcome:
     )
 
 
-@op("scatter_along_axis", Trait.SCATTER)
+@op("scatter_along_axis", Trait.FUSES | Trait.SCATTER)
 def scatter_along_axis(grad: TensorType, index: Indices, *, axis: int, size: int) -> Outcome:
     check_indices(index)
     dims = dim_names(grad.rank)

@@ -3,7 +3,7 @@
 import math
 
 from shardsat.rules.notation import bind, dim_names, line
-from shardsat.rules.ops.definition import Backward, Outcome, backward_op, dim_index, op
+from shardsat.rules.ops.definition import Backward, Outcome, Trait, backward_op, dim_index, op
 from shardsat.sharding.tensor import TensorType, floating, widened
 
 
@@ -20,7 +20,7 @@ def _norm(x: TensorType, kept: int, weights: list[TensorType], statistics: int) 
     return Outcome(rule, (floating(x.dtype), *[widened(x.dtype)] * statistics), flops=4 * statistics * x.elements)
 
 
-@op("layer_norm", statistics=True)
+@op("layer_norm", Trait.FUSES, statistics=True)
 def layer_norm(
     x: TensorType,
     scale: TensorType | None = None,
@@ -37,7 +37,7 @@ def layer_norm(
     return _norm(x, kept, [weight for weight in (scale, bias) if weight], statistics=2)
 
 
-@op("rms_norm", statistics=True)
+@op("rms_norm", Trait.FUSES, statistics=True)
 def rms_norm(x: TensorType, scale: TensorType | None = None, *, epsilon: float = 1e-6) -> Outcome:
     """Results: the output and the inverse root mean square."""
     return _norm(x, dim_index(-1, x.rank), [scale] if scale else [], statistics=1)
@@ -57,7 +57,7 @@ def _gradient(at: Backward) -> str:
     return total if at.node.signature.results[0].rank == kept + 1 else at.emit("flatten", total)
 
 
-@backward_op("norm_grad")
+@backward_op("norm_grad", Trait.FUSES)
 def norm_grad(grad: TensorType, x: TensorType, *rest: TensorType, centred: bool, epsilon: float) -> Outcome:
     """`rest` is the norm's statistics, and then its scale if it has one."""
     kept = rest[0].rank
@@ -67,7 +67,7 @@ def norm_grad(grad: TensorType, x: TensorType, *rest: TensorType, centred: bool,
     return Outcome(bind(line(terms, [dims]), shapes, whole=dims[kept:], linear=[[0]]), grad.dtype, 8 * x.elements)
 
 
-@backward_op("norm_scale_grad")
+@backward_op("norm_scale_grad", Trait.FUSES)
 def norm_scale_grad(grad: TensorType, x: TensorType, *statistics: TensorType, centred: bool, epsilon: float) -> Outcome:
     dims, statistic, flat = _terms(x, statistics[0].rank)
     notation = line([dims, dims, *[statistic] * len(statistics)], [flat])

@@ -38,7 +38,7 @@ def _resized(
     return Outcome(rule, x.dtype)
 
 
-@op("expand")
+@op("expand", Trait.FUSES)
 def expand(x: TensorType, *, shape: Ints) -> Outcome:
     """In `shape`, -1 keeps the operand's size. Each device can make its own block of a new dim."""
     extra = len(shape) - x.rank
@@ -61,7 +61,7 @@ def _aligned(shape: Shape, repeat_times: Ints) -> list[tuple[int, int]]:
     return list(zip([1] * (rank - len(repeats)) + repeats, (1,) * (rank - len(shape)) + shape, strict=True))
 
 
-@op("tile")
+@op("tile", Trait.FUSES)
 def tile(x: TensorType, *, repeat_times: Ints = ()) -> Outcome:
     return _resized(x, [times * size for times, size in _aligned(x.shape, repeat_times)])
 
@@ -94,7 +94,7 @@ def slice_bounds(shape: Shape, attrs: Mapping[str, Ints]) -> list[tuple[int, int
     return bounds
 
 
-@op("slice", Trait.REARRANGES)
+@op("slice", Trait.FUSES | Trait.REARRANGES)
 def slice_(x: TensorType, *, axes: Ints, starts: Ints, ends: Ints, decrease_axis: Ints = ()) -> Outcome:
     shape = [end - start for start, end in slice_bounds(x.shape, {"axes": axes, "starts": starts, "ends": ends})]
     dropped = dim_indices(decrease_axis, x.rank, "decrease_axis")
@@ -114,7 +114,7 @@ def _of_slice(at: Backward) -> str:
     return at.emit("pad", grad, paddings=paddings)
 
 
-@op("pad", Trait.GATHERS_TERMS)
+@op("pad", Trait.FUSES | Trait.GATHERS_TERMS)
 def pad(x: TensorType, *, paddings: tuple[tuple[int, int], ...], value: float = 0.0) -> Outcome:
     if len(paddings) != x.rank or any(min(pair) < 0 for pair in paddings):
         raise InputError(f"paddings is {list(paddings)}. Give {x.rank} pairs [before, after], none below 0.")
@@ -140,7 +140,7 @@ def _joined(operands: Sequence[TensorType], terms: list[list[str]], result: list
     return Outcome(rule, promote(*operands))
 
 
-@op("concat", Trait.REARRANGES | Trait.GATHERS_TERMS)
+@op("concat", Trait.FUSES | Trait.REARRANGES | Trait.GATHERS_TERMS)
 def concat(*operands: TensorType, axis: int = 0) -> Outcome:
     dims = dim_names(operands[0].rank)
     dim = dim_index(axis, len(dims))
@@ -156,7 +156,7 @@ def _of_concat(at: Backward) -> str:
     return at.emitter.emit_all("split", at.grad, sections=sections, axis=axis)[at.position]
 
 
-@op("stack")
+@op("stack", Trait.FUSES)
 def stack(*operands: TensorType, axis: int = 0) -> Outcome:
     dims = dim_names(operands[0].rank)
     dim = dim_index(axis, len(dims) + 1)
@@ -182,7 +182,7 @@ def _cut(x: TensorType, dim: int, sections: Sequence[int]) -> Outcome:
     return Outcome(rule, x.dtype)
 
 
-@op("split", Trait.REARRANGES)
+@op("split", Trait.FUSES | Trait.REARRANGES)
 def split(x: TensorType, *, sections: Ints, axis: int = 0) -> Outcome:
     """One of `sections` may be -1, for the rest."""
     dim = dim_index(axis, x.rank)
@@ -193,7 +193,7 @@ def split(x: TensorType, *, sections: Ints, axis: int = 0) -> Outcome:
     return _cut(x, dim, sizes)
 
 
-@op("split_with_num", Trait.REARRANGES)
+@op("split_with_num", Trait.FUSES | Trait.REARRANGES)
 def split_with_num(x: TensorType, *, num: int, axis: int = 0) -> Outcome:
     dim = dim_index(axis, x.rank)
     if x.shape[dim] % whole_number(num, "num", most=MAX_PIECES):

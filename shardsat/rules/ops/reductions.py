@@ -4,7 +4,17 @@ import math
 
 from shardsat.base.errors import whole_number
 from shardsat.rules.notation import bind, dim_names, line
-from shardsat.rules.ops.definition import Backward, Ints, Outcome, backward_op, dim_index, dim_indices, op, replaced
+from shardsat.rules.ops.definition import (
+    Backward,
+    Ints,
+    Outcome,
+    Trait,
+    backward_op,
+    dim_index,
+    dim_indices,
+    op,
+    replaced,
+)
 from shardsat.rules.rule import ADDITIVE
 from shardsat.sharding.tensor import TensorType, floating
 
@@ -47,7 +57,7 @@ def _shared_by_winners(at: Backward) -> str:
 def _reduction(name: str, reduction: str) -> None:
     additive = reduction in ADDITIVE
 
-    @op(name)
+    @op(name, Trait.FUSES)
     def definition(x: TensorType, *, axis: int | Ints | None = (), keepdim: bool = False) -> Outcome:
         notation = _notation(x.rank, reduced_dims(axis, x.rank), keepdim)
         rule = bind(notation, [x.shape], reduction=reduction, linear=[[0]], passes=ADDITIVE if additive else (name,))
@@ -79,7 +89,7 @@ def argsort(x: TensorType, *, axis: int = -1, descending: bool = False, keep: in
     return Outcome(rule, "i64", flops=x.elements * x.shape[dim].bit_length())
 
 
-@op("softmax")
+@op("softmax", Trait.FUSES)
 def softmax(x: TensorType, *, axis: int = -1) -> Outcome:
     dims = dim_names(x.rank)
     rule = bind(line([dims], [dims]), [x.shape], whole=[dims[dim_index(axis, x.rank)]])
@@ -89,7 +99,7 @@ def softmax(x: TensorType, *, axis: int = -1) -> Outcome:
 softmax.differentiated_by(lambda at: at.emit("softmax_grad", at.grad, at.node.outputs[0], **at.node.attrs))
 
 
-@backward_op("softmax_grad")
+@backward_op("softmax_grad", Trait.FUSES)
 def softmax_grad(grad: TensorType, result: TensorType, *, axis: int) -> Outcome:
     dims = dim_names(grad.rank)
     whole = [dims[dim_index(axis, grad.rank)]]

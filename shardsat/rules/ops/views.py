@@ -3,9 +3,19 @@
 import math
 from collections.abc import Sequence
 
-from shardsat.base.errors import InputError
+from shardsat.base.errors import InputError, whole_number
 from shardsat.rules.notation import bind, dim_names, line
-from shardsat.rules.ops.definition import Backward, Ints, Outcome, dim_index, dim_indices, op
+from shardsat.rules.ops.definition import (
+    Backward,
+    Ints,
+    Outcome,
+    Trait,
+    backward_op,
+    dim_index,
+    dim_indices,
+    op,
+    replaced,
+)
 from shardsat.rules.reshape import reshape_rule
 from shardsat.sharding.layout import REDUCTIONS
 from shardsat.sharding.tensor import TensorType
@@ -89,3 +99,29 @@ def transpose(x: TensorType, *, perm: Ints | None = None) -> Outcome:
 def _of_transpose(at: Backward) -> str:
     order = permutation(at.node.attrs["perm"], at.operand.rank)
     return at.emit("transpose", at.grad, perm=[order.index(dim) for dim in range(len(order))])
+
+
+def _in_blocks(x: TensorType, axis: int, before: int, after: int, is_view: bool) -> Outcome:
+    dims, dim = dim_names(x.rank), dim_index(axis, x.rank)
+    if x.shape[dim] % whole_number(before, "a block's length"):
+        raise InputError(f"dim {dim}, of size {x.shape[dim]}, does not divide into blocks of {before}. Change either.")
+    notation = line([replaced(dims, dim, "(block before)")], [replaced(dims, dim, "(block after)")])
+    sizes = {"block": x.shape[dim] // before, "before": before, "after": whole_number(after, "a block's length")}
+    rule = bind(notation, [x.shape], sizes=sizes, whole=["before", "after"], linear=[[0]])
+    return Outcome(rule, x.dtype, is_view=is_view)
+
+
+@op("unpad")
+def unpad(x: TensorType, *, axis: int, stored: int, kept: int) -> Outcome:
+    """A dim is stored as blocks of `stored` entries. This keeps the first `kept` of each."""
+    if kept > stored:
+        raise InputError(f"it keeps {kept} of each {stored} entries. Keep no more than are stored.")
+    return _in_blocks(x, axis, stored, kept, is_view=True)
+
+
+unpad.differentiated_by(lambda at: at.emit("unpad_grad", at.grad, **at.node.attrs))
+
+
+@backward_op("unpad_grad", Trait.FUSES | Trait.GATHERS_TERMS)
+def unpad_grad(grad: TensorType, *, axis: int, stored: int, kept: int) -> Outcome:
+    return _in_blocks(grad, axis, kept, stored, is_view=False)

@@ -1,6 +1,7 @@
 """Kernels of the ops that rearrange, reduce and look up."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from shardsat.rules.ops.einsum import equation_of
@@ -16,6 +17,16 @@ KERNELS["transpose"] = lambda call, x: call.xp.permute_dims(x, permutation(call.
 KERNELS["expand"] = lambda call, x: call.xp.broadcast_to(x, call.shape)
 KERNELS["tile"] = lambda call, x: call.xp.tile(x, call.attrs["repeat_times"])
 KERNELS["pad"] = lambda call, x: padded(call, x, call.attrs["paddings"], call.attrs["value"])
+
+
+@kernel_of("unpad", "unpad_grad")
+def _reblocked(call: Call, x: Array) -> Array:
+    dim, stored, kept = call.attrs["axis"] % x.ndim, call.attrs["stored"], call.attrs["kept"]
+    before = stored if call.node.op == "unpad" else kept
+    blocks = x.reshape((math.prod(x.shape[:dim]), -1, before, math.prod(x.shape[dim + 1 :])))
+    if call.node.op == "unpad":
+        return blocks[:, :, :kept].reshape(call.shape)
+    return padded(call, blocks, [(0, 0), (0, 0), (0, stored - kept)]).reshape(call.shape)
 
 
 def padded(call: Call, x: Array, paddings: Sequence[tuple[int, int]], value: float = 0) -> Array:

@@ -54,35 +54,43 @@ class LagrangianDual:
         """About the size of the optimum."""
 
     def start(self) -> DualPoint:
-        """Solve with no multipliers. If the solution fits, go on to a proof, and to the leanest of those that tie."""
+        """Solve with memory free, and all of each other maximum's weight on its first point.
+
+        If the solution bears those guesses out, go on to a proof, and to the leanest of those that tie.
+        """
         incumbent, network = self._incumbent, self._network
-        free = np.zeros(len(network.starts))
-        bound, solution = self.relaxation.solve(free, (), incumbent.preferred, Tolerance(0.25, _ROUGH))
+        for peak in network.peaks:
+            if peak != network.memory:
+                self.rows.add(peak, np.array([peak.points.start]))
+        multipliers = np.ones(len(self.rows))
+        by_term = self.rows.term_multipliers(multipliers)
+        bound, solution = self.relaxation.solve(by_term, (), incumbent.preferred, Tolerance(0.25, _ROUGH))
         if bound < math.inf and (first := incumbent.offer(solution)):
             incumbent.raise_bound(bound)
             self._scale = max(1, first.objective)
             self._penalty = self._scale / max(1, network.limit or first.peak) / _PENALTY_GROWTH
-            if incumbent.fits(first) and not network.maxima:
-                bound = max(bound, self._solve_exactly(first))
+            as_guessed = first.objective == first.cost + sum(int(first.profile[row.points[0]]) for row in self.rows)
+            if incumbent.fits(first) and as_guessed and not network.memory.in_objective:
+                bound = max(bound, self._solve_exactly(first, by_term))
         incumbent.raise_bound(bound)
-        return DualPoint(bound, np.zeros(0), [])
+        return DualPoint(bound, multipliers, [])
 
     def tighten(self) -> None:
         """From now on, where message passing leaves a gap, close it from coarse to fine."""
         self.cells = self._most_cells
 
-    def _solve_exactly(self, first: Candidate) -> float:
-        incumbent, free = self._incumbent, np.zeros(len(first.usages))
+    def _solve_exactly(self, first: Candidate, by_term: Floats) -> float:
+        incumbent = self._incumbent
         work, solution = _POLISH_WORK if incumbent.done else math.inf, first.solution
         # The first pass aims at a proof, which is often cheap. The second is dear, and stops at the gap.
         for share, cells in ((0.0, 0), (incumbent.settings.gap / 2, self._most_cells)):
-            bound, solution = self.relaxation.solve(free, (), solution, Tolerance(0.25, share, work), cells)
+            bound, solution = self.relaxation.solve(by_term, (), solution, Tolerance(0.25, share, work), cells)
             incumbent.offer(solution)
             incumbent.raise_bound(bound)
             if incumbent.done:
                 break
         # All of these multipliers together are worth less than one unit of cost.
-        tie_breaking = free + 0.5 / max(1, first.usages.sum())
+        tie_breaking = by_term + 0.5 / max(1, first.usages.sum())
         _, leanest = self.relaxation.solve(tie_breaking, (), solution, Tolerance(1e-6, work=_POLISH_WORK / 4))
         incumbent.offer(leanest)
         return bound

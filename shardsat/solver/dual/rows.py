@@ -40,11 +40,13 @@ class Rows(list[Row]):
         worst = np.flatnonzero(loads >= loads.max() - min(_NEAR_TIE * overflow, 1e-4 * loads.max()))
         for points in (worst + peak.points.start, np.array([peak.points[loads.argmax()]])):
             if not any(np.array_equal(points, known.points) for known in self):
-                network = self._network
-                covered = np.searchsorted(points, network.ends) - np.searchsorted(points, network.starts)
-                self.append(Row(peak, points, covered / len(points)))
+                self.add(peak, points)
                 return True
         return False
+
+    def add(self, peak: Peak, points: Ints) -> None:
+        covered = np.searchsorted(points, self._network.ends) - np.searchsorted(points, self._network.starts)
+        self.append(Row(peak, points, covered / len(points)))
 
     def term_multipliers(self, multipliers: Floats) -> Floats:
         """What a unit of each usage term costs, given each row's multiplier."""

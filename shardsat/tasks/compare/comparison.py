@@ -12,7 +12,8 @@ from shardsat.base.errors import InputError, Notice, located
 from shardsat.base.files import FilePath
 from shardsat.base.notebook import ShownInNotebook
 from shardsat.baselines.plans import Baselines, GreedyPlan, keeps_pins_and_ties
-from shardsat.baselines.recipes import recipes
+from shardsat.baselines.recipe import Recipe
+from shardsat.baselines.roles import standard_roles
 from shardsat.graph.graph import Graph
 from shardsat.planning.building import build_problem
 from shardsat.planning.planner import plan
@@ -21,12 +22,14 @@ from shardsat.planning.result import Plan
 from shardsat.planning.solving import Found
 from shardsat.planning.summary import from_units, in_units, with_layouts
 from shardsat.sharding.mesh import Mesh
+from shardsat.space.options import KEYWORDS, Options
 from shardsat.space.price import price
 from shardsat.space.problem import Problem
 from shardsat.tasks.compare.losses import Loss, OpChoice, accounts, losses
+from shardsat.tasks.estimate import estimate
 
-Source = Literal["unaided", "plan", "given"]
-"""What a baseline knew: only the pins or a recipe; the plan's inputs and weights; or it is the user's own plan."""
+Source = Literal["unaided", "plan", "given", "recipe"]
+"""What a baseline knew: only the pins or a recipe; the plan's inputs and weights; or the user's plan or recipe."""
 
 
 class Baseline(msgspec.Struct, frozen=True):
@@ -41,6 +44,8 @@ class Baseline(msgspec.Struct, frozen=True):
     fits: bool
     repairs: int
     losses: list[Loss]
+    mfu: float | None = None
+    tokens_per_second: float | None = None
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class Comparison(ShownInNotebook):
     baselines: list[Baseline]
     """In the plan's space, cheapest first. None that fits is cheaper than the plan."""
     apart: list[Baseline]
-    """Outside it: recipes that need co-sharding while that is off, and a given plan that needs it or breaks a pin."""
+    """Outside it: those that co-shard while that is off or that break a pin, and the user's own recipe."""
 
     @property
     def best(self) -> Baseline | None:
@@ -83,13 +88,30 @@ def compare(
     mesh: Mesh | str | Mapping[str, int] | Sequence[int],
     *,
     against: Plan | FilePath | None = None,
+    recipe: Recipe | str | None = None,
     **options: Any,
 ) -> Comparison:
-    """Plan as `plan` does, with its keywords, and price the greedy baselines and the plan `against` the same way."""
+    """Plan as `plan` does, with its keywords, and price the baselines, the plan `against` and `recipe` the same way."""
     if options.get("constraints"):
         raise InputError("the greedy merge cannot follow constraints written in Python. Compare under pins instead.")
     given = None if against is None else _given_plan(against, graph, Mesh(mesh), options)
-    return beside_baselines(plan(graph, mesh, **options), given, adopt=True)
+    own = [] if recipe is None else [_given_recipe(Recipe(recipe), graph, Mesh(mesh), options)]
+    comparison = beside_baselines(plan(graph, mesh, **options), given, adopt=True)
+    return replace(comparison, apart=own + comparison.apart)
+
+
+def _given_recipe(recipe: Recipe, graph: Graph, mesh: Mesh, options: Mapping[str, Any]) -> Baseline:
+    """It has a mesh of its own, and what it says of microbatches and recomputation holds for it alone."""
+    its_own = {
+        "pins",
+        "tie_layers",
+        *(["microbatches"] if recipe.micro_batch else []),
+        *(["recompute"] if recipe.recompute else []),
+    }
+    shared = {name: value for name, value in options.items() if name in (*KEYWORDS, "hardware") and name not in its_own}
+    found = estimate(graph, recipe, devices=mesh.devices, **shared)
+    figures = {name: getattr(found, name) for name in Baseline.__struct_fields__ if hasattr(found, name)}
+    return Baseline(name=str(recipe), source="recipe", repairs=0, losses=[], **figures)
 
 
 def beside_baselines(result: Plan, given: GreedyPlan | None = None, adopt: bool = False) -> Comparison:
@@ -114,7 +136,7 @@ def beside_baselines(result: Plan, given: GreedyPlan | None = None, adopt: bool 
     if best is not None and best is not own:
         result = with_layouts(result, problem, best, from_units(result.lower_bound or 0, problem.objective))
     better = accounts(problem, best) if best else []
-    return Comparison(result, _described(problem, rivals, better), _described(problem, apart, better))
+    return Comparison(result, *(_described(result, problem, each, better) for each in (rivals, apart)))
 
 
 def _given_plan(against: Plan | FilePath, graph: Graph, mesh: Mesh, options: Mapping[str, Any]) -> GreedyPlan:
@@ -122,8 +144,9 @@ def _given_plan(against: Plan | FilePath, graph: Graph, mesh: Mesh, options: Map
     with located(name):
         if other.mesh != mesh:
             raise InputError(f"it is for the mesh {other.mesh}, not {mesh}. Compare on its mesh, or plan it again.")
-        for name_of, default in (("recompute", "none"), ("microbatches", 1), ("reduce_dtype", None)):
-            if (its := getattr(other.options, name_of)) != options.get(name_of, default):
+        asked = Options.checked(other.hardware, **{name: options[name] for name in KEYWORDS if name in options})
+        for name_of in ("recompute", "microbatches", "reduce_dtype", "kernels", "pad"):
+            if (its := getattr(other.options, name_of)) != getattr(asked, name_of):
                 raise InputError(f"it was made with {name_of} {its}. Compare with the same, or plan it again.")
         if other.options.train != bool(options.get("train")):
             remedy = "Add --train" if other.options.train else "Leave out --train"
@@ -137,11 +160,11 @@ def _given_plan(against: Plan | FilePath, graph: Graph, mesh: Mesh, options: Map
 
 
 def _co_sharded_recipes(problem: Problem) -> list[_Rival]:
-    wanted = [recipe for recipe in recipes(problem.mesh) if recipe.needs_co_sharding and not problem.co_shard]
+    wanted = [roles for roles in standard_roles(problem.mesh) if roles.needs_co_sharding and not problem.co_shard]
     if not wanted:
         return []
     maker = Baselines(replace(problem, co_shard=True), Deadline(0))
-    return _priced(problem, (greedy for recipe in wanted for greedy in maker.from_recipe(recipe)), "unaided")
+    return _priced(problem, (greedy for roles in wanted for greedy in maker.from_roles(roles)), "unaided")
 
 
 def _priced(problem: Problem, plans: Iterable[GreedyPlan], source: Source) -> list[_Rival]:
@@ -150,7 +173,9 @@ def _priced(problem: Problem, plans: Iterable[GreedyPlan], source: Source) -> li
     ]
 
 
-def _described(problem: Problem, rivals: list[_Rival], better: list[OpChoice]) -> list[Baseline]:
+def _described(result: Plan, problem: Problem, rivals: list[_Rival], better: list[OpChoice]) -> list[Baseline]:
+    in_one_second = replace(result, step_seconds=1.0)
+    rates = {name: getattr(in_one_second, name) for name in ("mfu", "tokens_per_second")}
     return [
         Baseline(
             name=name,
@@ -162,6 +187,7 @@ def _described(problem: Problem, rivals: list[_Rival], better: list[OpChoice]) -
             fits=found.fits(problem),
             repairs=repairs,
             losses=losses(problem, accounts(problem, found), better) if better else [],
+            **{name: rate and rate * 1e9 / max(1, found.price.time) for name, rate in rates.items()},
         )
         for name, source, found, repairs in sorted(
             rivals, key=lambda rival: (rival.found.rank(problem), len(rival.name))

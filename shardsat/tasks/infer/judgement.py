@@ -8,7 +8,7 @@ from shardsat.base.errors import InputError, located
 from shardsat.baselines.paddle.rules import Answer
 from shardsat.cost.hardware import Hardware
 from shardsat.cost.peak import PeakCosts
-from shardsat.cost.routes import Router
+from shardsat.cost.routes import Cargo, Router
 from shardsat.encodings.strategies import completions, legal_layouts
 from shardsat.graph.graph import Graph
 from shardsat.rules.ops import OPS
@@ -106,7 +106,7 @@ class Judge:
             ends = (given, run[name]) if name in self._inputs else (run[name], given)
             if not reachable(*ends):
                 return None
-            total += router.route(self.types[name], *ends).nanoseconds
+            total += router.route(Cargo(self.types[name]), *ends).nanoseconds
         for node in self._nodes:
             layouts = tuple(run[name] for name in node.inputs + node.outputs)
             total += router.costs.strategy(node.signature, layouts).nanoseconds

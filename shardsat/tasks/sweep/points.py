@@ -29,6 +29,8 @@ class Point(msgspec.Struct, frozen=True):
     bytes_sent: int | None = None
     peak_memory_bytes: int | None = None
     note: str = ""
+    mfu: float | None = None
+    tokens_per_second: float | None = None
 
 
 class Task(msgspec.Struct, frozen=True):
@@ -87,7 +89,16 @@ def run_point(encoded: bytes) -> bytes:
         return msgspec.json.encode(finished("cut", lower_bound=task.cutoff, note="its bound is above another's cost"))
     except InputError as error:
         return msgspec.json.encode(finished("refused", note=str(error)))
-    figures = ("cost", "lower_bound", "gap", "step_seconds", "bytes_sent", "peak_memory_bytes")
+    figures = (
+        "cost",
+        "lower_bound",
+        "gap",
+        "step_seconds",
+        "bytes_sent",
+        "peak_memory_bytes",
+        "mfu",
+        "tokens_per_second",
+    )
     done = finished(result.status, **{name: getattr(result, name) for name in figures})
     if result.cost is not None:
         done = msgspec.structs.replace(done, plan=msgspec.Raw(msgspec.json.encode(result.to_json())))

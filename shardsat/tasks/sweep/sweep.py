@@ -16,7 +16,7 @@ from shardsat.base.errors import InputError, suggest, whole_number
 from shardsat.base.files import FilePath
 from shardsat.cost.hardware import Hardware
 from shardsat.graph.graph import Graph
-from shardsat.planning.building import build_problem
+from shardsat.planning.building import build_problem, hardware_for
 from shardsat.planning.result import Plan
 from shardsat.sharding.mesh import MAX_DEVICES, Mesh
 from shardsat.solver.settings import checked_threads
@@ -54,12 +54,14 @@ def sweep(
     if not isinstance(graph, Graph):
         raise InputError(f"sweep needs a Graph, not {graph!r}. Build one, or get one from load_model or from_torch.")
     devices, hardware = whole_number(devices, "devices", most=MAX_DEVICES), Hardware.load(hardware)
+    keywords = _checked_keywords(graph, hardware, options)
+    hardware = hardware_for(hardware, keywords["costs"])
     asked = [memory] if memory is None or isinstance(memory, str | int | float) else memory or ["hardware"]
     limits = sorted(
-        {memory_limit(each, hardware) for each in asked}, key=lambda each: -math.inf if each is None else -each
+        {memory_limit(each, hardware, keywords["costs"]) for each in asked},
+        key=lambda each: -math.inf if each is None else -each,
     )
     meshes = [Mesh(shape) for shape in mesh_shapes(devices, whole_number(max_axes, "max_axes", most=4))]
-    keywords = _checked_keywords(graph, hardware, options)
     store = Store(None if folder is None else Path(folder))
     count = checked_threads(None) if workers is None else whole_number(workers, "workers", most=1024)
     with dask_workers(scheduler) if scheduler else local_workers(count) as runner:

@@ -28,6 +28,8 @@ def check_price(plan: Plan, reopened: Reopened) -> None:
 def _check_bound(plan: Plan) -> None:
     """Only a new search could prove the bound again. What can be checked is that the claims agree."""
     cost, bound = plan.cost or 0, plan.lower_bound
+    if plan.recipe and (bound, plan.gap, plan.status) == (None, None, "feasible"):
+        return
     if bound is None or not 0 <= bound <= cost:
         raise Mismatch(f"the lower bound, {bound}, does not lie between 0 and the cost, {cost}.")
     gap = (cost - bound) / cost if cost else 0.0

@@ -88,4 +88,5 @@ def _checks(plan: Plan, rng: np.random.Generator) -> Iterator[tuple[bool, str]]:
         )
     else:
         yield False, "whole step: too large to simulate at full size"
-    yield False, "lower bound: it agrees with the cost and the gap, but only a new search could prove it again"
+    if plan.lower_bound is not None:
+        yield False, "lower bound: it agrees with the cost and the gap, but only a new search could prove it again"

@@ -88,8 +88,18 @@ def _attention(
     operands = [to.transpose(each, _SWAP_HEADS_AND_SEQUENCE) for each in (query, key, value)]
     dropout = {"dropout": dropout_p, "seed": len(to.graph.nodes)} if dropout_p else {}
     mask = [to.unexpanded(attn_mask)] if attn_mask else []
-    output = to.op("flash_attention", *operands, *mask, causal=is_causal, scale=scale, **dropout)
+    if window := to.windows.get(next(iter(mask), "")):
+        mask, is_causal = [], True
+    output = to.op("flash_attention", *operands, *mask, causal=is_causal, scale=scale, window=window, **dropout)
     return to.reshape(to.transpose(output, _SWAP_HEADS_AND_SEQUENCE), to.expected.shape)
+
+
+@lowers("shardsat.window_mask")
+def _window_mask(to: Lowerer, positions: Ref, window: int) -> Ref:
+    behind = to.elementwise("subtract", to.reshape(positions, (1, 1, *to.shape(positions), 1)), positions)
+    mask = to.op("logical_and", to.elementwise("greater_equal", behind, 0), to.elementwise("less_than", behind, window))
+    to.windows[mask] = window
+    return mask
 
 
 @lowers("shardsat.experts")

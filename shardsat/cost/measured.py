@@ -1,0 +1,62 @@
+"""Prices in forms that were fitted to measurements of kernels and collectives."""
+
+import functools
+
+from shardsat.cost.hardware import Hardware, whole_nanoseconds
+from shardsat.cost.links import collective_seconds, group_along, message_bytes
+from shardsat.cost.model import PLAIN, CostModel, Strategy, Traffic
+from shardsat.rules.ops.definition import Scores, Signature
+from shardsat.sharding.layout import Axes, Layouts
+from shardsat.sharding.mesh import Mesh
+from shardsat.sharding.moves import Collective, on_a_ring
+
+BUCKET_BYTES = 2**27
+# Attention's backward pass has 2.5 times the forward pass's FLOPs, and takes about 3.1 times as long.
+_BACKWARD_ATTENTION_RATE = 0.8
+
+
+class MeasuredCosts(CostModel):
+    merges_axes = has_buckets = True
+
+    def __init__(self, mesh: Mesh, hardware: Hardware) -> None:
+        super().__init__(mesh, hardware)
+        self._group = functools.cache(lambda axes: group_along(axes, mesh, hardware.devices_per_node))
+        self._memory_rate = hardware.memory_bandwidth * hardware.memory_efficiency
+
+    def strategies(self, signature: Signature, layouts: Layouts) -> tuple[Strategy, ...]:
+        """A launch, and then arithmetic or memory traffic, whichever is slower."""
+        hardware = self.hardware
+        sharers, touched = self._work(signature, layouts)
+        latency, flops = hardware.kernel_latency, signature.flops / sharers / hardware.flops_efficiency
+        if scores := signature.scores:
+            needed = _needed_share(scores, self.mesh.pieces(layouts[scores.query_operand].dims[1]))
+            ramp = 1 + hardware.attention_ramp / (2 * needed * scores.keys)
+            efficiency = hardware.attention_efficiency * (_BACKWARD_ATTENTION_RATE if scores.backward else 1)
+            latency, flops = hardware.attention_latency, signature.flops * needed * ramp / sharers / efficiency
+        busy = max(flops / hardware.flops, touched / self._memory_rate) / hardware.sustained_share
+        return (Strategy(PLAIN, layouts, whole_nanoseconds(signature.launches * latency + busy), scratch_bytes=0),)
+
+    def memory_time(self, local_bytes: int) -> int:
+        return whole_nanoseconds(local_bytes / self._memory_rate / self.hardware.sustained_share)
+
+    def traffic(self, collective: Collective, axes: Axes, local_bytes: int, bucketed: bool = False) -> Traffic:
+        """A tensor that travels in a bucket takes its share of a full bucket's time."""
+        group = self._group(axes)
+        alike = max(1, BUCKET_BYTES // message_bytes(collective, group.devices, local_bytes)) if bucketed else 1
+        seconds = collective_seconds(collective, group, alike * local_bytes, self.hardware) / alike
+        return Traffic(whole_nanoseconds(seconds), on_a_ring(collective, group.devices, local_bytes).bytes_sent)
+
+
+def _needed_share(scores: Scores, query_pieces: int) -> float:
+    """Of its queries' scores, those that the device with the last queries has to compute."""
+    if not scores.causal:
+        return 1.0
+    reach = min(scores.keys, scores.window or scores.keys)
+
+    def needed_before(query: int) -> float:
+        """Query number q sees q + 1 keys, up to its reach."""
+        rising = min(query, reach)
+        return rising * (rising + 1) / 2 + (query - rising) * reach
+
+    own = scores.queries // query_pieces
+    return (needed_before(scores.queries) - needed_before(scores.queries - own)) / (own * scores.keys)

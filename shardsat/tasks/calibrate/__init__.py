@@ -1,0 +1,1 @@
+"""`calibrate`: from the logs of nccl-tests to a hardware file."""
