@@ -27,7 +27,8 @@ def scatter(axes: Axes, pairs: list[tuple[Row, Row]], column: str, sources: list
         if points:
             label = f"{source} ({len(points)})"
             axes.scatter(*zip(*points, strict=True), s=14, color=f"C{index}", alpha=0.7, linewidths=0, label=label)
-    axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends, xlabel=f"measured {what}", ylabel=f"predicted {what}")
+    scale = "log" if high > 20 * low else "linear"
+    axes.set(xscale=scale, yscale=scale, xlim=ends, ylim=ends, xlabel=f"measured {what}", ylabel=f"predicted {what}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, fontsize=8)
 

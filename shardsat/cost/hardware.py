@@ -49,7 +49,7 @@ class Hardware:
     attention_efficiency: float = 0.61
     attention_ramp: int = 650
     """The length of sequence at which causal attention runs at half its efficiency."""
-    sustained_share: float = 0.86
+    sustained_share: float = 0.84
     """Of a micro-benchmark's kernel rates, what a long run keeps up."""
     collective_latency: float = 5e-6
     node_efficiency: float = 0.76
@@ -61,7 +61,7 @@ class Hardware:
     torus_axes: int = 1
     torus_wraps_from: int = 1
     """The least number of devices whose rings are closed, and so run both ways."""
-    reserved_share: float = 0.05
+    reserved_share: float = 0.08
     """Of the memory, what the default limit leaves to the context, the collectives' buffers and fragmentation."""
     measured: bool = False
     """Whether the efficiencies and latencies come from measurements of this hardware."""
@@ -77,7 +77,7 @@ class Hardware:
         self._check(_RATES, 1, sys.float_info.max, "a finite rate per second of 1 or more")
         self._check(_SECONDS, 0, 1, "seconds from 0 to 1, like 2e-6")
         self._check(_SHARES, 0.001, 2, "a share from 0.001 to 2, like 0.75")
-        self._check(["reserved_share"], 0, 0.9, "a share from 0 to 0.9, like 0.05")
+        self._check(["reserved_share"], 0, 0.9, "a share from 0 to 0.9, like 0.08")
 
     def _check(self, keys: Iterable[str], least: float, most: float, wanted: str) -> None:
         for key in keys:

@@ -75,8 +75,8 @@ def _figures(comparison: Comparison, full: bool) -> list[str]:
                 printable(each.name),
                 *_totals(each),
                 f"{each.cost / plan.cost:.2f}x" if plan.cost else "",
-                str(each.repairs),
                 "yes" if each.fits else "NO",
+                str(each.repairs or ""),
             )
             for each in shown
         ]
@@ -84,7 +84,8 @@ def _figures(comparison: Comparison, full: bool) -> list[str]:
         remark = f"... {hidden.total()} costlier ones, of which {hidden[False]} do not fit: --full lists them"
         return rows + [(remark,)] * bool(hidden)
 
-    rows: list[Sequence[str]] = [("", "time", "MFU", "tokens/s", "sent", "memory", "ratio", "repairs", "fits")]
+    repairs = "repairs" if any(each.repairs for each in comparison.baselines + comparison.apart) else ""
+    rows: list[Sequence[str]] = [("", "time", "MFU", "tokens/s", "sent", "memory", "ratio", "fits", repairs)]
     rows += [("plan", *_totals(plan))] * (plan.cost is not None)
     rows += rows_of(comparison.baselines, _MAX_RECIPES)
     if comparison.apart:

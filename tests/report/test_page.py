@@ -99,3 +99,12 @@ def test_names_stay_text_and_the_picture_has_each_devices_block(cli, visit, tmp_
     (tmp_path / "notebook.html").write_text(plan._repr_html_())
     assert attack in visit(tmp_path / "notebook.html").frame_locator("iframe").locator("#picture").inner_text()
     assert "infeasible" in plan_of(graph, "2", memory=1)._repr_html_()
+
+
+def test_every_column_of_every_table_has_one_heading(visit, tmp_path):
+    plan = shardsat.plan(shardsat.load_model("gpt2", train=True, layers=1), "8", train=True)
+    (tmp_path / "page.html").write_text(shardsat.html_report(plan))
+    widths = visit(tmp_path / "page.html").eval_on_selector_all(
+        "table", "tables => tables.map(table => [...table.rows].map(row => row.cells.length))"
+    )
+    assert len(widths) > 1 and [rows[0] for rows in widths] == [max(rows[1:]) for rows in widths]

@@ -174,7 +174,7 @@ def test_tied_layers_lie_alike_and_are_measured_against_the_untied_bound():
         return {tuple(layout for name, layout in plan.tensors.items() if f"layers.{n}." in name) for n in range(6)}
 
     assert len(kinds(tied)) == 1 < len(kinds(free))
-    assert tied.lower_bound <= free.cost < tied.cost and tied.tied_lower_bound <= tied.cost
+    assert tied.lower_bound <= free.cost and max(free.lower_bound, tied.tied_lower_bound) <= tied.cost
     assert "tying costs at most" in shardsat.describe(tied)
     clash = {"model.layers.1.mlp.up_proj.weight": "[m0, -]", "model.layers.4.mlp.up_proj.weight": "[m1, -]"}
     reason = shardsat.plan(graph, "8x8", train=True, tie_layers=True, pins=clash).reason

@@ -140,3 +140,12 @@ def test_a_given_plan_with_an_illegal_strategy_is_refused():
     data["ops"][1]["results"] = ["[-, -, -] sum(a)"]
     with pytest.raises(InputError, match=r"the given plan: op 1 .* does not allow"):
         shardsat.compare(graph, "a=4", against=shardsat.Plan.from_json(data))
+
+
+def test_a_plan_of_format_1_is_compared_under_the_default_costs():
+    stored = shardsat.Plan.load(MLP.with_name("plan-format-1.json"))
+    job = {"train": True, "microbatches": 2, "reduce_dtype": "f32"}
+    comparison = shardsat.compare(stored.graph, stored.mesh, against=stored, **job)
+    [given] = [each for each in comparison.baselines if each.source == "given"]
+    assert (comparison.plan.options.costs, comparison.plan.options.kernels) == ("measured", "eager")
+    assert stored.cost != given.cost >= comparison.plan.cost

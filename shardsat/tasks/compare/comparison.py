@@ -94,7 +94,11 @@ def compare(
     """Plan as `plan` does, with its keywords, and price the baselines, the plan `against` and `recipe` the same way."""
     if options.get("constraints"):
         raise InputError("the greedy merge cannot follow constraints written in Python. Compare under pins instead.")
-    given = None if against is None else _given_plan(against, graph, Mesh(mesh), options)
+    given = None
+    if against is not None:
+        other, name = (against, "the given plan") if isinstance(against, Plan) else (Plan.load(against), str(against))
+        options["kernels"] = options.get("kernels") or other.options.kernels  # Its layouts are for that step's ops.
+        given = _given_plan(other, name, graph, Mesh(mesh), options)
     own = [] if recipe is None else [_given_recipe(Recipe(recipe), graph, Mesh(mesh), options)]
     comparison = beside_baselines(plan(graph, mesh, **options), given, adopt=True)
     return replace(comparison, apart=own + comparison.apart)
@@ -139,8 +143,7 @@ def beside_baselines(result: Plan, given: GreedyPlan | None = None, adopt: bool 
     return Comparison(result, *(_described(result, problem, each, better) for each in (rivals, apart)))
 
 
-def _given_plan(against: Plan | FilePath, graph: Graph, mesh: Mesh, options: Mapping[str, Any]) -> GreedyPlan:
-    other, name = (against, "the given plan") if isinstance(against, Plan) else (Plan.load(against), str(against))
+def _given_plan(other: Plan, name: str, graph: Graph, mesh: Mesh, options: Mapping[str, Any]) -> GreedyPlan:
     with located(name):
         if other.mesh != mesh:
             raise InputError(f"it is for the mesh {other.mesh}, not {mesh}. Compare on its mesh, or plan it again.")
