@@ -32,7 +32,7 @@ JOBS = [
     Job("llama3-405b", "16x16x8", "80GB", seq=2048),
     Job("llama3-405b", "16x16x8", "80GB", batch=256),
 ]
-# Each beside the same with ten times the layers. Both limits bind.
+# Each beside the same with ten times the layers.
 SCALINGS = [(Job(), Job(layers=320)), (Job(memory="20GiB"), Job(memory="180GiB", layers=320))]
 FIRST_RUN = Job(memory="20GiB")
 
