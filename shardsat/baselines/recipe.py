@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, get_args
 from shardsat.base.errors import InputError, located, one_of, whole_number
 from shardsat.base.units import parse_count
 from shardsat.baselines.roles import Roles, Storage
-from shardsat.sharding.mesh import MAX_DEVICES, Mesh
+from shardsat.sharding.mesh import MAX_DEVICES, Mesh, divisors
 from shardsat.step.program import Recompute
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -53,7 +53,7 @@ class Recipe:
             self._check_zero_group()
 
     def _check_zero_group(self) -> None:
-        allowed = [self.cp * count for count in _divisors(self.dp)]
+        allowed = [self.cp * count for count in divisors(self.dp)]
         if self.zero_group not in (None, *allowed):
             nearest = min(allowed, key=lambda each: _distance(each, self.zero_group or 1))
             raise InputError(
@@ -115,10 +115,10 @@ class Recipe:
     def _nearest(self, sizes: Sizes, devices: int) -> "Recipe | None":
         """On that many devices. It keeps tp and cp as well as it can."""
         options = []
-        for tp in _divisors(devices):
-            for cp in _divisors(devices // tp):
+        for tp in divisors(devices):
+            for cp in divisors(devices // tp):
                 dp = devices // tp // cp
-                shares = _divisors(max(1, sizes.batch // dp))
+                shares = divisors(max(1, sizes.batch // dp))
                 micro_batch = self.micro_batch and min(shares, key=lambda size: _distance(size, self.micro_batch or 1))
                 group = self.zero_group and cp * math.gcd(dp, self.zero_group // self.cp)
                 changed = vars(self) | {"dp": dp, "tp": tp, "cp": cp, "micro_batch": micro_batch, "zero_group": group}
@@ -157,11 +157,6 @@ def _value(key: str, given: Any) -> Any:
     with located(key):
         number = parse_count(given) if isinstance(given, str) else given
     return whole_number(number, key, least=0, most=3) if key == "zero" else whole_number(number, key, most=MAX_DEVICES)
-
-
-def _divisors(number: int) -> list[int]:
-    low = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return sorted({*low, *(number // each for each in low)})
 
 
 def _distance(one: int, other: int) -> float:

@@ -80,3 +80,9 @@ def _check(names: tuple[str, ...], sizes: tuple[int, ...]) -> None:
             raise InputError(f"axis {name!r} appears {names.count(name)} times. Give each axis its own name.")
     if math.prod(sizes) > MAX_DEVICES:
         raise InputError(f"it has {math.prod(sizes)} devices, and may have at most {MAX_DEVICES}.")
+
+
+def divisors(number: int) -> list[int]:
+    """In rising order, from 1 to the number itself."""
+    low = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*low, *(number // each for each in low)})

@@ -18,7 +18,7 @@ from shardsat.cost.hardware import Hardware
 from shardsat.graph.graph import Graph
 from shardsat.planning.building import build_problem, hardware_for
 from shardsat.planning.result import Plan
-from shardsat.sharding.mesh import MAX_DEVICES, Mesh
+from shardsat.sharding.mesh import MAX_DEVICES, Mesh, divisors
 from shardsat.solver.settings import checked_threads
 from shardsat.space.options import KEYWORDS, Options, memory_limit
 from shardsat.tasks.sweep.points import Point, Task
@@ -82,11 +82,8 @@ def sweep(
 
 def mesh_shapes(devices: int, max_axes: int) -> list[tuple[int, ...]]:
     """In every order, since the last axes are the ones inside a node. Those with fewer axes come first."""
-    divisors = {
-        each for low in range(2, math.isqrt(devices) + 1) if devices % low == 0 for each in (low, devices // low)
-    }
     shapes: list[tuple[int, ...]] = [(devices,)]
-    for first in sorted(divisors, reverse=True) if max_axes > 1 else ():
+    for first in reversed(divisors(devices)[1:-1]) if max_axes > 1 else ():
         shapes += [(first, *rest) for rest in mesh_shapes(devices // first, max_axes - 1)]
     return sorted(shapes, key=len)
 
