@@ -26,6 +26,8 @@ def model_of(row: Row) -> shardsat.Graph:
     if row["gated_mlp"] == "1":
         model = "llama3-8b"
         dims |= {"key_heads": int(row["kv_heads"] or row["heads"]), "tied": int(row["tied"] or 0)}
+        if row["experts"] not in ("", "0", "1"):
+            dims |= {"experts": int(row["experts"]), "routes": int(row["top_k"] or 2)}
         dims |= {"fused_norm": int(row["fused_kernels"] not in ("none", "softmax"))}
     else:  # Of these families, only GPT trains with dropout.
         model, dims = "gpt2", dims | {"joined_qkv": 0, "dropout": int(row["family"] == "gpt")}
@@ -35,6 +37,8 @@ def model_of(row: Row) -> shardsat.Graph:
 
 def recipe_of(row: Row) -> shardsat.Recipe:
     keys = {key: row[key] for key in ("dp", "tp", "cp", "pp", "ep", "zero", "micro_batch") if row[key]}
+    if row["virtual_stages"] and row["pp"] not in ("", "1"):
+        keys["interleave"] = row["virtual_stages"]
     if row["zero_group"] and row["zero"] not in ("", "0"):
         keys["zero_group"] = row["zero_group"]
     recompute = {"selective-op": "selective", "some-layers": "selective"}.get(row["recompute"], row["recompute"])
@@ -67,8 +71,6 @@ def options_of(row: Row) -> dict[str, Any]:
 
 def predict(row: Row, changes: dict[str, float]) -> dict[str, Any]:
     try:
-        if row["experts"] not in ("", "0", "1"):
-            raise shardsat.InputError("no built-in model has experts.")
         with warnings.catch_warnings(action="ignore", category=shardsat.Notice):
             recipe, hardware = recipe_of(row), hardware_of(row, changes)
             plan = shardsat.estimate(model_of(row), recipe, train=True, hardware=hardware, **options_of(row))

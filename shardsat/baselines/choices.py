@@ -13,7 +13,7 @@ from shardsat.baselines.paddle.merges import Refusal
 from shardsat.baselines.paddle.policies import Policy
 from shardsat.baselines.paddle.rules import forward
 from shardsat.cost.routes import Cargo
-from shardsat.encodings.strategies import completions, op_layouts
+from shardsat.encodings.strategies import completions, present_layouts
 from shardsat.rules.ops.definition import Node, Signature
 from shardsat.sharding.layout import Layout, Layouts
 from shardsat.sharding.moves import reachable
@@ -51,7 +51,7 @@ class Chooser:
         """While there is time, by the list that the search needs anyway. After that, by one solve."""
         problem, rule = self._problem, node.signature.rule
         try:
-            listed = op_layouts(problem, node, self._deadline)
+            listed = present_layouts(problem, node, self._deadline)
         except OutOfTime:
             return bool(completions(rule, problem.mesh, problem.co_shard, strategy))
         at = bisect.bisect_left(listed, strategy)

@@ -18,6 +18,7 @@ class LocalCosts:
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
+        self.ranks = problem.schedule.program.pipeline.ranks
         self.move = functools.cache(self._move)
         self.elements = functools.cache(functools.partial(local_elements, mesh=problem.mesh))
 
@@ -29,8 +30,8 @@ class LocalCosts:
         if self._problem.objective == "time":
             if (overlap := self._problem.overlap) == "auto":
                 overlap, hideable = WINDOWED_SHARE, min(hideable, compute)
-            return int(amount - Charge(hidden=overlap).beside(hideable))
-        return amount // _BYTE_OVER_ANY_TIME if self._problem.objective == "bytes" else 0
+            return int(amount - Charge(hidden=overlap).beside(hideable)) // self.ranks
+        return amount // _BYTE_OVER_ANY_TIME // self.ranks if self._problem.objective == "bytes" else 0
 
     def _move(self, cargo: Cargo, source: Layout, target: Layout) -> int:
         if source == target:

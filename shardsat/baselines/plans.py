@@ -16,7 +16,11 @@ from shardsat.rules.ops.definition import Trait
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.tensor import Shape
 from shardsat.space.problem import Problem
+from shardsat.space.ties import copy_ties
 from shardsat.space.timeline import Schedule
+from shardsat.step.recompute import attention_and_cheap_results
+
+_RECOMPUTING = {"none": "", "selective": ", selective recomputation", "block": ", blocks recomputed"}
 
 
 class GreedyPlan(NamedTuple):
@@ -72,18 +76,34 @@ class Baselines:
 
     def unaided(self) -> Iterator[GreedyPlan]:
         """From every start in the plan space that needs no sight of another plan."""
-        for roles in standard_roles(self._problem.mesh):
-            if self._problem.co_shard or not roles.needs_co_sharding:
-                yield from self.from_roles(roles)
-        yield from self._plans(Start({}), {"pins" if self._pinned else "replicated": _Style(_as_read)})
+        for recompute in ("none", "selective", "block") if self._problem.schedule.program.optional else ("none",):
+            for roles in standard_roles(self._problem.mesh, self.anatomy.experts):
+                if self._problem.co_shard or not roles.needs_co_sharding:
+                    yield from self.from_roles(roles, recompute=recompute)
+            name = ("pins" if self._pinned else "replicated") + _RECOMPUTING[recompute]
+            yield from self._plans(Start({}, remade=self._remade(recompute)), {name: _Style(_as_read)})
 
-    def from_roles(self, roles: Roles, storages: Sequence[Storage] = ()) -> Iterator[GreedyPlan]:
-        """The ways to store the parameters share one walk: a sharded weight is gathered before the merge sees it."""
+    def from_roles(
+        self, roles: Roles, storages: Sequence[Storage] = (), recompute: str = "none"
+    ) -> Iterator[GreedyPlan]:
+        """The ways to store the parameters share one walk: a sharded weight is gathered before the merge sees it.
+
+        `recompute` counts where the problem leaves that to the plan.
+        """
         program = self._problem.schedule.program
         if not storages:
             storages = standard_storages(roles, bool(program.trained)) if program.graph.parameters else [Storage()]
-        styles = {name_of(roles, each): _Style(self._zero(each), each.regathers) for each in storages}
-        return self._plans(self.anatomy.start(roles), styles)
+        styles = {
+            name_of(roles, each) + _RECOMPUTING[recompute]: _Style(self._zero(each), each.regathers)
+            for each in storages
+        }
+        return self._plans(self.anatomy.start(roles)._replace(remade=self._remade(recompute)), styles)
+
+    def _remade(self, recompute: str) -> frozenset[str]:
+        program = self._problem.schedule.program
+        if recompute == "none":
+            return frozenset()
+        return frozenset(program.remade.values() if recompute == "block" else attention_and_cheap_results(program))
 
     def _zero(self, storage: Storage) -> Callable[[str, Layout, Layout], _Kept]:
         """A gradient adds up as it is computed, and is reduced once a step, but over the axes that shard it."""
@@ -111,7 +131,12 @@ class Baselines:
             state = layouts[schedule.state_ports.get(parameter, schedule.stages[parameter, "held"])]
             grad, saved = (schedule.stages.get(key) for key in ((f"{parameter}:grad", "held"), (parameter, "saved")))
             reduced_grad = state if grad is None or layouts[grad].partial else layouts[grad]
-            return _Kept(state, reduced_grad, held(parameter), None if saved is None else layouts[saved])
+            return _Kept(
+                state,
+                reduced_grad,
+                held(parameter),
+                None if saved is None or layouts[saved].is_absent else layouts[saved],
+            )
 
         # Slicing is free, so a plan may well hold whole what it reads split. The merge needs to see the split.
         read = {
@@ -119,11 +144,18 @@ class Baselines:
             for step, slot in reversed(list(zip(schedule.program.steps, schedule.slots, strict=True)))
             for tensor, port in zip(step.node.inputs, slot.operands, strict=True)
         }
+        remade = frozenset(
+            step.node.inputs[0]
+            for step, slot in zip(schedule.program.steps, schedule.slots, strict=True)
+            if step.node.has(Trait.CHOOSES) and layouts[slot.operands[0]].is_absent
+        )
         sources = {source: read.get(source, held(source)) for source in graph.inputs + graph.parameters}
-        return self._plans(Start(sources, after=_after_lookups(schedule, layouts)), {name: _Style(storing)})
+        start = Start(sources, after=_after_lookups(schedule, layouts), remade=remade)
+        return self._plans(start, {name: _Style(storing)})
 
     def _plans(self, start: Start, styles: Mapping[str, _Style]) -> Iterator[GreedyPlan]:
-        flow = self._walker.walk(start, self.ceiling if self._problem.objective == "time" else math.inf)
+        is_timed = self._problem.objective == "time"
+        flow = self._walker.walk(start, self.ceiling * self._costs.ranks if is_timed else math.inf)
         if flow is None:
             return
         schedule, first = self._problem.schedule, self._stager.stage(flow.layouts)
@@ -148,16 +180,19 @@ class Baselines:
         schedule, stages = self._problem.schedule, self._problem.schedule.stages
         wishes: dict[int | None, Layout | None] = {}
         if style.regathers:
-            saved = ((port, layouts[stages[name, "held"]]) for (name, role), port in stages.items() if role == "saved")
-            wishes |= {port: held for port, held in saved if not held.partial}
+            copies = ((port, layouts[stages[name, "held"]]) for (name, role), port in stages.items() if role == "saved")
+            wishes |= {port: held for port, held in copies if not (held.partial or layouts[port].is_absent)}
         for name in schedule.program.graph.parameters:
             held = stages[name, "held"]
             computed = self._gradient_ports.get(name)
             storage = style.storing(name, layouts[held], layouts[held if computed is None else computed])
             wishes[held] = storage.held or layouts[held]
-            wishes[stages.get((name, "saved"))] = storage.saved
+            if (saved := stages.get((name, "saved"))) is not None and not layouts[saved].is_absent:
+                wishes[saved] = storage.saved
             wishes[stages.get((f"{name}:grad", "held"))] = storage.grad
             wishes[schedule.state_ports.get(name)] = storage.state
+        for first, second in copy_ties(schedule):
+            wishes[second] = wishes[first]
         return {port: wish for port, wish in wishes.items() if port is not None and wish is not None}
 
     def _tied(self, decided: Mapping[int, Layout], layouts: Sequence[Layout]) -> dict[int, Layout]:

@@ -18,6 +18,10 @@ class Roles(NamedTuple):
     co_shard: bool = True
     """Whether the data axes all split the batch. If not, the later ones take the dims after it."""
     context: Axes = ()
+    experts: Axes = ()
+    """Those of the other axes that split the experts, in place of what they split elsewhere."""
+    gathers_keys: bool = False
+    """Whether the context axes split attention by its queries even where they could split its heads."""
 
     @property
     def needs_co_sharding(self) -> bool:
@@ -35,18 +39,20 @@ class Storage(NamedTuple):
 
 def name_of(roles: Roles, storage: Storage) -> str:
     joiner = "*" if roles.co_shard else ", "
-    data = f"{_STAGE_NAMES[storage.zero]} ({joiner.join(roles.data)})"
-    if storage.zero and storage.shards != roles.data:
-        data = f"hybrid sharded ({joiner.join(storage.shards)} of {joiner.join(roles.data)})"
+    sharing = roles.data + roles.context
+    data = f"{_STAGE_NAMES[storage.zero]} ({joiner.join(sharing)})"
+    if storage.zero and storage.shards != sharing:
+        data = f"hybrid sharded ({joiner.join(storage.shards)} of {joiner.join(sharing)})"
     tensor = f"tensor{' and sequence' if roles.sequence else ''} parallel ({'*'.join(roles.tensor)})"
-    name = " + ".join(text for text, axes in ((data, roles.data), (tensor, roles.tensor)) if axes)
+    name = " + ".join(text for text, axes in ((data, sharing), (tensor, roles.tensor)) if axes)
+    name += f" + expert parallel ({'*'.join(roles.experts)})" if roles.experts else ""
     return f"{name}, lean" if storage.regathers else name
 
 
-def standard_roles(mesh: Mesh) -> list[Roles]:
+def standard_roles(mesh: Mesh, experts: int = 0) -> list[Roles]:
     """Tensor parallelism gets no axis, any one, or a run of the innermost; data parallelism gets the rest.
 
-    The usual winners come first.
+    The usual winners come first. That many `experts` are split over the innermost data axis, or the tensor axes.
     """
     axes, found = mesh.splitting_axes, []
     runs = [axes[cut:] for cut in range(len(axes), -1, -1)]
@@ -55,7 +61,13 @@ def standard_roles(mesh: Mesh) -> list[Roles]:
         found += [Roles(data, tensor, sequence) for sequence in ((True, False) if tensor else (False,))]
         if len(data) > 1 >= len(tensor):
             found.append(Roles(data, tensor, sequence=False, co_shard=False))
-    return found
+    splitting = [
+        roles._replace(experts=axes)
+        for roles in found
+        for axes in (roles.data[-1:], roles.tensor)
+        if experts and axes and experts % mesh.pieces(axes) == 0
+    ]
+    return splitting + found
 
 
 def standard_storages(roles: Roles, train: bool) -> list[Storage]:

@@ -67,7 +67,7 @@ class Stager:
         candidates = sorted(offered, key=lambda layout: self._costs.elements(tensor, layout))
         below = [dict.fromkeys([layout] if layout else candidates, 0) for layout in decided]
         if decided[0] is None:  # Nothing starts out partial.
-            below[0] = {layout: 0 for layout in candidates if not layout.partial}
+            below[0] = {layout: 0 for layout in candidates if not (layout.partial or layout.is_absent)}
 
         def best(source: Layout, place: int) -> tuple[int, Layout]:
             options = ((move(tree.cargo, source, layout) + cost, layout) for layout, cost in below[place].items())

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from shardsat.baselines.choices import Choice, Chooser, new_dims
 from shardsat.baselines.paddle.policies import Policy, policy_of
-from shardsat.sharding.layout import Layout, Layouts
+from shardsat.rules.ops.definition import Node, Trait
+from shardsat.sharding.layout import ABSENT, Layout, Layouts
 from shardsat.sharding.moves import reachable
 from shardsat.space.problem import Problem
 from shardsat.step.program import Step
+from shardsat.step.recompute import unrun_steps
 
 
 class Start(NamedTuple):
@@ -23,6 +25,8 @@ class Start(NamedTuple):
     """By tensor, a move made as soon as it is computed."""
     fused: bool = False
     """Whether mesh axes that share a dim act as one axis, which no merge narrows."""
+    remade: frozenset[str] = frozenset()
+    """Where that is left to the plan, the tensors that are made again."""
 
 
 class Flow(NamedTuple):
@@ -36,6 +40,7 @@ class Flow(NamedTuple):
 class _Stop(NamedTuple):
     """What the walk needs of a step, whatever the start."""
 
+    number: int
     step: Step
     operands: tuple[int, ...]
     results: tuple[int, ...]
@@ -46,6 +51,7 @@ class _Stop(NamedTuple):
     """For each operand of a backward op, the port of the forward pass whose splits it arrives with."""
     like: int | None
     """The forward operand whose splits a gradient takes on the dims that it makes anew."""
+    passes_on: bool
 
 
 class Walker:
@@ -59,12 +65,13 @@ class Walker:
         self._last_read = {
             name: port
             for step, slot in zip(program.steps, schedule.slots, strict=True)
-            if step.phase == "forward"
+            if step.phase == "forward" and not step.node.has(Trait.SENDS)
             for name, port in zip(step.node.inputs, slot.operands, strict=True)
         }
         self._forward_ports = functools.cache(self._ports_around)
         self._stops = [self._stop(index) for index, step in enumerate(program.steps) if step.phase != "update"]
         self._choices: dict[Hashable, Choice] = {}
+        self._unrun = functools.cache(lambda remade: unrun_steps(program, remade) if program.optional else set())
 
     def walk(self, start: Start, most_nanoseconds: float) -> Flow | None:
         """None if computing takes longer than that, or if the walk cannot make partial what is pinned so."""
@@ -75,12 +82,17 @@ class Walker:
             for name in program.graph.inputs + program.graph.parameters + ([program.seed] if program.seed else [])
         }
         repairs = nanoseconds = 0
+        unrun = self._unrun(start.remade)
         for stop in self._stops:
             node = stop.step.node
+            if stop.number in unrun:
+                layouts.update(dict.fromkeys(stop.operands + stop.results + stop.held, ABSENT))
+                seen.update(dict.fromkeys(node.outputs, ABSENT))
+                continue
             arriving = self._arriving(stop, seen, layouts, start)
             like = None if stop.like is None else layouts[stop.like]
             key = (stop.kind, arriving, like, start.fused)
-            choice = self._choices.get(key)
+            choice = self._passing_on(node, arriving, start) if stop.passes_on else self._choices.get(key)
             if choice is None:
                 choice = self._choices[key] = self._chooser.choose(node, _policy(stop.step, start), arriving, like)
             if self._pinned and (choice := self._obeying_pins(stop, arriving, choice)) is None:
@@ -98,13 +110,20 @@ class Walker:
                     layouts[port], layouts[held] = result, seen[name]
         return Flow(layouts, repairs, nanoseconds)
 
+    def _passing_on(self, node: Node, arriving: Layouts, start: Start) -> Choice:
+        """Paddle has no rule for these ops, which leave a tensor as it comes."""
+        if node.has(Trait.SENDS):
+            return Choice((Layout(arriving[0].dims),) * 2, False, 0)
+        layout = arriving[is_remade := node.inputs[0] in start.remade]
+        return Choice((ABSENT, layout, layout) if is_remade else (layout, ABSENT, layout), False, 0)
+
     def _arriving(
         self, stop: _Stop, seen: Mapping[str, Layout], layouts: Mapping[int, Layout], start: Start
     ) -> Layouts:
         arriving = []
         for name, port, mirror in zip(stop.step.node.inputs, stop.operands, stop.mirrors, strict=True):
             layout = seen[name]
-            if mirror is not None and mirror in layouts and (dims := layouts[mirror].dims) != layout.dims:
+            if mirror in layouts and not layout.is_absent and (dims := layouts[mirror or 0].dims) != layout.dims:
                 layout = layout._replace(dims=dims).reduced(sum(dims, ()))
             arriving.append(start.before[port](layout) if port in start.before else layout)
         return tuple(arriving)
@@ -126,13 +145,16 @@ class Walker:
         node, mirrors, like = step.node, tuple[int | None, ...]([None] * len(operands)), None
         if step.phase == "backward":
             around = self._forward_ports(step.origin)
-            mirrors = tuple(around.get(name, self._last_read.get(name)) for name in node.inputs)
+            originals = (schedule.program.remade.get(name, name) for name in node.inputs)
+            mirrors = tuple(around.get(name, self._last_read.get(name)) for name in originals)
+            if node.has(Trait.CHOOSES):
+                mirrors = (self._last_read.get(node.inputs[0]),) * 2
             if around and new_dims(node.signature):
                 shape, read = node.signature.results[0].shape, schedule.slots[step.origin].operands
                 like = next((port for port in read if self._problem.type_at(port).shape == shape), None)
         kind = self._kinds.setdefault((node.signature, step.phase), len(self._kinds))
         held = tuple(schedule.stages[name, "held"] for name in node.outputs)
-        return _Stop(step, operands, results, held, kind, mirrors, like)
+        return _Stop(index, step, operands, results, held, kind, mirrors, like, node.has(Trait.SENDS | Trait.CHOOSES))
 
     def _ports_around(self, origin: int) -> dict[str, int]:
         """As in Paddle, a gradient rule gets the forward op's layouts, and a result's gradient lies as the result."""

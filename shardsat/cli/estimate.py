@@ -9,7 +9,7 @@ from shardsat.cli.job import Job, takes_job
 from shardsat.cli.values import count
 
 
-@functools.partial(takes_job, without=("mesh", "dump_network"))
+@functools.partial(takes_job, without=("mesh", "devices", "dump_network"))
 def estimate_command(
     job: Job,
     recipe: Annotated[str, Option("--recipe", help="Your layout, like dp=16,tp=8,zero=1,sp.", metavar="RECIPE")],

@@ -33,12 +33,17 @@ class Job:
     model: Annotated[
         str,
         Argument(
-            help="mlp, gpt2, llama3-8b, llama3-70b, llama3-405b, a graph file, a Hugging Face config.json, its folder "
-            "or hf:NAME, a .pt2 or .onnx file, or file.py:function. A .pt2 or .py file can run code.",
+            help="mlp, gpt2, llama3-8b, llama3-70b, llama3-405b, mixtral-8x7b, a graph file, a Hugging Face "
+            "config.json, its folder or hf:NAME, a .pt2 or .onnx file, or file.py:function. "
+            "A .pt2 or .py file can run code.",
             metavar="MODEL",
         ),
     ]
-    mesh: Annotated[str, Option(help="Named axes, outermost first: dp=8,tp=8, or 8x8.", metavar="AXES")]
+    mesh: Annotated[str | None, Option(help="Named axes, outermost first: dp=8,tp=8, or 8x8.", metavar="AXES")] = None
+    devices: Annotated[
+        int | None,
+        Option(parser=count, metavar="N", help="In place of --mesh: choose the mesh, the pipeline and all else too."),
+    ] = None
     batch: Annotated[int | None, Option(parser=count, metavar="N", help="Global batch size. Default: 32.")] = None
     seq: Annotated[
         int | None,
@@ -72,14 +77,18 @@ class Job:
         """Import the model and call `plan`, or a function that takes what it does, under a progress line."""
         from shardsat.report.progress import progress_line
 
-        mesh = Mesh(self.mesh)
+        if self.mesh is None and self.devices is None:
+            raise InputError("say where to train: give --devices, like 64, or --mesh, like dp=8,tp=8.")
+        mesh = None if self.mesh is None else Mesh(self.mesh)
         self.check_output(*also_read)
         with progress_line() as line:
             line.say("importing the model")
             keywords, graph = self.keywords(), self.load()
             line.say("building the problem")
             progress = _reporter(line.say, keywords["objective"].strip().lower())
-            return function(graph, mesh, dump_network=self.dump_network, progress=progress, **keywords)
+            return function(
+                graph, mesh, devices=self.devices, dump_network=self.dump_network, progress=progress, **keywords
+            )
 
     def check_output(self, *also_read: Path | None) -> None:
         if self.output is not None:
@@ -131,7 +140,7 @@ def takes_job(command: Callable[..., None], *, without: tuple[str, ...] = ()) ->
 
     def with_flags(**flags: Any) -> None:
         given, chosen = ({name: flags.pop(name) for name in names} for names in (fields, options))
-        command(Job(**{"mesh": "", **given}, options=chosen), **flags)
+        command(Job(**given, options=chosen), **flags)
 
     with_flags.__doc__ = command.__doc__
     listed = [each.replace(kind=each.KEYWORD_ONLY) for each in (*fields.values(), *options.values(), *own)]

@@ -25,13 +25,16 @@ count, seconds, share = map(_naming_the_flag, (parse_count, parse_seconds, parse
 
 
 def flag_of(name: str, option: Declaration) -> Parameter:
-    """A switch if the default is False, and a flag that may be repeated if it is a tuple."""
+    """A switch if it is true or false, and a flag that may be repeated if it is a tuple."""
     kind: Any = str | None
     default = option.default
+    flag_name = f"--{name.replace('_', '-')}"
     if default is False:
         kind = bool
+    elif option.check is bool:
+        kind, flag_name = bool | None, f"{flag_name}/--no-{flag_name[2:]}"
     elif isinstance(default, tuple):
         kind, default = list[str] | None, None
     parser = option.read and _naming_the_flag(option.read)
-    flag = Option(f"--{name.replace('_', '-')}", help=option.help, metavar=option.metavar, parser=parser)
+    flag = Option(flag_name, help=option.help, metavar=option.metavar, parser=parser)
     return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, flag])

@@ -1,5 +1,7 @@
 """How long a collective takes, by where its devices are. docs/costs.md explains the forms, and how well they fit."""
 
+import functools
+import itertools
 import math
 from typing import NamedTuple, assert_never
 
@@ -24,11 +26,19 @@ class Group(NamedTuple):
 
 def group_along(axes: Axes, mesh: Mesh, devices_per_node: int) -> Group:
     """Devices are numbered row-major over the mesh, and cut into nodes. The group that lies worst sets the pace."""
-    size = mesh.pieces(axes)
-    if mesh.devices <= devices_per_node:
-        return Group(size, 1, size, mesh.devices)
-    order = sorted(range(len(mesh.names)), key=lambda dim: mesh.names[dim] in axes)
-    nodes = (np.arange(mesh.devices) // devices_per_node).reshape(mesh.sizes).transpose(order).reshape(-1, size)
+    runs = itertools.groupby(mesh.splitting_axes, axes.__contains__)
+    return _group(tuple((is_along, mesh.pieces(run)) for is_along, run in runs), devices_per_node)
+
+
+@functools.lru_cache(maxsize=2**14)
+def _group(runs: tuple[tuple[bool, int], ...], devices_per_node: int) -> Group:
+    """Of a mesh with these sizes, each with whether the group runs along it."""
+    sizes = [size for _, size in runs]
+    devices, size = math.prod(sizes), math.prod(size for is_along, size in runs if is_along)
+    if devices <= devices_per_node:
+        return Group(size, 1, size, devices)
+    order = sorted(range(len(runs)), key=lambda dim: runs[dim][0])
+    nodes = (np.arange(devices) // devices_per_node).reshape(sizes).transpose(order).reshape(-1, size)
     enters_node = np.diff(nodes, prepend=-1) != 0
     stays = np.diff(np.flatnonzero(enters_node), append=nodes.size)
     return Group(size, int(enters_node.sum(axis=1).max()), int(stays.min()), devices_per_node)

@@ -1,12 +1,15 @@
 """Prices in forms that were fitted to measurements of kernels and collectives."""
 
 import functools
+from typing import Any
+
+import numpy as np
 
 from shardsat.cost.hardware import Hardware, whole_nanoseconds
-from shardsat.cost.links import collective_seconds, group_along, message_bytes
-from shardsat.cost.model import PLAIN, CostModel, Strategy, Traffic
+from shardsat.cost.links import Group, collective_seconds, group_along, message_bytes
+from shardsat.cost.model import CostModel, Traffic, Work
 from shardsat.rules.ops.definition import Scores, Signature
-from shardsat.sharding.layout import Axes, Layouts
+from shardsat.sharding.layout import Axes
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.moves import Collective, on_a_ring
 
@@ -18,23 +21,26 @@ _BACKWARD_ATTENTION_RATE = 0.8
 class MeasuredCosts(CostModel):
     merges_axes = has_buckets = True
 
-    def __init__(self, mesh: Mesh, hardware: Hardware) -> None:
-        super().__init__(mesh, hardware)
-        self._group = functools.cache(lambda axes: group_along(axes, mesh, hardware.devices_per_node))
+    def __init__(self, cluster: Mesh, hardware: Hardware, pipeline: str | None = None) -> None:
+        super().__init__(cluster, hardware, pipeline)
+        self._group = functools.cache(lambda axes: group_along(axes, cluster, hardware.devices_per_node))
         self._memory_rate = hardware.memory_bandwidth * hardware.memory_efficiency
 
-    def strategies(self, signature: Signature, layouts: Layouts) -> tuple[Strategy, ...]:
+    def kernel_time(self, signature: Signature, work: Work) -> Any:
         """A launch, and then arithmetic or memory traffic, whichever is slower."""
-        hardware = self.hardware
-        sharers, touched = self._work(signature, layouts)
-        latency, flops = hardware.kernel_latency, signature.flops / sharers / hardware.flops_efficiency
+        hardware, (sharers, touched, query_pieces) = self.hardware, work
+        latency, flops = hardware.kernel_latency, float(signature.flops) / sharers / hardware.flops_efficiency
         if scores := signature.scores:
-            needed = _needed_share(scores, self.mesh.pieces(layouts[scores.query_operand].dims[1]))
+            needed = _needed_share(scores, query_pieces)
             ramp = 1 + hardware.attention_ramp / (2 * needed * scores.keys)
             efficiency = hardware.attention_efficiency * (_BACKWARD_ATTENTION_RATE if scores.backward else 1)
-            latency, flops = hardware.attention_latency, signature.flops * needed * ramp / sharers / efficiency
-        busy = max(flops / hardware.flops, touched / self._memory_rate) / hardware.sustained_share
-        return (Strategy(PLAIN, layouts, whole_nanoseconds(signature.launches * latency + busy), scratch_bytes=0),)
+            latency, flops = hardware.attention_latency, float(signature.flops) * needed * ramp / sharers / efficiency
+        busy = np.maximum(flops / hardware.flops, touched / self._memory_rate) / hardware.sustained_share
+        seconds = signature.launches * latency + busy
+        return np.ceil(seconds * 1e9) if seconds.ndim else whole_nanoseconds(seconds)
+
+    def placement(self, axes: Axes) -> Group:
+        return self._group(axes)
 
     def memory_time(self, local_bytes: int) -> int:
         return whole_nanoseconds(local_bytes / self._memory_rate / self.hardware.sustained_share)
@@ -47,15 +53,15 @@ class MeasuredCosts(CostModel):
         return Traffic(whole_nanoseconds(seconds), on_a_ring(collective, group.devices, local_bytes).bytes_sent)
 
 
-def _needed_share(scores: Scores, query_pieces: int) -> float:
+def _needed_share(scores: Scores, query_pieces: Any) -> Any:
     """Of its queries' scores, those that the device with the last queries has to compute."""
     if not scores.causal:
         return 1.0
     reach = min(scores.keys, scores.window or scores.keys)
 
-    def needed_before(query: int) -> float:
+    def needed_before(query: Any) -> Any:
         """Query number q sees q + 1 keys, up to its reach."""
-        rising = min(query, reach)
+        rising = np.minimum(query, reach)
         return rising * (rising + 1) / 2 + (query - rising) * reach
 
     own = scores.queries // query_pieces

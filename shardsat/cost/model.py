@@ -2,16 +2,24 @@
 
 import functools
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+from collections.abc import Hashable
+from typing import Any, ClassVar, NamedTuple
 
 from shardsat.cost.hardware import Hardware
-from shardsat.rules.ops.definition import Signature
+from shardsat.rules.ops.definition import Node, Signature, Trait
 from shardsat.sharding.layout import Axes, Layouts, local_elements
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.moves import Collective
 
 PLAIN = "plain"
 """The variant that every op has."""
+
+
+class Traffic(NamedTuple):
+    """Per device."""
+
+    nanoseconds: int
+    bytes_sent: int
 
 
 class Strategy(NamedTuple):
@@ -25,11 +33,15 @@ class Strategy(NamedTuple):
     """Held while the op runs, beside its operands and results."""
 
 
-class Traffic(NamedTuple):
-    """Per device."""
+class Work(NamedTuple):
+    """All that an op's time depends on, besides its signature. Each is a number, or an array with one for each case."""
 
-    nanoseconds: int
-    bytes_sent: int
+    sharers: Any
+    """How many devices share its FLOPs."""
+    touched: Any
+    """The bytes that each reads and writes."""
+    query_pieces: Any = 1
+    """For attention, how many devices share a sequence's queries."""
 
 
 class CostModel(ABC):
@@ -40,15 +52,35 @@ class CostModel(ABC):
     has_buckets: ClassVar[bool]
     """Whether `traffic` heeds `bucketed`."""
 
-    def __init__(self, mesh: Mesh, hardware: Hardware) -> None:
-        self.mesh = mesh
+    def __init__(self, cluster: Mesh, hardware: Hardware, pipeline: str | None = None) -> None:
+        self.cluster = cluster
+        self.pipeline = pipeline
+        self.mesh = cluster.without(pipeline)
+        """One stage's devices. Where they are, and so what their links are, depends on the whole cluster."""
         self.hardware = hardware
         # Equal layers ask the same questions over and over.
         self._remembered = functools.cache(self.strategies)
 
-    @abstractmethod
     def strategies(self, signature: Signature, layouts: Layouts) -> tuple[Strategy, ...]:
         """One for each variant of the op that can run on these layouts. The plain one comes first."""
+        is_run = not layouts[-1].is_absent
+        time = int(self.kernel_time(signature, self._work(signature, layouts))) if is_run else 0
+        return (Strategy(PLAIN, layouts, time, scratch_bytes=0),)
+
+    @abstractmethod
+    def kernel_time(self, signature: Signature, work: Work) -> Any:
+        """In whole nanoseconds. It never falls as the bytes grow."""
+
+    def between_stages(self, node: Node, local_bytes: int) -> Traffic:
+        """What an op's exchange with other stages takes, on each side that has a part in it.
+
+        A send keeps both of its ends busy for half of its time. A gradient comes back for each activation that went,
+        so a rank pays for about as much as it sends.
+        """
+        if not (peers := node.signature.peers) or self.pipeline is None:
+            return Traffic(0, 0)
+        time, sent = self.traffic(Collective.PERMUTE, (self.pipeline,), local_bytes)
+        return Traffic(-(-time // 2), sent) if node.has(Trait.SENDS) else Traffic(time * peers, sent * peers)
 
     @abstractmethod
     def traffic(self, collective: Collective, axes: Axes, local_bytes: int, bucketed: bool = False) -> Traffic:
@@ -58,18 +90,23 @@ class CostModel(ABC):
         """
 
     @abstractmethod
+    def placement(self, axes: Axes) -> Hashable:
+        """All that `traffic` knows of the devices along `axes`. It means the same on every mesh."""
+
+    @abstractmethod
     def memory_time(self, local_bytes: int) -> int:
         """Nanoseconds to read or write that much."""
 
-    def _work(self, signature: Signature, layouts: Layouts) -> tuple[int, int]:
-        """How many devices share the op's FLOPs, and the bytes that each reads and writes."""
+    def _work(self, signature: Signature, layouts: Layouts) -> Work:
         touched = sum(
             local_elements(tensor, layout, self.mesh) * traffic
             for tensor, layout, traffic in zip(
                 signature.operands + signature.results, layouts, signature.traffic, strict=True
             )
         )
-        return self.mesh.pieces({axis for layout in layouts for axis in layout.split_axes}), touched
+        sharers = self.mesh.pieces({axis for layout in layouts for axis in layout.split_axes})
+        scores = signature.scores
+        return Work(sharers, touched, self.mesh.pieces(layouts[scores.query_operand].dims[1]) if scores else 1)
 
     def strategy(self, signature: Signature, layouts: Layouts, variant: str = PLAIN) -> Strategy:
         (found,) = (each for each in self._remembered(signature, layouts) if each.variant == variant)

@@ -1,20 +1,29 @@
 """Prices at the hardware's peak rates: a roofline for ops, and rings on a network of two levels."""
 
+from typing import Any
+
+import numpy as np
+
 from shardsat.cost.hardware import nanoseconds
-from shardsat.cost.model import PLAIN, CostModel, Strategy, Traffic
+from shardsat.cost.model import CostModel, Traffic, Work
 from shardsat.rules.ops.definition import Signature
-from shardsat.sharding.layout import Axes, Layouts
+from shardsat.sharding.layout import Axes
 from shardsat.sharding.moves import Collective, on_a_ring
 
 
 class PeakCosts(CostModel):
     merges_axes = has_buckets = False
 
-    def strategies(self, signature: Signature, layouts: Layouts) -> tuple[Strategy, ...]:
+    def kernel_time(self, signature: Signature, work: Work) -> Any:
         """Arithmetic or memory traffic, whichever is slower."""
-        sharers, touched = self._work(signature, layouts)
-        time = max(nanoseconds(signature.flops, self.hardware.flops * sharers), self.memory_time(touched))
-        return (Strategy(PLAIN, layouts, time, scratch_bytes=0),)
+
+        def exactly(sharers: int, touched: int) -> int:
+            return max(nanoseconds(signature.flops, self.hardware.flops * sharers), self.memory_time(touched))
+
+        return np.frompyfunc(exactly, 2, 1)(work.sharers, work.touched)
+
+    def placement(self, axes: Axes) -> tuple[int, bool]:
+        return self.cluster.pieces(axes), all(map(self._is_inside_node, axes))
 
     def memory_time(self, local_bytes: int) -> int:
         return nanoseconds(local_bytes, self.hardware.memory_bandwidth)
@@ -22,7 +31,7 @@ class PeakCosts(CostModel):
     def traffic(self, collective: Collective, axes: Axes, local_bytes: int, bucketed: bool = False) -> Traffic:
         """A group runs at the speed of its slowest axis."""
         hardware = self.hardware
-        steps, bytes_sent = on_a_ring(collective, self.mesh.pieces(axes), local_bytes)
+        steps, bytes_sent = on_a_ring(collective, self.cluster.pieces(axes), local_bytes)
         latency, bandwidth, on_the_wire = hardware.network_latency, hardware.network_bandwidth, bytes_sent
         if all(map(self._is_inside_node, axes)):
             latency, bandwidth = hardware.node_latency, hardware.node_bandwidth
@@ -33,5 +42,5 @@ class PeakCosts(CostModel):
 
     def _is_inside_node(self, axis: str) -> bool:
         """The last mesh axes lie inside a node while their product fits in one."""
-        names = self.mesh.names
-        return self.mesh.pieces(names[names.index(axis) :]) <= self.hardware.devices_per_node
+        names = self.cluster.names
+        return self.cluster.pieces(names[names.index(axis) :]) <= self.hardware.devices_per_node

@@ -88,7 +88,8 @@ class Router:
         if cargo.unwritten:
             writing, reading = (np.array([self._spill(cargo, each) for each in side]) for side in (sources, targets))
             time = time + (writing[:, None] + reading) * (sent > 0)
-        return MoveTable(possible, time * possible, sent * possible, scratch * possible)
+        moves = possible & np.array([not layout.is_absent for layout in targets], dtype=np.bool_)
+        return MoveTable(possible, time * moves, sent * moves, scratch * moves)
 
     def route(self, cargo: Cargo, source: Layout, target: Layout) -> Route:
         """The move that `table` prices, hop by hop."""
@@ -99,6 +100,8 @@ class Router:
     def _traced(self, cargo: Cargo, source: Layout, target: Layout) -> Route:
         if not reachable(source, target):
             raise ValueError(f"no move leads from {source} to {target}")
+        if target.is_absent:
+            return Route([], 0, 0, 0)
         paths = self._paths_of(cargo, Deadline())
         graph, start, end = paths.graph, paths.graph.number(source), paths.graph.number(target)
         tree, at, hops = _tree(paths, start), end, []

@@ -52,9 +52,10 @@ class DirectEncoding:
         """The layout at each port, from every variable's value by index."""
         return [next(layout for layout, literal in port.items() if values[literal.index]) for port in self._ports]
 
-    def variants(self, values: Sequence[int]) -> list[str]:
+    def variants(self, values: Sequence[int]) -> dict[int, str]:
         """The variant of each step's strategy."""
-        return [next(each.variant for each, literal in op.items() if values[literal.index]) for op in self._strategies]
+        chosen = (next(each for each, literal in op.items() if values[literal.index]) for op in self._strategies)
+        return {index: each.variant for index, each in enumerate(chosen)}
 
     def hint(self, layouts: Sequence[Layout]) -> None:
         """Have CP-SAT try these layouts, one for each port, first."""

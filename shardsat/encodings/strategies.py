@@ -9,9 +9,9 @@ from ortools.sat.python.cp_model import CpModel
 from shardsat.base.deadline import Deadline
 from shardsat.cost.model import Strategy
 from shardsat.encodings.constraints import encode_rule, spell_layout
-from shardsat.rules.ops.definition import Node
+from shardsat.rules.ops.definition import Node, Trait
 from shardsat.rules.rule import Rule
-from shardsat.sharding.layout import REDUCTIONS, Layout, Layouts
+from shardsat.sharding.layout import ABSENT, REDUCTIONS, Layout, Layouts
 from shardsat.sharding.mesh import Mesh
 from shardsat.solver.cpsat import all_solutions
 from shardsat.space.problem import Problem
@@ -24,17 +24,26 @@ _cache: dict[tuple[Rule, Mesh, bool, Arriving], tuple[Layouts, ...]] = {}
 
 def op_strategies(problem: Problem, node: Node, deadline: Deadline) -> list[Strategy]:
     """The list in which both encodings look an op's times up."""
-    return [
-        strategy
-        for layouts in op_layouts(problem, node, deadline)
-        for strategy in problem.costs.strategies(node.signature, layouts)
-    ]
+    legal = op_layouts(problem, node, deadline)
+    return [strategy for layouts in legal for strategy in problem.costs.strategies(node.signature, layouts)]
 
 
 def op_layouts(problem: Problem, node: Node, deadline: Deadline) -> tuple[Layouts, ...]:
+    is_optional = node.outputs[0] in problem.schedule.program.optional
+    return with_absences(node, present_layouts(problem, node, deadline), is_optional)
+
+
+def present_layouts(problem: Problem, node: Node, deadline: Deadline) -> tuple[Layouts, ...]:
     for tensor in node.signature.operands + node.signature.results:
         problem.router.layouts(tensor, deadline)  # Refuses a hopeless number before CP-SAT starts to list them.
     return legal_layouts(node.signature.rule, problem.mesh, problem.co_shard, problem.arriving(node), deadline)
+
+
+def with_absences(node: Node, legal: tuple[Layouts, ...], is_optional: bool) -> tuple[Layouts, ...]:
+    """An optional op may also not run at all, and one that chooses has just one of its operands."""
+    if node.has(Trait.CHOOSES):
+        legal = tuple(each for layout, _, _ in legal for each in ((layout, ABSENT, layout), (ABSENT, layout, layout)))
+    return (*legal, (ABSENT,) * len(legal[0])) if is_optional else legal
 
 
 def legal_layouts(

@@ -1,6 +1,7 @@
 """The table encoding: a node for each op and free port, and a table for each move, shared by equal layers."""
 
-from collections.abc import Hashable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -9,8 +10,9 @@ import numpy as np
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Ints
+from shardsat.cost.model import Strategy
 from shardsat.cost.routes import Cargo
-from shardsat.encodings.strategies import op_strategies
+from shardsat.encodings.strategies import op_layouts
 from shardsat.rules.ops.definition import Node
 from shardsat.sharding.layout import Layout, local_elements
 from shardsat.sharding.mesh import Mesh
@@ -18,7 +20,8 @@ from shardsat.sharding.tensor import TensorType
 from shardsat.solver.network import FORBIDDEN, NO_NODE, Network, NetworkBuilder
 from shardsat.space.memory import ALWAYS
 from shardsat.space.overlap import Charge
-from shardsat.space.problem import Problem
+from shardsat.space.problem import Problem, Tie
+from shardsat.space.ranks import Rank
 from shardsat.step.program import Pass
 
 # Compute comes first, since the search starts by taking the first point of a maximum for its highest.
@@ -43,48 +46,87 @@ class _Options:
         return np.equal.outer([numbers[layout] for layout in self.layouts], theirs).astype(np.int64)
 
 
-class _OpTables(NamedTuple):
-    """What equal ops share. The last three are tables' numbers."""
+class _Timed(NamedTuple):
+    """The tables of an op's or a move's cost, by their numbers."""
 
-    variants: list[str]
-    options: list[_Options]
-    """For each of the op's ports."""
-    cost: int
-    scratch: int
+    ordinary: int
+    forbidding: int | None
+    """Where there are several ranks, what is forbidden has a table of its own."""
     in_windows: list[tuple[int, int]]
     """Each with its window."""
 
 
+class _OpTables(NamedTuple):
+    """What equal ops share."""
+
+    strategies: list[Strategy]
+    options: list[_Options]
+    """For each of the op's ports."""
+    scratch: int
+    timed: dict[bool, _Timed]
+    """For a rank that has its first operand, and for one that only gets its result."""
+
+
+class Narrowing(NamedTuple):
+    """A part of a problem's space. A bound for it says nothing of the rest."""
+
+    layouts: Callable[[str], frozenset[Layout] | None] = lambda _: None
+    """Those that a tensor may have, where no pin says otherwise. None allows all."""
+    pinned: Mapping[int, Layout] = {}
+    """By port."""
+    ties: Sequence[Tie] = ()
+
+
 class TableEncoding:
-    def __init__(self, problem: Problem, deadline: Deadline) -> None:
+    """Of some ranks, and by default of all. With one of several, the layouts at its cuts are free.
+
+    One rank's time is a cost, plus a maximum for each window. For several, the objective is one maximum, with a point
+    for each rank and each way to choose the longer stream of every window.
+    """
+
+    def __init__(
+        self, problem: Problem, deadline: Deadline, ranks: Sequence[Rank] = (), narrowing: Narrowing | None = None
+    ) -> None:
         self._problem = problem
+        self._narrowing = narrowing = narrowing or Narrowing()
+        self._pinned = {**narrowing.pinned, **{port: each.layout for port, each in problem.fixed.items()}}
         self._deadline = deadline
+        self._ranks = ranks = ranks or problem.ranks
+        *self._starts, self._horizon = itertools.accumulate((rank.horizon for rank in ranks), initial=0)
+        self._windows = len(problem.minimised_windows)
         self._builder = NetworkBuilder()
         self._interned: dict[Hashable, _Options] = {}
         self._op_tables: dict[Hashable, _OpTables] = {}
         self._at_step: dict[int, tuple[int, _OpTables]] = {}
         self._at_port: dict[int, tuple[int, _Options]] = {}
         self._add_nodes()
+        self._add_ops()
         self._add_moves()
         self._add_memory()
         self._add_ties()
-        horizon = problem.schedule.horizon
-        windows = (self._point(window, _COMPUTE) for window in range(len(problem.minimised_windows)))
-        maxima = (range(horizon),) if problem.objective == "memory" else tuple(range(at, at + 2) for at in windows)
-        self.network: Network = self._builder.build(horizon, problem.memory_limit, maxima)
+        self.network: Network = self._builder.build(self._horizon, problem.memory_limit, self._maxima())
 
-    def layouts(self, solution: Ints) -> list[Layout]:
-        """The layout at each port."""
+    def _maxima(self) -> tuple[range, ...]:
+        if self._problem.objective == "memory":
+            return (range(self._horizon),)
+        if len(self._ranks) > 1:
+            return (range(self._horizon, self._horizon + (len(self._ranks) << self._windows)),)
+        return tuple(range(at, at + 2) for at in range(self._horizon, self._horizon + 2 * self._windows, 2))
+
+    def layouts(self, solution: Ints) -> dict[int, Layout]:
+        """The layout at each port, in their order."""
         choices = solution.tolist()
-        ports = (self._at_port[port] for port in range(len(self._at_port)))
-        return [options.layouts[choices[node]] for node, options in ports]
+        return {port: options.layouts[choices[node]] for port, (node, options) in sorted(self._at_port.items())}
 
-    def variants(self, solution: Ints) -> list[str]:
+    def variants(self, solution: Ints) -> dict[int, str]:
         """The variant of each step's strategy."""
-        steps = (self._at_step[step] for step in range(len(self._at_step)))
-        return [tables.variants[solution[node]] for node, tables in steps]
+        return {step: tables.strategies[solution[node]].variant for step, (node, tables) in self._at_step.items()}
 
-    def choices(self, layouts: Sequence[Layout]) -> Ints:
+    def node_at(self, port: int) -> tuple[int, Hashable] | None:
+        """The port's node, and a value that is equal for ports whose nodes' choices mean the same."""
+        return self._at_port.get(port)
+
+    def choices(self, layouts: Sequence[Layout] | Mapping[int, Layout]) -> Ints:
         """The inverse of `layouts`, in plain variants. Raises ValueError if some node has no choice with them."""
         ports_of: list[list[int]] = [[] for _ in self.network.sizes]
         for port, (node, _) in self._at_port.items():
@@ -107,105 +149,154 @@ class TableEncoding:
     def _add_nodes(self) -> None:
         """In the order of the forward pass, each backward op beside its forward one: messages travel in this order."""
         schedule = self._problem.schedule
-        steps = [
-            (step.origin, slot.ports[0], index)
-            for index, (step, slot) in enumerate(zip(schedule.program.steps, schedule.slots, strict=True))
-        ]
-        stages = [(schedule.ports[port].origin, port, -1) for port in schedule.stages.values()]
-        for _, port, step in sorted(steps + stages):
+        steps = {
+            (schedule.program.steps[index].origin, schedule.slots[index].ports[0], index)
+            for rank in self._ranks
+            for index in rank.steps
+        }
+        stages = [(schedule.ports[port].origin, port, -1) for rank in self._ranks for port in rank.free_ports]
+        lists: dict[Hashable, _Options] = {}
+        for _, port, step in sorted([*steps, *stages]):
             self._deadline.check()
             if step < 0:
-                self._add_stage(port)
+                self._add_free_port(port, lists)
             else:
                 self._add_op(step)
 
-    def _add_stage(self, port: int) -> None:
+    def _allowed(self, port: int) -> frozenset[Layout] | None:
+        if port in self._pinned:
+            return frozenset([self._pinned[port]])
+        return self._narrowing.layouts(self._problem.schedule.ports[port].tensor)
+
+    def _add_free_port(self, port: int, lists: dict[Hashable, _Options]) -> None:
         tensor, layouts = self._problem.type_at(port), self._problem.port_layouts(port, self._deadline)
-        self._at_port[port] = (self._builder.add_node(len(layouts)), self._options(tensor, layouts))
+        allowed = self._allowed(port)
+        # The problem keeps its long lists, so their identity tells them apart.
+        key = (tensor, layouts if len(layouts) == 1 else id(layouts), allowed)
+        if key not in lists:
+            lists[key] = self._options(tensor, tuple(each for each in layouts if allowed is None or each in allowed))
+        self._at_port[port] = (self._builder.add_node(len(lists[key].layouts)), lists[key])
 
     def _add_op(self, index: int) -> None:
         problem = self._problem
         (node, phase, _), slot = problem.schedule.program.steps[index], problem.schedule.slots[index]
-        pinned = tuple((at, problem.fixed[port].layout) for at, port in enumerate(slot.ports) if port in problem.fixed)
-        key = (node.signature, problem.arriving(node), pinned, problem.op_charge(phase))
+        allowed = tuple(map(self._allowed, slot.ports))
+        is_optional = node.outputs[0] in problem.schedule.program.optional
+        key = (node.signature, problem.arriving(node), allowed, problem.op_charge(phase), is_optional)
         if key not in self._op_tables:
-            self._op_tables[key] = self._tabulate_op(node, phase, pinned)
+            self._op_tables[key] = self._tabulate_op(node, phase, allowed)
         tables = self._op_tables[key]
-        added = self._builder.add_node(len(tables.variants))
+        added = self._builder.add_node(len(tables.strategies))
         self._at_step[index] = (added, tables)
         self._at_port.update((port, (added, each)) for port, each in zip(slot.ports, tables.options, strict=True))
-        self._builder.add_cost(added, NO_NODE, tables.cost)
-        self._builder.add_usage(added, NO_NODE, tables.scratch, slot.point, slot.point + 1)
-        self._add_loads(added, NO_NODE, tables.in_windows, _COMPUTE)
 
-    def _tabulate_op(self, node: Node, phase: Pass, pinned: tuple[tuple[int, Layout], ...]) -> _OpTables:
+    def _tabulate_op(self, node: Node, phase: Pass, allowed: tuple[frozenset[Layout] | None, ...]) -> _OpTables:
+        problem = self._problem
+        limits = [(at, own) for at, own in enumerate(allowed) if own is not None]
         strategies = [
             strategy
-            for strategy in op_strategies(self._problem, node, self._deadline)
-            if all(strategy.layouts[at] == layout for at, layout in pinned)
+            for layouts in op_layouts(problem, node, self._deadline)
+            if all(layouts[at] in own for at, own in limits)
+            for strategy in problem.costs.strategies(node.signature, layouts)
         ]
         options = [
             self._options(tensor, tuple(each.layouts[at] for each in strategies))
             for at, tensor in enumerate(node.signature.operands + node.signature.results)
         ]
-        cost = self._column([self._problem.op_cost(each, phase) for each in strategies])
-        scratch = self._column([each.scratch_bytes for each in strategies])
-        times = np.array([each.nanoseconds for each in strategies], dtype=np.int64)[:, None]
-        in_windows = self._window_tables(times, self._problem.op_charge(phase))
-        return _OpTables([each.variant for each in strategies], options, cost, scratch, in_windows)
+        times, charge = _column(each.nanoseconds for each in strategies), problem.op_charge(phase)
+        cost, (per_nanosecond, per_byte) = charge.exposed(times) * problem.weights[0], problem.weights
+        sending = 0 * cost
+        if node.signature.peers:
+            sent, exposed = [problem.sent_by(node, each) for each in strategies], problem.exposed_charge(phase)
+            cost = cost + exposed.exposed(_column(each.nanoseconds for each in sent)) * per_nanosecond
+            sending = _column(each.bytes_sent for each in sent) * exposed.repeats * per_byte
+        timed = {
+            sends: self._timed(cost + sending * sends, times, charge) for sends in {True, not node.signature.peers}
+        }
+        scratch = self._builder.add_table(_column(each.scratch_bytes for each in strategies))
+        return _OpTables(strategies, options, scratch, timed)
 
-    def _window_tables(self, nanoseconds: Ints, charge: Charge) -> list[tuple[int, int]]:
-        windows = charge.windows if self._problem.minimised_windows else ()
-        return [(self._builder.add_table(charge.beside(nanoseconds) * repeats), window) for window, repeats in windows]
+    def _timed(self, cost: Ints, nanoseconds: Ints, charge: Charge) -> _Timed:
+        add = self._builder.add_table
+        in_windows = [(add(load), window) for window, load in charge.loads(nanoseconds)] if self._windows else []
+        if len(self._ranks) == 1:
+            return _Timed(add(cost), None, in_windows)
+        forbidden = cost >= FORBIDDEN
+        return _Timed(add(cost * ~forbidden), add(FORBIDDEN * forbidden), in_windows)
 
-    def _add_loads(self, first: int, second: int, in_windows: list[tuple[int, int]], stream: int) -> None:
-        for table, window in in_windows:
-            self._builder.add_usage(first, second, table, point := self._point(window, stream), point + 1)
+    def _add_time(self, place: int, first: int, second: int, timed: _Timed, stream: int) -> None:
+        """`place` is the rank's among those that are encoded."""
+        builder, windows = self._builder, self._windows
+        if timed.forbidding is None:
+            builder.add_cost(first, second, timed.ordinary)
+            for table, window in timed.in_windows:
+                builder.add_usage(first, second, table, at := self._horizon + 2 * window + stream, at + 1)
+            return
+        builder.add_cost(first, second, timed.forbidding)
+        if self._problem.objective != "memory":
+            start, stop = (self._horizon + (each << windows) for each in (place, place + 1))
+            builder.add_usage(first, second, timed.ordinary, start, stop)
+            for table, window in timed.in_windows:  # Bit `window` of a point's number says which stream it has.
+                for at in range(start + (stream << window), stop, 2 << window):
+                    builder.add_usage(first, second, table, at, at + (1 << window))
 
-    def _point(self, window: int, stream: int) -> int:
-        """After the points of memory, each window has one for each of its streams."""
-        return self._problem.schedule.horizon + 2 * window + stream
+    def _add_scratch(self, place: int, ends: tuple[int, int], table: int, port: int, phase: Pass, point: int) -> None:
+        for at in self._ranks[place].places(self._problem.schedule.chunks[port], phase, point):
+            self._builder.add_usage(*ends, table, self._starts[place] + at, self._starts[place] + at + 1)
 
-    def _column(self, values: list[int]) -> int:
-        return self._builder.add_table(np.array(values, dtype=np.int64)[:, None])
+    def _add_ops(self) -> None:
+        schedule, count = self._problem.schedule, len(self._problem.ranks)
+        for place, rank in enumerate(self._ranks):
+            for index in rank.steps:
+                (node, tables), slot = self._at_step[index], schedule.slots[index]
+                has_operand = schedule.chunks[slot.ports[0]] % count == rank.number
+                self._add_time(place, node, NO_NODE, tables.timed[has_operand], _COMPUTE)
+                if has_operand:
+                    phase = schedule.program.steps[index].phase
+                    self._add_scratch(place, (node, NO_NODE), tables.scratch, slot.ports[0], phase, slot.point)
 
     def _options(self, tensor: TensorType, layouts: tuple[Layout, ...]) -> _Options:
         return self._interned.setdefault((tensor, layouts), _Options(tensor, layouts, self._problem.mesh))
 
     def _add_moves(self) -> None:
-        problem, builder = self._problem, self._builder
-        tables: dict[tuple[_Options, _Options, Cargo, Charge], tuple[int, int, list[tuple[int, int]]]] = {}
-        for move in problem.schedule.moves:
-            (first, before), (second, after) = self._at_port[move.source], self._at_port[move.target]
-            cargo, charge = problem.cargo_at(move.target), problem.charge(move)
-            if (key := (before, after, cargo, charge)) not in tables:
-                prices = problem.router.table(cargo, before.layouts, after.layouts, self._deadline)
-                cost = np.where(prices.possible, problem.move_costs(prices, charge), FORBIDDEN)
-                in_windows = self._window_tables(prices.nanoseconds, charge)
-                tables[key] = (builder.add_table(cost), builder.add_table(prices.scratch), in_windows)
-            cost_table, scratch_table, in_windows = tables[key]
-            builder.add_cost(first, second, cost_table)
-            builder.add_usage(first, second, scratch_table, move.point, move.point + 1)
-            self._add_loads(first, second, in_windows, _TRAFFIC)
+        problem = self._problem
+        tables: dict[tuple[_Options, _Options, Cargo, Charge], tuple[_Timed, int]] = {}
+        for place, rank in enumerate(self._ranks):
+            for move in rank.moves:
+                (first, before), (second, after) = self._at_port[move.source], self._at_port[move.target]
+                cargo, charge = problem.cargo_at(move.target), problem.charge(move)
+                if (key := (before, after, cargo, charge)) not in tables:
+                    prices = problem.router.table(cargo, before.layouts, after.layouts, self._deadline)
+                    cost = np.where(prices.possible, problem.move_costs(prices, charge), FORBIDDEN)
+                    tables[key] = self._timed(cost, prices.nanoseconds, charge), self._builder.add_table(prices.scratch)
+                timed, scratch = tables[key]
+                self._add_time(place, first, second, timed, _TRAFFIC)
+                self._add_scratch(place, (first, second), scratch, move.target, move.phase, move.point)
 
     def _add_memory(self) -> None:
         tables: dict[tuple[_Options, _Options | None, int], int] = {}
-        for port, twin, start, end, _, item_bytes in self._problem.holdings:
-            first, own = self._at_port[port]
-            second, other = (NO_NODE, None) if twin == ALWAYS else self._at_port[twin]
-            if (own, other, item_bytes) not in tables:
-                self._deadline.check()
-                sizes = own.elements[:, None] * item_bytes
-                tables[own, other, item_bytes] = self._builder.add_table(
-                    sizes * (1 - own.equals(other)) if other else sizes
-                )
-            self._builder.add_usage(first, second, tables[own, other, item_bytes], start, end)
+        for rank, shift in zip(self._ranks, self._starts, strict=True):
+            for port, twin, start, end, _, item_bytes in rank.holdings:
+                first, own = self._at_port[port]
+                second, other = (NO_NODE, None) if twin == ALWAYS else self._at_port[twin]
+                if (own, other, item_bytes) not in tables:
+                    self._deadline.check()
+                    sizes = own.elements[:, None] * item_bytes
+                    tables[own, other, item_bytes] = self._builder.add_table(
+                        sizes * (1 - own.equals(other)) if other else sizes
+                    )
+                self._builder.add_usage(first, second, tables[own, other, item_bytes], start + shift, end + shift)
 
     def _add_ties(self) -> None:
         tables: dict[tuple[_Options, _Options, bool], int] = {}
-        for tie in self._problem.ties:
-            (first, own), (second, other) = self._at_port[tie.first], self._at_port[tie.second]
-            if (own, other, tie.reduced) not in tables:
-                wanted = self._options(own.tensor, tuple(map(tie.wanted, own.layouts)))
-                tables[own, other, tie.reduced] = self._builder.add_table(FORBIDDEN * (1 - wanted.equals(other)))
-            self._builder.add_cost(first, second, tables[own, other, tie.reduced])
+        for tie in (*self._problem.ties, *self._narrowing.ties):
+            if tie.first in self._at_port and tie.second in self._at_port:
+                (first, own), (second, other) = self._at_port[tie.first], self._at_port[tie.second]
+                if (own, other, tie.reduced) not in tables:
+                    wanted = self._options(own.tensor, tuple(map(tie.wanted, own.layouts)))
+                    tables[own, other, tie.reduced] = self._builder.add_table(FORBIDDEN * (1 - wanted.equals(other)))
+                self._builder.add_cost(first, second, tables[own, other, tie.reduced])
+
+
+def _column(values: Iterable[int]) -> Ints:
+    return np.array(list(values), dtype=np.int64)[:, None]

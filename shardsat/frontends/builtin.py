@@ -24,6 +24,9 @@ class LlamaShape(NamedTuple):
     """Whether attention is one kernel. If not, its scores are a tensor."""
     fused_norm: bool = True
     """Whether a norm is one op. If not, it is spelled out, in 32 bits."""
+    experts: int = 1
+    """With more than one, each token goes through `routes` of them."""
+    routes: int = 2
 
 
 class Gpt2Shape(NamedTuple):
@@ -98,6 +101,24 @@ def llama(shape: LlamaShape, name: str, sizes: Sizes) -> Graph:
         flat = linear(x, module, count * width, result)
         return graph.op("reshape", flat, shape=[0, 0, count, width], name=f"{result}.heads")
 
+    def feed_forward(x: str, module: str, block: str) -> str:
+        gate = linear(x, f"{module}.gate_proj", shape.feed_forward, f"{block}.gate")
+        gate = graph.op("silu", gate, name=f"{block}.active")
+        up = linear(x, f"{module}.up_proj", shape.feed_forward, f"{block}.wide")
+        gated = graph.op("multiply", gate, up, name=f"{block}.gated")
+        return linear(gated, f"{module}.down_proj", shape.hidden, f"{block}.mlp_output")
+
+    def mixture(x: str, module: str, block: str) -> str:
+        """The gate and the other half have a dim of their own, so that tensor parallelism can split both."""
+        scores = linear(x, f"{module}.gate", shape.experts, f"{block}.router")
+        choice = graph.op("argsort", scores, descending=True, keep=shape.routes, name=f"{block}.choice")
+        share = graph.op("take_along_axis", scores, choice, axis=-1, name=f"{block}.chosen")
+        share = graph.op("softmax", share, name=f"{block}.share")
+        count, hidden, wide = shape.experts, shape.hidden, shape.feed_forward
+        up = graph.parameter(f"{module}.experts.gate_up_proj", [count, 2, wide, hidden], sizes.dtype)
+        down = graph.parameter(f"{module}.experts.down_proj", [count, hidden, wide], sizes.dtype)
+        return graph.op("experts", x, choice, share, up, down, name=f"{block}.mlp_output")
+
     ids = graph.input("input_ids", [sizes.batch, seq], "i64")
     table = graph.parameter("model.embed_tokens.weight", [shape.vocabulary, shape.hidden], sizes.dtype)
     x = graph.op("embedding", ids, table, name="embedded")
@@ -114,11 +135,7 @@ def llama(shape: LlamaShape, name: str, sizes: Sizes) -> Graph:
         x = graph.op("add", x, attended, name=f"{block}.residual")
 
         normed = norm(x, f"{module}.post_attention_layernorm", f"{block}.mlp_input")
-        gate = linear(normed, f"{module}.mlp.gate_proj", shape.feed_forward, f"{block}.gate")
-        gate = graph.op("silu", gate, name=f"{block}.active")
-        up = linear(normed, f"{module}.mlp.up_proj", shape.feed_forward, f"{block}.wide")
-        gated = graph.op("multiply", gate, up, name=f"{block}.gated")
-        down = linear(gated, f"{module}.mlp.down_proj", shape.hidden, f"{block}.mlp_output")
+        down = (mixture if shape.experts > 1 else feed_forward)(normed, f"{module}.mlp", block)
         x = graph.op("add", x, down, name=f"{block}.output")
     x = norm(x, "model.norm", "final")
     head = table if shape.tied else graph.parameter("lm_head.weight", graph.types[table].shape, sizes.dtype)
@@ -228,6 +245,7 @@ _SHAPES: dict[str, LlamaShape | Gpt2Shape] = {
     "llama3-8b": LlamaShape(32, 4096, 14_336, 32),
     "llama3-70b": LlamaShape(80, 8192, 28_672, 64),
     "llama3-405b": LlamaShape(126, 16_384, 53_248, 128, positions=131_072),
+    "mixtral-8x7b": LlamaShape(32, 4096, 14_336, 32, vocabulary=32_000, positions=32_768, rope_theta=1e6, experts=8),
 }
 BUILT_IN = ("mlp", *_SHAPES)
 

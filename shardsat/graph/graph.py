@@ -1,5 +1,6 @@
 """A model's forward pass."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,12 @@ class Graph(GraphBuilder):
     >>> x = graph.input("x", [32, 512])
     >>> graph.output(graph.op("matmul", x, graph.parameter("w", [512, 64]), name="y"))
     """
+
+    def without_ops(self) -> "Graph":
+        """A copy to build a changed graph on. It keeps every tensor's type."""
+        result = copy.copy(self)
+        result.types, result.nodes = dict(self.types), []
+        return result
 
     def to_json(self) -> dict[str, Any]:
         return graph_to_json(self)

@@ -33,6 +33,9 @@ class JaxLibrary(Library):
     def at_least(self, flags: Array) -> Array:
         return jnp.arange(flags.shape[0])
 
+    def length(self, needed: Array, most: int) -> int:
+        return most
+
     def einsum(self, equation: str, *operands: Array) -> Array:
         return jnp.einsum(equation, *operands)
 

@@ -112,7 +112,7 @@ class Step:
 
 def parallelize(plan: Plan, mesh: Any = None) -> Step:
     """The plan's step on a `jax.sharding.Mesh` with the plan's axes. By default, on the first devices there are."""
-    script = script_of(plan)
+    script = _without_a_pipeline(script_of(plan))
     if mesh is None:
         return Step(script, default_mesh(script.mesh))
     if list(getattr(mesh, "shape", {}).items()) != list(script.mesh.to_json().items()):
@@ -121,6 +121,15 @@ def parallelize(plan: Plan, mesh: Any = None) -> Step:
             f"Make it with jax.make_mesh({script.mesh.sizes}, {script.mesh.names})."
         )
     return Step(script, mesh)
+
+
+def _without_a_pipeline(script: Script) -> Script:
+    if script.pipeline:
+        raise InputError(
+            f"the plan has a pipeline of {script.program.pipeline.ranks} ranks, and JAX runs one program on all "
+            "devices. Run it on torch, or plan again with --pipeline none."
+        )
+    return script
 
 
 def default_mesh(mesh: Mesh) -> Any:
@@ -137,7 +146,7 @@ def default_mesh(mesh: Mesh) -> Any:
 
 
 def run_on_jax(script: Script, arrays: Arrays, floats: str | None, draw: int) -> dict[str, Array]:
-    mesh = default_mesh(script.mesh)
+    mesh = default_mesh(_without_a_pipeline(script).mesh)
     with jax.enable_x64():
         step = Step(script, mesh, floats)
         results = step(arrays, draw)

@@ -1,8 +1,9 @@
 """From a graph and checked options to the problem that the encodings read."""
 
 import warnings
+from dataclasses import replace
 
-from shardsat.base.errors import Notice
+from shardsat.base.errors import InputError, Notice, suggest
 from shardsat.cost.hardware import Hardware
 from shardsat.cost.measured import MeasuredCosts
 from shardsat.cost.model import CostModel
@@ -12,29 +13,49 @@ from shardsat.graph.graph import Graph
 from shardsat.sharding.mesh import Mesh
 from shardsat.space.memory import memory_terms
 from shardsat.space.options import Costs, Options
+from shardsat.space.passes import check_microbatches
 from shardsat.space.pins import parse_pins, resolve_pins, saved_by
 from shardsat.space.problem import Problem
-from shardsat.space.timeline import build_schedule
+from shardsat.space.timeline import Schedule, build_schedule
+from shardsat.step.cutting import cut
+from shardsat.step.experts import with_queues
 from shardsat.step.fusion import Kernels, fuse
-from shardsat.step.padding import Paddings, padded
-from shardsat.step.program import Program, forward_program
+from shardsat.step.layers import layer_borders, pipeline_blocks
+from shardsat.step.padding import padded
+from shardsat.step.program import Pipeline, Program, forward_program
+from shardsat.step.stages import even_stages
 from shardsat.step.training import training_program
 
 COST_MODELS: dict[Costs, type[CostModel]] = {"measured": MeasuredCosts, "peak": PeakCosts}
 
 
-def build_problem(graph: Graph, mesh: Mesh, hardware: Hardware, options: Options) -> Problem:
-    schedule = build_schedule(_program(graph, mesh, options))
-    fixed = resolve_pins(parse_pins(options.pins), schedule, mesh)
+def build_problem(
+    graph: Graph, mesh: Mesh, hardware: Hardware, options: Options, router: Router | None = None
+) -> Problem:
+    """Nothing in the options is `auto` but recomputation. Problems on one mesh may share a router, and all it knows."""
+    axis = pipeline_axis(mesh, options)
+    graph, paddings = padded(graph, mesh.without(axis)) if options.pad else (graph, {})
+    program = build_program(graph, mesh.devices, options, mesh.size(axis) if axis else 1)
+    program.padded = paddings
+    note_padding(program)
+    return problem_on(build_schedule(program), router or router_for(mesh, hardware, options), options)
+
+
+def router_for(mesh: Mesh, hardware: Hardware, options: Options) -> Router:
+    costs = COST_MODELS[options.costs](mesh, hardware, pipeline_axis(mesh, options))
+    return Router(costs, by_bytes=options.objective == "bytes")
+
+
+def problem_on(schedule: Schedule, router: Router, options: Options) -> Problem:
+    fixed = resolve_pins(parse_pins(options.pins), schedule, router.costs.mesh, options.pipeline)
     needing = next((each.pin for each in fixed.values() if each.layout.is_co_sharded), None)
     if needing and not options.co_shard:
-        warnings.warn(f"co-sharding is on, because pin '{needing}' needs it.", Notice, stacklevel=3)
-    costs = COST_MODELS[options.costs](mesh, hardware)
+        warnings.warn(f"co-sharding is on, because pin '{needing}' needs it.", Notice, stacklevel=4)
     return Problem(
         schedule=schedule,
         holdings=memory_terms(schedule, overlapped=options.overlap == "auto"),
-        costs=costs,
-        router=Router(costs, by_bytes=options.objective == "bytes"),
+        costs=router.costs,
+        router=router,
         fixed=fixed,
         co_shard=options.co_shard or needing is not None,
         objective=options.objective,
@@ -44,34 +65,63 @@ def build_problem(graph: Graph, mesh: Mesh, hardware: Hardware, options: Options
     )
 
 
-def _program(graph: Graph, mesh: Mesh, options: Options) -> Program:
-    graph, paddings = padded(graph, mesh) if options.pad else (graph, {})
-    if paddings:
-        warnings.warn(_padding_note(graph, paddings), Notice, stacklevel=4)
-    fused = options.kernels == "fused"
+def pipeline_axis(mesh: Mesh, options: Options) -> str | None:
+    """None also if the axis has one device."""
+    axis = None if str(options.pipeline).lower() == "none" and options.pipeline not in mesh.names else options.pipeline
+    if axis is not None and axis not in mesh.names:
+        raise InputError(f"the pipeline's axis, {axis!r}, is not in the mesh {mesh}. {suggest(axis, mesh.names)}")
+    if axis is None or mesh.size(axis) == 1:
+        if options.interleave not in (1, "auto") or len(options.stages or ()) > 1:
+            flag = "--stages" if options.stages else "--interleave"
+            raise InputError(f"{flag} needs a pipeline of two or more ranks. Name its mesh axis with --pipeline.")
+        return None
+    if options.tie_layers:
+        raise InputError("--tie-layers cannot be used with a pipeline, whose ranks differ in memory. Leave it out.")
+    return axis
 
-    def unwritten(forward: Program) -> set[str]:
+
+def forward_pass(graph: Graph, devices: int, options: Options) -> Program:
+    return forward_program(with_queues(graph, devices, options.expert_load, lower=options.experts == "all-to-all"))
+
+
+def build_program(graph: Graph, devices: int, options: Options, ranks: int, uncut: bool = False) -> Program:
+    """With `uncut`, a pipeline's blocks are kept apart, but they all stay on one rank."""
+    fused, microbatches, interleave = options.kernels == "fused", int(options.microbatches), int(options.interleave)
+    check_microbatches(ranks, interleave, microbatches)
+
+    def forward(one_microbatch: Graph) -> Program:
+        program = forward_pass(one_microbatch, devices, options)
+        if ranks == 1:
+            return replace(program, borders=layer_borders(program) if fused else [])
+        blocks = pipeline_blocks(program)
+        if uncut:
+            return replace(program, borders=blocks.starts, has_stages=True)
+        stages = options.stages or even_stages(blocks, ranks, interleave)
+        return cut(program, blocks, Pipeline(ranks, interleave, stages))
+
+    def unwritten(program: Program) -> set[str]:
         """A pin that can only mean tensors inside fused kernels asks for them to be saved after all."""
-        inside = Kernels(forward).unwritten if fused else set()
-        named = (saved_by(pin, forward.types) for pin in parse_pins(options.pins))
+        inside = Kernels(program).unwritten if fused else set()
+        named = (saved_by(pin, program.types) for pin in parse_pins(options.pins))
         return inside.difference(*(names for names in named if names <= inside))
 
     if options.train:
         program = training_program(
-            graph, options.optimizer, options.recompute, options.microbatches, options.reduce_dtype, unwritten
+            graph, options.optimizer, options.recompute, microbatches, options.reduce_dtype, unwritten, forward
         )
     else:
-        program = forward_program(graph)
+        program = forward(graph)
     if fused:
         fuse(program)
-    program.padded = paddings
     return program
 
 
-def _padding_note(graph: Graph, paddings: Paddings) -> str:
-    name = max(paddings, key=lambda each: graph.types[each].elements)
-    others = f" and {len(paddings) - 1} other tensors are" if len(paddings) > 1 else " is"
-    return f"{name!r}{others} padded to divide on the mesh, the first to {list(graph.types[name].shape)}."
+def note_padding(program: Program) -> None:
+    if program.padded:
+        name, count = max(program.padded, key=lambda each: program.types[each].elements), len(program.padded)
+        others = f" and {count - 1} other tensors are" if count > 1 else " is"
+        message = f"{name!r}{others} padded to divide on the mesh, the first to {list(program.types[name].shape)}."
+        warnings.warn(message, Notice, stacklevel=4)
 
 
 def hardware_for(hardware: Hardware, costs: Costs) -> Hardware:

@@ -35,15 +35,20 @@ def explain_infeasible(asked: Plan, problem: Problem, settings: Settings, deadli
     reason = Reason([str(member) for member in members], minimal=finder.all_decided)
     if leanest.found is None or finder.limit not in members:
         return reason
+    reason = with_leanest(reason, leanest.found, max(leanest.bound, (problem.memory_limit or 0) + 1))
+    return structs.replace(reason, remedies=list(_remedies(asked, leanest.found.price.peak, settings, deadline)))
+
+
+def with_leanest(reason: Reason, leanest: Found, bound: int) -> Reason:
     sizes: Counter[str] = Counter()
-    for name, _, size in leanest.found.price.at_peak:
+    for name, _, size in leanest.price.fullest.at_peak:
         sizes[name] += size
     return structs.replace(
         reason,
-        least_memory_bytes=leanest.found.price.peak,
-        least_memory_bound=max(leanest.bound, (problem.memory_limit or 0) + 1),
+        least_memory_bytes=leanest.price.peak,
+        least_memory_bound=bound,
         largest_tensors=[TensorBytes(name, size) for name, size in sizes.most_common(_LARGEST_TENSORS)],
-        remedies=list(_remedies(asked, leanest.found.price.peak, settings, deadline)),
+        fullest_rank=leanest.price.ranks.index(leanest.price.fullest) if len(leanest.price.ranks) > 1 else None,
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from shardsat.base.deadline import Deadline, OutOfTime
-from shardsat.base.errors import InputError, Notice
+from shardsat.base.errors import InputError, Notice, whole_number
 from shardsat.base.files import FilePath, check_writable, write_whole
 from shardsat.base.units import format_seconds
 from shardsat.cost.hardware import Hardware
@@ -18,9 +18,18 @@ from shardsat.planning.building import build_problem, hardware_for
 from shardsat.planning.conflict import explain_infeasible
 from shardsat.planning.constrained import solve_constrained
 from shardsat.planning.result import Plan, Reason
-from shardsat.planning.solving import Solved, best_baseline, break_ties, is_small, solve_direct, solve_table
-from shardsat.planning.summary import in_units, with_layouts
-from shardsat.sharding.mesh import Mesh
+from shardsat.planning.solving import (
+    Solved,
+    best_baseline,
+    break_ties,
+    has_direct_encoding,
+    is_small,
+    solve_direct,
+    solve_table,
+)
+from shardsat.planning.summary import in_units, warn_of_stalls, with_layouts
+from shardsat.planning.whole_job import WholeJob, chooses_more_than_layouts
+from shardsat.sharding.mesh import MAX_DEVICES, Mesh
 from shardsat.solver.iopddl.writer import contest_json
 from shardsat.solver.settings import Progress, Settings
 from shardsat.space.options import KEYWORDS, Options
@@ -32,17 +41,23 @@ _MAX_HISTORY = 200
 
 def plan(
     graph: Graph,
-    mesh: Mesh | str | Mapping[str, int] | Sequence[int],
+    mesh: Mesh | str | Mapping[str, int] | Sequence[int] | None = None,
     *,
+    devices: int | None = None,
     train: bool = False,
     optimizer: str = "adam",
-    recompute: str = "none",
-    microbatches: int = 1,
+    recompute: str | None = None,
+    microbatches: int | str | None = None,
+    pipeline: str | int | None = None,
+    interleave: int | str | None = None,
+    stages: str | Sequence[int] | None = None,
     reduce_dtype: str | None = None,
     costs: str = "measured",
     overlap: float | str | None = None,
     kernels: str | None = None,
-    pad: bool = False,
+    experts: str | None = None,
+    expert_load: float = 1.0,
+    pad: bool | None = None,
     hardware: Hardware | FilePath = "h100",
     memory: int | str | None = "hardware",
     objective: str = "time",
@@ -51,7 +66,7 @@ def plan(
     tie_layers: bool = False,
     co_shard: bool = False,
     time_limit: float | None = 60.0,
-    gap: float = 0.001,
+    gap: float | None = None,
     encoding: str = "auto",
     without: Sequence[str] = (),
     threads: int | None = None,
@@ -62,6 +77,9 @@ def plan(
 ) -> Plan:
     """Find the best way to shard `graph` over `mesh`. The arguments are the command line's options.
 
+    With `devices` in place of a mesh, the mesh is chosen too, and so are the pipeline, the microbatches and what is
+    recomputed, unless they are given.
+
     `memory=None` lifts the limit. `constraints(model, tensor)` adds CP-SAT constraints over `tensor(name)`.
     `progress` is called with the cost and the bound whenever one improves. Without `diagnose`, an infeasible plan
     has no reason. Bad input raises InputError. Infeasibility and running out of time are statuses of the plan, and
@@ -70,8 +88,8 @@ def plan(
     given = {name: value for name, value in locals().items() if name in KEYWORDS}
     if not isinstance(graph, Graph):
         raise InputError(f"plan needs a Graph, not {graph!r}. Build one, or get one from load_model or from_torch.")
-    mesh, hardware = Mesh(mesh), Hardware.load(hardware)
-    options = Options.checked(hardware, **given, constrained=constraints is not None)
+    where, hardware = mesh_or_devices(mesh, devices), Hardware.load(hardware)
+    options = Options.checked(hardware, isinstance(where, int), **given, constrained=constraints is not None)
     hardware = hardware_for(hardware, options.costs)
     deadline = Deadline(options.time_limit)
     history: list[tuple[float | None, float]] = []
@@ -83,18 +101,43 @@ def plan(
 
     settings = Settings(options.gap, options.threads, options.seed, report=report, without=frozenset(options.without))
     with deadline.ending_on_interrupt(), _collecting_rarely():
-        problem = build_problem(graph, mesh, hardware, options)
-        blank = Plan(graph, mesh, hardware, replace(options, co_shard=problem.co_shard), "unknown", 0.0)
-        if dump_network is not None:
-            _dump(problem, dump_network, deadline)
-        result = _search(problem, blank, constraints, settings, deadline)
-        if result.status == "infeasible" and diagnose:
-            result = replace(result, reason=_reason(problem, blank, settings, deadline))
+        if isinstance(where, int) or chooses_more_than_layouts(where, options):
+            if dump_network is not None:
+                raise InputError(
+                    "--dump-network writes one problem. Give one mesh with no pipeline, and a number of microbatches."
+                )
+            job = WholeJob(graph, where, hardware, options, settings, deadline)
+            result = job.plan()
+            if result.status == "infeasible" and diagnose:
+                result = replace(result, reason=job.reason())
+        else:
+            problem = build_problem(graph, where, hardware, options := replace(options, interleave=1))
+            blank = Plan(graph, where, hardware, replace(options, co_shard=problem.co_shard), "unknown", 0.0)
+            if dump_network is not None:
+                _dump(problem, dump_network, deadline)
+            result = _search(problem, blank, constraints, settings, deadline)
+            if result.status == "infeasible" and diagnose:
+                result = replace(result, reason=_reason(problem, blank, settings, deadline))
+    warn_of_stalls(result)
+    if "pp" in result.mesh.splitting_axes and result.options.pipeline is None:
+        message = "the axis 'pp' splits tensors like any other. For a pipeline, add --pipeline pp."
+        warnings.warn(message, Notice, stacklevel=2)
     if (result.hidden_seconds or 0) > (result.compute_seconds or 0):
         hidden, compute = (format_seconds(each or 0) for each in (result.hidden_seconds, result.compute_seconds))
         warnings.warn(f"--overlap hides {hidden} of traffic behind only {compute} of compute.", Notice, stacklevel=2)
     thinned = history[:: len(history) // _MAX_HISTORY + 1]
     return replace(result, search_seconds=deadline.elapsed, interrupted=deadline.interrupted, history=thinned)
+
+
+def mesh_or_devices(mesh: Mesh | str | Mapping[str, int] | Sequence[int] | None, devices: int | None) -> Mesh | int:
+    if mesh is None and devices is None:
+        raise InputError("say where to train: give --devices, like 64, or --mesh, like dp=8,tp=8.")
+    count = None if devices is None else whole_number(devices, "devices", most=MAX_DEVICES)
+    if mesh is None:
+        return count or 1
+    if count not in (None, (given := Mesh(mesh)).devices):
+        raise InputError(f"the mesh {given} has {given.devices} devices, and --devices says {count}. Leave one out.")
+    return given
 
 
 @contextlib.contextmanager
@@ -112,6 +155,10 @@ def _search(
     problem: Problem, blank: Plan, constraints: Constraints | None, settings: Settings, deadline: Deadline
 ) -> Plan:
     encoding = blank.options.encoding
+    if encoding == "direct" and not has_direct_encoding(problem):
+        raise InputError(
+            "--encoding direct cannot choose what is recomputed. Leave it out, or give --recompute another value."
+        )
     if constraints is None:
         solved = _from_baseline(problem, encoding == "direct", settings, deadline)
     elif encoding == "direct" or (encoding == "auto" and is_small(problem)):

@@ -2,16 +2,18 @@
 
 import functools
 import warnings
+from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, Notice
-from shardsat.encodings.strategies import legal_layouts
+from shardsat.encodings.strategies import legal_layouts, with_absences
 from shardsat.graph.file import attrs_to_json
 from shardsat.planning.building import build_problem
 from shardsat.planning.result import Plan, PlannedOp
-from shardsat.sharding.layout import Layout
+from shardsat.rules.ops.definition import Trait
+from shardsat.sharding.layout import ABSENT, Layout
 from shardsat.sharding.moves import reachable
 from shardsat.space.pins import pinnable
 from shardsat.space.problem import Problem
@@ -63,23 +65,32 @@ def op_label(index: int, step: Step) -> str:
 
 def _layouts(plan: Plan, problem: Problem) -> list[Layout]:
     schedule, steps = problem.schedule, problem.schedule.program.steps
-    if len(plan.ops) != len(steps):
+    optional, listed_ops = schedule.program.optional, deque(plan.ops)
+    if len(plan.ops) != len(steps) and not optional:
         raise Unsound(f"the plan lists {len(plan.ops)} ops, and its graph's step has {len(steps)}.")
     texts: dict[int, tuple[str, str]] = {}
-    for index, (listed, step, slot) in enumerate(zip(plan.ops, steps, schedule.slots, strict=True)):
-        if not _is_step(listed, step):
-            raise Unsound(
-                f"the plan's {listed.op} of {list(listed.inputs)} is not the graph's {op_label(index, step)}."
-            )
-        for port, text in zip(slot.ports, listed.operands + listed.results, strict=True):
-            texts[port] = (text, op_label(index, step))
+    for index, (step, slot) in enumerate(zip(steps, schedule.slots, strict=True)):
+        if listed_ops and _is_step(listed_ops[0], step):
+            listed = listed_ops.popleft()
+            own = listed.operands + listed.results
+        elif step.node.outputs[0] in optional:
+            own = (str(ABSENT),) * len(slot.ports)
+        else:
+            given = f"{listed_ops[0].op} of {list(listed_ops[0].inputs)}" if listed_ops else "end"
+            raise Unsound(f"the plan's {given} is not the graph's {op_label(index, step)}.")
+        label = op_label(index, step)
+        texts.update((port, (text, label)) for port, text in zip(slot.ports, own, strict=True))
+    if listed_ops:
+        raise Unsound(f"the plan lists {len(listed_ops)} ops after the last one of its graph's step.")
     for (name, role), port in schedule.stages.items():
-        if role not in plan.stages.get(name, ()):
+        if role not in plan.stages.get(name, ()) and not problem.may_lack(port):
             raise Unsound(f"the plan gives no {role} layout for {name!r}.")
-        texts[port] = (plan.stages[name][role], f"the {role} layout")
+        texts[port] = (plan.stages.get(name, {}).get(role, str(ABSENT)), f"the {role} layout")
 
     @functools.cache
     def read(text: str, shape: tuple[int, ...]) -> Layout:
+        if text == str(ABSENT):
+            return ABSENT
         layout = Layout.parse(text)
         layout.check(shape, problem.mesh)
         return layout.only_on(problem.mesh.splitting_axes)
@@ -107,12 +118,15 @@ def _illegal_strategies(plan: Reopened) -> Iterator[str]:
     problem, seen = plan.problem, set()
     for index, (step, slot) in enumerate(zip(problem.schedule.program.steps, problem.schedule.slots, strict=True)):
         node, strategy = step.node, tuple(plan.layouts[port] for port in slot.ports)
-        if (node.signature, strategy) in seen:
+        is_optional = node.outputs[0] in problem.schedule.program.optional
+        if (node.signature, strategy, is_optional) in seen:
             continue
-        seen.add((node.signature, strategy))
+        seen.add((node.signature, strategy, is_optional))
         count = len(node.inputs)
-        arriving = tuple((layout.reduction,) if layout.partial else () for layout in strategy[:count])
-        if strategy not in legal_layouts(node.signature.rule, problem.mesh, problem.co_shard, arriving, Deadline()):
+        read = [strategy[-1]] * count if node.has(Trait.CHOOSES) else strategy[:count]
+        arriving = tuple((layout.reduction,) if layout.partial else () for layout in read)
+        legal = legal_layouts(node.signature.rule, problem.mesh, problem.co_shard, arriving, Deadline())
+        if strategy not in with_absences(node, legal, is_optional):
             operands, results = (", ".join(map(str, side)) for side in (strategy[:count], strategy[count:]))
             yield f"{op_label(index, step)}: its rule, '{node.signature.rule}', does not allow {operands} -> {results}."
 
@@ -140,13 +154,14 @@ def _missing_moves(plan: Reopened) -> Iterator[str]:
         before, after = plan.layouts[move.source], plan.layouts[move.target]
         if not reachable(before, after):
             name = plan.problem.schedule.ports[move.target].tensor
-            yield f"{name!r} cannot move from {before} to {after}: no collective makes a tensor partial."
+            cause = "it is neither saved nor made again" if before.is_absent else "no collective makes a tensor partial"
+            yield f"{name!r} cannot move from {before} to {after}: {cause}."
 
 
 def _check_summary(plan: Plan, reopened: Reopened) -> None:
     """`tensors` is what users and exports read, so it must say what the step does."""
     problem, layouts = reopened
-    expected = {name: layouts[port] for name, port in pinnable(problem.schedule).items()}
+    expected = {name: layouts[port] for name, port in pinnable(problem.schedule).items() if not layouts[port].is_absent}
     expected |= {fixed.name: fixed.pin.layout.only_on(problem.mesh.splitting_axes) for fixed in problem.fixed.values()}
     idle = tuple(axis for axis in problem.mesh.names if axis not in problem.mesh.splitting_axes)
     for name in [*expected, *plan.tensors]:

@@ -32,6 +32,8 @@ class PlannedCollective(msgspec.Struct, frozen=True, rename={"phase": "pass"}):
     after: str
     repeats: int = 1
     """How often it runs in a step. The bytes and the seconds are over all those times."""
+    rank: int = 0
+    """Of the pipeline. A `send` is listed for both of its ranks, each with half of the time."""
 
 
 class PlannedOp(msgspec.Struct, frozen=True, rename={"phase": "pass"}):
@@ -44,6 +46,43 @@ class PlannedOp(msgspec.Struct, frozen=True, rename={"phase": "pass"}):
     attrs: dict[str, Any]
     operands: tuple[str, ...]
     results: tuple[str, ...]
+
+
+class PlannedStage(msgspec.Struct, frozen=True):
+    """A rank of a pipeline. `seconds` is the time for which it is busy in a step."""
+
+    rank: int
+    layers: int
+    seconds: float
+    peak_memory_bytes: int
+
+
+class PlannedPipeline(msgspec.Struct, frozen=True):
+    axis: str
+    ranks: int
+    interleave: int
+    microbatches: int
+    bubble_seconds: float
+    """How long the slowest rank waits in a step."""
+    stages: list[PlannedStage]
+    replayed_seconds: float
+    """The step's time if each pass starts as soon as its rank is free and its input is there."""
+
+
+class BestRecipe(msgspec.Struct, frozen=True):
+    recipe: str
+    step_seconds: float
+
+
+class Searched(msgspec.Struct, frozen=True):
+    """What the plan's bound covers, where the search chose the mesh, the interleaving or the microbatches."""
+
+    candidates: int
+    planned: int
+    """How many of them got a plan. A bound ruled out the others, unless time ran out."""
+    devices: int | None = None
+    """Given if the mesh was chosen."""
+    best_recipe: BestRecipe | None = None
 
 
 class TensorBytes(msgspec.Struct, frozen=True):
@@ -69,6 +108,8 @@ class Reason(msgspec.Struct, frozen=True):
     remedies: list[Remedy] = []
     minimal: bool = False
     """Whether it is proved that a plan exists once any one member of the conflict is dropped."""
+    fullest_rank: int | None = None
+    """With a pipeline, the rank that holds those tensors."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -105,13 +146,20 @@ class Plan(ShownInNotebook):
     """If the plan is the estimate of one. It then has no bound."""
     recomputed: list[str] | None = None
     """None where there is no plan, and in a file of format 1, which did not list them."""
-    pipeline: None = None
+    pipeline: PlannedPipeline | None = None
+    searched: Searched | None = None
 
     @property
     def fits(self) -> bool | None:
         if self.peak_memory_bytes is None:
             return None
         return self.options.memory is None or self.peak_memory_bytes <= self.options.memory
+
+    @property
+    def slowest_rank(self) -> int:
+        """The one whose compute and communication the plan's figures are."""
+        busy = (self.compute_seconds or 0) + (self.communication_seconds or 0)
+        return min(self.pipeline.stages, key=lambda each: abs(each.seconds - busy)).rank if self.pipeline else 0
 
     @property
     def mfu(self) -> float | None:
@@ -172,7 +220,7 @@ _READERS: dict[str, Any] = {
     "hardware": Hardware.from_json,
     "tensors": lambda tensors: {name: Layout.parse(each) for name, each in convert(tensors, dict[str, Any]).items()},
 }
-_OPTIONAL = ("hidden_seconds", "tied_lower_bound", "history", "recipe", "recomputed", "pipeline")
+_OPTIONAL = ("hidden_seconds", "tied_lower_bound", "history", "recipe", "recomputed", "pipeline", "searched")
 _DERIVED = ("fits", "mfu", "tokens_per_second")
 """Written to the file for its readers, and worked out afresh when it is loaded."""
 _PLAIN_FIELDS = [each.name for each in fields(Plan) if each.name not in _READERS]

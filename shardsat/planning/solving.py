@@ -6,19 +6,21 @@ from typing import NamedTuple
 
 from shardsat.base.deadline import Deadline, OutOfTime
 from shardsat.base.errors import InputError
+from shardsat.base.jit import Ints
 from shardsat.baselines.plans import Baselines
 from shardsat.encodings.choices import Constraints
 from shardsat.encodings.direct import DirectEncoding
-from shardsat.encodings.table import TableEncoding
+from shardsat.encodings.table import Narrowing, TableEncoding
+from shardsat.planning.readable import in_runs
 from shardsat.sharding.layout import Layout
 from shardsat.solver.cpsat import minimise
-from shardsat.solver.search import search
+from shardsat.solver.search import Outcome, search
 from shardsat.solver.settings import Settings
 from shardsat.space.price import Price, price
 from shardsat.space.problem import Problem
 
 _SMALL = 1500
-_LEAN_GAP = 0.001
+_LEAN_GAP = _PRICE_OF_RUNS = 0.001
 
 
 class Found(NamedTuple):
@@ -50,21 +52,45 @@ def best_baseline(problem: Problem, deadline: Deadline) -> Found | None:
     return best
 
 
-def solve_table(problem: Problem, settings: Settings, deadline: Deadline, start: Found | None = None) -> Solved:
+def solve_table(
+    problem: Problem,
+    settings: Settings,
+    deadline: Deadline,
+    start: Found | None = None,
+    narrowing: Narrowing | None = None,
+) -> Solved:
     try:
-        encoding = TableEncoding(problem, deadline)
+        encoding = TableEncoding(problem, deadline, narrowing=narrowing)
     except OutOfTime:
         return Solved(None)
-    outcome = search(encoding.network, settings, deadline, encoding.choices(start.layouts) if start else None)
+    outcome = search_readably(problem, encoding, settings, deadline, encoding.choices(start.layouts) if start else None)
     if outcome.solution is None:
         return Solved(None, outcome.bound, outcome.infeasible)
-    layouts, variants = encoding.layouts(outcome.solution), encoding.variants(outcome.solution)
-    return Solved(_checked(problem, layouts, variants, outcome.objective), outcome.bound)
+    layouts, variants = list(encoding.layouts(outcome.solution).values()), encoding.variants(outcome.solution)
+    return Solved(checked(problem, layouts, variants, outcome.objective), outcome.bound)
+
+
+def search_readably(
+    problem: Problem, encoding: TableEncoding, settings: Settings, deadline: Deadline, start: Ints | None = None
+) -> Outcome:
+    """A plan whose layers lie in runs may cost a little more, while it stays within the gap."""
+    outcome = search(encoding.network, settings, deadline, start)
+    if outcome.solution is None or outcome.objective is None:
+        return outcome
+    room = 0 if outcome.bound == outcome.objective else int(outcome.bound * (1 + min(settings.gap, _PRICE_OF_RUNS)))
+    solution, objective = in_runs(encoding, problem.schedule, outcome.solution, max(room, outcome.objective))
+    return outcome._replace(solution=solution, objective=objective)
+
+
+def has_direct_encoding(problem: Problem) -> bool:
+    return len(problem.ranks) == 1 and not problem.schedule.program.optional
 
 
 def is_small(problem: Problem) -> bool:
     """Whether one CP-SAT model can hold it."""
-    return len(problem.schedule.ports) << 2 * len(problem.mesh.splitting_axes) <= _SMALL
+    return (
+        has_direct_encoding(problem) and len(problem.schedule.ports) << 2 * len(problem.mesh.splitting_axes) <= _SMALL
+    )
 
 
 def solve_direct(
@@ -85,7 +111,7 @@ def solve_direct(
         return Solved(None)
     if values is None:
         return Solved(None, infeasible=bound == math.inf)
-    found = _checked(problem, encoding.layouts(values), encoding.variants(values), encoding.objective(values))
+    found = checked(problem, encoding.layouts(values), encoding.variants(values), encoding.objective(values))
     return Solved(found, max(0, int(bound)))
 
 
@@ -101,7 +127,7 @@ def leanest_plan(problem: Problem, settings: Settings, deadline: Deadline) -> So
     return solved
 
 
-def _checked(problem: Problem, layouts: list[Layout], variants: list[str], claimed: int | None) -> Found:
+def checked(problem: Problem, layouts: list[Layout], variants: dict[int, str], claimed: int | None) -> Found:
     """No plan leaves here unless the separate pricing agrees with the solver."""
     priced = price(problem, layouts, variants)
     # A search for least memory that was cut short may claim more than its plan needs.

@@ -1,15 +1,25 @@
 """A solved problem, in the names and units that users read."""
 
 import functools
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from shardsat.base.errors import Notice
+from shardsat.base.units import format_seconds
+from shardsat.cost.model import Traffic
 from shardsat.graph.file import attrs_to_json
-from shardsat.planning.result import Plan, PlannedCollective, PlannedOp
+from shardsat.planning.result import Plan, PlannedCollective, PlannedOp, PlannedPipeline, PlannedStage
 from shardsat.planning.solving import Found
-from shardsat.sharding.layout import Layout
+from shardsat.sharding.layout import Axes, Layout
 from shardsat.space.options import Objective
 from shardsat.space.pins import pinnable
 from shardsat.space.problem import Problem
+from shardsat.space.replay import replayed
+from shardsat.step.program import Pass
+from shardsat.step.stages import layers_by_rank
+
+_NOTED_STALL = 0.02
 
 
 def in_units(amount: int, objective: Objective) -> int | float:
@@ -22,53 +32,95 @@ def from_units(amount: float, objective: Objective) -> int:
 
 
 def with_layouts(blank: Plan, problem: Problem, found: Found, bound: int | None) -> Plan:
-    schedule, (layouts, price) = problem.schedule, found
-    cost = price.cost(problem.objective)
+    schedule, program, (layouts, price) = problem.schedule, problem.schedule.program, found
+    cost, slowest = price.cost(problem.objective), price.slowest
     text = functools.cache(Layout.__str__)
 
     def texts(ports: tuple[int, ...]) -> tuple[str, ...]:
         return tuple(text(layouts[port]) for port in ports)
 
-    tensors = {name: layouts[port] for name, port in pinnable(schedule).items()}
+    tensors = {name: layouts[port] for name, port in pinnable(schedule).items() if not layouts[port].is_absent}
     # A pinned tensor is reported as it was pinned, with any mesh axes of size 1.
     tensors |= {fixed.name: fixed.pin.layout for fixed in problem.fixed.values()}
     stages: dict[str, dict[str, str]] = {}
     for (name, role), port in schedule.stages.items():
-        stages.setdefault(name, {})[role] = text(layouts[port])
-    collectives = [
-        PlannedCollective(
-            kind=hop.collective.value,
-            tensor=schedule.ports[move.target].tensor,
-            axes=hop.axes,
-            phase=move.phase,
-            bytes_sent=hop.traffic.bytes_sent,
-            seconds=hop.traffic.nanoseconds / 1e9,
-            before=text(hop.before),
-            after=text(hop.after),
-            repeats=schedule.program.repeats(move.phase),
-        )
-        for move, hop in price.hops
+        if not layouts[port].is_absent:
+            stages.setdefault(name, {})[role] = text(layouts[port])
+    run = [
+        pair for pair in zip(program.steps, schedule.slots, strict=True) if not layouts[pair[1].results[0]].is_absent
     ]
     ops = [
         PlannedOp(node.op, phase, node.inputs, node.outputs, attrs_to_json(node.attrs), texts(operands), texts(results))
-        for (node, phase, _), (operands, results, _) in zip(schedule.program.steps, schedule.slots, strict=True)
+        for (node, phase, _), (operands, results, _) in run
     ]
+    computed = (name for step, _ in run if not step.node.signature.is_view for name in step.node.outputs)
+    remade = set(map(program.remade.get, computed))
+    is_pipeline = program.pipeline.ranks > 1
     return replace(
         blank,
+        options=replace(blank.options, stages=program.pipeline.stages) if is_pipeline else blank.options,
         status="optimal" if bound == cost else "feasible",
         cost=in_units(cost, problem.objective),
         lower_bound=None if bound is None else in_units(bound, problem.objective),
         gap=None if bound is None else (cost - bound) / max(1, cost),
         step_seconds=price.time / 1e9,
-        compute_seconds=price.compute / 1e9,
-        communication_seconds=price.communication / 1e9,
-        hidden_seconds=price.hidden / 1e9 if problem.overlap else None,
+        compute_seconds=slowest.compute / 1e9,
+        communication_seconds=slowest.communication / 1e9,
+        hidden_seconds=slowest.hidden / 1e9 if problem.overlap else None,
         bytes_sent=price.bytes_sent,
         peak_memory_bytes=price.peak,
-        memory=price.memory,
+        memory=price.fullest.memory,
         tensors=tensors,
-        collectives=collectives,
+        collectives=[each for rank in range(len(price.ranks)) for each in _collectives(problem, found, rank, text)],
         ops=ops,
         stages=stages,
-        recomputed=[name for name in schedule.program.types if name in schedule.program.remade],
+        recomputed=[name for name in program.types if name in remade],
+        pipeline=_pipeline(problem, found) if is_pipeline else None,
     )
+
+
+def _collectives(
+    problem: Problem, found: Found, rank: int, text: Callable[[Layout], str]
+) -> Iterator[PlannedCollective]:
+    schedule, own = problem.schedule, found.price.ranks[rank]
+
+    def listed(kind: str, tensor: str, axes: Axes, phase: Pass, traffic: Traffic, *ends: Layout) -> PlannedCollective:
+        seconds, repeats = traffic.nanoseconds / 1e9, schedule.program.repeats(phase)
+        before, after = map(text, ends)
+        return PlannedCollective(kind, tensor, axes, phase, traffic.bytes_sent, seconds, before, after, repeats, rank)
+
+    for move, hop in own.hops:
+        tensor = schedule.ports[move.target].tensor
+        yield listed(hop.collective.value, tensor, hop.axes, move.phase, hop.traffic, hop.before, hop.after)
+    for index, traffic in own.exchanges:
+        (node, phase, _), axes = schedule.program.steps[index], (str(problem.costs.pipeline),)
+        kind = "all_reduce" if phase == "update" else "send"
+        yield listed(kind, node.inputs[0], axes, phase, traffic, *own.strategies[index].layouts)
+
+
+def _pipeline(problem: Problem, found: Found) -> PlannedPipeline:
+    program, price = problem.schedule.program, found.price
+    stages = [
+        PlannedStage(rank, layers, (own.compute + own.communication) / 1e9, own.peak)
+        for rank, (layers, own) in enumerate(zip(layers_by_rank(program.pipeline), price.ranks, strict=True))
+    ]
+    ranks, interleave, _ = program.pipeline
+    return PlannedPipeline(
+        axis=str(problem.costs.pipeline),
+        ranks=ranks,
+        interleave=interleave,
+        microbatches=program.microbatches,
+        bubble_seconds=price.slowest.bubble / 1e9,
+        stages=stages,
+        replayed_seconds=round(replayed(problem, price).nanoseconds) / 1e9,
+    )
+
+
+def warn_of_stalls(plan: Plan) -> None:
+    """The step's formula takes it that no rank waits but at the start and the end."""
+    if plan.pipeline and plan.pipeline.replayed_seconds > (1 + _NOTED_STALL) * (plan.step_seconds or 0):
+        replayed, priced = (format_seconds(each or 0) for each in (plan.pipeline.replayed_seconds, plan.step_seconds))
+        message = (
+            f"the pipeline's chunks are uneven, so ranks stall: pass by pass a step takes {replayed}, not {priced}."
+        )
+        warnings.warn(message, Notice, stacklevel=3)

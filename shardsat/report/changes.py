@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from shardsat.base.units import format_bytes, format_seconds
-from shardsat.planning.result import PlannedOp
+from shardsat.planning.result import PlannedOp, PlannedStage
 from shardsat.report.folding import fold
 from shardsat.report.tables import printable, table
 from shardsat.report.text import describe, format_gap, format_mfu, format_tokens, objective_format
@@ -18,6 +18,7 @@ _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "tokens_per_second": ("tokens/s", format_tokens),
     "compute_seconds": ("  compute", format_seconds),
     "communication_seconds": ("  communication", format_seconds),
+    "bubble_seconds": ("  bubble", format_seconds),
     "bytes_sent": ("sent", format_bytes),
     "peak_memory_bytes": ("memory", format_bytes),
 }
@@ -25,7 +26,10 @@ _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
 
 def describe_difference(difference: Difference, full: bool = False) -> str:
     """With `full`, every changed tensor is listed."""
-    asked = [(key, *(printable(str(each)) for each in pair)) for key, pair in difference.asked.items()]
+    asked = [
+        (key, *(printable("/".join(map(str, each)) if key == "stages" and each else str(each)) for each in pair))
+        for key, pair in difference.asked.items()
+    ]
     figures: list[Sequence[str]] = [("", "first", "second", "change")]
     for key, (first, second) in difference.figures.items():
         label, show = _FIGURES[key]
@@ -38,6 +42,8 @@ def describe_difference(difference: Difference, full: bool = False) -> str:
     sections = [
         table([("asked", "first", "second"), *asked]) * bool(asked),
         table(figures, right=(1, 2, 3)),
+        _ranks(difference, full),
+        _recomputed(difference, full),
         _layouts(difference, full),
         table([("collective", "first", "second"), *collectives], right=(1, 2)) * bool(collectives),
     ]
@@ -48,6 +54,31 @@ def _signed(show: Callable[[float], str], amount: float) -> str:
     return f"{'+' if amount > 0 else '-'}{show(abs(amount))}" if amount else "0"
 
 
+def _ranks(difference: Difference, full: bool) -> list[str]:
+    def cell(stage: PlannedStage | None) -> str:
+        return (
+            f"{stage.layers} layers, {format_seconds(stage.seconds)}, {format_bytes(stage.peak_memory_bytes)}"
+            if stage
+            else "none"
+        )
+
+    rows: list[Sequence[str]] = [(str(rank), *map(cell, pair)) for rank, pair in difference.stages.items()]
+    return table([("rank", "first", "second"), *_at_most(rows, full)]) * bool(rows)
+
+
+def _recomputed(difference: Difference, full: bool) -> list[str]:
+    groups = fold(difference.recomputed.items())
+    rows: list[Sequence[str]] = [
+        (printable(name), *("yes" if each else "no" for each in pair)) for name, pair, _ in groups
+    ]
+    return table([("recomputed", "first", "second"), *_at_most(rows, full)]) * bool(rows)
+
+
+def _at_most(rows: list[Sequence[str]], full: bool) -> list[Sequence[str]]:
+    left_out = 0 if full else len(rows[_MAX_ROWS:])
+    return [*rows[:_MAX_ROWS], (f"... {left_out} more rows: --full lists them",)] if left_out else rows
+
+
 def _layouts(difference: Difference, full: bool) -> list[str]:
     ops = "" if difference.ops is None else f", and {difference.ops} ops run by another strategy"
     if not difference.tensors:
@@ -56,20 +87,23 @@ def _layouts(difference: Difference, full: bool) -> list[str]:
     changed = sorted(
         difference.tensors.items(), key=lambda item: weights.isdisjoint((item[0], item[0].rpartition(":")[0]))
     )
-    groups = fold(changed)
-    shown = groups if full else groups[:_MAX_ROWS]
     rows: list[Sequence[str]] = [
-        (printable(name), first or "absent", second or "absent") for name, (first, second), _ in shown
+        (printable(name), first or "absent", second or "absent") for name, (first, second), _ in fold(changed)
     ]
-    rows += [(f"... {len(groups) - len(shown)} more rows: --full lists them",)] * (len(groups) > len(shown))
-    return [f"{len(changed)} tensors are held otherwise{ops}:", *table([("tensor", "first", "second"), *rows])]
+    return [
+        f"{len(changed)} tensors are held otherwise{ops}:",
+        *table([("tensor", "first", "second"), *_at_most(rows, full)]),
+    ]
 
 
 def describe_explanation(explanation: Explanation, full: bool = False) -> str:
     """With `full`, no row is left out."""
     subject = f"{printable(explanation.tensor)} {explanation.type} lies as {explanation.layout}"
+    remarks = [f"It is on rank {explanation.rank} of the pipeline."] * (explanation.rank is not None)
+    remarks += ["The backward pass makes it again."] * explanation.recomputed
+    unsaved = f"{printable(explanation.tensor)} is absent: the backward pass does not read a saved copy."
     sections = [
-        [f"{subject}, {_because(explanation)}."],
+        [unsaved if explanation.layout.is_absent else f"{subject}, {_because(explanation)}.", *remarks],
         _ops(explanation, full),
         _moves(explanation),
         _instead(explanation, full) if explanation.instead else _alternatives(explanation, full),

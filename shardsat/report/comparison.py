@@ -9,7 +9,16 @@ from msgspec.structs import astuple
 from shardsat.base.units import format_bytes, format_seconds
 from shardsat.planning.result import Plan
 from shardsat.report.tables import printable, table
-from shardsat.report.text import describe, format_gap, format_mfu, format_tokens, heading, objective_format, verdict
+from shardsat.report.text import (
+    describe,
+    format_gap,
+    format_mfu,
+    format_tokens,
+    heading,
+    objective_format,
+    summary,
+    verdict,
+)
 from shardsat.tasks.compare.comparison import Baseline, Comparison
 from shardsat.tasks.compare.losses import OpChoice
 
@@ -23,7 +32,11 @@ _INDENT = " " * 21
 def describe_comparison(comparison: Comparison, full: bool = False) -> str:
     """The verdict, the figures side by side, and where the best baseline loses. With `full`, no row is left out."""
     plan, best = comparison.plan, comparison.best
-    opening = [describe(plan)] if plan.cost is None else [heading(plan), verdict(plan), *headline(comparison)]
+    opening = (
+        [describe(plan)]
+        if plan.cost is None
+        else [*summary(plan), "", heading(plan), verdict(plan), *headline(comparison)]
+    )
     given = [each for each in comparison.baselines + comparison.apart if each.source == "given"]
     merge_alone = [each for each in comparison.baselines if each.source == "plan"]
     explained = [best, *merge_alone * full] if best else merge_alone

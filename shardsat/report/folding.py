@@ -18,18 +18,21 @@ def fold(named: Iterable[tuple[str, Value]]) -> list[tuple[str, Value, int]]:
         around = (name[: match.start()], name[match.end() :]) if match else (name, "\0")
         groups.setdefault(around, {}).setdefault(value, []).extend([int(match[0])] if match else [])
     return [
-        (f"{before}{_ranges(numbers)}{after}" if numbers else before, value, max(1, len(numbers)))
+        (f"{before}{_braced(ranges(numbers))}{after}" if numbers else before, value, max(1, len(numbers)))
         for (before, after), by_value in groups.items()
         for value, numbers in by_value.items()
     ]
 
 
-def _ranges(numbers: list[int]) -> str:
+def _braced(text: str) -> str:
+    return f"{{{text}}}" if "," in text else text
+
+
+def ranges(numbers: Iterable[int]) -> str:
     runs: list[list[int]] = []
     for number in sorted(numbers):
         if runs and number == runs[-1][-1] + 1:
             runs[-1].append(number)
         else:
             runs.append([number])
-    texts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    return texts[0] if len(texts) == 1 else f"{{{','.join(texts)}}}"
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

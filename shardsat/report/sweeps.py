@@ -41,7 +41,7 @@ def describe_sweep(sweep: Sweep, full: bool = False) -> str:
                         format_tokens(point.tokens_per_second),
                         *sizes,
                         format_gap(point.gap or 0),
-                        point.status,
+                        point.status + _schedule(point),
                     )
                 )
         lines += [
@@ -53,7 +53,15 @@ def describe_sweep(sweep: Sweep, full: bool = False) -> str:
 
 
 def _shape(point: Point) -> str:
-    return "x".join(part.partition("=")[2] for part in point.mesh.split(","))
+    """A pipeline's axis alone has a name of its own."""
+    axes = [part.partition("=") for part in point.mesh.split(",")]
+    pipeline = [f"{name}={size} " for name, _, size in axes[:1] if name != "m0"]
+    return "".join(pipeline) + "x".join(size for _, _, size in axes[len(pipeline) :])
+
+
+def _schedule(point: Point) -> str:
+    counts = {"microbatches": point.microbatches, "chunks a rank": point.interleave}
+    return "".join(f", {count} {what}" for what, count in counts.items() if (count or 1) > 1)
 
 
 def plot_sweep(sweep: Sweep, folder: FilePath) -> list[Path]:

@@ -6,17 +6,18 @@ from collections.abc import Callable, Sequence
 from shardsat.base.units import format_bytes, format_seconds
 from shardsat.planning.result import Plan, PlannedCollective, Reason
 from shardsat.report.folding import fold
+from shardsat.report.strategy import strategy_lines
 from shardsat.report.tables import printable, table
 from shardsat.sharding.layout import Layout
 from shardsat.space.options import DECLARED
 
 _MAX_WEIGHT_ROWS = 20
-_MAX_BOUNDARY_ROWS = 4
+_MAX_BOUNDARY_ROWS = _MAX_STAGE_ROWS = 4
 _ROLES = {"": "weight", ":grad": "gradient", ":optimizer": "optimizer", ":saved": "saved"}
 
 
 def describe(plan: Plan, full: bool = False) -> str:
-    """The verdict, time and memory, each weight's layouts, and the collectives. With `full`, no row is left out."""
+    """The strategy, the verdict, time and memory, layouts and collectives. With `full`, no row is left out."""
     lines = [heading(plan)]
     if plan.status == "infeasible":
         return "\n".join(
@@ -27,28 +28,50 @@ def describe(plan: Plan, full: bool = False) -> str:
         return "\n".join(
             [*lines, f"unknown: no plan was found before {cause}, and none is ruled out. Raise --time-limit."]
         )
-    sections = [[*lines, verdict(plan)], _totals(plan), _layouts(plan, full), _collectives(plan.collectives)]
+    details = [_totals(plan), _stages(plan, full), _layouts(plan, full), _collectives(plan)]
+    sections = [summary(plan), [*lines, verdict(plan)], *details]
     return "\n\n".join("\n".join(section) for section in sections if section)
+
+
+def summary(plan: Plan) -> list[str]:
+    """What the plan achieves, its strategy, and the best recipe beside it."""
+    figures = [f"{format_seconds(plan.step_seconds or 0)} a step"]
+    figures += [f"{format_tokens(plan.tokens_per_second)} tokens/s"] if plan.tokens_per_second else []
+    figures += [f"{plan.mfu:.0%} MFU"] if plan.mfu else []
+    best = {"time": "the best possible", "bytes": "the least traffic", "memory": "the least memory"}[
+        plan.options.objective
+    ]
+    if plan.gap is not None:
+        figures.append(best if plan.status == "optimal" else f"within {format_gap(plan.gap)} of {best}")
+    where = f"{printable(plan.graph.name)} on {plan.mesh.devices} x {printable(plan.hardware.name)}"
+    lines = [f"{where}: {', '.join(figures)}", *strategy_lines(plan)]
+    if plan.searched and (recipe := plan.searched.best_recipe):
+        ratio = recipe.step_seconds / (plan.step_seconds or 1)
+        beside = "is this plan" if plan.recipe else f"takes {ratio:.2f}x as long"
+        lines.append(f"the best recipe, {printable(recipe.recipe)}, {beside}")
+    return lines
 
 
 def heading(plan: Plan) -> str:
     options = plan.options
     job = f"training step (optimizer {options.optimizer})" if options.train else "forward pass"
     devices = f"{plan.mesh.devices} x {printable(plan.hardware.name)}"
+    mesh = "" if plan.cost is None and plan.searched and plan.searched.devices else f" ({plan.mesh})"
     usual = {name: declared.by_costs[options.costs] for name, declared in DECLARED.items() if declared.by_costs}
     overlap = "overlap within windows" if options.overlap == "auto" else f"{options.overlap:.0%} overlap"
     remarks = {
         "co-sharding on": options.co_shard,
         "blocks recomputed": options.recompute == "block",
         "selective recomputation": options.recompute == "selective",
-        f"{options.microbatches} microbatches": options.microbatches > 1,
+        "recomputation chosen": options.recompute == "auto",
+        f"{options.microbatches} microbatches": options.microbatches not in (1, "auto"),
         f"gradients in {options.reduce_dtype}": options.reduce_dtype,
         "peak costs": options.costs == "peak",
         f"{options.kernels} kernels": options.kernels != usual["kernels"],
         overlap: options.overlap != usual["overlap"],
         "layers tied": options.tie_layers,
     }
-    return ", ".join([printable(plan.graph.name), job, f"on {devices} ({plan.mesh})", *filter(remarks.get, remarks)])
+    return ", ".join([printable(plan.graph.name), job, f"on {devices}{mesh}", *filter(remarks.get, remarks)])
 
 
 def objective_format(objective: str) -> Callable[[float], str]:
@@ -75,13 +98,15 @@ def format_tokens(per_second: float | None) -> str:
 def verdict(plan: Plan) -> str:
     show, objective = objective_format(plan.options.objective), plan.options.objective
     what = {"time": "a step", "bytes": "sent", "memory": "at the peak"}[objective]
-    if plan.recipe:
+    if plan.recipe and plan.lower_bound is None:
         limit = format_bytes(plan.options.memory or 0)
         ending = (
             "" if plan.fits else f"\nIt does not fit: it needs {format_bytes(plan.peak_memory_bytes or 0)} of {limit}."
         )
         return f"estimate: {show(plan.cost or 0)} {what} under the recipe {printable(plan.recipe)}{ending}"
     searched = f"{plan.search_seconds:.1f} s of search{', interrupted' * plan.interrupted}"
+    if plan.searched and plan.searched.candidates > 1:
+        searched += f" among {plan.searched.candidates:,} candidates"
     if plan.status == "optimal":
         return f"optimal: {show(plan.cost or 0)} {what}, proved (gap 0%), after {searched}"
     bound = f"proved bound {show(plan.lower_bound or 0)} (gap {format_gap(plan.gap or 0)})"
@@ -95,6 +120,7 @@ def verdict(plan: Plan) -> str:
 def _totals(plan: Plan) -> list[str]:
     limit = plan.options.memory
     times = {"compute": plan.compute_seconds, "communication": plan.communication_seconds}
+    times |= {"bubble": plan.pipeline.bubble_seconds} if plan.pipeline else {}
     times |= {"and hidden behind compute": plan.hidden_seconds} if plan.hidden_seconds else {}
     parts = [f"{name} {format_bytes(size)}" for name, size in (plan.memory or {}).items() if size]
     rows = [
@@ -117,6 +143,21 @@ def _totals(plan: Plan) -> list[str]:
         *(("", "", ", ".join(parts[start : start + 3])) for start in range(0, len(parts), 3)),
     ]
     return table(rows, right=(1,))
+
+
+def _stages(plan: Plan, full: bool) -> list[str]:
+    """Of many, the first, the slowest, the fullest and the last."""
+    if plan.pipeline is None:
+        return []
+    stages = plan.pipeline.stages
+    marked = {0, plan.slowest_rank, max(stages, key=lambda each: each.peak_memory_bytes).rank, len(stages) - 1}
+    shown = [each for each in stages if full or len(stages) <= _MAX_STAGE_ROWS or each.rank in marked]
+    rows: list[Sequence[str]] = [
+        (str(each.rank), str(each.layers), format_seconds(each.seconds), format_bytes(each.peak_memory_bytes))
+        for each in shown
+    ]
+    lines = table([("rank", "layers", "busy", "memory"), *rows], right=range(4))
+    return lines + [f"... {len(stages) - len(shown)} more ranks: --full lists them"] * (len(shown) < len(stages))
 
 
 def _layouts(plan: Plan, full: bool) -> list[str]:
@@ -150,13 +191,16 @@ def _cells(layouts: Sequence[Layout | None]) -> list[str]:
     ]
 
 
-def _collectives(collectives: list[PlannedCollective]) -> list[str]:
+def _collectives(plan: Plan) -> list[str]:
+    collectives = [each for each in plan.collectives if each.rank == plan.slowest_rank]
     if not collectives:
         return ["no collectives"]
     groups: dict[tuple[str, tuple[str, ...]], list[PlannedCollective]] = defaultdict(list)
     for collective in collectives:
         groups[collective.kind, collective.axes].append(collective)
-    rows = [("collective", "axes", "count", "sent", "time", "passes")]
+    rows = [
+        (f"on rank {plan.slowest_rank}" if plan.pipeline else "collective", "axes", "count", "sent", "time", "passes")
+    ]
     for (kind, axes), group in sorted(groups.items(), key=lambda item: -sum(each.seconds for each in item[1])):
         sent, seconds = sum(each.bytes_sent for each in group), sum(each.seconds for each in group)
         passes = ", ".join(f"{count} {phase}" for phase, count in _runs_by_phase(group).items())
@@ -194,8 +238,9 @@ def _infeasible(plan: Plan, reason: Reason) -> list[str]:
         lines.append("It is not proved that each of them is needed for that.")
     if (least := reason.least_memory_bytes) is not None:
         proved, bound = least == reason.least_memory_bound, format_bytes(reason.least_memory_bound or 0)
+        rank = "" if reason.fullest_rank is None else f", on rank {reason.fullest_rank}"
         opening = "The least limit that works is" if proved else f"No plan needs under {bound}. The leanest found needs"
-        lines.append(f"{opening} {format_bytes(least)} (--memory {least}). Largest at its peak:")
+        lines.append(f"{opening} {format_bytes(least)} (--memory {least}). Largest at its peak{rank}:")
         lines += table(
             [("", printable(each.name), format_bytes(each.bytes)) for each in reason.largest_tensors], right=(2,)
         )
@@ -210,6 +255,7 @@ def _infeasible(plan: Plan, reason: Reason) -> list[str]:
         remedies += [
             "raise --memory",
             "use more devices",
-            "use a smaller batch" + " or --microbatches" * plan.options.train,
+            "use a smaller batch" + " or --microbatches" * (plan.options.train and plan.options.microbatches != "auto"),
         ]
+        remedies += ["add --recompute auto"] * (plan.options.train and plan.options.recompute != "auto")
     return [*lines, f"To get a plan: {', or '.join(remedies)}."]

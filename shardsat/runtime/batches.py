@@ -1,6 +1,6 @@
 """Between a step's whole arrays and its microbatches'. Arrays may be NumPy's or JAX's."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -39,16 +39,24 @@ def share_of(program: Program, name: str, array: Array) -> Array:
     return array / program.microbatches if name == program.seed and program.outputs[0] in program.averaged else array
 
 
+def microbatches_of(program: Program, arrays: Mapping[str, Array]) -> list[dict[str, Array]]:
+    """NumPy arrays, with one for each copy that a pipeline's later chunks have."""
+    arrays = {**arrays, **{copy: arrays[name] for copy, name in program.copies.items()}}
+    stacks = {name: stacked(program, name, array) for name, array in arrays.items() if name in program.batch_dims}
+    shared = {name: share_of(program, name, array) for name, array in arrays.items()}
+    return [shared | {name: stack[at] for name, stack in stacks.items()} for at in range(program.microbatches)]
+
+
+def put_together(program: Program, found: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+    """From each microbatch's NumPy results."""
+    if len(found) == 1:
+        return dict(found[0])
+    return {name: np.asarray(merged(program, name, np.stack([each[name] for each in found]))) for name in found[0]}
+
+
 def over_microbatches(
     program: Program, arrays: Mapping[str, Array], draw: int, run: Callable[[dict[str, Array], int], dict[str, Array]]
 ) -> dict[str, Array]:
     """Call `run` with each microbatch's NumPy arrays and its own draw, and put together what it returns."""
-    count = program.microbatches
-    stacks = {name: stacked(program, name, array) for name, array in arrays.items() if name in program.batch_dims}
-    shared = {name: share_of(program, name, array) for name, array in arrays.items()}
-    found = [
-        run(shared | {name: stack[at] for name, stack in stacks.items()}, draw * count + at) for at in range(count)
-    ]
-    if count == 1:
-        return found[0]
-    return {name: np.asarray(merged(program, name, np.stack([each[name] for each in found]))) for name in found[0]}
+    first = draw * program.microbatches
+    return put_together(program, [run(own, first + at) for at, own in enumerate(microbatches_of(program, arrays))])

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from shardsat.base.errors import InputError
 from shardsat.planning.reopen import Reopened, Unsound, reopen
 from shardsat.planning.result import Plan
+from shardsat.rules.ops.definition import Trait
 from shardsat.runtime.batches import over_microbatches
 from shardsat.runtime.instructions import Compute, Devices, Instruction, Transfer, Value, execute
 from shardsat.runtime.kernels.library import Array
@@ -40,29 +41,67 @@ class Update(NamedTuple):
         return [self.inbound, self.step, self.outbound]
 
 
+class Leg(NamedTuple):
+    """One pass of one chunk. What leaves it arrives, in the same order, at the next chunk in its direction."""
+
+    arriving: list[Terminal]
+    instructions: list[Instruction]
+    leaving: list[Terminal]
+
+
 @dataclass(frozen=True)
 class Script:
     program: Program
     mesh: Mesh
+    """Of one stage."""
+    cluster: Mesh
+    pipeline: str | None
     sources: dict[str, Terminal]
-    """The inputs and the parameters."""
+    """The inputs and the parameters, with the copies that later chunks have."""
     seed: Terminal | None
     """The first output's gradient, if it comes from outside."""
     outputs: dict[str, Terminal]
     """The graph's outputs, and the gradients of its inputs."""
-    forward: list[Instruction]
-    backward: list[Instruction]
+    legs: dict[tuple[int, Pass], Leg]
+    """By chunk and pass, in the order in which a microbatch meets them."""
     updates: dict[str, Update]
+
+    @cached_property
+    def forward(self) -> list[Instruction]:
+        return [each for (_, phase), leg in self.legs.items() if phase == "forward" for each in leg.instructions]
+
+    @cached_property
+    def backward(self) -> list[Instruction]:
+        return [each for (_, phase), leg in self.legs.items() if phase == "backward" for each in leg.instructions]
+
+    @cached_property
+    def chunk_of(self) -> dict[str, int]:
+        return self.program.chunks()
+
+    def original(self, name: str) -> str:
+        return self.program.copies.get(name, name)
+
+    @cached_property
+    def entering(self) -> dict[str, Terminal]:
+        return self.sources | ({self.program.seed: self.seed} if self.program.seed and self.seed else {})
 
     @cached_property
     def given(self) -> dict[str, Terminal]:
         """All that a whole step starts from."""
-        return self.sources | ({self.program.seed: self.seed} if self.program.seed and self.seed else {})
+        return {name: each for name, each in self.entering.items() if name not in self.program.copies}
+
+    @cached_property
+    def holders(self) -> dict[str, list[str]]:
+        """For each trained parameter, those of it and its copies that get a gradient."""
+        found: dict[str, list[str]] = {}
+        for name in self.updates:
+            found.setdefault(self.original(name), []).append(name)
+        return found
 
     @cached_property
     def results(self) -> dict[str, Terminal]:
         """All that a whole step leaves. A parameter's gradient has then gone through the update's moves."""
-        return self.outputs | {f"{name}:grad": update.arrival for name, update in self.updates.items()}
+        return self.outputs | {f"{name}:grad": self.updates[own[0]].arrival for name, own in self.holders.items()}
 
     @property
     def updating(self) -> list[Instruction]:
@@ -80,7 +119,7 @@ class Script:
         load: Callable[[str, Terminal, Array], Value],
         fetch: Callable[[Value, Terminal], Array],
     ) -> dict[str, Array]:
-        """A whole step, from whole NumPy arrays to whole ones. `load` cuts one into blocks, and `fetch` joins them."""
+        """A step with no pipeline, on whole NumPy arrays. `load` cuts one into blocks, and `fetch` joins them."""
         registers: dict[int, Value] = {}
 
         def microbatch(own: dict[str, Array], own_draw: int) -> dict[str, Array]:
@@ -110,7 +149,7 @@ def script_of(plan: Plan, takes_padding: bool = False) -> Script:
     if script.program.padded and not takes_padding:
         raise InputError(
             f"the plan pads {next(iter(script.program.padded))!r}, so its layouts do not fit the model's own tensors. "
-            "Only verify and run take such a plan. Plan again without --pad."
+            "Plan again with --no-pad."
         )
     return script
 
@@ -126,11 +165,19 @@ def write_script(plan: Reopened) -> Script:
     def held(names: Iterable[str]) -> dict[str, Terminal]:
         return {name: terminal(schedule.stages[name, "held"]) for name in names}
 
-    by_phase: dict[Pass, list[Instruction]] = {"forward": [], "backward": [], "update": []}
+    chunks = range(len(program.chunk_starts))
+    passes: list[tuple[int, Pass]] = [(chunk, "forward") for chunk in chunks]
+    legs = {key: Leg([], [], []) for key in passes + [(chunk, "backward") for chunk in reversed(chunks)]}
+    updating: list[Instruction] = []
     for phase, instruction in _in_order(plan):
-        by_phase[phase].append(instruction)
+        chunk = schedule.chunks[instruction.writes[0]]
+        if isinstance(instruction, Compute) and instruction.node.has(Trait.SENDS):
+            legs[schedule.chunks[instruction.reads[0]], phase].leaving.append(terminal(instruction.reads[0]))
+            legs[chunk, phase].arriving.append(terminal(instruction.writes[0]))
+        else:
+            (updating if phase == "update" else legs[chunk, phase].instructions).append(instruction)
     updates: dict[str, Update] = {}
-    listed = iter(by_phase["update"])
+    listed = iter(updating)
     for gradient, parameter in program.trained.items():
         inbound, step, outbound = next(listed), next(listed), next(listed)
         assert isinstance(inbound, Transfer) and isinstance(step, Compute) and isinstance(outbound, Transfer)
@@ -141,11 +188,12 @@ def write_script(plan: Reopened) -> Script:
     script = Script(
         program,
         problem.mesh,
+        problem.costs.cluster,
+        problem.costs.pipeline,
         held(graph.inputs + graph.parameters),
         held([program.seed])[program.seed] if program.seed else None,
         held(program.outputs),
-        by_phase["forward"],
-        by_phase["backward"],
+        legs,
         updates,
     )
     _free_after_last_use(script)
@@ -162,6 +210,8 @@ def _in_order(plan: Reopened) -> list[tuple[Pass, Instruction]]:
     for source, target, phase, point in schedule.moves:
         (name, role, _), tensor = schedule.ports[target], problem.type_at(target)
         held = schedule.stages[name, "held"]
+        if layouts[target].is_absent:
+            continue
         hops = (
             problem.router.route(problem.cargo(name), layouts[source], layouts[target]).hops
             if layouts[source] != layouts[target]
@@ -176,12 +226,22 @@ def _in_order(plan: Reopened) -> list[tuple[Pass, Instruction]]:
     for index, ((node, phase, _), slot) in enumerate(zip(program.steps, schedule.slots, strict=True)):
         strategy, into = tuple(layouts[port] for port in slot.ports), tuple(map(unmoved_into.get, slot.results))
         unwritten = tuple(name in program.unwritten for name in node.outputs)
-        at_point[slot.point] = phase, Compute(index, node, strategy, slot.operands, slot.results, into, unwritten)
+        if strategy[-1].is_absent:
+            continue
+        if node.has(Trait.CHOOSES):
+            present = tuple(port for port in slot.operands if not layouts[port].is_absent)
+            at_point[slot.point] = (
+                phase,
+                Transfer(node.outputs[0], node.signature.results[0], [], phase, present, slot.results),
+            )
+        else:
+            at_point[slot.point] = phase, Compute(index, node, strategy, slot.operands, slot.results, into, unwritten)
     return [at_point[point] for point in sorted(at_point)]
 
 
 def _free_after_last_use(script: Script) -> None:
-    needed = {each.register for each in script.results.values()}
+    ends = [*script.outputs.values(), *(each.arrival for each in script.updates.values())]
+    needed = {each.register for each in ends + [each for leg in script.legs.values() for each in leg.leaving]}
     for instruction in reversed(script.instructions):
         touched = dict.fromkeys(instruction.reads + instruction.writes)
         instruction.frees = tuple(register for register in touched if register not in needed)

@@ -18,7 +18,7 @@ from shardsat.runtime.blocks import assemble, block_of, places, region
 from shardsat.runtime.exchange import Wires, run_hop
 from shardsat.runtime.instructions import Compute, Transfer
 from shardsat.runtime.kernels.library import NUMPY, Array
-from shardsat.runtime.script import Script, Terminal
+from shardsat.runtime.script import Script, Terminal, Update
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.moves import Collective
 
@@ -44,8 +44,8 @@ class Sent(NamedTuple):
     bytes: Fraction
 
 
-Watcher = Callable[[Compute, list[list[Array]]], None]
-"""Is shown each op's results, by result and device."""
+Watcher = Callable[[Compute, int, list[list[Array]]], None]
+"""Is shown each op's draw and its results, by result and device."""
 
 
 class Simulator:
@@ -59,18 +59,23 @@ class Simulator:
         self._live_bytes = 0
         self.peak_bytes = 0
         self.sent: list[Sent] = []
+        self.bytes_to_other_stages = 0
 
     @property
     def bytes_sent(self) -> int:
-        return sum(math.ceil(each.bytes) for each in self.sent)
+        return sum(math.ceil(each.bytes) for each in self.sent) + self.bytes_to_other_stages
 
     def run(self, script: Script, arrays: Mapping[str, Array], draw: int = 0) -> dict[str, Array]:
-        """`arrays` has the sources, and the seed if there is one."""
-        for name, update in script.updates.items():
+        """A step with no pipeline. `arrays` has the sources, and the seed if there is one."""
+        self.reserve(script.updates)
+        return script.run(self, arrays, draw, self.load, self.fetch)
+
+    def reserve(self, updates: Mapping[str, Update]) -> None:
+        """Room for the gradients and the optimizer's state."""
+        for name, update in updates.items():
             self._reserve(f"{name}:grad", update.gradient, update.gradient.tensor.item_bytes)
             optimizer = update.step.node.attrs["optimizer"]
             self._reserve(f"{name}:optimizer", update.state, state_bytes(optimizer, update.arrival.tensor))
-        return script.run(self, arrays, draw, self._load, self._fetch)
 
     def add(self, total: Sharded, term: Sharded) -> Sharded:
         return Sharded(
@@ -84,7 +89,7 @@ class Simulator:
         ]
         results = [list(blocks) for blocks in zip(*by_device, strict=True)]
         if self._watch:
-            self._watch(op, results)
+            self._watch(op, self.draw, results)
         if op.node.signature.is_view:
             return [Sharded(results[0], operands[0].buffer)]
         unwritten, inputs = op.unwritten or [False] * len(results), Buffer([operand.buffer for operand in operands])
@@ -111,15 +116,17 @@ class Simulator:
             return Sharded(blocks, self._lasting[into])
         return Sharded(blocks, self._allocate(max(block.size for block in blocks) * item_bytes))
 
-    def _load(self, name: str, terminal: Terminal, array: Array) -> Sharded:
+    def load(self, name: str | None, terminal: Terminal, array: Array) -> Sharded:
+        """With a name, its memory lasts."""
         _, tensor, layout = terminal
         whole = NUMPY.cast(array, tensor.dtype)
         blocks = [block_of(whole, layout, self._mesh, place) for place in places(self._mesh)]
         value = self.hold(blocks, tensor.item_bytes, name)
-        self._lasting[name] = value.buffer
+        if name is not None:
+            self._lasting[name] = value.buffer
         return value
 
-    def _fetch(self, value: Sharded, terminal: Terminal) -> Array:
+    def fetch(self, value: Sharded, terminal: Terminal) -> Array:
         return assemble(value.blocks, terminal.tensor.shape, terminal.layout, self._mesh)
 
     def _reserve(self, name: str, terminal: Terminal, item_bytes: int) -> None:

@@ -14,6 +14,7 @@ from shardsat.sharding.tensor import Shape, TensorType
 Axes = tuple[str, ...]
 REDUCTIONS = ("sum", "avg", "max", "min")
 
+_ABSENT = "absent"
 _TEXT = re.compile(r"\s*\[([^\[\]]*)\]((?:[\s,]*\w+\s*\([^()]*\))*)\s*")
 _FORM = "Write a layout like [dp, -, tp], [dp*tp, -] or [dp, -] sum(tp)."
 
@@ -104,17 +105,26 @@ class Layout(NamedTuple):
     def to_json(self) -> dict[str, Any]:
         return {"dims": [list(axes) for axes in self.dims], "partial": dict.fromkeys(self.partial, self.reduction)}
 
+    @property
+    def is_absent(self) -> bool:
+        return self.reduction == _ABSENT
+
     def __str__(self) -> str:
+        if self.is_absent:
+            return _ABSENT
         text = f"[{', '.join('*'.join(axes) or '-' for axes in self.dims)}]"
         return f"{text} {self.reduction}({', '.join(self.partial)})" if self.partial else text
 
+
+ABSENT = Layout((), (), _ABSENT)
+"""Of a tensor that is not kept, or not made. Any tensor can be dropped for free, and no move brings one back."""
 
 Layouts = tuple[Layout, ...]
 """Of an op's operands, and then of its results."""
 
 
 def local_elements(tensor: TensorType, layout: Layout, mesh: Mesh) -> int:
-    return tensor.elements // mesh.pieces(layout.split_axes)
+    return 0 if layout.is_absent else tensor.elements // mesh.pieces(layout.split_axes)
 
 
 def _read_text(text: str) -> tuple[tuple[Axes, ...], list[tuple[str, str]]]:

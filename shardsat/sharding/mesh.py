@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from shardsat.base.errors import InputError, located, whole_number
 
@@ -37,11 +38,19 @@ class Mesh:
         return tuple(name for name, size in zip(self.names, self.sizes, strict=True) if size > 1)
 
     def size(self, axis: str) -> int:
-        return self.sizes[self.names.index(axis)]
+        return self._by_name[axis]
+
+    @cached_property
+    def _by_name(self) -> dict[str, int]:
+        return self.to_json()
 
     def pieces(self, axes: Iterable[str]) -> int:
         """The number of devices in a group that spans `axes`."""
-        return math.prod(self.size(axis) for axis in axes)
+        return math.prod(map(self._by_name.__getitem__, axes))
+
+    def without(self, axis: str | None) -> "Mesh":
+        """The devices that have one place on `axis`. The axis keeps its name, with size 1."""
+        return Mesh({name: 1 if name == axis else size for name, size in self.to_json().items()})
 
     def to_json(self) -> dict[str, int]:
         return dict(zip(self.names, self.sizes, strict=True))

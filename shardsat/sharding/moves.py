@@ -57,6 +57,8 @@ def on_a_ring(collective: Collective, devices: int, local_bytes: int) -> Ring:
 
 def reachable(source: Layout, target: Layout) -> bool:
     """Whether some hops lead from one layout to the other. They can split a tensor any way, but not make it partial."""
+    if source.is_absent or target.is_absent:
+        return target.is_absent
     return not target.partial or (target.reduction == source.reduction and set(target.partial) <= set(source.partial))
 
 
@@ -115,7 +117,8 @@ class HopGraph:
         self.row_starts = np.searchsorted(self.sources, np.arange(len(self.layouts) + 1))
 
     def number(self, layout: Layout) -> int:
-        return self._numbers[Layout(layout.dims, layout.partial)]
+        """An absent tensor is on no path, so any number will do for it."""
+        return 0 if layout.is_absent else self._numbers[Layout(layout.dims, layout.partial)]
 
     def _block(self, layout: Layout) -> tuple[Shape, Axes]:
         return tuple(self._mesh.pieces(axes) for axes in layout.dims), layout.partial

@@ -9,7 +9,7 @@ import numpy as np
 
 from shardsat.base.jit import Ints
 from shardsat.solver.network import FORBIDDEN, Network
-from shardsat.solver.settings import Progress, Settings
+from shardsat.solver.settings import Progress, Settings, within_gap
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +87,8 @@ class Incumbent:
     @property
     def good_enough(self) -> int:
         """A bound this high ends the search. In whole numbers, since a float cannot tell huge objectives apart."""
-        return self.to_beat if self.best is None else self.to_beat - int(self.to_beat * self.settings.gap)
+        own = self.to_beat if self.best is None else within_gap(self.to_beat, self.settings.gap)
+        return own if own <= self.settings.cutoff else math.ceil(self.settings.cutoff)
 
     @property
     def done(self) -> bool:

@@ -93,5 +93,5 @@ def _presolve_and_search(network: Network, settings: Settings, deadline: Deadlin
             if incumbent.done:
                 break
     if incumbent.best is None:
-        return Outcome(None, None, incumbent.bound, infeasible=incumbent.done)
+        return Outcome(None, None, incumbent.bound, infeasible=incumbent.bound >= incumbent.to_beat)
     return Outcome(presolved.lift(incumbent.best.solution), incumbent.to_beat, min(incumbent.bound, incumbent.to_beat))

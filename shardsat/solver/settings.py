@@ -50,6 +50,13 @@ class Settings(NamedTuple):
     """A cap on the rounds of branching and CP-SAT. Unlike a time limit, it gives the same result every run."""
     report: Callable[[Progress], None] | None = None
     without: frozenset[str] = frozenset()
+    cutoff: float = math.inf
+    """A bound this high ends the search, since the caller has no use for a solution that costs so much."""
+
+
+def within_gap(cost: int, gap: float) -> int:
+    """The least bound that shows a solution of this cost to be good enough."""
+    return cost - int(cost * gap)
 
 
 def checked_gap(gap: float) -> float:

@@ -5,11 +5,14 @@ two differ; once the source is gone, it counts in full. The scratch space of mov
 """
 
 import bisect
+from collections import defaultdict
+from collections.abc import Hashable
 from typing import Literal, NamedTuple
 
 from shardsat.rules.ops.definition import Trait
 from shardsat.rules.ops.update import state_bytes
-from shardsat.space.timeline import Schedule
+from shardsat.space.timeline import Schedule, Slot
+from shardsat.step.program import Pass
 
 Category = Literal["weights", "gradients", "optimizer", "activations", "temporaries"]
 ALWAYS = -1
@@ -34,14 +37,18 @@ def _in_flight(schedule: Schedule) -> list[Holding]:
     """To run beside compute, a weight is fetched during the product before, and a gradient sent during the next."""
     program, terms = schedule.program, []
     weights, gradients = program.weight_like(), program.gradient_like()
-    products = [
-        slot.point
-        for step, slot in zip(program.steps, schedule.slots, strict=True)
-        if step.node.has(Trait.PRODUCT | Trait.EXPERTS)
-    ]
+
+    def run_of(port: int, phase: Pass) -> Hashable:
+        """In a pipeline, the passes of one microbatch do not follow each other."""
+        return (schedule.chunks[port], phase) if program.pipeline.ranks > 1 else None
+
+    products_in: dict[Hashable, list[int]] = defaultdict(list)
+    for (node, phase, _), slot in zip(program.steps, schedule.slots, strict=True):
+        if node.has(Trait.PRODUCT | Trait.EXPERTS):
+            products_in[run_of(slot.results[0], phase)].append(slot.point)
     for source, target, phase, point in schedule.moves:
-        name, at = schedule.ports[target].tensor, bisect.bisect(products, point)
-        item_bytes = program.types[name].item_bytes
+        name, products = schedule.ports[target].tensor, products_in[run_of(target, phase)]
+        at, item_bytes = bisect.bisect(products, point), program.types[name].item_bytes
         if phase != "update" and name in weights and at > 0 and schedule.ports[target].role != "saved":
             terms.append(Holding(target, source, products[at - 1], point, "temporaries", item_bytes))
         elif phase != "update" and name in gradients and at < len(products):
@@ -64,8 +71,9 @@ class _Ledger:
         self._end = [0] * count
         self._views: set[int] = set()
         self._unwritten: dict[int, tuple[int, ...]] = {}
-        """For each result that stays inside a fused kernel, its op's operands."""
+        """For each result that stays inside a fused kernel, or that is one of its op's operands: those operands."""
         self._link_ports()
+        self._gather_sends()
         self._extend_lives()
 
     def _resident_groups(self) -> list[tuple[list[str], Category]]:
@@ -87,7 +95,9 @@ class _Ledger:
                 self._end[port] = slot.point + 1
             for port in slot.results:
                 self._start[port] = slot.point
-            if step.node.signature.is_view:
+            if step.node.has(Trait.CHOOSES):
+                self._unwritten[slot.results[0]] = slot.operands
+            elif step.node.signature.is_view:
                 self._views.add(slot.results[0])
                 self._source[slot.results[0]] = slot.operands[0]
             else:
@@ -95,6 +105,16 @@ class _Ledger:
                 self._unwritten |= {port: slot.operands for name, port in results if name in schedule.program.unwritten}
         for port in self._lasting:
             self._end[port] = schedule.horizon
+
+    def _gather_sends(self) -> None:
+        """All that crosses a cut of the pipeline goes at once."""
+        at_cut: dict[tuple[int, Pass], list[Slot]] = defaultdict(list)
+        for step, slot in zip(self._schedule.program.steps, self._schedule.slots, strict=True):
+            if step.node.has(Trait.SENDS):
+                at_cut[self._schedule.chunks[slot.operands[0]], step.phase].append(slot)
+        for slots in at_cut.values():
+            for (operand,), (result,), _ in slots:
+                self._end[operand], self._start[result] = slots[-1].point + 1, slots[0].point
 
     def _extend_lives(self) -> None:
         """A port that may be sharing older memory cannot hand it on: it lives as long as those that it feeds."""
@@ -141,6 +161,8 @@ class _Ledger:
             if step.phase == "update":
                 item_bytes = state_bytes(step.node.attrs["optimizer"], step.node.signature.results[0])
                 self._terms.append(Holding(slot.operands[0], ALWAYS, 0, schedule.horizon, "optimizer", item_bytes))
+                if step.node.signature.peers:  # The sum over a weight's copies is made whenever the first is updated.
+                    self._hold(slot.operands[0], ALWAYS, schedule.update_point, schedule.horizon, "temporaries")
         return self._terms
 
     def _hold(self, port: int, twin: int, start: int, end: int, category: Category) -> None:

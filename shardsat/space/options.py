@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -20,7 +21,10 @@ Encoding = Literal["auto", "direct", "table"]
 Costs = Literal["measured", "peak"]
 Kernels = Literal["fused", "eager"]
 Overlap = float | Literal["auto"]
+Count = int | Literal["auto"]
+Experts = Literal["all-to-all", "gather"]
 MAX_MICROBATCHES = 2**16
+_MAX_INTERLEAVE = _MAX_EXPERT_LOAD = 1024
 
 
 class Declaration(NamedTuple):
@@ -37,6 +41,8 @@ class Declaration(NamedTuple):
     """Whether every plan file has it. In a file that lacks another option, that one has its default."""
     by_costs: Mapping[Costs, Any] | None = None
     """What a default of None stands for, under each cost model."""
+    by_search: tuple[Any, Any] | None = None
+    """What a default of None stands for on a given mesh, and where the mesh is chosen."""
 
 
 def option(default: Any, check: Callable[[Any], Any], help: str | None = None, **rest: Any) -> Any:
@@ -68,8 +74,31 @@ def _pins(given: GivenPins) -> list[str]:
     return [str(pin) for pin in parse_pins(given)]
 
 
-def _microbatches(count: int) -> int:
-    return whole_number(count, "microbatches", most=MAX_MICROBATCHES)
+def _read_count(text: str) -> Count:
+    return "auto" if text.strip().lower() == "auto" else parse_count(text)
+
+
+def _count(what: str, most: int, given: int | str) -> Count:
+    count = _read_count(given) if isinstance(given, str) else given
+    return "auto" if count == "auto" else whole_number(count, what, most=most)
+
+
+def _axis(name: str | int | None) -> str | None:
+    return None if name is None else str(name).strip()
+
+
+def parse_stages(given: str | Iterable[int] | None) -> tuple[int, ...] | None:
+    with located("stages"):
+        counts = map(parse_count, re.split(r"[/,\s]+", given.strip())) if isinstance(given, str) else given
+        return None if counts is None else tuple(whole_number(each, "a chunk's layers", least=0) for each in counts)
+
+
+def _load(factor: float) -> float:
+    if not 1 <= factor <= _MAX_EXPERT_LOAD:
+        raise InputError(
+            f"the experts' load is {factor}. Give a factor from 1, for an even load, to {_MAX_EXPERT_LOAD}."
+        )
+    return float(factor)
 
 
 def _gradient_dtype(name: str | None) -> str | None:
@@ -96,15 +125,28 @@ class Options:
     train: bool = option(False, bool, "Plan forward, backward and the optimizer's update.", required=True)
     optimizer: str = choice("adam", OPTIMIZERS, "optimizer", "Whose state to hold in training.", required=True)
     recompute: Recompute = choice(
-        "none",
-        get_args(Recompute),
-        "way to recompute",
-        "What the backward pass computes again: attention and the cheap ops, or each whole block.",
-        training_only=True,
-    )
-    microbatches: int = option(
-        1, _microbatches, "Cut the batch into this many, and add up their gradients.",
-        metavar="N", read=parse_count, training_only=True,
+        None, get_args(Recompute), "way to recompute",
+        "What the backward pass computes again: attention and the cheap ops, each whole block, or what the solver "
+        "chooses. Default: none, or auto with --devices.",
+        training_only=True, by_search=("none", "auto"),
+    )  # fmt: skip
+    microbatches: Count = option(
+        None, functools.partial(_count, "microbatches", MAX_MICROBATCHES),
+        "Cut the batch into this many, and add up their gradients. Default: 1, or auto with --devices.",
+        metavar="N|auto", read=_read_count, training_only=True, by_search=(1, "auto"),
+    )  # fmt: skip
+    pipeline: str | None = option(
+        None, _axis, "The mesh axis that holds a pipeline's stages. With --devices, how many ranks it has.",
+        metavar="AXIS", training_only=True,
+    )  # fmt: skip
+    interleave: Count = option(
+        None, functools.partial(_count, "interleave", _MAX_INTERLEAVE),
+        "Chunks for each rank of the pipeline. Default: 1, or auto with --devices.",
+        metavar="N|auto", read=_read_count, training_only=True, by_search=(1, "auto"),
+    )  # fmt: skip
+    stages: tuple[int, ...] | None = option(
+        None, parse_stages, "The layers in each chunk of the pipeline. Default: the search chooses.",
+        metavar="7/8/8/7", training_only=True,
     )  # fmt: skip
     reduce_dtype: str | None = option(
         None, _gradient_dtype, "Of the weights' gradients. Default: the weights' own.",
@@ -120,7 +162,20 @@ class Options:
         "Whether chains of cheap ops run as one kernel. Default: fused, or eager at peak costs.",
         by_costs={"measured": "fused", "peak": "eager"},
     )  # fmt: skip
-    pad: bool = option(False, bool, "Pad the vocabulary, and weights that are stored in shards, so that they divide.")
+    experts: Experts = choice(
+        None, get_args(Experts), "way to run experts",
+        "Whether tokens may be sent to their experts. Default: all-to-all, or gather at peak costs.",
+        by_costs={"measured": "all-to-all", "peak": "gather"},
+    )  # fmt: skip
+    expert_load: float = option(
+        1.0, _load, "Price each expert at this many times an even share of the tokens.",
+        metavar="FACTOR", read=parse_share,
+    )  # fmt: skip
+    pad: bool = option(
+        None, bool,
+        "Pad the vocabulary, and weights that are stored in shards, so that they divide. Default: with --devices.",
+        by_search=(False, True),
+    )  # fmt: skip
     memory: int | None = option(
         "hardware", _memory, "Limit per device: 40GiB, 40GB, bytes or none.", metavar="SIZE", required=True
     )
@@ -133,8 +188,9 @@ class Options:
         metavar="SECONDS", read=parse_seconds, required=True,
     )  # fmt: skip
     gap: float = option(
-        0.001, checked_gap, "Stop within this share of the bound. 0 asks for a proof.",
-        metavar="SHARE", read=parse_share, required=True,
+        None, checked_gap,
+        "Stop within this share of the bound. 0 asks for a proof. Default: 0.1%, or 1% with --devices.",
+        metavar="SHARE", read=parse_share, required=True, by_search=(0.001, 0.01),
     )  # fmt: skip
     encoding: Encoding = choice(
         "auto", get_args(Encoding), "encoding", "How to put the problem to the solver.", required=True
@@ -148,14 +204,18 @@ class Options:
     """Whether the user added constraints in Python, which no file can hold."""
 
     @staticmethod
-    def checked(hardware: Hardware, **given: Any) -> "Options":
+    def checked(hardware: Hardware, chooses_mesh: bool = False, **given: Any) -> "Options":
         """Those that are not given have their defaults."""
         costs = DECLARED["costs"].check(given.get("costs", DEFAULTS["costs"]))
-        values = {name: _checked(DECLARED[name], value, costs) for name, value in (DEFAULTS | given).items()}
-        for name, declared in DECLARED.items():
-            if declared.training_only and not values["train"] and values[name] != declared.default:
+        values = {}
+        for name, value in (DEFAULTS | given).items():
+            declared = DECLARED[name]
+            applies = bool(given.get("train")) or not declared.training_only
+            values[name] = _checked(declared, value, costs, chooses_mesh and applies)
+            if not applies and values[name] != _checked(declared, declared.default, costs):
                 raise InputError(f"--{name.replace('_', '-')} is for training. Add --train, or leave it out.")
         values["memory"] = memory_limit(values["memory"], hardware, costs)
+        values["co_shard"] |= chooses_mesh
         return Options(**values)
 
     @staticmethod
@@ -172,8 +232,12 @@ class Options:
         return {name: getattr(self, name) for name in KEYWORDS}
 
 
-def _checked(declared: Declaration, value: Any, costs: Costs) -> Any:
-    return declared.check(declared.by_costs[costs] if declared.by_costs and value is None else value)
+def _checked(declared: Declaration, value: Any, costs: Costs, chooses_mesh: bool = False) -> Any:
+    if value is None and declared.by_costs:
+        value = declared.by_costs[costs]
+    if value is None and declared.by_search:
+        value = declared.by_search[chooses_mesh]
+    return declared.check(value)
 
 
 DECLARED: dict[str, Declaration] = {each.name: each.metadata[Declaration] for each in dataclasses.fields(Options)}

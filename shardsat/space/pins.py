@@ -59,17 +59,23 @@ def pinnable(schedule: Schedule) -> dict[str, int]:
     return names
 
 
-def resolve_pins(pins: list[Pin], schedule: Schedule, mesh: Mesh) -> dict[int, Fixed]:
+def resolve_pins(pins: list[Pin], schedule: Schedule, mesh: Mesh, pipeline: str | None = None) -> dict[int, Fixed]:
     """The later pin wins, so only the winners have to fit their tensors."""
     if not pins:
         return {}
     program, ports, views = schedule.program, pinnable(schedule), schedule.program.views()
     ports |= {f"{view}:saved": _saved_port(schedule, views, view) for view in views if view in program.saved_views}
     winners = {ports[name]: (name, pin) for pin in pins for name in _matches(pin, ports)}
+    for copy, original in program.copies.items():
+        for role in ("", *(f":{role}" for role in ROLES)):
+            if ports.get(original + role) in winners and copy + role in ports:
+                winners[ports[copy + role]] = (copy + role, winners[ports[original + role]][1])
     fixed = {}
     for port, (name, pin) in winners.items():
         tensor = _split_role(name)[0]
         with located(f"pin '{pin}' does not fit {name!r} {program.types[tensor]}"):
+            if pipeline in (*pin.layout.split_axes, *pin.layout.partial):
+                raise InputError(f"the axis {pipeline!r} holds the pipeline's stages, and splits no tensor. Drop it.")
             pin.layout.check(program.types[tensor].shape, mesh)
             layout = pin.layout.only_on(mesh.splitting_axes)
             if layout.partial and name.endswith(":optimizer"):

@@ -7,17 +7,18 @@ from typing import NamedTuple
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError
 from shardsat.base.jit import Ints
-from shardsat.cost.model import CostModel, Strategy
+from shardsat.cost.model import CostModel, Strategy, Traffic
 from shardsat.cost.routes import Cargo, MoveTable, Router
 from shardsat.rules.ops.definition import Node
-from shardsat.sharding.layout import REDUCTIONS, Layout
+from shardsat.sharding.layout import ABSENT, REDUCTIONS, Layout, local_elements
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.tensor import TensorType
 from shardsat.space.memory import Holding
 from shardsat.space.options import Objective, Overlap
 from shardsat.space.overlap import Charge, Window, charge_in_windows, windows_of
 from shardsat.space.pins import Fixed
-from shardsat.space.ties import layer_ties
+from shardsat.space.ranks import Rank, ranks_of
+from shardsat.space.ties import copy_ties, cut_ties, layer_ties
 from shardsat.space.timeline import Move, Schedule
 from shardsat.step.program import Pass
 
@@ -62,37 +63,50 @@ class Problem:
         return int(self.objective == "time"), int(self.objective == "bytes")
 
     @cached_property
+    def ranks(self) -> list[Rank]:
+        return ranks_of(self.schedule, self.holdings)
+
+    @cached_property
     def windows(self) -> list[Window]:
         program = self.schedule.program
         phases = list(dict.fromkeys(step.phase for step in program.steps if step.phase != "update"))
-        return windows_of(phases, program.microbatches) if self.overlap == "auto" else []
+        return windows_of(phases, program.microbatches, program.pipeline.ranks > 1) if self.overlap == "auto" else []
 
     @property
     def minimised_windows(self) -> list[Window]:
         """Those that the objective sees."""
         return self.windows if self.weights[0] else []
 
+    def exposed_charge(self, phase: Pass) -> Charge:
+        """For a time that nothing hides, and behind which nothing hides."""
+        return self._exposed[phase]
+
     def charge(self, move: Move) -> Charge:
-        repeats, (name, role, _) = self.schedule.program.repeats(move.phase), self.schedule.ports[move.target]
+        name, role, _ = self.schedule.ports[move.target]
         if name not in self.weights_and_gradients:
-            return Charge(repeats)
+            return self._exposed[move.phase]
         if self.overlap != "auto":
-            return Charge(repeats, self.overlap)
+            return self._exposed[move.phase]._replace(hidden=self.overlap)
         if move.phase != "update":
             return self._in_windows[move.phase, False]
         # A gradient leaves for the optimizer during the last backward pass. The change returns during the next forward.
         return self._in_windows["forward" if role == "held" else "backward", True]
 
     def op_charge(self, phase: Pass) -> Charge:
-        in_windows = self.overlap == "auto" and phase != "update"
-        return self._in_windows[phase, False] if in_windows else Charge(self.schedule.program.repeats(phase))
+        return self._in_windows[phase, False] if self.overlap == "auto" and phase != "update" else self._exposed[phase]
+
+    @cached_property
+    def _exposed(self) -> dict[Pass, Charge]:
+        program = self.schedule.program
+        ranks, interleave, _ = program.pipeline
+        each_microbatch = Charge(program.microbatches, bubble=(ranks - 1, interleave))
+        return {"forward": each_microbatch, "backward": each_microbatch, "update": Charge()}
 
     @cached_property
     def _in_windows(self) -> dict[tuple[Pass, bool], Charge]:
-        count = self.schedule.program.microbatches
         return {
-            (window.phase, once): charge_in_windows(self.windows, window.phase, 1 if once else count, once)
-            for window in self.windows
+            (phase, once): charge_in_windows(self.windows, phase, self._exposed["update" if once else phase], once)
+            for phase, _, _ in self.windows
             for once in (False, True)
         }
 
@@ -113,6 +127,11 @@ class Problem:
         """What it adds to the objective, outside any window."""
         cost: int = self.op_charge(phase).exposed(strategy.nanoseconds) * self.weights[0]
         return cost
+
+    def sent_by(self, node: Node, strategy: Strategy) -> Traffic:
+        """Between stages, for one microbatch."""
+        local = local_elements(node.signature.operands[0], strategy.layouts[0], self.mesh)
+        return self.costs.between_stages(node, local * node.signature.operands[0].item_bytes)
 
     def move_costs(self, move: MoveTable, charge: Charge) -> Ints:
         per_nanosecond, per_byte = self.weights
@@ -154,6 +173,9 @@ class Problem:
     @cached_property
     def ties(self) -> list[Tie]:
         layers = [Tie(*pair) for pair in layer_ties(self.schedule)] if self.tie_layers else []
+        if self.schedule.program.pipeline.ranks > 1:
+            layers += [Tie(*pair) for pair in copy_ties(self.schedule)]
+            layers += [Tie(*pair, reduced=True) for pair in cut_ties(self.schedule)]
         return layers + ([Tie(*self.seed_tie, reduced=True)] if self.seed_tie else [])
 
     def port_layouts(self, port: int, deadline: Deadline) -> tuple[Layout, ...]:
@@ -162,15 +184,32 @@ class Problem:
 
     def unpinned_layouts(self, port: int, deadline: Deadline) -> tuple[Layout, ...]:
         name = self.schedule.ports[port].tensor
-        key = (self.type_at(port), () if port in self._boundary_ports else self.reductions[name])
+        key = (self.type_at(port), () if port in self._boundary_ports else self.reductions[name], self.may_lack(port))
         if key not in self._layout_lists:
-            self._layout_lists[key] = tuple(
-                layout._replace(reduction=reduction)
-                for layout in self.router.layouts(key[0], deadline)
-                if self.co_shard or not layout.is_co_sharded
-                for reduction in (key[1] if layout.partial else ("sum",))
+            self._layout_lists[key] = (
+                tuple(
+                    layout._replace(reduction=reduction)
+                    for layout in self.router.layouts(key[0], deadline)
+                    if self.co_shard or not layout.is_co_sharded
+                    for reduction in (key[1] if layout.partial else ("sum",))
+                )
+                + (ABSENT,) * key[2]
             )
         return self._layout_lists[key]
+
+    def may_lack(self, port: int) -> bool:
+        """Whether the tensor may be absent here, because what reads it may be."""
+        (name, role, _), optional = self.schedule.ports[port], self.schedule.program.optional
+        return name in optional or (role in ("saved", "backward") and name in self._read_only_if_chosen)
+
+    @cached_property
+    def _read_only_if_chosen(self) -> set[str]:
+        program = self.schedule.program
+        read: dict[bool, set[str]] = {True: set(), False: set()}
+        for node, phase, _ in program.steps:
+            if phase == "backward":
+                read[node.outputs[0] in program.optional].update(node.inputs)
+        return read[True] - read[False]
 
     @cached_property
     def _boundary_ports(self) -> set[int]:
@@ -180,5 +219,5 @@ class Problem:
         return {self.schedule.stages[name, "held"] for name in ends + ([program.seed] if program.seed else [])}
 
     @cached_property
-    def _layout_lists(self) -> dict[tuple[TensorType, Reductions], tuple[Layout, ...]]:
+    def _layout_lists(self) -> dict[tuple[TensorType, Reductions, bool], tuple[Layout, ...]]:
         return {}

@@ -1,26 +1,38 @@
-"""The ports that equal layers have in common, for plans that treat all layers alike."""
+"""Ports that must lie alike: in a pipeline, and in plans that treat all layers alike."""
 
 from collections import Counter
 from collections.abc import Hashable
 
+from shardsat.rules.ops.definition import Trait
 from shardsat.space.timeline import Schedule
 from shardsat.step.layers import layer_stacks, likeness
 
 
 def layer_ties(schedule: Schedule) -> list[tuple[int, int]]:
     """Pairs of ports that play the same part in two layers of one stack."""
-    program = schedule.program
-    place_of = {
+    place_of: dict[int, Hashable] = {
         origin: (stack.start, (origin - stack.start) % stack.length)
-        for stack in layer_stacks(program)
+        for stack in layer_stacks(schedule.program)
         for origin in range(stack.start, stack.end)
     }
+    latest: dict[Hashable, int] = {}
+    ties = []
+    for port, key in parts_of(schedule, place_of).items():
+        if key in latest:
+            ties.append((latest[key], port))
+        latest[key] = port
+    return ties
+
+
+def parts_of(schedule: Schedule, place_of: dict[int, Hashable]) -> dict[int, Hashable]:
+    """For ports, the part that they play in their layers. `place_of` gives forward steps' places in theirs."""
+    program = schedule.program
     parts: dict[int, Hashable] = {}
     tensor_parts: dict[str, Hashable] = {}
     earlier: Counter[Hashable] = Counter()
     parameters = set(program.graph.parameters)
     # Fusion remakes other tensors in the first and last layers, and those ops must not be taken for gradients' ops.
-    again = set(program.remade.values()) if program.unwritten else set()
+    again = {*program.remade, *program.optional} if program.unwritten or program.optional else set()
     for (node, phase, origin), slot in zip(program.steps, schedule.slots, strict=True):
         if origin in place_of:
             kind = (phase, likeness(node), node.outputs[0] in again)
@@ -30,13 +42,26 @@ def layer_ties(schedule: Schedule) -> list[tuple[int, int]]:
                 parts[port] = (part, position)
                 if name in parameters or position >= len(node.inputs):
                     tensor_parts.setdefault(name, parts[port])
-    parts |= {
+    return parts | {
         port: (tensor_parts[name], role) for (name, role), port in schedule.stages.items() if name in tensor_parts
     }
-    latest: dict[Hashable, int] = {}
+
+
+def copy_ties(schedule: Schedule) -> list[tuple[int, int]]:
+    """A weight's copies on other stages lie as it does, and so do their optimizer states."""
     ties = []
-    for port, key in parts.items():
-        if key in latest:
-            ties.append((latest[key], port))
-        latest[key] = port
+    for copy, name in schedule.program.copies.items():
+        if name in schedule.program.graph.parameters:
+            ties.append((schedule.stages[name, "held"], schedule.stages[copy, "held"]))
+        if name in schedule.state_ports and copy in schedule.state_ports:
+            ties.append((schedule.state_ports[name], schedule.state_ports[copy]))
     return ties
+
+
+def cut_ties(schedule: Schedule) -> list[tuple[int, int]]:
+    """A gradient comes back over a cut of the pipeline split as its activation went."""
+    sends: dict[int, list[int]] = {}
+    for step, slot in zip(schedule.program.steps, schedule.slots, strict=True):
+        if step.node.has(Trait.SENDS):
+            sends.setdefault(step.origin, []).append(slot.operands[0])
+    return [(ports[0], ports[1]) for ports in sends.values() if len(ports) == 2]

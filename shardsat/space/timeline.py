@@ -11,6 +11,7 @@ share. An op's strategy sets the layouts of its operands and results; the other 
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from shardsat.step.program import Pass, Program, Step
@@ -57,7 +58,16 @@ class Schedule:
     state_ports: dict[str, int] = field(default_factory=dict)
     """For each trained parameter, the port whose layout its optimizer state has."""
     seed_point: int = 0
+    update_point: int = 0
     horizon: int = 1
+
+    @cached_property
+    def chunks(self) -> list[int]:
+        """For each port, the chunk of the pipeline that it is in."""
+        if self.program.pipeline.ranks == 1:
+            return [0] * len(self.ports)
+        chunks = self.program.chunks()
+        return [chunks[port.tensor] for port in self.ports]
 
 
 def build_schedule(program: Program) -> Schedule:
@@ -83,6 +93,8 @@ class _Scheduler:
             self._add(step)
             if step.phase == "forward":
                 schedule.seed_point = schedule.horizon
+            if step.phase != "update":
+                schedule.update_point = schedule.horizon
         return schedule
 
     def _add(self, step: Step) -> None:

@@ -2,7 +2,7 @@
 
 A cheap op whose results only other cheap ops read, soon after, joins their kernels, each of which computes it for
 itself. Any other cheap op is the root of a kernel. A kernel reads each of its inputs once, and writes only what
-something else needs.
+something else needs. No kernel spans two layers, which compilers take one at a time.
 """
 
 import functools
@@ -40,16 +40,22 @@ class Kernels:
         self.unwritten = self._find_unwritten() - needed
 
     def _find_roots(self) -> None:
-        steps = self._program.steps
-        costly = [not (step.node.signature.is_view or step.node.has(Trait.FUSES)) for step in steps]
+        program, steps = self._program, self._program.steps
+        # Ops that run again do not count, so the gradients' kernels are the same whatever is recomputed.
+        costly = [
+            not (node.signature.is_view or node.has(Trait.FUSES) or node.outputs[0] in program.remade)
+            for node, _, _ in steps
+        ]
+        blocks = [program.block_at(step.origin) for step in steps]
         costly_before = list(itertools.accumulate(costly))
         for index in reversed(range(len(steps))):
             node, phase, _ = steps[index]
             if node.has(Trait.FUSES):
                 readers = [at for name in node.outputs for at in self._readers[name] if steps[at].phase == phase]
                 roots = frozenset(root for at in readers for root in self.roots.get(at, ()))
-                all_cheap = bool(readers) and all(at in self.roots for at in readers)
-                joins = all_cheap and costly_before[max(roots)] - costly_before[index] <= _REACH
+                all_cheap = bool(readers) and all(at in self.roots and blocks[at] == blocks[index] for at in readers)
+                is_near = all_cheap and costly_before[max(roots)] - costly_before[index] <= _REACH
+                joins = is_near and node.outputs[0] not in program.rewritten
                 self.roots[index] = roots if joins else frozenset([index])
 
     def _find_unwritten(self) -> set[str]:

@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsat.rules.ops.definition import Node
+from shardsat.rules.ops.definition import Node, Trait
 from shardsat.step.program import Program
 
 # A shorter repeat is part of a layer, like the projections of keys and values.
 _LEAST_SHARE = 0.1
+# With no more than this many weights, what comes before or after the layers is one block.
+_MOST_PRODUCTS_AT_AN_END = 4
 
 
 class Stack(NamedTuple):
@@ -59,17 +61,60 @@ def layer_stacks(program: Program) -> list[Stack]:
     return sorted(stacks)
 
 
+def layer_borders(program: Program) -> list[int]:
+    return sorted({at for stack in layer_stacks(program) for at in range(stack.start, stack.end + 1, stack.length)})
+
+
 def block_starts(program: Program) -> list[int]:
     """The forward steps at which a block starts: each layer, and what lies before, between and after them."""
+    if program.has_stages:
+        return program.borders
     nodes = [step.node for step in program.steps if step.phase == "forward"]
-    stacks, crossing = layer_stacks(program), _crossing(program, nodes)
-    starts = {0, *(at for stack in stacks for at in range(stack.start, stack.end + 1, stack.length))}
-    if not stacks:  # With no layers, about the root of the number of steps is best for memory.
-        stride = math.isqrt(len(nodes)) + 1
+    starts = {0, *(program.borders or layer_borders(program))}
+    if len(starts) == 1:  # With no layers, about the root of the number of steps is best for memory.
+        stride, crossing = math.isqrt(len(nodes)) + 1, _crossing(program, nodes)
         starts |= {
             min(range(at, at + stride), key=crossing.__getitem__) for at in range(1, len(nodes) - stride, stride)
         }
     return sorted(starts - {len(nodes)})
+
+
+class Blocks(NamedTuple):
+    """Where a pipeline may cut a forward pass."""
+
+    starts: list[int]
+    opens: bool
+    closes: bool
+    """Whether the first and the last block are no layers, as an embedding and a loss are not. All others count."""
+
+    @property
+    def layers(self) -> int:
+        return len(self.starts) - self.opens - self.closes
+
+
+def pipeline_blocks(program: Program) -> Blocks:
+    """Each layer is a block. Ops that are in none are cut between their weights, where least is handed on."""
+    nodes, stacks = [step.node for step in program.steps], layer_stacks(program)
+    crossing, weights = _crossing(program, nodes), program.weight_like()
+    applying = [
+        at
+        for at, node in enumerate(nodes)
+        if node.has(Trait.PRODUCT | Trait.EXPERTS) and node.outputs[0] not in weights and weights & set(node.inputs)
+    ]
+    starts = {0, *(at for stack in stacks for at in range(stack.start, stack.end + 1, stack.length))}
+    for first, last in zip(
+        [0, *(each.end for each in stacks)], [*(each.start for each in stacks), len(nodes)], strict=True
+    ):
+        inside = [at for at in applying if first <= at < last]
+        if not stacks or len(inside) > _MOST_PRODUCTS_AT_AN_END:
+            starts |= {min(range(after, at, -1), key=crossing.__getitem__) for at, after in itertools.pairwise(inside)}
+    # The backward pass starts in the last chunk.
+    loss = next((at for at, node in enumerate(nodes) if program.outputs[0] in node.outputs), 0)
+    # The experts' queues have no fixed length, so none crosses a cut.
+    queued = list(itertools.accumulate(((node.op == "dispatch") - (node.op == "collect") for node in nodes), initial=0))
+    kept = sorted(at for at in starts if at <= loss and queued[at] <= 0)
+    opens = bool(stacks) and kept[1:2] == [stacks[0].start]
+    return Blocks(kept, opens, closes=bool(stacks) and kept[-1] == stacks[-1].end)
 
 
 def _crossing(program: Program, nodes: Sequence[Node]) -> list[int]:

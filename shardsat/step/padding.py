@@ -1,6 +1,5 @@
 """Padding where frameworks pad: a vocabulary that does not divide, and weights that are stored in shards."""
 
-import copy
 import itertools
 import math
 import operator
@@ -33,10 +32,10 @@ Paddings = dict[str, list[Padding]]
 
 def padded(graph: Graph, mesh: Mesh) -> tuple[Graph, Paddings]:
     """The graph computes what it did. Also returns what was done to its parameters and its outputs."""
-    graph, vocabularies = _with_even_vocabularies(graph, mesh)
+    graph, longer = _with_even_vocabularies(graph, mesh)
     shards = {name: each for name in graph.parameters if (each := _for_even_shards(graph.types[name].shape, mesh))}
     paddings: Paddings = defaultdict(list)
-    for name, padding in (*vocabularies.items(), *shards.items()):
+    for name, padding in (*longer.items(), *shards.items()):
         if name in graph.parameters or name in graph.outputs:
             paddings[name].append(padding)
     return (_storing_padded(graph, shards) if shards else graph), dict(paddings)
@@ -70,7 +69,7 @@ def _can_split(shape: Shape, sizes: list[int]) -> bool:
 
 def _storing_padded(graph: Graph, shards: dict[str, Padding]) -> Graph:
     """Ops read a view without the padding, which is taken just before the first of them."""
-    result, views = _without_ops(graph), dict[str, str]()
+    result, views = graph.without_ops(), dict[str, str]()
     for name, (axis, kept, stored) in shards.items():
         result.types[name] = graph.types[name]._replace(shape=_longer(graph.types[name].shape, axis, kept, stored))
     for node in graph.nodes:
@@ -82,12 +81,17 @@ def _storing_padded(graph: Graph, shards: dict[str, Padding]) -> Graph:
     return result
 
 
+def vocabularies(graph: Graph) -> list[tuple[str, int]]:
+    """Tensors and dims: the classes of a loss, and the rows of a table in which an input looks up."""
+    found = [(node.inputs[0], node.attrs["axis"]) for node in graph.nodes if node.op == _LOSS]
+    return found + [
+        (node.inputs[1], 0) for node in graph.nodes if node.op == "embedding" and node.inputs[0] in graph.inputs
+    ]
+
+
 def _with_even_vocabularies(graph: Graph, mesh: Mesh) -> tuple[Graph, dict[str, Padding]]:
-    """A vocabulary is the classes of a loss, or the rows of a table in which an input looks up."""
-    starts = [(node.inputs[0], node.attrs["axis"]) for node in graph.nodes if node.op == _LOSS]
-    starts += [(node.inputs[1], 0) for node in graph.nodes if node.op == "embedding" and node.inputs[0] in graph.inputs]
     paddings: dict[str, Padding] = {}
-    for name, axis in starts:
+    for name, axis in vocabularies(graph):
         axis %= graph.types[name].rank
         size = graph.types[name].shape[axis]
         if name not in paddings and (stored := _even_vocabulary(size, mesh)) > size:
@@ -134,7 +138,7 @@ def _same_dims(graph: Graph, start: str, axis: int) -> dict[str, int]:
 
 
 def _with_longer_dims(graph: Graph, paddings: dict[str, Padding]) -> Graph:
-    result = _without_ops(graph)
+    result = graph.without_ops()
     for name, padding in paddings.items():
         result.types[name] = graph.types[name]._replace(shape=_longer(graph.types[name].shape, *padding))
     for node in graph.nodes:
@@ -154,12 +158,6 @@ def _without_added_classes(graph: Graph, logits: str, paddings: dict[str, Paddin
     )
     is_real = graph.op("reshape", is_real, shape=[stored, *[1] * (tensor.rank - 1 - axis)])
     return graph.op("where", is_real, logits, graph.op("full", shape=(), value=-math.inf, dtype=tensor.dtype))
-
-
-def _without_ops(graph: Graph) -> Graph:
-    result = copy.copy(graph)
-    result.types, result.nodes = dict(graph.types), []
-    return result
 
 
 def _longer(shape: Shape, axis: int, kept: int, stored: int) -> Shape:

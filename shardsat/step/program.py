@@ -1,5 +1,6 @@
 """Everything that one step runs, in order: the lowered forward pass and, in training, what follows it."""
 
+import bisect
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -13,7 +14,7 @@ from shardsat.step.microbatches import BatchDim
 from shardsat.step.padding import Padding
 
 Pass = Literal["forward", "backward", "update"]
-Recompute = Literal["none", "selective", "block"]
+Recompute = Literal["none", "selective", "block", "auto"]
 
 
 class Step(NamedTuple):
@@ -21,6 +22,15 @@ class Step(NamedTuple):
     phase: Pass
     origin: int
     """The index of the forward step that this one is, or derives from."""
+
+
+class Pipeline(NamedTuple):
+    """The forward pass is cut into chunks, and chunk c runs on rank c mod `ranks`."""
+
+    ranks: int = 1
+    interleave: int = 1
+    stages: tuple[int, ...] = ()
+    """How many layers each chunk has."""
 
 
 @dataclass
@@ -42,11 +52,39 @@ class Program:
     averaged: set[str] = field(default_factory=set)
     """The outputs that are means over the microbatches. Others with no batch dim are sums."""
     remade: dict[str, str] = field(default_factory=dict)
-    """The forward tensors that the backward pass computes again."""
+    """For each result of an op that the backward pass runs again, the forward tensor that it equals."""
+    rewritten: set[str] = field(default_factory=set)
+    """Those of them that a kernel of their own writes, as in the forward pass."""
+    optional: set[str] = field(default_factory=set)
+    """The backward pass's tensors that a plan may leave unmade. There are some only if the solver chooses."""
     unwritten: set[str] = field(default_factory=set)
     """The tensors that live only inside a fused kernel, and the views of them."""
     padded: dict[str, list[Padding]] = field(default_factory=dict)
     """How parameters and outputs were made longer than the user's, in the order in which it was done."""
+    borders: list[int] = field(default_factory=list)
+    """The forward steps at which a layer or a stage may start. No fused kernel reaches across one."""
+    has_stages: bool = False
+    """Whether the borders are a pipeline's. They are then those of recomputed blocks too."""
+    pipeline: Pipeline = field(default_factory=Pipeline)
+    chunk_starts: list[int] = field(default_factory=lambda: [0])
+    """The forward step at which each chunk of the pipeline starts."""
+    copies: dict[str, str] = field(default_factory=dict)
+    """A chunk has its own copy of an input or a parameter that an earlier chunk reads too. For each, the original."""
+
+    def block_at(self, origin: int) -> int:
+        return bisect.bisect(self.borders, origin)
+
+    def chunks(self) -> dict[str, int]:
+        """The chunk that holds each tensor."""
+        found: dict[str, int] = {}
+        for node, phase, origin in self.steps:
+            chunk, sends = bisect.bisect(self.chunk_starts, origin) - 1, node.has(Trait.SENDS)
+            # A send goes with the later of its two chunks, in both passes.
+            for name in node.inputs:
+                found.setdefault(name, chunk - (sends and phase == "forward"))
+            found.update(dict.fromkeys(node.outputs, chunk - (sends and phase == "backward")))
+        unread = dict.fromkeys(self.graph.inputs + self.graph.parameters, 0)
+        return unread | found | ({self.seed: len(self.chunk_starts) - 1} if self.seed else {})
 
     def weight_like(self) -> set[str]:
         """The parameters, and the views, casts and pieces of them that ops read in their place."""

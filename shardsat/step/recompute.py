@@ -1,11 +1,26 @@
-"""What the backward pass makes again instead of saving: views, what no kernel wrote, and what is asked for."""
+"""What the backward pass makes again instead of saving: views, what no kernel wrote, and what is asked for.
+
+Under `auto` every op that `block` would run again gets a twin, and the backward pass reads `either` the twin's result
+or the saved tensor. The twins, and what only they read, may all be absent.
+"""
 
 import bisect
-from typing import Any, assert_never
+from collections.abc import Container
+from typing import Any, NamedTuple, assert_never
 
 from shardsat.rules.ops.definition import Trait
 from shardsat.step.layers import block_starts
-from shardsat.step.program import Program, Recompute, Step, Writer
+from shardsat.step.program import Program, Recompute, Writer
+
+
+class _Copy(NamedTuple):
+    """A forward tensor in the backward pass.
+
+    A kernel that runs again computes its unwritten values for itself, so it costs the same whatever else runs again.
+    """
+
+    name: str
+    kernel: str | None = None
 
 
 class Remaker:
@@ -14,40 +29,57 @@ class Remaker:
     def __init__(self, program: Program, recompute: Recompute, unwritten: set[str]) -> None:
         self._program = program
         self._views = program.views()
-        wanted = _made_again(program, recompute, unwritten, self._views)
+        self._chooses = recompute == "auto"
+        self._asked, self._unwritten = made_again(program, recompute, unwritten)
+        wanted = self._asked | self._unwritten
         self._makers = self._views | {
             name: step for step in program.steps for name in step.node.outputs if name in wanted
         }
-        self._remade: dict[str, str] = {}
+        self._remade: dict[_Copy, str] = {}
 
     def readable(self, name: str, reader: Writer) -> str:
         """The tensor, or its second making."""
-        pending = [name]
+        pending = [_Copy(name)]
         while pending:
-            if (step := self._makers.get(pending[-1])) is None or pending[-1] in self._remade:
+            if pending[-1].name not in self._makers or pending[-1] in self._remade:
                 pending.pop()
-            elif missing := [each for each in step.node.inputs if each in self._makers and each not in self._remade]:
+                continue
+            inputs = self._inputs(pending[-1])
+            if missing := [each for each in inputs if each.name in self._makers and each not in self._remade]:
                 pending += missing[::-1]
             else:
-                self._remake(step, reader)
-        return self._remade.get(name, name)
+                self._remake(pending[-1], [self._remade.get(each, each.name) for each in inputs], reader)
+        return self._remade.get(_Copy(name), name)
 
-    def _remake(self, step: Step, reader: Writer) -> None:
-        node, base = step.node, step.node.outputs[0]
-        while base in self._views:
-            base = self._views[base].node.inputs[0]
-        if base not in self._makers:
-            self._program.saved_views.add(node.outputs[0])
-        writer = (
-            reader
-            if base not in self._makers
-            else Writer(self._program, "backward", step.origin, f"{node.outputs[0]}:again")
-        )
-        inputs = [self._remade.get(name, name) for name in node.inputs]
+    def _inputs(self, copy: _Copy) -> list[_Copy]:
+        node = self._makers[copy.name].node
+        kernel = node.outputs[0] if copy.name in self._asked else copy.kernel
+        return [_Copy(name, kernel if self._base(name) in self._unwritten else None) for name in node.inputs]
+
+    def _base(self, name: str) -> str:
+        while name in self._views:
+            name = self._views[name].node.inputs[0]
+        return name
+
+    def _remake(self, copy: _Copy, inputs: list[str], reader: Writer) -> None:
+        program, (node, _, origin) = self._program, self._makers[copy.name]
+        base = self._base(copy.name)
+        is_remade = base in self._makers
+        if node.signature.is_view and (not is_remade or (self._chooses and base in self._asked)):
+            program.saved_views.add(copy.name)
+        writer = Writer(program, "backward", origin, f"{node.outputs[0]}:again") if is_remade else reader
         again = Writer.emit_all(writer, node.op, *inputs, **node.attrs)
-        self._remade.update(zip(node.outputs, again, strict=True))
-        if base in self._makers:
-            self._program.remade.update(zip(node.outputs, again, strict=True))
+        if is_remade:
+            program.remade.update(zip(again, node.outputs, strict=True))
+        if copy.name in self._asked:
+            program.rewritten.update(again)
+        if self._chooses:
+            program.optional.update(again)
+            if copy.name in self._asked:
+                again = tuple(writer.emit("either", *pair) for pair in zip(node.outputs, again, strict=True))
+                program.optional.update(again)
+                program.remade.update(zip(again, node.outputs, strict=True))
+        self._remade.update((_Copy(name, copy.kernel), new) for name, new in zip(node.outputs, again, strict=True))
 
 
 class BackwardWriter(Writer):
@@ -59,21 +91,34 @@ class BackwardWriter(Writer):
         return super().emit_all(op, *(self._remaker.readable(each, self) for each in inputs), name=name, **attrs)
 
 
-def _made_again(program: Program, recompute: Recompute, unwritten: set[str], views: dict[str, Step]) -> set[str]:
+def made_again(program: Program, recompute: Recompute, unwritten: set[str]) -> tuple[set[str], set[str]]:
+    """The tensors that are made again although they were written, and the unwritten ones that are."""
     if recompute == "none":
-        return unwritten
+        return set(), unwritten
     # What a block hands on is always saved, or making one block again would need all those before it.
-    inside, handed_on = _blocks(program, views)
+    inside, handed_on = _blocks(program)
+    unwritten = unwritten - handed_on
     match recompute:
-        case "block":
-            return (unwritten | inside) - handed_on
+        case "block" | "auto":
+            return _results_of_whole_kernels(program, inside, unwritten) - handed_on, unwritten
         case "selective":
-            return (unwritten | (inside & _attention_and_cheap_results(program))) - handed_on
+            cheap = inside & attention_and_cheap_results(program)
+            return _results_of_whole_kernels(program, cheap, unwritten) - handed_on, unwritten
         case _:
             assert_never(recompute)
 
 
-def _attention_and_cheap_results(program: Program) -> set[str]:
+def _results_of_whole_kernels(program: Program, among: set[str], unwritten: set[str]) -> set[str]:
+    return {
+        name
+        for node, phase, _ in program.steps
+        if phase == "forward" and not node.signature.is_view and not node.has(Trait.SENDS)
+        if unwritten.isdisjoint(node.outputs)
+        for name in among.intersection(node.outputs)
+    }
+
+
+def attention_and_cheap_results(program: Program) -> set[str]:
     """Where attention is spelled out, its core is the products that have no weight."""
     weights = program.weight_like()
     return {
@@ -84,13 +129,24 @@ def _attention_and_cheap_results(program: Program) -> set[str]:
     }
 
 
-def _blocks(program: Program, views: dict[str, Step]) -> tuple[set[str], set[str]]:
+def _blocks(program: Program) -> tuple[set[str], set[str]]:
     """The tensors of all blocks but the last, whose backward pass comes at once; and those that a later block reads."""
     starts, steps = block_starts(program), program.steps
     block_of = {name: bisect.bisect(starts, index) for index, step in enumerate(steps) for name in step.node.outputs}
     kept = set(program.outputs)
     for step in reversed(steps):
         outputs, inputs = step.node.outputs, step.node.inputs
-        is_kept_view = outputs[0] in views and outputs[0] in kept
+        is_kept_view = step.node.signature.is_view and outputs[0] in kept
         kept.update(name for name in inputs if is_kept_view or block_of.get(name) != block_of[outputs[0]])
     return {name for name, block in block_of.items() if block < len(starts)}, kept
+
+
+def unrun_steps(program: Program, remade: Container[str]) -> set[int]:
+    """The steps that need not run if, of the tensors that may be made again, just these are."""
+    unrun, read = set(), set[str]()
+    for index, (node, _, _) in reversed(list(enumerate(program.steps))):
+        if node.outputs[0] in program.optional and read.isdisjoint(node.outputs):
+            unrun.add(index)
+        else:
+            read.update([node.inputs[node.inputs[0] in remade]] if node.has(Trait.CHOOSES) else node.inputs)
+    return unrun

@@ -2,12 +2,15 @@
 
 from shardsat.graph.graph import Graph
 from shardsat.rules.ops.definition import Trait
+from shardsat.step.experts import filled_share, queue_sources
 
 
 def model_flops(graph: Graph, train: bool) -> int:
     """By the usual convention: products alone, all of attention's scores, and a backward pass of twice the forward."""
     counted = Trait.PRODUCT | Trait.ATTENTION | Trait.EXPERTS
-    return sum(node.signature.flops for node in graph.nodes if node.has(counted)) * (3 if train else 1)
+    shares = {name: filled_share(start) for name, start in queue_sources(graph).items()}
+    forward = sum(node.signature.flops * shares.get(node.outputs[0], 1) for node in graph.nodes if node.has(counted))
+    return int(forward) * (3 if train else 1)
 
 
 def tokens(graph: Graph) -> int | None:

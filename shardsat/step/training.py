@@ -1,5 +1,6 @@
 """The backward pass and the optimizer's update, by reverse-mode differentiation of the forward program."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ from shardsat.base.errors import InputError, located
 from shardsat.graph.builder import unused_name
 from shardsat.graph.graph import Graph
 from shardsat.rules.ops import OPS
-from shardsat.rules.ops.definition import Backward, Node
+from shardsat.rules.ops.definition import Backward, Node, Trait
 from shardsat.sharding.tensor import TensorType
 from shardsat.step.gradient_dtype import retype_gradients
 from shardsat.step.microbatches import microbatch_of
@@ -22,12 +23,14 @@ def training_program(
     microbatches: int = 1,
     reduce_dtype: str | None = None,
     unwritten: Callable[[Program], set[str]] = lambda _: set(),
+    forward: Callable[[Graph], Program] = forward_program,
 ) -> Program:
     """The gradient of a tensor `t` is named `t:grad`. None is built for a tensor that needs none.
 
-    `unwritten` finds the tensors of the forward pass that cannot be saved.
+    `unwritten` finds the tensors of the forward pass that cannot be saved, and `forward` makes that pass.
     """
-    program = forward_program(graph) if microbatches == 1 else _for_one_microbatch(graph, microbatches)
+    program = forward(graph) if microbatches == 1 else _for_one_microbatch(graph, microbatches, forward)
+    graph = program.graph
     first_use: dict[str, int] = {}
     for step in program.steps:
         for name in step.node.inputs:
@@ -35,20 +38,22 @@ def training_program(
     differentiated = _Tape(program, Remaker(program, recompute, unwritten(program)), reduce_dtype).differentiate()
     program.outputs += [f"{name}:grad" for name in graph.inputs if name in differentiated]
     program.trained = {f"{name}:grad": name for name in graph.parameters if name in differentiated}
-    sources = {f"{name}:grad": name for name in graph.inputs} | {program.seed or "": graph.outputs[0]}
+    sources = {f"{name}:grad": name for name in graph.inputs} | {program.seed or "": graph.outputs[0]} | program.copies
     program.batch_dims |= {name: program.batch_dims[of] for name, of in sources.items() if of in program.batch_dims}
     if reduce_dtype:
         retype_gradients(program, reduce_dtype)
+    holders = Counter(program.copies.get(name, name) for name in program.trained.values())
     for gradient, name in program.trained.items():
         writer = Writer(program, "update", first_use.get(name, 0), name)
-        writer.emit("update", gradient, optimizer=optimizer, dtype=graph.types[name].dtype)
+        copies = holders[program.copies.get(name, name)]
+        writer.emit("update", gradient, optimizer=optimizer, dtype=graph.types[name].dtype, copies=copies)
     return program
 
 
-def _for_one_microbatch(graph: Graph, count: int) -> Program:
+def _for_one_microbatch(graph: Graph, count: int, forward: Callable[[Graph], Program]) -> Program:
     small, batch_dims, summed = microbatch_of(graph, count)
     averaged = set(graph.outputs) - summed - batch_dims.keys()
-    return replace(forward_program(small), microbatches=count, batch_dims=batch_dims, averaged=averaged)
+    return replace(forward(small), microbatches=count, batch_dims=batch_dims, averaged=averaged)
 
 
 class _Tape:
@@ -62,6 +67,7 @@ class _Tape:
         self._terms: dict[str, list[str]] = {}
         """For each tensor, the terms of its gradient that are yet to be added."""
         self._final_names: dict[str, str] = {}
+        self._first_reader = {name: step for step in reversed(self._forward) for name in step.node.inputs}
 
     def differentiate(self) -> set[str]:
         """Append the backward pass. Returns the inputs and parameters that got a gradient."""
@@ -135,7 +141,7 @@ class _Tape:
         if name not in self._terms:
             return None
         total, *others = self._terms.pop(name)
-        writer = self._writer(name, origin)
+        writer = self._writer(name, self._where_summed(name, origin))
         for term in others:
             total = writer.emit("add", total, term)
         if name in self._parameters and self._reduce_dtype:
@@ -146,6 +152,17 @@ class _Tape:
             total = writer.emit("identity", total)
         self._final_names[total] = f"{name}:grad"
         return total
+
+    def _where_summed(self, name: str, origin: int) -> int:
+        """A block finishes the gradient of what it was handed, so that one tensor goes back as one came."""
+        program, reader = self._program, self._first_reader.get(name)
+        if (
+            reader is None
+            or reader.node.has(Trait.SENDS)
+            or program.block_at(reader.origin) == program.block_at(origin)
+        ):
+            return origin
+        return int(reader.origin)
 
     def _rename(self) -> None:
         program, names = self._program, self._final_names

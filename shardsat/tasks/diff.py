@@ -1,7 +1,7 @@
 """How two plans differ."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -35,7 +35,11 @@ class Difference:
     ops: int | None
     """How many ops run by another strategy, if both plans have the same ones."""
     collectives: dict[str, Pair]
-    """By kind and axes, how many there are and the bytes that they send."""
+    """By kind and axes, how many there are and the bytes that they send. In a pipeline, on the slowest rank."""
+    stages: dict[int, Pair] = field(default_factory=dict)
+    """By rank of the pipeline."""
+    recomputed: dict[str, Pair] = field(default_factory=dict)
+    """By tensor, whether each plan makes it again."""
 
     def to_json(self) -> dict[str, Any]:
         found: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
@@ -51,17 +55,24 @@ def diff(first: Plan, second: Plan) -> Difference:
     ops = None
     if [op.outputs for op in first.ops] == [op.outputs for op in second.ops]:
         ops = sum(own != other for own, other in zip(first.ops, second.ops, strict=True))
+    figures = {key: (getattr(first, key), getattr(second, key)) for key in _FIGURES}
+    if first.pipeline or second.pipeline:
+        one, other = (plan.pipeline.bubble_seconds if plan.pipeline else 0.0 for plan in plans)
+        figures["bubble_seconds"] = one, other
+    remade = _changed(*(dict.fromkeys(plan.recomputed or (), True) for plan in plans))
     return Difference(
         asked=asked,
-        figures={key: (getattr(first, key), getattr(second, key)) for key in _FIGURES},
+        figures=figures,
         tensors=_changed(*({name: str(layout) for name, layout in plan.tensors.items()} for plan in plans)),
         parameters=list(dict.fromkeys(first.graph.parameters + second.graph.parameters)),
         ops=ops,
         collectives=_changed(*map(_collectives, plans)),
+        stages=_changed(*(dict(enumerate(plan.pipeline.stages if plan.pipeline else ())) for plan in plans)),
+        recomputed={name: (bool(one), bool(other)) for name, (one, other) in remade.items()},
     )
 
 
-def _changed(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Pair]:
+def _changed(first: dict[Any, Any], second: dict[Any, Any]) -> dict[Any, Pair]:
     return {key: (first.get(key), second.get(key)) for key in first | second if first.get(key) != second.get(key)}
 
 
@@ -73,7 +84,7 @@ def _asked(plan: Plan) -> dict[str, Any]:
 def _collectives(plan: Plan) -> dict[str, tuple[int, int]]:
     runs: Counter[str] = Counter()
     sent: Counter[str] = Counter()
-    for each in plan.collectives:
+    for each in (each for each in plan.collectives if each.rank == plan.slowest_rank):
         runs[key := f"{each.kind}({'*'.join(each.axes)})"] += each.repeats
         sent[key] += each.bytes_sent
     return {key: (runs[key], sent[key]) for key in runs}

@@ -15,6 +15,7 @@ from shardsat.sharding.layout import Layout
 from shardsat.sharding.moves import reachable
 from shardsat.space.pins import GivenLayout, pinnable
 from shardsat.space.price import price
+from shardsat.space.ties import copy_ties
 from shardsat.tasks.diff import Difference, diff
 
 _MAX_ALTERNATIVES = 12
@@ -45,6 +46,9 @@ class Explanation:
     instead: Plan | None = None
     """The best plan with the layout that was asked for instead."""
     difference: Difference | None = None
+    rank: int | None = None
+    """Of the pipeline, if there is one."""
+    recomputed: bool = False
 
     @property
     def extra_cost(self) -> tuple[float, float, float] | None:
@@ -56,8 +60,10 @@ class Explanation:
         return new.cost - old.cost, least if self.pin else max(0, least), new.cost - (old.lower_bound or 0)
 
     def to_json(self) -> dict[str, Any]:
-        keys = ("tensor", "type", "pin", "made_by", "read_by", "collectives", "alternatives")
-        found: dict[str, Any] = {key: getattr(self, key) for key in keys} | {"layout": self.layout.to_json()}
+        keys = ("tensor", "type", "pin", "made_by", "read_by", "collectives", "alternatives", "rank", "recomputed")
+        found: dict[str, Any] = {key: getattr(self, key) for key in keys} | {
+            "layout": None if self.layout.is_absent else self.layout.to_json()
+        }
         if new := self.instead:
             extra, least, most = self.extra_cost or (None, None, None)
             found["instead"] = {key: getattr(new, key) for key in ("status", "cost", "lower_bound", "reason")} | {
@@ -73,6 +79,7 @@ def explain(plan: Plan, tensor: str, instead: GivenLayout | None = None, **optio
     reopened = reopen(plan)
     problem, layouts = reopened
     ports = pinnable(problem.schedule)
+    chunk = problem.schedule.chunks[ports[tensor]] if tensor in ports else 0
     if tensor not in ports:
         raise InputError(f"the plan has no tensor {tensor!r}. {suggest(tensor, ports)}")
     port = ports[tensor]
@@ -94,6 +101,8 @@ def explain(plan: Plan, tensor: str, instead: GivenLayout | None = None, **optio
         alternatives=_alternatives(reopened, port, is_state),
         instead=other,
         difference=diff(plan, other) if other and other.cost is not None else None,
+        rank=chunk % plan.pipeline.ranks if plan.pipeline else None,
+        recomputed=name in (plan.recomputed or ()),
     )
 
 
@@ -110,7 +119,10 @@ def _planned_instead(plan: Plan, tensor: str, layout: Layout, options: dict[str,
 def _alternatives(plan: Reopened, port: int, is_state: bool) -> list[Alternative]:
     problem, layouts = plan
     changed = {port, port + 1} if is_state else {port}  # The state's layout is that of the update's two ports.
-    changed |= {end for tie in problem.ties if tie.reduced and port in tie[:2] for end in tie[:2]}
+    # A weight's copies on other stages change with it.
+    for pair in [*filter(None, [problem.seed_tie]), *copy_ties(problem.schedule)] * 2:
+        if changed.intersection(pair):
+            changed |= {end + after for end in pair for after in range(1 + is_state)}
     moves = [move for move in problem.schedule.moves if changed & {move.source, move.target}]
 
     def with_layout(layout: Layout) -> list[Layout]:
@@ -119,7 +131,8 @@ def _alternatives(plan: Reopened, port: int, is_state: bool) -> list[Alternative
     by_moves = []
     for layout in problem.unpinned_layouts(port, Deadline()):
         ends = [[layout if at in changed else layouts[at] for at in move[:2]] for move in moves]
-        if layout != layouts[port] and not (is_state and layout.partial) and all(reachable(*pair) for pair in ends):
+        is_other = layout != layouts[port] and not layout.is_absent and not (is_state and layout.partial)
+        if is_other and all(reachable(*pair) for pair in ends):
             routes = (
                 problem.router.route(problem.cargo_at(move.target), *pair)
                 for move, pair in zip(moves, ends, strict=True)

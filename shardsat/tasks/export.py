@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from shardsat.base.errors import InputError, located, one_of
 from shardsat.planning.result import Plan
 from shardsat.runtime.blocks import stride_of
-from shardsat.runtime.script import script_of
+from shardsat.runtime.script import Script, script_of
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.mesh import Mesh
 
@@ -106,18 +106,33 @@ def export(plan: Plan, to: str, form: str = "json") -> str:
     """
     to, form = one_of(to, _TARGETS, "target"), one_of(form, FORMS, "form")
     script, target = script_of(plan), _TARGETS[to]
-    graph, mesh = script.program.graph, script.mesh
+    if script.pipeline and to == "jax":
+        raise InputError(
+            "the plan has a pipeline, and JAX places every array on all devices. Plan again with --pipeline none."
+        )
+    graph, cluster = plan.graph, script.cluster
+    stage = {axis: size for axis, size in script.mesh.to_json().items() if axis != script.pipeline}
+    mesh = Mesh(stage) if stage else script.mesh
     sections = {
         "parameters": {name: script.sources[name] for name in graph.parameters},
-        "optimizer": {name: update.state for name, update in script.updates.items()},
+        "optimizer": {name: script.updates[holders[0]].state for name, holders in script.holders.items()},
         "inputs": {name: script.sources[name] for name in graph.inputs},
         "outputs": {name: script.outputs[name] for name in graph.outputs},
     }
-    data: dict[str, Any] = {"format": FORMAT, "target": to, "mesh": mesh.to_json()}
+    data: dict[str, Any] = {"format": FORMAT, "target": to, "mesh": cluster.to_json()}
     code = [
         f'"""Layouts from a shardsat plan. Use them like this:\n\n    {target.usage}\n"""\n\n{target.imports}\n',
-        f"MESH_AXES = {mesh.names!a}\nMESH_SHAPE = {mesh.sizes}\n",
+        f"MESH_AXES = {cluster.names!a}\nMESH_SHAPE = {cluster.sizes}\n",
     ]
+    if script.pipeline:
+        ranks = _ranks_by_name(script, [*graph.parameters, *graph.inputs, *graph.outputs])
+        data |= {"pipeline_axis": script.pipeline, "stage_axes": list(mesh.names), "ranks": ranks}
+        code += [
+            "# A tensor lies only on its RANKS along this axis, and its layout is over the STAGE_AXES.",
+            f"PIPELINE_AXIS = {script.pipeline!a}\nSTAGE_AXES = {mesh.names!a}\nRANKS = {{",
+            *(f"    {name!a}: {own}," for name, own in ranks.items()),
+            "}\n",
+        ]
     for section, terminals in sections.items():
         data[section] = {}
         code.append(f"{section.upper()} = {{")
@@ -127,6 +142,13 @@ def export(plan: Plan, to: str, form: str = "json") -> str:
             code.append(f"    {name!a}: {expression},")
         code.append("}\n")
     return _one_entry_a_line(data) if form == "json" else "\n".join([*code, "", target.mesh, ""])
+
+
+def _ranks_by_name(script: Script, names: list[str]) -> dict[str, list[int]]:
+    found: dict[str, set[int]] = {name: set() for name in names}
+    for name in (*script.sources, *script.program.graph.outputs):
+        found[script.original(name)].add(script.chunk_of[name] % script.program.pipeline.ranks)
+    return {name: sorted(ranks) for name, ranks in found.items()}
 
 
 def _one_entry_a_line(data: dict[str, Any]) -> str:

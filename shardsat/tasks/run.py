@@ -10,8 +10,8 @@ from shardsat.planning.result import Plan
 from shardsat.runtime.arrays import check_arrays
 from shardsat.runtime.kernels.library import LONG_NAMES, Array
 from shardsat.runtime.padding import with_padding, without_padding
+from shardsat.runtime.pipeline import simulate
 from shardsat.runtime.script import script_of
-from shardsat.runtime.simulator import Simulator
 from shardsat.sharding.tensor import FLOATS, parse_dtype
 from shardsat.solver.settings import checked_seed
 
@@ -23,7 +23,7 @@ class Run(NamedTuple):
     """The whole outputs by name and, in training, each `NAME:grad`."""
     bytes_sent: int | None = None
     peak_memory_bytes: int | None = None
-    """Per device. Only the simulator measures these two."""
+    """Per device, on the rank where each is highest. Only the simulator measures these two."""
 
 
 def run(
@@ -45,9 +45,9 @@ def run(
         for name, array in check_arrays(script, arrays).items()
     }
     if backend == "simulate":
-        simulator = Simulator(script.mesh)
         with np.errstate(all="ignore"):
-            found = Run(simulator.run(script, given, seed), simulator.bytes_sent, simulator.peak_bytes)
+            simulated = simulate(script, given, seed)
+        found = Run(simulated.results, simulated.bytes_sent, simulated.peak_bytes)
     elif backend == "torch":
         from shardsat.torch.launch import run_on_torch
 

@@ -12,22 +12,26 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 
 from shardsat.base.errors import InputError
+from shardsat.runtime.batches import microbatches_of, put_together
 from shardsat.runtime.blocks import assemble
+from shardsat.runtime.instructions import execute
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script, Terminal
 from shardsat.torch.rank import Rank
+from shardsat.torch.stages import Stages
 
 MAX_LOCAL_PROCESSES = 64
 
 
 def run_on_torch(script: Script, arrays: Mapping[str, Array], floats: str | None, draw: int) -> dict[str, Array]:
-    devices = script.mesh.devices
+    devices = script.cluster.devices
     if distributed.is_initialized() or distributed.is_torchelastic_launched():
         return _run_in_job(script, arrays, floats, draw)
     if devices > MAX_LOCAL_PROCESSES:
@@ -54,14 +58,16 @@ def _run_in_job(script: Script, arrays: Mapping[str, Array], floats: str | None,
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         distributed.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
     try:
-        if distributed.get_world_size() != script.mesh.devices:
+        if distributed.get_world_size() != script.cluster.devices:
             raise InputError(
-                f"the job has {distributed.get_world_size()} processes and the plan {script.mesh.devices} devices. "
+                f"the job has {distributed.get_world_size()} processes and the plan {script.cluster.devices} devices. "
                 "Start one process for each device."
             )
         kind = "cuda" if "nccl" in distributed.get_backend() else "cpu"
-        rank = Rank(script, init_device_mesh(kind, script.mesh.sizes, mesh_dim_names=script.mesh.names), floats)
-        return run_rank(script, rank, arrays, draw)
+        device_mesh = init_device_mesh(kind, script.cluster.sizes, mesh_dim_names=script.cluster.names)
+        if script.pipeline:
+            return _run_stages(Stages(script, device_mesh, floats), arrays, draw)
+        return run_rank(script, Rank(script, device_mesh, floats), arrays, draw)
     finally:
         if started_here:
             distributed.destroy_process_group()
@@ -80,14 +86,43 @@ def run_rank(script: Script, rank: Rank, arrays: Mapping[str, Array], draw: int)
     )
 
 
+def _run_stages(stages: Stages, arrays: Mapping[str, Array], draw: int) -> dict[str, Array]:
+    script, rank, given = stages.script, stages.rank, microbatches_of(stages.script.program, arrays)
+    kept: dict[tuple[str, int | None], Array] = {}
+
+    def load(name: str, microbatch: int) -> Array:
+        return rank.block_of(torch.tensor(given[microbatch][name]), script.entering[name])
+
+    registers = stages.step(load, lambda name, at, block: kept.update({(name, at): _as_numpy(block)}), draw)
+    for name, update in stages.updates.items():
+        execute([update.step, update.outbound], rank, registers)
+        kept[f"{name}:grad", None] = _as_numpy(registers.pop(update.arrival.register))
+    everyone: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(everyone, (stages.number, kept))
+
+    def whole(name: str, microbatch: int | None) -> Array:
+        owner = next(number for number, theirs in everyone if (name, microbatch) in theirs)
+        blocks, terminal = (
+            [theirs[name, microbatch] for number, theirs in everyone if number == owner],
+            script.results[name],
+        )
+        return assemble(blocks, terminal.tensor.shape, terminal.layout, script.mesh)
+
+    outputs = put_together(
+        script.program, [{name: whole(name, at) for name in script.outputs} for at in range(len(given))]
+    )
+    return outputs | {name: whole(name, None) for name in script.results if name not in outputs}
+
+
 def _as_numpy(block: Array) -> Array:
+    block = block.detach()
     return (block.float() if block.is_floating_point() and block.element_size() < 4 else block).cpu().numpy()
 
 
 def _worker(index: int, folder: Path, job: tuple[Script, dict[str, Array], str | None, int]) -> None:
     torch.set_num_threads(1)
     store = (folder / "store").as_uri()
-    distributed.init_process_group("gloo", init_method=store, rank=index, world_size=job[0].mesh.devices)
+    distributed.init_process_group("gloo", init_method=store, rank=index, world_size=job[0].cluster.devices)
     results = _run_in_job(*job)
     if index == 0:
         (folder / "results").write_bytes(pickle.dumps(results))
@@ -97,7 +132,7 @@ def _worker(index: int, folder: Path, job: tuple[Script, dict[str, Array], str |
 def _launch(folder: Path) -> None:
     job = pickle.loads((folder / "job").read_bytes())
     method = "fork" if sys.platform == "linux" else "spawn"
-    torch.multiprocessing.start_processes(_worker, (folder, job), job[0].mesh.devices, start_method=method)
+    torch.multiprocessing.start_processes(_worker, (folder, job), job[0].cluster.devices, start_method=method)
 
 
 if __name__ == "__main__":

@@ -11,11 +11,16 @@ from torch.utils import _pytree
 
 from shardsat.base.errors import InputError, Notice, suggest
 from shardsat.graph.builder import Returned
+from shardsat.graph.graph import Graph
 from shardsat.planning.result import Plan
+from shardsat.runtime.batches import whole_type
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script, script_of
 from shardsat.sharding.tensor import ITEM_BYTES, parse_dtype
+from shardsat.torch.padding import padded
+from shardsat.torch.pipelined import pipelined_step
 from shardsat.torch.rank import Rank
+from shardsat.torch.stages import Stages
 from shardsat.torch.step import PlannedStep, Trainer
 
 
@@ -37,28 +42,56 @@ def parallelize(module: Any, plan: Plan, device_mesh: Any, *, gather_output: boo
     Its parameters become DTensors, with the first rank's values, and its forward pass becomes the plan's graph.
     Give it whole inputs, the same on every rank, or DTensors. Scalars come back as tensors, and so does the
     first output unless `gather_output` is false. Other outputs are DTensors.
+
+    With a pipeline, each rank keeps only its stage's parameters. Give it the whole batch. Scalars come back on every
+    rank, and other outputs are None.
     """
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"parallelize needs a torch module, not {module!r}. Give the one that was planned.")
     if isinstance(module.forward, PlannedForward):
         raise InputError("the module already follows a plan. Build it afresh to give it another.")
-    script = script_of(plan)
-    rank = Rank(script, device_mesh, _checked_floats(module, script))
+    script = script_of(plan, takes_padding=True)
+    floats = _checked_floats(module, plan.graph, script)
+    stages = Stages(_trainable_in_stages(script), device_mesh, floats) if script.pipeline else None
+    rank = stages.rank if stages else Rank(script, device_mesh, floats)
+    trainer = Trainer(script, rank, gather_output, stages)
+    here = {script.original(name) for name in script.program.graph.parameters if stages is None or stages.has(name)}
     replacements = {}
-    for name in script.program.graph.parameters:
+    for name in plan.graph.parameters:
         old, terminal = module.get_parameter(name), script.sources[name]
-        block = rank.block_of(old.detach() if old.is_meta else rank.from_first_rank(old), terminal)
-        replacements[old] = torch.nn.Parameter(rank.as_dtensor(block, terminal), old.requires_grad)
+        whole = padded(script.program, name, old.detach() if old.is_meta else trainer.from_first_rank(old))
+        if name in here:
+            block = rank.block_of(whole, terminal)
+            replacements[old] = torch.nn.Parameter(rank.as_dtensor(block, terminal), old.requires_grad)
     for part in module.modules():
         for name, old in list(part.named_parameters(recurse=False, remove_duplicate=False)):
-            part.register_parameter(name, replacements[old])
-    module.forward = PlannedForward(module, Trainer(script, rank, gather_output))
+            part.register_parameter(name, replacements.get(old))
+    if longer := [name for name in plan.graph.parameters if name in script.program.padded]:
+        message = (
+            f"the plan pads {len(longer)} of the parameters with zeros, such as {longer[0]!r}, so their shapes grow."
+        )
+        warnings.warn(message, Notice, stacklevel=2)
+    module.forward = PlannedForward(
+        module, plan.graph, trainer, [name for name in plan.graph.parameters if name in here]
+    )
     return module
 
 
-def _checked_floats(module: Any, script: Script) -> str | None:
+def _trainable_in_stages(script: Script) -> Script:
+    graph = script.program.graph
+    if script.seed:
+        raise InputError(
+            f"a pipeline starts each backward pass itself, so its first output must be the loss, and "
+            f"{graph.outputs[0]!r} is no scalar. Plan a module that returns its loss."
+        )
+    if needing := graph.requires_grad.intersection(graph.inputs):
+        raise InputError(f"a pipeline gives its inputs no gradients, and {min(needing)!r} needs one. Plan it detached.")
+    return script
+
+
+def _checked_floats(module: Any, graph: Graph, script: Script) -> str | None:
     """Checks that the module is the planned one. Returns its dtype if that is wider than the plan's."""
-    graph, own = script.program.graph, dict(module.named_parameters())
+    own = dict(module.named_parameters())
     if strangers := [name for name in graph.parameters if name not in own]:
         raise InputError(f"the module has no parameter {strangers[0]!r}. {suggest(strangers[0], own)}")
     differing = set()
@@ -87,10 +120,11 @@ def _checked_floats(module: Any, script: Script) -> str | None:
 
 
 class PlannedForward:
-    def __init__(self, module: Any, trainer: Trainer) -> None:
+    def __init__(self, module: Any, graph: Graph, trainer: Trainer, parameters: list[str]) -> None:
         self.trainer = trainer
         self._module = module
-        self._graph = graph = trainer.script.program.graph
+        self._graph = graph
+        self._parameters = parameters
         self.__signature__ = inspect.signature(module.forward)
         own = [name for name in graph.inputs if name not in self.__signature__.parameters]
         self._buffers = [name for name in own if isinstance(self._attribute(name), torch.Tensor)]
@@ -101,23 +135,32 @@ class PlannedForward:
         if self._has_dropout and not self._module.training:
             raise InputError("the plan has dropout, and the module is in eval mode. Plan the module in eval mode too.")
         given = self._bound(args, kwargs) | {name: self._state(name) for name in self._buffers}
-        given |= {name: self._module.get_parameter(name) for name in self._graph.parameters}
+        given |= {name: self._module.get_parameter(name) for name in self._parameters}
+        program, is_pipeline = self.trainer.script.program, self.trainer.stages is not None
         for name, value in given.items():
-            planned = self._graph.types[name]
+            planned = whole_type(program, name) if is_pipeline else program.types[name]
             if tuple(value.shape) != planned.shape or value.is_floating_point() != planned.is_float:
-                count = self.trainer.script.program.microbatches
+                count = 1 if is_pipeline else program.microbatches
                 what = "the whole tensor" if count == 1 else f"each of the {count} microbatches in turn,"
                 raise InputError(
                     f"{name!r} is {value.dtype}{list(value.shape)}, and the plan is for {planned}. "
                     f"Give {what} at the planned size, or plan again."
                 )
-        results = PlannedStep.apply(self.trainer, *(given[name] for name in self.trainer.script.sources))
-        by_name = dict(zip(self._graph.outputs, results, strict=True))
-        for name, value in self._graph.writes.items():
-            whole = by_name[value].detach()
-            self._attribute(name).copy_(whole.full_tensor() if isinstance(whole, DTensor) else whole)
+        if is_pipeline:
+            by_name = pipelined_step(self.trainer, given, lambda name, value: self._write(given, name, value))
+        else:
+            results = PlannedStep.apply(self.trainer, *(given[name] for name in self.trainer.script.sources))
+            by_name = dict(zip(self._graph.outputs, results, strict=True))
+            for name, value in self._graph.writes.items():
+                self._write(given, name, by_name[value])
         listed: Returned = list(by_name) if len(by_name) > 1 else self._graph.outputs[0]
         return _filled(self._graph.returns or listed, by_name)
+
+    def _write(self, given: dict[str, Array], name: str, value: Array) -> None:
+        """A pipeline's next microbatch finds the new value too."""
+        value = value.detach()
+        given[name] = value.full_tensor() if isinstance(value, DTensor) else value
+        self._attribute(name).copy_(given[name])
 
     def _attribute(self, path: str) -> Any:
         return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), self._module)

@@ -20,8 +20,8 @@ def shard_optimizer(
     if not isinstance(getattr(module, "forward", None), PlannedForward):
         raise InputError("the module follows no plan yet. Call parallelize on it first.")
     trainer = module.forward.trainer
-    rank, updates = trainer.rank, trainer.script.updates
-    if not updates:
+    rank, updates = trainer.rank, trainer.updates
+    if not trainer.script.updates:
         raise InputError("the plan trains no parameter. Plan with train=True.")
     names = {module.get_parameter(name): name for name in updates if module.get_parameter(name).requires_grad}
     masters: dict[str, Any] = {}

@@ -25,7 +25,7 @@ _OPERATIONS = {"sum": "SUM", "avg": "SUM", "max": "MAX", "min": "MIN"}
 
 class Rank:
     def __init__(self, script: Script, device_mesh: Any, floats: str | None = None) -> None:
-        _check_mesh(script.mesh, device_mesh)
+        check_mesh(script.mesh, device_mesh)
         self.mesh = script.mesh
         self.device_mesh = device_mesh
         self.place = dict(zip(self.mesh.names, device_mesh.get_coordinate(), strict=True))
@@ -161,7 +161,7 @@ def placements(layout: Layout, mesh: Mesh) -> list[Any]:
     return [on(axis) for axis in mesh.names]
 
 
-def _check_mesh(mesh: Mesh, device_mesh: Any) -> None:
+def check_mesh(mesh: Mesh, device_mesh: Any) -> None:
     remedy = f"Make it with init_device_mesh(device_type, {mesh.sizes}, mesh_dim_names={mesh.names})."
     if not isinstance(device_mesh, distributed.device_mesh.DeviceMesh):
         raise InputError(f"a torch DeviceMesh is needed, not {device_mesh!r}. {remedy}")

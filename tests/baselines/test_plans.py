@@ -32,7 +32,7 @@ def baselines_of(problem, seconds=60):
 
 
 def collectives(problem, greedy, phase):
-    hops = price(problem, greedy.layouts).hops
+    hops = price(problem, greedy.layouts).slowest.hops
     return Counter((hop.collective, *hop.axes) for move, hop in hops if move.phase == phase)
 
 
@@ -77,7 +77,7 @@ def test_every_op_gets_a_legal_strategy_from_any_layouts(case, co_shard, data):
     encoding = TableEncoding(problem, Deadline())
     made = baselines_of(problem)
     assert ("pins" if pins else "replicated") in made
-    assert all(encoding.layouts(encoding.choices(each.layouts)) == each.layouts for each in made.values())
+    assert all([*encoding.layouts(encoding.choices(each.layouts)).values()] == each.layouts for each in made.values())
 
 
 def test_the_baselines_are_the_same_when_no_time_is_left_to_list_strategies(monkeypatch):
@@ -142,21 +142,21 @@ def test_data_parallelism_sends_and_holds_what_zero_says(model):
     for style, passes, resident in (("data parallel", 2, 16), ("ZeRO-2", 2, 2 + 14 / 4), ("fully sharded", 3, 16 / 4)):
         priced = price(problem, made[f"{style} (dp)"].layouts)
         assert priced.bytes_sent == pytest.approx(passes * 2 * size * 3 / 4, rel=0.01)
-        assert sum(priced.memory[part] for part in ("weights", "gradients", "optimizer")) == resident * size
+        assert sum(priced.fullest.memory[part] for part in ("weights", "gradients", "optimizer")) == resident * size
 
 
 def test_axes_that_split_one_dim_act_as_one():
     graph = shardsat.load_model("gpt2", train=True, layers=1)
     flat, grid = (problem_of(graph, Mesh(mesh), hardware=H100, train=True, co_shard=True) for mesh in ("8", "2x4"))
     one, two = baselines_of(flat)["data parallel (m0)"], baselines_of(grid)["data parallel (m0*m1)"]
-    assert price(flat, one.layouts).compute == price(grid, two.layouts).compute
+    assert price(flat, one.layouts).slowest.compute == price(grid, two.layouts).slowest.compute
 
 
 def test_the_gradient_of_a_product_keeps_its_co_shards():
     graph = Graph()
     graph.output(graph.op("matmul", graph.input("x", [8, 4]), graph.parameter("w", [4, 4])))
     problem = problem_of(graph, Mesh(a=2, b=2), pins={"x": "[a*b, -]"}, train=True)
-    hops = price(problem, baselines_of(problem)["pins"].layouts).hops
+    hops = price(problem, baselines_of(problem)["pins"].layouts).slowest.hops
     assert {problem.schedule.ports[move.target].tensor for move, _ in hops} == {"w:grad"}
 
 

@@ -24,7 +24,10 @@ def test_the_main_job_fits_one_screen(run):
     status, out, err = run(*job.split())
     lines = out.splitlines()
     assert (status, err) == (0, "")
-    assert re.match(r"optimal: |feasible: .*\(gap 0\.0\d+%\)", lines[1])
+    assert re.fullmatch(
+        r"llama3-8b on 64 x h100: \S+ ms a step, \d+k tokens/s, \d+% MFU, .*the best possible", lines[0]
+    )
+    assert re.match(r"optimal: |feasible: .*\(gap 0\.0\d+%\)", lines[4])
     assert len(lines) <= 40 and max(map(len, lines)) <= 120
     for part in ("model.layers.0-31.mlp.up_proj.weight", "optimizer", "communication", "reduce_scatter  dp"):
         assert part in out
@@ -32,7 +35,7 @@ def test_the_main_job_fits_one_screen(run):
 
 def test_at_peak_costs_the_main_job_costs_what_its_first_release_said(run):
     job = "llama3-8b --train --mesh dp=8,tp=8 --batch 32 --seq 4096 --memory 40GiB --costs peak"
-    assert run(*job.split())[1].splitlines()[1].startswith("optimal: 273.79 ms a step")
+    assert "\noptimal: 273.79 ms a step" in run(*job.split())[1]
 
 
 def test_json_is_the_plan_file(run, tmp_path):

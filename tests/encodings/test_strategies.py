@@ -43,5 +43,5 @@ CASES = [
 def test_an_op_takes_its_fast_variant_when_its_scratch_fits(solve, limit, variants, peak):
     solved = solve(problem_with_limit(limit), Settings(), Deadline())
     priced = solved.found.price
-    assert ([each.variant for each in priced.strategies], priced.peak) == (variants, peak)
+    assert ([each.variant for each in priced.slowest.strategies.values()], priced.peak) == (variants, peak)
     assert solved.bound == priced.time == sum(10 if each == "fast" else 100 for each in variants)

@@ -19,4 +19,4 @@ def test_choices_is_the_inverse_of_layouts(question, seed):
     layouts = encoding.layouts(np.random.default_rng(seed).integers(encoding.network.sizes))
     assert encoding.layouts(encoding.choices(layouts)) == layouts
     with pytest.raises(ValueError, match="cannot have the layouts"):
-        encoding.choices([Layout((("elsewhere",),)), *layouts[1:]])
+        encoding.choices(layouts | {0: Layout((("elsewhere",),))})

@@ -72,7 +72,7 @@ def write_rows(path, *found):
 
 def test_the_reader_of_runs_predicts_what_a_user_would_estimate(tmp_path):
     blank = "network_gbps_per_gpu gpus_per_node tied experts cp ep zero_group fused_kernels compiled overlap_dp dtype"
-    run = dict.fromkeys([*blank.split(), "grad_dtype", "sequence_parallel", "recompute"], "")
+    run = dict.fromkeys([*blank.split(), "virtual_stages", "grad_dtype", "sequence_parallel", "recompute"], "")
     run |= {"id": "a", "source": "lab", "hardware": "a100-80", "family": "llama", "gated_mlp": 1, "flash_attention": 2}
     run |= {"layers": 2, "hidden": 4096, "ffn": 14336, "heads": 32, "kv_heads": 8, "vocab": 128256, "seq": 2048}
     run |= {"global_batch": 16, "micro_batch": 2, "dp": 4, "tp": 2, "pp": 1, "zero": 1}

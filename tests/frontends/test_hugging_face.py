@@ -58,7 +58,9 @@ def test_loss_and_gradients_equal_transformers_unsharded_and_under_a_plan(kind, 
 
 def test_experts_split_over_a_mesh_axis(tmp_path):
     graph = load(tmp_path, "mixtral", layers=1)
-    plan = plan_of(graph, "dp=2,ep=2", train=True, pins={"*.experts.*": "[ep, -, -]"}, objective="bytes")
+    plan = plan_of(
+        graph, "dp=2,ep=2", train=True, pins={"*.experts.*": "[ep, -, -]"}, objective="bytes", experts="gather"
+    )
     assert [op.operands[3][:4] for op in plan.ops if op.op == "experts"] == ["[ep,"]
     assert shardsat.verify(plan).failure is None
 

@@ -1,6 +1,7 @@
 """Every plan of a tiny problem, priced. It takes the statement of the problem, and none of the code that solves it.
 
-Under measured costs it also takes the time of one op and of one hop, which tests/cost judges.
+Under measured costs it also takes the time of one op, and there and in a pipeline that of one hop,
+which tests/cost judges.
 """
 
 import functools
@@ -11,8 +12,9 @@ from collections import defaultdict
 import numpy as np
 
 from shardsat import Layout
+from shardsat.sharding.layout import ABSENT
 from shardsat.sharding.moves import Collective
-from tests.oracles import costs
+from tests.oracles import costs, schedules
 
 REDUCTIONS = ("sum", "avg", "max", "min")
 
@@ -24,7 +26,7 @@ class TooMany(Exception):
 def every_plan(problem, ties=(), most=300_000):
     """Arrays of time, bytes sent and peak memory, with an entry for each plan that keeps the pins.
 
-    `ties` has pairs of ports that must lie alike.
+    `ties` has pairs of ports that must lie alike. In a pipeline, each figure is that of the rank where it is highest.
     """
     schedule, mesh, hardware = problem.schedule, problem.mesh, problem.costs.hardware
     program = schedule.program
@@ -47,8 +49,12 @@ def every_plan(problem, ties=(), most=300_000):
         return table[tuple(plans[:, variable_of[port][0]] for port in ports)]
 
     def routes(port, source):
+        return {ABSENT: (0, 0, 0)} | ({} if source == ABSENT else present_routes(port, source))
+
+    def present_routes(port, source):
         name = schedule.ports[port].tensor
-        hop = _measured_hop(problem.costs, _is_weight_or_its_gradient(program, name)) if measured else None
+        is_weight = _is_weight_or_its_gradient(program, name)
+        hop = _measured_hop(problem.costs, is_weight) if measured or problem.costs.pipeline else None
         found = costs.moves_from(tensor(port), source, mesh, hardware, by_bytes, hop)
         if name not in program.unwritten:
             return found
@@ -62,18 +68,18 @@ def every_plan(problem, ties=(), most=300_000):
         }
 
     def compute_time(signature, layouts):
+        if layouts[-1] == ABSENT:
+            return 0
         if measured:
             return problem.costs.strategy(signature, layouts).nanoseconds
         return costs.compute_time(signature, layouts, mesh, hardware)
-
-    def repeats(phase):
-        return 1 if phase == "update" else program.microbatches
 
     links = [(s, t, lambda a, b, t=t: b in routes(t, a)) for s, t, _, _ in schedule.moves]
     if program.seed:
         output, seed = (schedule.stages[name, "held"] for name in (program.outputs[0], program.seed))
         links.append((output, seed, lambda a, b: b == Layout(a.dims)))
-    links += [(first, second, lambda a, b: a == b) for first, second in ties]
+    links += [(first, second, lambda a, b: a == b) for first, second in (*ties, *_copies(schedule))]
+    links += [(first, second, lambda a, b: b == Layout(a.dims)) for first, second in _there_and_back(schedule)]
     plans = np.zeros((1, 0), dtype=np.int16)
     for index, (_, choices) in enumerate(variables):
         if len(plans) * len(choices) > 4 * most:
@@ -87,38 +93,123 @@ def every_plan(problem, ties=(), most=300_000):
     if len(plans) > most:
         raise TooMany
 
-    time, sent = np.zeros((2, len(plans)), dtype=np.int64)
-    memory = np.zeros((schedule.horizon, len(plans)), dtype=np.int64)
-    # What may run side by side: each pass's compute, its traffic, and the traffic that runs once a step beside it.
-    compute, traffic, once_a_step = (defaultdict(int) for _ in range(3))
-    for step, slot in zip(program.steps, schedule.slots, strict=True):
+    ranks = [_Rank(problem) for _ in range(program.pipeline.ranks)]
+    chunk_of = schedule.chunks
+    memory = np.zeros((len(program.chunk_starts), schedule.horizon, len(plans)), dtype=np.int64)
+    resident, saved = np.zeros((2, len(memory), len(plans)), dtype=np.int64)
+    points = defaultdict(list)
+
+    def size_at(port):
+        return lookup(lambda a: 0 if a == ABSENT else costs.local_bytes(tensor(port), a, mesh), plans, port)
+
+    for (node, phase, _), slot in zip(program.steps, schedule.slots, strict=True):
         index = variable_of[slot.ports[0]][0]
-        times = [compute_time(step.node.signature, each) for each in variables[index][1]]
-        once = np.array(times, dtype=np.int64)[plans[:, index]]
-        time += once * repeats(step.phase)
-        compute[step.phase] += once * 9 // 10
+        times = [compute_time(node.signature, each) for each in variables[index][1]]
+        chunks = [chunk_of[slot.ports[0]], chunk_of[slot.ports[-1]]]
+        ranks[chunks[0] % len(ranks)].add("compute", phase, np.array(times, dtype=np.int64)[plans[:, index]])
+        for chunk in chunks:
+            points[chunk, phase].append(slot.point)
+        if peers := 1 if node.op == "send" else node.attrs.get("copies", 1) - 1:
+            sizes, at = np.unique(size_at(slot.ports[0]), return_inverse=True)
+            axis = (problem.costs.pipeline,)
+            once = np.array([problem.costs.traffic(Collective.PERMUTE, axis, int(size))[0] for size in sizes])[at]
+            for chunk in chunks if node.op == "send" else chunks[:1]:
+                ranks[chunk % len(ranks)].add("exposed", phase, -(-once // 2) if node.op == "send" else once * peers)
+            ranks[chunks[0] % len(ranks)].send(phase, sizes[at] * peers)
     for source, target, phase, point in schedule.moves:
         once, once_sent, scratch = (
             lookup(lambda a, b, t=target, k=part: routes(t, a).get(b, (0, 0, 0))[k], plans, source, target)
             for part in range(3)
         )
-        name = schedule.ports[target].tensor
+        name, rank = schedule.ports[target].tensor, ranks[chunk_of[target] % len(ranks)]
         if problem.overlap == "auto" and phase == "update":
-            once_a_step["backward" if name in program.trained else "forward"] += once * 9 // 10
-        elif problem.overlap == "auto" and _is_weight_or_its_gradient(program, name):
-            traffic[phase] += once * 9 // 10
-        elif _is_weight_or_its_gradient(program, name):
-            once = once - once * round(100 * problem.overlap) // 100
-        time += once * repeats(phase)
-        sent += once_sent * repeats(phase)
-        memory[point] += scratch
-    for phase in ("forward", "backward"):
-        time -= np.minimum(compute[phase], traffic[phase]) * (program.microbatches - 1)
-        time -= np.minimum(compute[phase], traffic[phase] + once_a_step[phase])
-    for port, twin, start, end, _, item_bytes in problem.holdings:
-        size = lookup(lambda a, p=port: costs.local_bytes(tensor(p), a, mesh) // tensor(p).item_bytes, plans, port)
-        memory[start:end] += size * item_bytes * (1 if twin < 0 else lookup(lambda a, b: a != b, plans, port, twin))
-    return {"time": time, "bytes": sent, "memory": memory.max(axis=0)}
+            rank.add("once", "backward" if name in program.trained else "forward", once)
+        elif not _is_weight_or_its_gradient(program, name):
+            rank.add("exposed", phase, once)
+        elif problem.overlap == "auto":
+            rank.add("traffic", phase, once)
+        else:
+            rank.add("exposed", phase, once - once * round(100 * problem.overlap) // 100)
+        rank.send(phase, once_sent)
+        memory[chunk_of[target], point] += scratch
+        points[chunk_of[target], phase].append(point)
+    for port, twin, start, end, category, item_bytes in problem.holdings:
+        size = size_at(port) // tensor(port).item_bytes * item_bytes
+        size = size * (1 if twin < 0 else lookup(lambda a, b: a != b, plans, port, twin))
+        chunk = chunk_of[port]
+        if len(ranks) > 1 and category in ("weights", "gradients", "optimizer"):
+            resident[chunk] += size
+            continue
+        memory[chunk, start:end] += size
+        turn, back = max(points[chunk, "forward"], default=0), min(points[chunk, "backward"], default=schedule.horizon)
+        saved[chunk] += size * (start <= turn + (schedule.ports[port].role == "saved") and end > back)
+    peaks = [memory[0].max(axis=0)] if len(ranks) == 1 else _replayed_peaks(program, points, memory, resident, saved)
+    figures = {"time": [each.time() for each in ranks], "bytes": [each.sent for each in ranks], "memory": peaks}
+    return {
+        name: functools.reduce(np.maximum, own, np.zeros(len(plans), dtype=np.int64)) for name, own in figures.items()
+    }
+
+
+class _Rank:
+    """Adds up times. Under `auto`, nine tenths of a pass's compute and of its weights' traffic run side by side."""
+
+    def __init__(self, problem):
+        self.program, self.overlaps = problem.schedule.program, problem.overlap == "auto"
+        self.ordinary = self.sent = 0
+        self.at_an_end, self.between = defaultdict(int), defaultdict(int)
+
+    def repeated(self, once, count):
+        """With the share of the bubble."""
+        ranks, chunks, _ = self.program.pipeline
+        return once * count + once * (ranks - 1) // chunks
+
+    def add(self, stream, phase, once):
+        is_repeated = phase != "update" and stream != "once"
+        beside = once * 9 // 10 if self.overlaps and stream != "exposed" and phase != "update" else 0
+        self.ordinary += self.repeated(once - beside, self.program.microbatches) if is_repeated else once - beside
+        self.at_an_end[phase, stream == "compute"] += beside
+        self.between[phase, stream == "compute"] += self.repeated(beside, self.program.microbatches - 1) * is_repeated
+
+    def send(self, phase, size):
+        self.sent += size * (1 if phase == "update" else self.program.microbatches)
+
+    def time(self):
+        windows = itertools.product((self.at_an_end, self.between), ("forward", "backward"))
+        return self.ordinary + sum(np.maximum(loads[phase, True], loads[phase, False]) for loads, phase in windows)
+
+
+def _replayed_peaks(program, points, memory, resident, saved):
+    """By rank, through every pass of every microbatch, and then the update."""
+    ranks, chunks, _ = program.pipeline
+    for rank in range(ranks):
+        held = peak = resident[rank::ranks].sum(axis=0)
+        updates = [(chunk, "update", None) for chunk in range(rank, ranks * chunks, ranks)]
+        for chunk, phase, _ in schedules.passes(ranks, chunks, program.microbatches, rank) + updates:
+            held = held - saved[chunk] * (phase == "backward")
+            if own := points[chunk, phase]:
+                peak = np.maximum(peak, held + memory[chunk, min(own) : max(own) + 1].max(axis=0))
+            held = held + saved[chunk] * (phase == "forward")
+        yield peak
+
+
+def _copies(schedule):
+    for copy, name in schedule.program.copies.items():
+        if name in schedule.program.graph.parameters:
+            yield schedule.stages[name, "held"], schedule.stages[copy, "held"]
+        if {name, copy} <= schedule.state_ports.keys():
+            yield schedule.state_ports[name], schedule.state_ports[copy]
+
+
+def _there_and_back(schedule):
+    """A gradient returns over a cut split as its tensor went."""
+    sends = [
+        (step, slot)
+        for step, slot in zip(schedule.program.steps, schedule.slots, strict=True)
+        if step.node.op == "send"
+    ]
+    for (there, first), (back, second) in itertools.combinations(sends, 2):
+        if there.origin == back.origin:
+            yield first.operands[0], second.operands[0]
 
 
 @functools.cache
@@ -173,10 +264,14 @@ def _variables(problem):
     for (name, role), port in schedule.stages.items():
         reductions = () if role == "held" and name in boundary and port not in problem.fixed else REDUCTIONS
         layouts = costs.layouts(program.types[name].shape, problem.mesh, problem.co_shard, reductions)
-        variables.append(((port,), [(layout,) for layout in layouts]))
+        may_lack = program.optional and (name in program.optional or role in ("saved", "backward"))
+        variables.append(((port,), [(layout,) for layout in (*layouts, *[ABSENT] * bool(may_lack))]))
     for step, slot in zip(program.steps, schedule.slots, strict=True):
+        choices = list(costs.strategies(step.node.signature.rule, problem.mesh, problem.co_shard, REDUCTIONS))
+        if step.node.op == "either":
+            choices = [each for own, _, _ in choices for each in ((own, ABSENT, own), (ABSENT, own, own))]
         variables.append(
-            (slot.ports, costs.strategies(step.node.signature.rule, problem.mesh, problem.co_shard, REDUCTIONS))
+            (slot.ports, choices + [(ABSENT,) * len(slot.ports)] * (step.node.outputs[0] in program.optional))
         )
 
     def keeps_pins(ports, choice):

@@ -24,6 +24,7 @@ BACKWARD_OPS = {
     "chain_rule",
     "update",
     "accumulate",
+    "either",
     *(op for op in OPS if op.endswith("_grad") and op != "conv2d_image_grad"),
 }
 MESHES = [Mesh(a=2), Mesh(a=2, b=2), Mesh(a=3, b=2), Mesh(a=4, b=1)]

@@ -41,7 +41,8 @@ def test_a_file_may_lack_only_the_options_that_are_not_required(name):
         with pytest.raises(InputError, match=f"options: .*missing required field '{name}'"):
             Plan.from_json(data)
     else:
-        of_format_1 = DEFAULTS | {"costs": "peak", "overlap": 0, "kernels": "eager"}
+        of_format_1 = DEFAULTS | {"costs": "peak", "overlap": 0, "kernels": "eager", "experts": "gather"}
+        of_format_1 |= {"recompute": "none", "microbatches": 1, "interleave": 1, "pad": False}
         assert getattr(Plan.from_json(data).options, name) == of_format_1[name]
 
 

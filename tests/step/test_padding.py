@@ -61,5 +61,5 @@ def test_what_divides_is_left_alone_and_so_is_a_dim_whose_added_entries_would_co
 
 
 def test_a_padded_plan_is_not_exported_as_if_it_were_the_models():
-    with pytest.raises(InputError, match="without --pad"):
+    with pytest.raises(InputError, match="with --no-pad"):
         shardsat.export(shardsat.estimate(odd_llama(True), "dp=3,zero=3", train=True), "dtensor")

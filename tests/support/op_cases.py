@@ -403,6 +403,47 @@ def experts(draw, op):
     return Case(op, operands, reference, {"activation": activation})
 
 
+@case("dispatch", "collect", "longest_queue")
+def routing(draw, op):
+    """Each queue has a slot for all that its group could send, so none grows."""
+    (outer, inner), rows, routes, experts = (
+        draw(shapes(2, 2)),
+        draw(st.integers(1, 2)),
+        draw(st.integers(1, 2)),
+        draw(SIZES),
+    )
+    tokens, queues = [outer * rows, inner, routes], [outer, inner, experts, rows * routes, 2]
+
+    def seats(choice):
+        taken = {}
+        for at in np.ndindex(*tokens):
+            queue = (at[0] // rows, at[1], int(choice[at]))
+            taken[queue] = taken.get(queue, -1) + 1
+            yield at, (*queue, taken[queue])
+
+    def dispatch(x, choice):
+        found = x.new_zeros(queues)
+        for token, seat in seats(choice):
+            found[seat] = x[token]
+        return found
+
+    def collect(served, choice):
+        return torch.stack([served[seat] for _, seat in seats(choice)]).view(*tokens, 2)
+
+    def longest(choice):
+        return torch.tensor(1 + max(seat[-1] for _, seat in seats(choice)))
+
+    choice = Ints(tokens, experts)
+    if op == "dispatch":
+        return Case(op, [[*tokens, 2], choice], dispatch, {"shape": queues})
+    return Case(op, [queues, choice], collect) if op == "collect" else Case(op, [choice], longest, {"queues": queues})
+
+
+@case("send")
+def send(draw, op):
+    return Case(op, [draw(shapes(0))], lambda x: x + 0)
+
+
 register_kernel("gated_sum", lambda x, y: (x * y).sum(-1), lambda g, x, y: (g[..., None] * y, g[..., None] * x))
 
 

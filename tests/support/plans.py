@@ -20,10 +20,11 @@ def small_model(name, dtype="f32", train=True, layers=2):
         return builtin.mlp(name, sizes, hidden=8, feed_forward=16)
     if name == "gpt2":
         return builtin.gpt2(builtin.Gpt2Shape(2, 16, 4, vocabulary=24, positions=8), name, sizes)
-    return builtin.llama(builtin.LlamaShape(2, 16, 24, 4, key_heads=2, vocabulary=24), name, sizes)
+    experts = {"experts": 4} if name == "mixtral" else {}
+    return builtin.llama(builtin.LlamaShape(2, 16, 24, 4, key_heads=2, vocabulary=24, **experts), name, sizes)
 
 
-def plan_of(graph, mesh, **options):
+def plan_of(graph, mesh=None, **options):
     with warnings.catch_warnings(action="ignore", category=shardsat.Notice):
         return shardsat.plan(graph, mesh, **{"hardware": TOY, "threads": 1, "gap": 0.05} | options)
 

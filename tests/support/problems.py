@@ -99,3 +99,22 @@ def layered_questions(draw, layers):
         if draw(st.integers(0, 3)) == 3:
             pins[name] = draw(st.sampled_from(costs.layouts(problem.type_at(port).shape, mesh, False, ())))
     return graph, mesh, options | {"pins": pins}
+
+
+@st.composite
+def chains(draw, layers, most_ops=2, widths=(1, 2), batch=4, ops=("multiply", "tanh", "matmul", "residual")):
+    """Layers that may be equal, each with a weight. The first and the last may share theirs."""
+    graph, width = Graph(), draw(st.sampled_from(widths))
+    x = graph.input("x", [batch, width], "f32")
+    forms = st.lists(st.sampled_from(ops), max_size=most_ops - 1)
+    usual, is_tied = draw(forms), draw(st.booleans())
+    for layer in range(count := draw(layers)):
+        entering, tied = x, is_tied and 0 < layer == count - 1
+        x = graph.op("matmul", x, "w0" if tied else graph.parameter(f"w{layer}", [width, width], "f32"))
+        for op in draw(st.one_of(st.just(usual), st.just(usual), forms)):
+            if op in ("multiply", "matmul"):
+                x = graph.op(op, x, graph.parameter(f"p{len(graph.types)}", [width] * (1 + (op == "matmul")), "f32"))
+            else:
+                x = graph.op("add", x, entering) if op == "residual" else graph.op(op, x)
+    graph.output(graph.op("mean", x) if draw(st.booleans()) else x)
+    return graph

@@ -11,8 +11,8 @@ import pytest
 
 import shardsat
 from shardsat import InputError
+from shardsat.planning.candidates import mesh_shapes
 from shardsat.tasks.sweep import workers
-from shardsat.tasks.sweep.sweep import mesh_shapes
 from tests.support.plans import small_model
 from tests.support.problems import TOY
 
@@ -170,3 +170,15 @@ def test_an_address_that_is_no_scheduler_exits_2(cli, monkeypatch, tmp_path):
         address = f"tcp://127.0.0.1:{unused.getsockname()[1]}"
         status, _, err = cli("sweep", "mlp", "--devices", 2, "--scheduler", address, "-o", tmp_path)
     assert (status, "cannot reach a Dask scheduler" in err) == (2, True)
+
+
+def test_with_the_new_choices_a_sweep_finds_what_the_outer_search_does():
+    graph, asked = (
+        small_model("mlp", layers=3),
+        {"microbatches": "auto", "co_shard": True, "pad": True, "recompute": "none"},
+    )
+    found = shardsat.sweep(graph, 4, pipeline="auto", interleave="auto", memory=9000, **asked, **JOB)
+    assert {"m0=4", "m0=2,m1=2", "pp=2,m0=2"} <= {point.mesh for point in found.points}
+    best = shardsat.plan(graph, devices=4, train=True, hardware=TOY, gap=0, memory=9000, **asked)
+    assert found.best.cost == best.cost and found.points[0].microbatches == found.best.options.microbatches
+    assert "pp=2 2 " in shardsat.describe_sweep(found)

@@ -67,10 +67,10 @@ class Recorder(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-def llama():
+def llama(**changes):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=32, use_cache=False)
+    config = transformers.LlamaConfig(**{"vocab_size": 32} | sizes | changes, num_hidden_layers=2, use_cache=False)
     return transformers.LlamaForCausalLM(config), torch.randint(32, (3, 4, 8))
 
 
@@ -225,6 +225,91 @@ def microbatches_accumulate_and_running_statistics_are_kept():
             ours(x)
 
     return run
+
+
+def train_in_stages(model, batches, mesh, sharded_state, **options):
+    graph = from_module(model, batches[0])
+    with warnings.catch_warnings(action="ignore", category=Notice):
+        if isinstance(mesh, shardsat.Recipe):
+            plan = shardsat.estimate(graph, mesh, train=True)
+        else:
+            plan = plan_of(graph, mesh, train=True, **options)
+
+    def run(_):
+        device_mesh = init_device_mesh("cpu", plan.mesh.sizes, mesh_dim_names=plan.mesh.names)
+        with warnings.catch_warnings(action="ignore", category=Notice):
+            plain, ours = copy.deepcopy(model), parallelize(copy.deepcopy(model), plan, device_mesh)
+        theirs = torch.optim.SGD(plain.parameters(), lr=0.5)
+        optimizer = (
+            shard_optimizer(ours, torch.optim.SGD, lr=0.5)
+            if sharded_state
+            else torch.optim.SGD(ours.parameters(), lr=0.5)
+        )
+        assert (len(list(ours.parameters())) < len(list(plain.parameters()))) == bool(plan.pipeline)
+        for ids in batches:
+            expected = plain(input_ids=ids, labels=ids).loss
+            with torch.no_grad():
+                assert ours(ids, labels=ids).loss.item() == pytest.approx(expected.item(), rel=1e-5)
+            loss = ours(ids, labels=ids).loss
+            assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+            (expected / 2).backward(), (loss / 2).backward()
+            theirs.step(), optimizer.step()
+            ours.zero_grad(), plain.zero_grad()
+        for name, found in ours.named_parameters():
+            expected = plain.get_parameter(name).detach()
+            torch.testing.assert_close(found.full_tensor()[: len(expected)], expected, atol=2e-5, rtol=0, msg=name)
+
+    return run
+
+
+@scenario
+def a_pipeline_trains_as_one_process_does():
+    return train_in_stages(*llama(), "pp=2,dp=2", False, pipeline="pp", microbatches=4, recompute="block")
+
+
+@scenario
+def an_interleaved_pipeline_trains_tied_embeddings():
+    return train_in_stages(
+        *llama(tie_word_embeddings=True), "tp=2,pp=2", True, pipeline="pp", microbatches=2, interleave=2
+    )
+
+
+@scenario
+def a_pipeline_trains_with_fewer_microbatches_than_ranks():
+    return train_in_stages(*llama(), "pp=4", False, pipeline="pp", microbatches=2)
+
+
+@scenario
+def chosen_recomputation_and_a_padded_vocabulary_train():
+    model, batches = llama(vocab_size=33)
+    return train_in_stages(model, batches, MESH, False, recompute="auto", objective="memory", pad=True, gap=0.3)
+
+
+def mixture(kind, **sizes):
+    torch.manual_seed(0)
+    sizes |= {
+        "hidden_size": 16,
+        "intermediate_size": 8,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 4,
+    }
+    sizes |= {"num_hidden_layers": 2, "vocab_size": 32, "num_local_experts": 4, "num_experts_per_tok": 2}
+    config = transformers.AutoConfig.for_model(kind, **sizes, use_cache=False, experts_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for each in model.parameters():  # Biases start at zero, and routers so near it that choices tie.
+        each.data.normal_(std=0.3)
+    return model, torch.randint(32, (2, 4, 8))
+
+
+@scenario
+def experts_train_by_all_to_all_in_a_pipeline():
+    return train_in_stages(*mixture("mixtral"), shardsat.Recipe("dp=2,ep=2,pp=2,micro_batch=1"), True)
+
+
+@scenario
+def experts_with_biases_and_an_unusual_gate_train():
+    return train_in_stages(*mixture("gpt_oss", sliding_window=4), shardsat.Recipe("dp=4,ep=4"), False)
 
 
 @scenario

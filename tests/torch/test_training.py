@@ -41,6 +41,20 @@ def test_every_kind_of_collective_delivers_its_blocks(mesh, shape, costs, backen
     assert_unsharded_results(plan, arrays, shardsat.run(plan, arrays, backend).outputs)
 
 
+@pytest.mark.parametrize(
+    ("backend", "name", "mesh", "options"),
+    [
+        ("torch", "mlp", "pp=2,a=2", {"pipeline": "pp", "microbatches": 4, "interleave": 2}),
+        ("jax", "mixtral", "ep=2", {"recompute": "auto", "objective": "memory", "gap": 0.3}),
+    ],
+)
+def test_the_back_ends_run_pipelines_experts_and_chosen_recomputation(backend, name, mesh, options):
+    graph = small_model(name, "f64", layers=4 if name == "mlp" else 2)
+    plan, arrays = plan_of(graph, mesh, train=True, **options), arrays_for(graph)
+    assert plan.pipeline or any(op.op == "either" and op.operands[0] == "absent" for op in plan.ops)
+    assert_unsharded_results(plan, arrays, shardsat.run(plan, arrays, backend).outputs)
+
+
 def test_the_command_runs_as_the_ranks_of_a_torchrun_job(tmp_path):
     graph = small_model("gpt2", "f64", layers=1)
     plan, arrays = plan_of(graph, "tp=2", train=True), arrays_for(graph)

@@ -9,7 +9,6 @@ import torch
 import transformers
 from torch.nn import functional
 from transformers import masking_utils
-from transformers.integrations import moe
 
 _ACTIVATIONS: dict[str, Any] = {
     "silu": functional.silu,
@@ -23,6 +22,19 @@ torch.library.define(
     "shardsat::experts", "(Tensor x, Tensor choice, Tensor share, Tensor up, Tensor down, str activation) -> Tensor"
 )
 torch.library.register_fake("shardsat::experts", lambda x, *_: torch.empty_like(x))
+torch.library.define("shardsat::dispatch", "(Tensor x, Tensor choice, int experts) -> Tensor")
+torch.library.register_fake(
+    "shardsat::dispatch", lambda x, choice, experts: x.new_empty((len(x), 1, experts, choice.shape[1], x.shape[1]))
+)
+torch.library.define("shardsat::by_expert", "(Tensor queues, Tensor weight, bool transposed) -> Tensor")
+torch.library.register_fake(
+    "shardsat::by_expert",
+    lambda queues, weight, transposed: queues.new_empty((*queues.shape[:4], weight.shape[1 + transposed])),
+)
+torch.library.define("shardsat::collect", "(Tensor queues, Tensor choice) -> Tensor")
+torch.library.register_fake(
+    "shardsat::collect", lambda queues, choice: queues.new_empty((*choice.shape, queues.shape[-1]))
+)
 torch.library.define("shardsat::window_mask", "(Tensor positions, int window) -> Tensor")
 torch.library.register_fake(
     "shardsat::window_mask", lambda positions, _: positions.new_empty((1, 1, *positions.shape * 2), dtype=torch.bool)
@@ -31,7 +43,7 @@ torch.library.register_fake(
 
 @contextlib.contextmanager
 def training_paths(module: Any) -> Iterator[None]:
-    """No cache; attention with a causal flag, a window and its own few key heads; and experts as one op.
+    """No cache; attention with a causal flag, a window and its own few key heads; and experts as ops of ours.
 
     While being exported, transformers would otherwise build a dense mask and repeat the keys, to be safe for any input.
     """
@@ -75,8 +87,8 @@ def _experts_forward(experts: Any) -> Any:
     activation = _activation(experts)
 
     def forward(hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
-        if activation is None:  # It gathers a weight matrix for each token: right, but costly to plan for.
-            return moe.batched_mm_experts_forward(experts, hidden_states, top_k_index, top_k_weights)
+        if activation is None:
+            return _in_queues(experts, hidden_states, top_k_index, top_k_weights)
         up, down = experts.gate_up_proj if experts.has_gate else experts.up_proj, experts.down_proj
         if experts.is_transposed:
             up, down = up.transpose(1, 2), down.transpose(1, 2)
@@ -84,6 +96,22 @@ def _experts_forward(experts: Any) -> Any:
         return torch.ops.shardsat.experts(hidden_states, top_k_index, top_k_weights, up, down, activation)
 
     return forward
+
+
+def _in_queues(experts: Any, x: Any, choice: Any, share: Any) -> Any:
+    """Biases, and gates of any kind, are ordinary ops on the experts' queues."""
+
+    def linear(queues: Any, name: str) -> Any:
+        product = torch.ops.shardsat.by_expert(queues, getattr(experts, name), experts.is_transposed)
+        return product + getattr(experts, f"{name}_bias")[:, None] if experts.has_bias else product
+
+    queues = torch.ops.shardsat.dispatch(x, choice, len(experts.down_proj))
+    wide = linear(queues, "gate_up_proj" if experts.has_gate else "up_proj")
+    active = experts._apply_gate(wide) if experts.has_gate else experts.act_fn(wide)
+    served = torch.ops.shardsat.collect(linear(active, "down_proj"), choice)
+    if getattr(experts, "has_post_expert_norm", False):
+        served = experts._apply_post_expert_norm(served.flatten(0, 1), choice.flatten()).view(served.shape)
+    return (served * share[..., None]).sum(1).to(x.dtype)
 
 
 def _activation(experts: Any) -> str | None:

@@ -32,6 +32,7 @@ def html_report(subject: Plan | Comparison, *, baselines: bool = True) -> str:
     environment.filters["collectives"] = comparison_text.collectives_line
     return environment.from_string(files.joinpath("page.html").read_text("utf-8")).render(
         plan=plan,
+        summary=text.summary(plan),
         heading=text.heading(plan),
         verdict=text.verdict(plan).splitlines(),
         gap=text.format_gap(plan.gap or 0),

@@ -45,7 +45,9 @@ def time_shares(plan: Plan) -> list[Share]:
     seconds: dict[str, float] = {"compute": plan.compute_seconds or 0}
     runs: Counter[str] = Counter()
     sent: Counter[str] = Counter()
-    for each in plan.collectives:
+    if plan.pipeline:
+        seconds["pipeline bubble"] = plan.pipeline.bubble_seconds
+    for each in (each for each in plan.collectives if each.rank == plan.slowest_rank):
         label = f"{each.kind} over {'*'.join(each.axes)}"
         seconds[label] = seconds.get(label, 0) + each.seconds
         runs[label] += each.repeats
@@ -56,15 +58,16 @@ def time_shares(plan: Plan) -> list[Share]:
     ]
 
 
-def memory_chart(problem: Problem, price: Price) -> Chart:
-    """Stacked by category. Each column shows its fullest point, so the peak is never smoothed away."""
-    schedule, categories = problem.schedule, get_args(Category)
-    changes = np.zeros((len(categories), schedule.horizon + 1), dtype=np.int64)
+def memory_chart(problem: Problem, whole: Price) -> Chart:
+    """Of the fullest rank, stacked by category. Each column shows its highest point, so no peak is lost."""
+    schedule, categories, price = problem.schedule, get_args(Category), whole.fullest
+    rank = problem.ranks[whole.ranks.index(price)]
+    changes = np.zeros((len(categories), rank.horizon + 1), dtype=np.int64)
     for _, start, end, category, size in price.blocks:
         changes[categories.index(category), start] += size
         changes[categories.index(category), end] -= size
     live = changes.cumsum(axis=1)[:, :-1]
-    columns = np.array_split(np.arange(schedule.horizon), min(_COLUMNS, schedule.horizon))
+    columns = np.array_split(np.arange(rank.horizon), min(_COLUMNS, rank.horizon))
     tops = live[:, [column[live[:, column].sum(axis=0).argmax()] for column in columns]].cumsum(axis=0)
     limit = problem.memory_limit
     shows_limit = limit is not None and limit <= 4 * price.peak
@@ -78,11 +81,13 @@ def memory_chart(problem: Problem, price: Price) -> Chart:
         )
         for category, top in zip(categories, tops, strict=True)
     ]
-    starts = {
-        step.phase: slot.point
-        for step, slot in reversed(list(zip(schedule.program.steps, schedule.slots, strict=True)))
-    }
-    marks = sorted((WIDTH * point / schedule.horizon, str(phase)) for phase, point in starts.items())
+    starts: dict[str, int] = {}
+    for index in rank.steps:
+        phase, slot = schedule.program.steps[index].phase, schedule.slots[index]
+        if schedule.chunks[slot.ports[0]] == schedule.chunks[slot.ports[-1]]:
+            for point in rank.places(schedule.chunks[slot.ports[0]], phase, slot.point):
+                starts[phase] = min(point, starts.get(phase, point))
+    marks = sorted((WIDTH * point / rank.horizon, str(phase)) for phase, point in starts.items())
     unit = 1024 ** int(math.log(most, 1024))
     return Chart(
         series, _levels(0, most, format_bytes, unit), marks, HEIGHT * (1 - (limit or 0) / most) if shows_limit else None

@@ -13,6 +13,8 @@ from shardsat.rules.ops import (  # noqa: F401
     norms,
     pieces,
     reductions,
+    routing,
+    scheduling,
     update,
     views,
 )

@@ -43,6 +43,12 @@ class Trait(Flag):
     """It is cheap, and a compiler runs it in one kernel with its like."""
     ATTENTION = auto()
     EXPERTS = auto()
+    ROUTES = auto()
+    """It takes tokens to the slots of their experts, or back."""
+    SENDS = auto()
+    """Its operand is on one stage of a pipeline, and its result on another."""
+    CHOOSES = auto()
+    """Its result is whichever of its operands is not absent."""
 
 
 class Scores(NamedTuple):
@@ -72,6 +78,8 @@ class Signature:
     scores: Scores | None
     launches: int
     """0 for a view, and for an op inside a kernel that another op launches."""
+    peers: int
+    """How many other stages of a pipeline it sends its operand to, or exchanges it with."""
 
 
 class Outcome(NamedTuple):
@@ -85,6 +93,7 @@ class Outcome(NamedTuple):
     traffic: Ints | None = None
     index_range: int | None = None
     scores: Scores | None = None
+    peers: int = 0
 
 
 class Node(NamedTuple):
@@ -96,7 +105,7 @@ class Node(NamedTuple):
 
     def has(self, trait: Trait) -> bool:
         """Of several traits, any."""
-        return bool(trait & OPS[self.op].traits)
+        return bool(trait._value_ & OPS[self.op].traits._value_)  # Much faster than the flags' own operator.
 
 
 class Emitter(Protocol):
@@ -183,8 +192,9 @@ class OpDefinition:
         dtypes = [outcome.dtypes] * len(shapes) if isinstance(outcome.dtypes, str) else outcome.dtypes
         results = tuple(map(TensorType.checked, shapes, dtypes))
         traffic = outcome.traffic or tuple(0 if outcome.is_view else each.item_bytes for each in operands + results)
-        rule, _, flops, is_view, _, index_range, scores = outcome
-        return Signature(rule, operands, results, flops, is_view, traffic, index_range, scores, int(any(traffic)))
+        rule, _, flops, is_view, _, index_range, scores, peers = outcome
+        launches = int(any(traffic))
+        return Signature(rule, operands, results, flops, is_view, traffic, index_range, scores, launches, peers)
 
     def _check_count(self, count: int) -> None:
         least = 0 if self.may_lack_operands else sum(each.default is each.empty for each in self._operands)

@@ -17,9 +17,12 @@ def state_bytes(optimizer: str, parameter: TensorType) -> int:
 
 
 @backward_op("update")
-def update(grad: TensorType, *, optimizer: str, dtype: str) -> Outcome:
-    """From the gradient to the change of a weight of this dtype, in the state's layout. With `none` it just passes."""
+def update(grad: TensorType, *, optimizer: str, dtype: str, copies: int = 1) -> Outcome:
+    """From the gradient to the change of a weight of this dtype, in the state's layout. With `none` it just passes.
+
+    If several stages of a pipeline hold `copies` of the weight, they first add up their gradients.
+    """
     flops = _FLOPS_PER_ELEMENT[one_of(optimizer, OPTIMIZERS, "optimizer")] * grad.elements
     weight = TensorType.checked(grad.shape, dtype)
     traffic = (grad.item_bytes + 2 * state_bytes(optimizer, weight), weight.item_bytes) if flops else (0, 0)
-    return Outcome(bind("... -> ...", [grad.shape]), weight.dtype, flops, traffic=traffic)
+    return Outcome(bind("... -> ...", [grad.shape]), weight.dtype, flops, traffic=traffic, peers=copies - 1)

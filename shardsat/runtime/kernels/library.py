@@ -50,6 +50,10 @@ class Library:
         """Indices that take in all the true flags. A library without data-dependent shapes gives them all."""
         return self.xp.nonzero(flags)[0]
 
+    def length(self, needed: Array, most: int) -> int:
+        """A dim's size, from data. A library without data-dependent shapes gives the most that it could be."""
+        return int(needed)
+
     def einsum(self, equation: str, *operands: Array) -> Array:
         return np.einsum(equation, *operands, optimize=sum(operand.size for operand in operands) > 4096)
 

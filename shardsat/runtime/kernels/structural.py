@@ -14,6 +14,7 @@ from shardsat.runtime.kernels.library import Array
 from shardsat.sharding.tensor import promote
 
 KERNELS["transpose"] = lambda call, x: call.xp.permute_dims(x, permutation(call.attrs["perm"], x.ndim))
+KERNELS["send"] = KERNELS["either"] = lambda call, x, *_: x
 KERNELS["expand"] = lambda call, x: call.xp.broadcast_to(x, call.shape)
 KERNELS["tile"] = lambda call, x: call.xp.tile(x, call.attrs["repeat_times"])
 KERNELS["pad"] = lambda call, x: padded(call, x, call.attrs["paddings"], call.attrs["value"])
@@ -74,9 +75,11 @@ def _long_labels(term: str, x: Array) -> str:
 
 @kernel_of("slice")
 def _slice(call: Call, x: Array) -> Array:
-    # A dim that keeps its length may be split, and its block is then shorter than the end given here.
+    # A dim that keeps its length may be split, and its block then has another length.
     bounds = slice_bounds(call.node.signature.operands[0].shape, call.attrs)
-    return x[tuple(slice(start, end) for start, end in bounds)].reshape(call.shape)
+    whole = call.node.signature.operands[0].shape
+    kept = (slice(None) if pair == (0, size) else slice(*pair) for pair, size in zip(bounds, whole, strict=True))
+    return x[tuple(kept)].reshape(call.shape)
 
 
 @kernel_of("split", "split_with_num")

@@ -16,7 +16,7 @@ from shardsat.baselines.recipe import Recipe
 from shardsat.baselines.roles import standard_roles
 from shardsat.graph.graph import Graph
 from shardsat.planning.building import build_problem
-from shardsat.planning.planner import plan
+from shardsat.planning.planner import mesh_or_devices, plan
 from shardsat.planning.reopen import reopen
 from shardsat.planning.result import Plan
 from shardsat.planning.solving import Found
@@ -30,6 +30,12 @@ from shardsat.tasks.estimate import estimate
 
 Source = Literal["unaided", "plan", "given", "recipe"]
 """What a baseline knew: only the pins or a recipe; the plan's inputs and weights; or the user's plan or recipe."""
+
+
+_SHAPING_THE_STEP = (
+    "recompute", "microbatches", "pipeline", "interleave", "stages", "reduce_dtype", "kernels", "experts",
+    "expert_load", "pad",
+)  # fmt: skip
 
 
 class Baseline(msgspec.Struct, frozen=True):
@@ -85,7 +91,7 @@ class _Rival(NamedTuple):
 
 def compare(
     graph: Graph,
-    mesh: Mesh | str | Mapping[str, int] | Sequence[int],
+    mesh: Mesh | str | Mapping[str, int] | Sequence[int] | None = None,
     *,
     against: Plan | FilePath | None = None,
     recipe: Recipe | str | None = None,
@@ -94,26 +100,36 @@ def compare(
     """Plan as `plan` does, with its keywords, and price the baselines, the plan `against` and `recipe` the same way."""
     if options.get("constraints"):
         raise InputError("the greedy merge cannot follow constraints written in Python. Compare under pins instead.")
-    given = None
+    given, where = None, mesh_or_devices(mesh, options.get("devices"))
     if against is not None:
+        if not isinstance(where, Mesh):
+            raise InputError("--against compares two plans on one mesh. Give --mesh, or use diff for plans on two.")
         other, name = (against, "the given plan") if isinstance(against, Plan) else (Plan.load(against), str(against))
         options["kernels"] = options.get("kernels") or other.options.kernels  # Its layouts are for that step's ops.
-        given = _given_plan(other, name, graph, Mesh(mesh), options)
-    own = [] if recipe is None else [_given_recipe(Recipe(recipe), graph, Mesh(mesh), options)]
+        options["experts"] = options.get("experts") or other.options.experts
+        if other.pipeline and options.get("pipeline"):
+            options["stages"] = options.get("stages") or other.options.stages
+        given = _given_plan(other, name, graph, where, options)
+    devices = where.devices if isinstance(where, Mesh) else where
+    own = [] if recipe is None else [_given_recipe(Recipe(recipe), graph, devices, options)]
     comparison = beside_baselines(plan(graph, mesh, **options), given, adopt=True)
     return replace(comparison, apart=own + comparison.apart)
 
 
-def _given_recipe(recipe: Recipe, graph: Graph, mesh: Mesh, options: Mapping[str, Any]) -> Baseline:
-    """It has a mesh of its own, and what it says of microbatches and recomputation holds for it alone."""
+def _given_recipe(recipe: Recipe, graph: Graph, devices: int, options: Mapping[str, Any]) -> Baseline:
+    """It has a mesh of its own, and what it says of a pipeline, microbatches and recomputation holds for it alone."""
     its_own = {
         "pins",
         "tie_layers",
+        "pipeline",
+        "interleave",
+        "stages",
+        *(name for name in ("microbatches", "recompute") if str(options.get(name)).strip().lower() == "auto"),
         *(["microbatches"] if recipe.micro_batch else []),
         *(["recompute"] if recipe.recompute else []),
     }
     shared = {name: value for name, value in options.items() if name in (*KEYWORDS, "hardware") and name not in its_own}
-    found = estimate(graph, recipe, devices=mesh.devices, **shared)
+    found = estimate(graph, recipe, devices=devices, **shared)
     figures = {name: getattr(found, name) for name in Baseline.__struct_fields__ if hasattr(found, name)}
     return Baseline(name=str(recipe), source="recipe", repairs=0, losses=[], **figures)
 
@@ -138,7 +154,9 @@ def beside_baselines(result: Plan, given: GreedyPlan | None = None, adopt: bool 
     fitting = [*filter(None, [own]), *(rival.found for rival in rivals if adopt and rival.found.fits(problem))]
     best = min(fitting, key=lambda found: found.rank(problem), default=None)
     if best is not None and best is not own:
-        result = with_layouts(result, problem, best, from_units(result.lower_bound or 0, problem.objective))
+        result = with_layouts(
+            replace(result, recipe=None), problem, best, from_units(result.lower_bound or 0, problem.objective)
+        )
     better = accounts(problem, best) if best else []
     return Comparison(result, *(_described(result, problem, each, better) for each in (rivals, apart)))
 
@@ -148,7 +166,7 @@ def _given_plan(other: Plan, name: str, graph: Graph, mesh: Mesh, options: Mappi
         if other.mesh != mesh:
             raise InputError(f"it is for the mesh {other.mesh}, not {mesh}. Compare on its mesh, or plan it again.")
         asked = Options.checked(other.hardware, **{name: options[name] for name in KEYWORDS if name in options})
-        for name_of in ("recompute", "microbatches", "reduce_dtype", "kernels", "pad"):
+        for name_of in _SHAPING_THE_STEP:
             if (its := getattr(other.options, name_of)) != getattr(asked, name_of):
                 raise InputError(f"it was made with {name_of} {its}. Compare with the same, or plan it again.")
         if other.options.train != bool(options.get("train")):

@@ -83,24 +83,28 @@ def accounts(problem: Problem, found: Found) -> list[OpChoice]:
 
     A reduction counts for the op that left the tensor partial, and any other move for the op that needs it.
     """
-    schedule, (layouts, price) = problem.schedule, found
+    schedule, layouts = problem.schedule, found.layouts
+    # In a pipeline, each op counts as it does on its own rank.
+    ranks = [found.price.fullest] if problem.objective == "memory" else found.price.ranks
     makers, readers = _makers(schedule), _readers(schedule, layouts)
     text_of = functools.cache(lambda strategy, count: str(OpStrategy(strategy[:count], strategy[count:])))
     costs: Counter[int] = Counter()
     collectives: dict[int, list[Transfer]] = {}
-    for move, hop in price.hops:
+    for move, hop in (each for rank in ranks for each in rank.hops):
         for_reader = hop.before.partial == hop.after.partial and move.phase != "update"
         payer = readers[move.target] if for_reader else makers[schedule.ports[move.target].tensor]
         costs[payer] += {"time": hop.traffic.nanoseconds, "bytes": hop.traffic.bytes_sent}.get(problem.objective, 0)
         collectives.setdefault(payer, []).append(Transfer(move.phase, hop.collective.value, hop.axes))
-    for name, _, size in price.at_peak if problem.objective == "memory" else ():
+    for name, _, size in ranks[0].at_peak if problem.objective == "memory" else ():
         costs[makers[name]] += size
     texts = []
-    for (node, phase, origin), strategy, time in zip(
-        schedule.program.steps, price.strategies, price.op_times, strict=True
-    ):
+    strategies = {index: each for rank in found.price.ranks for index, each in rank.strategies.items()}
+    for index, (node, phase, origin) in enumerate(schedule.program.steps):
         if problem.objective == "time":
-            costs[origin] += time
-        texts += [text_of(strategy.layouts, len(node.inputs))] if phase == "forward" else []
+            costs[origin] += strategies[index].nanoseconds * schedule.program.repeats(phase)
+        texts += [text_of(strategies[index].layouts, len(node.inputs))] if phase == "forward" else []
+    for index, traffic in (each for rank in ranks for each in rank.exchanges):
+        origin = schedule.program.steps[index].origin
+        costs[origin] += {"time": traffic.nanoseconds, "bytes": traffic.bytes_sent}.get(problem.objective, 0)
     costs[len(texts) - 1] += costs[len(texts)]  # The gradient of a scalar loss derives from no op.
     return [OpChoice(text, tuple(collectives.get(index, ())), costs[index]) for index, text in enumerate(texts)]

@@ -3,15 +3,22 @@
 import functools
 import hashlib
 import warnings
+from dataclasses import replace
 from typing import Any, Literal
 
 import msgspec
 
+from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, Notice
 from shardsat.base.version import __version__
 from shardsat.cost.hardware import Hardware
 from shardsat.graph.graph import Graph
 from shardsat.planning.planner import plan
+from shardsat.planning.summary import from_units
+from shardsat.planning.whole_job import WholeJob
+from shardsat.sharding.mesh import Mesh
+from shardsat.solver.settings import Settings
+from shardsat.space.options import KEYWORDS, Options
 
 FORMAT = "shardsat.sweep-point/1"
 
@@ -31,6 +38,8 @@ class Point(msgspec.Struct, frozen=True):
     note: str = ""
     mfu: float | None = None
     tokens_per_second: float | None = None
+    microbatches: int | None = None
+    interleave: int | None = None
 
 
 class Task(msgspec.Struct, frozen=True):
@@ -65,6 +74,18 @@ def _graph(text: bytes) -> Graph:
     return Graph.from_json(msgspec.json.decode(text))
 
 
+def _is_dearer(graph: Graph, mesh: Mesh, given: dict[str, Any], cutoff: float) -> bool:
+    """By the outer search's bounds, which take far less time than building the problem."""
+    hardware = given["hardware"]
+    options = Options.checked(hardware, False, **{name: given[name] for name in KEYWORDS if name in given})
+    if options.objective != "time" or options.pins:
+        return False
+    job = WholeJob(
+        graph, mesh, hardware, replace(options, encoding="auto"), Settings(options.gap), Deadline(options.time_limit)
+    )
+    return job.is_dearer_than(from_units(cutoff, "time"))
+
+
 def run_point(encoded: bytes) -> bytes:
     """From a Task to its Finished, both as JSON."""
     task = msgspec.json.decode(encoded, type=Task)
@@ -81,7 +102,11 @@ def run_point(encoded: bytes) -> bytes:
     try:
         with warnings.catch_warnings(action="ignore", category=Notice):
             given = {"hardware": Hardware.from_json(task.hardware), "memory": task.memory, **task.options}
-            result = plan(_graph(task.graph), task.mesh, diagnose=False, progress=watch, **given)
+            if given.get("pipeline") not in (mesh := Mesh(task.mesh)).names:
+                given["pipeline"] = None
+            if task.cutoff is not None and _is_dearer(_graph(task.graph), mesh, given, task.cutoff):
+                raise _Hopeless
+            result = plan(_graph(task.graph), mesh, diagnose=False, progress=watch, **given)
         if result.interrupted:
             raise KeyboardInterrupt
         watch(None, result.lower_bound or 0)
@@ -101,5 +126,7 @@ def run_point(encoded: bytes) -> bytes:
     )
     done = finished(result.status, **{name: getattr(result, name) for name in figures})
     if result.cost is not None:
+        chosen = {"microbatches": result.options.microbatches, "interleave": result.options.interleave}
+        done = msgspec.structs.replace(done, point=msgspec.structs.replace(done.point, **chosen))
         done = msgspec.structs.replace(done, plan=msgspec.Raw(msgspec.json.encode(result.to_json())))
     return msgspec.json.encode(done)

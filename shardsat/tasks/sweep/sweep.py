@@ -16,11 +16,13 @@ from shardsat.base.errors import InputError, suggest, whole_number
 from shardsat.base.files import FilePath
 from shardsat.cost.hardware import Hardware
 from shardsat.graph.graph import Graph
-from shardsat.planning.building import build_problem, hardware_for
+from shardsat.planning.building import build_problem, forward_pass, hardware_for, pipeline_axis
+from shardsat.planning.candidates import depths, meshes_of
 from shardsat.planning.result import Plan
-from shardsat.sharding.mesh import MAX_DEVICES, Mesh, divisors
+from shardsat.sharding.mesh import MAX_DEVICES, Mesh
 from shardsat.solver.settings import checked_threads
 from shardsat.space.options import KEYWORDS, Options, memory_limit
+from shardsat.step.layers import pipeline_blocks
 from shardsat.tasks.sweep.points import Point, Task
 from shardsat.tasks.sweep.result import Sweep
 from shardsat.tasks.sweep.store import Store
@@ -48,20 +50,22 @@ def sweep(
 ) -> Sweep:
     """Plan `graph` on every mesh of `devices` with up to `max_axes` axes, named m0, m1 and m2. Takes `plan`'s keywords.
 
+    With `pipeline="auto"`, each mesh may have a pipeline's axis besides.
     `pareto` adds ever tighter memory limits. With `cut`, a mesh is dropped once its bound is above another's cost.
     `folder` keeps the finished points and gets the tables and the best plan. `progress` is given done and total.
     """
     if not isinstance(graph, Graph):
         raise InputError(f"sweep needs a Graph, not {graph!r}. Build one, or get one from load_model or from_torch.")
     devices, hardware = whole_number(devices, "devices", most=MAX_DEVICES), Hardware.load(hardware)
-    keywords = _checked_keywords(graph, hardware, options)
-    hardware = hardware_for(hardware, keywords["costs"])
+    checked = _checked_options(graph, hardware, options)
+    axis, meshes = _meshes(graph, devices, whole_number(max_axes, "max_axes", most=4), checked)
+    keywords = {name: value for name, value in checked.keywords().items() if name != "memory"} | {"pipeline": axis}
+    hardware = hardware_for(hardware, checked.costs)
     asked = [memory] if memory is None or isinstance(memory, str | int | float) else memory or ["hardware"]
     limits = sorted(
-        {memory_limit(each, hardware, keywords["costs"]) for each in asked},
+        {memory_limit(each, hardware, checked.costs) for each in asked},
         key=lambda each: -math.inf if each is None else -each,
     )
-    meshes = [Mesh(shape) for shape in mesh_shapes(devices, whole_number(max_axes, "max_axes", most=4))]
     store = Store(None if folder is None else Path(folder))
     count = checked_threads(None) if workers is None else whole_number(workers, "workers", most=1024)
     with dask_workers(scheduler) if scheduler else local_workers(count) as runner:
@@ -74,29 +78,33 @@ def sweep(
             if not (leader := run.leader(run.points[-1].memory)):
                 break
             run.at_limit(int((leader.peak_memory_bytes or 0) * _PARETO_RATIO))
-    found = Sweep(graph.name, devices, keywords["objective"], run.ranked(), run.best_plan(limits[0]), run.reused)
+    found = Sweep(graph.name, devices, checked.objective, run.ranked(), run.best_plan(limits[0]), run.reused)
     if folder is not None:
         found.save(folder)
     return found
 
 
-def mesh_shapes(devices: int, max_axes: int) -> list[tuple[int, ...]]:
-    """In every order, since the last axes are the ones inside a node. Those with fewer axes come first."""
-    shapes: list[tuple[int, ...]] = [(devices,)]
-    for first in reversed(divisors(devices)[1:-1]) if max_axes > 1 else ():
-        shapes += [(first, *rest) for rest in mesh_shapes(devices // first, max_axes - 1)]
-    return sorted(shapes, key=len)
+def _meshes(graph: Graph, devices: int, max_axes: int, options: Options) -> tuple[str | None, list[Mesh]]:
+    """With the name of the pipeline's axis, which is further to `max_axes`."""
+    if options.pipeline is None:
+        return None, meshes_of(devices, 1, max_axes)
+    axis, sizes = depths(devices, len(pipeline_blocks(forward_pass(graph, devices, options)).starts), options)
+    return axis, [mesh for ranks in sizes for mesh in meshes_of(devices, ranks, max_axes, axis)]
 
 
-def _checked_keywords(graph: Graph, hardware: Hardware, given: dict[str, Any]) -> dict[str, Any]:
+def _checked_options(graph: Graph, hardware: Hardware, given: dict[str, Any]) -> Options:
     """What is wrong on every mesh is an error here. With one thread each, points give the same result anywhere."""
     known = [name for name in KEYWORDS if name != "memory"]
     for name in given:
         if name not in known:
             raise InputError(f"a sweep takes no option {name!r}. {suggest(name, known)}")
-    options = Options.checked(hardware, **given | {"threads": given.get("threads") or 1})
-    build_problem(graph, Mesh([1]), hardware, replace(options, pins=[]))
-    return {name: value for name, value in options.keywords().items() if name != "memory"}
+    options = Options.checked(hardware, False, **given | {"threads": given.get("threads") or 1})
+    if options.pipeline is None:
+        pipeline_axis(Mesh([1]), options)
+    count = 1 if options.microbatches == "auto" else options.microbatches
+    plain = replace(options, pins=[], pipeline=None, interleave=1, stages=None, microbatches=count)
+    build_problem(graph, Mesh([1]), hardware, plain)
+    return options
 
 
 class _Run:
@@ -139,10 +147,10 @@ class _Run:
     def at_limit(self, limit: int | None) -> None:
         """Limits come from loose to tight, so what was proved of a mesh before still holds."""
         before = {each.mesh: each for each in self.points}
-        for is_late in (False, True):
+        for wave in sorted(set(map(self._wave, self._meshes))):
             leader = self.leader(limit) if self._cut else None
             cutoff, tasks = leader.cost if leader else None, []
-            for mesh in (str(mesh) for mesh in self._meshes if (len(mesh.names) > 2) == is_late):
+            for mesh in (str(mesh) for mesh in self._meshes if self._wave(mesh) == wave):
                 task = msgspec.structs.replace(self._template, mesh=mesh, memory=limit, cutoff=cutoff)
                 self._keys[mesh, limit] = task.key
                 if implied := mesh in before and _implied(before[mesh], limit, cutoff):
@@ -154,6 +162,10 @@ class _Run:
                     tasks.append(msgspec.json.encode(task))
             for result in self._runner(tasks):
                 self._add(self._store.put(result).point)
+
+    def _wave(self, mesh: Mesh) -> tuple[int, bool]:
+        """Meshes that are quick to plan come first."""
+        return max(2, len(mesh.names)), self._template.options["pipeline"] in mesh.names
 
     def _add(self, point: Point) -> None:
         self.points.append(point)

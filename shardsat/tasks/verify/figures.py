@@ -16,7 +16,7 @@ _PRICED = ("cost", "step_seconds", "compute_seconds", "communication_seconds", "
 def check_price(plan: Plan, reopened: Reopened) -> None:
     problem, layouts = reopened
     fresh = with_layouts(plan, problem, Found(layouts, price(problem, layouts)), bound=0)
-    for key in (*_PRICED, "hidden_seconds", "memory"):
+    for key in (*_PRICED, "hidden_seconds", "memory", "pipeline", *(() if plan.recomputed is None else ["recomputed"])):
         if getattr(plan, key) != getattr(fresh, key):
             raise Mismatch(f"the plan's {key} is {getattr(plan, key)}, but its layouts give {getattr(fresh, key)}.")
     for index, (listed, needed) in enumerate(itertools.zip_longest(plan.collectives, fresh.collectives)):

@@ -9,11 +9,13 @@ import numpy as np
 
 from shardsat.base.errors import InputError
 from shardsat.planning.reopen import op_label
-from shardsat.rules.ops.definition import Node
+from shardsat.rules.ops.definition import Node, Trait
+from shardsat.rules.ops.routing import grouped
 from shardsat.rules.rule import Term
 from shardsat.runtime.evaluate import evaluate_op
 from shardsat.runtime.instructions import Compute, Transfer
 from shardsat.runtime.kernels.foreign import lacks_kernel
+from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script
 from shardsat.runtime.simulator import Simulator
 from shardsat.sharding.layout import Layout
@@ -55,6 +57,8 @@ def check_strategy(
         return False
     for positive in (False, True):  # Signs matter to some ops, and others have no value for a negative operand or 0.
         operands = [sample(tensor, rng, index_range([node]), positive) for tensor in tensors[:count]]
+        if node.has(Trait.ROUTES):
+            operands = _with_even_choices(node, operands)
         expected = evaluate_op(node, operands)
         if all(np.isfinite(result).all() for result in expected):
             break
@@ -70,6 +74,20 @@ def check_strategy(
     for result, whole, layout in zip(results, expected, layouts[count:], strict=True):
         compare_blocks(result.blocks, whole, layout, mesh, what)
     return True
+
+
+def _with_even_choices(node: Node, operands: list[Array]) -> list[Array]:
+    """Choices that give no expert more tokens than it has slots, as far as the sizes allow. The others go nowhere."""
+    choice, queues = operands[1], node.signature.results[0] if node.op == "dispatch" else node.signature.operands[0]
+    outer, rows, inner, columns = grouped(choice.shape, queues.shape)
+    turns = np.arange(rows * columns * choice.shape[2]).reshape(1, rows, 1, columns, -1)
+    experts, slots = queues.shape[2:4]
+    even = np.where(
+        turns < experts * slots,
+        (turns + choice.reshape(-1)[: outer * inner].reshape(outer, 1, inner, 1, 1)) % experts,
+        -1,
+    )
+    return [operands[0], even.reshape(choice.shape), *(np.asarray(slots) for _ in operands[2:])]
 
 
 def shrunk(node: Node, layouts: Sequence[Layout], mesh: Mesh) -> Node:

@@ -11,7 +11,7 @@ from shardsat.base.units import format_bytes
 from shardsat.planning.reopen import Unsound, reopen
 from shardsat.planning.result import Plan
 from shardsat.runtime.kernels.foreign import lacks_kernel
-from shardsat.runtime.script import write_script
+from shardsat.runtime.script import Script, write_script
 from shardsat.tasks.verify.figures import check_limit, check_price
 from shardsat.tasks.verify.miniature import check_moves, check_strategies
 from shardsat.tasks.verify.samples import Mismatch
@@ -76,17 +76,24 @@ def _checks(plan: Plan, rng: np.random.Generator) -> Iterator[tuple[bool, str]]:
     if any(lacks_kernel(step.node) for step in script.program.steps):
         yield False, "whole step: some ops have no kernel"
     elif is_small_enough(script):
-        measured = check_whole_step(script, rng)
-        if measured.peak_bytes > peak:
-            raise Mismatch(f"the simulated step holds {measured.peak_bytes} bytes, above the plan's peak of {peak}.")
-        yield (
-            True,
-            (
-                f"whole step: every op's blocks, the outputs{' and the gradients' * plan.options.train} equal the "
-                f"unsharded ones; {format_bytes(measured.bytes_sent)} sent, {format_bytes(measured.peak_bytes)} held"
-            ),
-        )
+        yield from _whole_step(plan, script, rng)
     else:
         yield False, "whole step: too large to simulate at full size"
     if plan.lower_bound is not None:
         yield False, "lower bound: it agrees with the cost and the gap, but only a new search could prove it again"
+
+
+def _whole_step(plan: Plan, script: Script, rng: np.random.Generator) -> Iterator[tuple[bool, str]]:
+    simulated, is_as_priced = check_whole_step(script, rng)
+    peaks = (
+        [each.peak_memory_bytes for each in plan.pipeline.stages] if plan.pipeline else [plan.peak_memory_bytes or 0]
+    )
+    for number, (rank, peak) in enumerate(zip(simulated.ranks, peaks, strict=True)):
+        if is_as_priced and rank.peak_bytes > peak:
+            where = f" on rank {number}" if plan.pipeline else ""
+            raise Mismatch(f"the simulated step holds {rank.peak_bytes} bytes{where}, above the plan's peak of {peak}.")
+    what = "every op's blocks, the outputs" + " and the gradients" * plan.options.train
+    sent, held = format_bytes(simulated.bytes_sent), format_bytes(simulated.peak_bytes)
+    yield True, f"whole step: {what} equal the unsharded ones; {sent} sent, {held} held"
+    if not is_as_priced:
+        yield False, "simulated memory: the random data loads some expert more than was priced"

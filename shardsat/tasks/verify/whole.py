@@ -1,6 +1,7 @@
 """A whole step on the simulator, against the same step unsharded."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,8 +10,8 @@ from shardsat.runtime.batches import over_microbatches, whole_type
 from shardsat.runtime.evaluate import evaluate
 from shardsat.runtime.instructions import Compute
 from shardsat.runtime.kernels.library import Array
+from shardsat.runtime.pipeline import Simulated, simulate
 from shardsat.runtime.script import Script
-from shardsat.runtime.simulator import Simulator
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.mesh import Mesh
 from shardsat.tasks.verify.samples import Mismatch, compare_blocks, index_range, sample, weight_scale
@@ -36,15 +37,24 @@ def is_small_enough(script: Script) -> bool:
     return max(shares) * script.program.microbatches <= 1
 
 
-def check_whole_step(script: Script, rng: np.random.Generator) -> Simulator:
-    """Raises Mismatch at the first op whose blocks are wrong. Returns the simulator, with its measurements."""
+class Measured(NamedTuple):
+    simulated: Simulated
+    is_as_priced: bool
+    """False if the data gave some expert more tokens than were priced. Its queues then send and hold more."""
+
+
+def check_whole_step(script: Script, rng: np.random.Generator) -> Measured:
+    """Raises Mismatch at the first op whose blocks are wrong."""
     program, mesh = script.program, script.mesh
     indices, parameters = index_range(step.node for step in program.steps), set(program.graph.parameters)
     by_draw: dict[int, dict[str, Array]] = {}
 
     def unsharded(own: dict[str, Array], draw: int) -> dict[str, Array]:
-        by_draw[draw] = evaluate(program, own, draw)
-        return {name: by_draw[draw][name] for name in script.results}
+        values = by_draw[draw] = evaluate(program, own, draw)
+        gradients = {
+            f"{name}:grad": sum(values[f"{each}:grad"] for each in own) for name, own in script.holders.items()
+        }
+        return {name: values[name] for name in script.outputs} | gradients
 
     for positive in (False, True):
         arrays = {
@@ -57,16 +67,20 @@ def check_whole_step(script: Script, rng: np.random.Generator) -> Simulator:
         if all(np.isfinite(each).all() for each in expected.values()):
             break
 
-    def watch(op: Compute, results: list[list[Array]]) -> None:
+    def watch(op: Compute, draw: int, results: list[list[Array]]) -> None:
         step = program.steps[op.step]
         for blocks, name, layout in zip(results, op.node.outputs, op.layouts[len(op.reads) :], strict=True):
-            whole = expected[op.node.inputs[0]] if step.phase == "update" else by_draw[simulator.draw][name]
+            weight = program.trained.get(op.node.inputs[0]) if step.phase == "update" else None
+            whole = np.asarray(expected[f"{script.original(weight)}:grad"]) if weight else by_draw[draw][name]
             compare_blocks(blocks, whole, layout, mesh, op_label(op.step, step))
 
-    simulator = Simulator(mesh, watch)
-    for name, array in simulator.run(script, arrays).items():
+    simulated = simulate(script, arrays, watch=watch)
+    for name, array in simulated.results.items():
         compare_blocks([array], expected[name], Layout.replicated(array.ndim), _ONE_DEVICE, f"the result {name!r}")
-    for move, hop, sent in simulator.sent:
-        if math.ceil(sent) != hop.traffic.bytes_sent:
+    longer = {
+        name for values in by_draw.values() for name, each in values.items() if each.shape != program.types[name].shape
+    }
+    for move, hop, sent in (each for rank in simulated.ranks for each in rank.sent):
+        if math.ceil(sent) != hop.traffic.bytes_sent and move.name not in longer:
             raise Mismatch(f"the {hop.collective} of {move.name!r} sends {sent} bytes, not {hop.traffic.bytes_sent}.")
-    return simulator
+    return Measured(simulated, not longer)

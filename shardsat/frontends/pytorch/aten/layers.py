@@ -109,6 +109,26 @@ def _experts(to: Lowerer, x: Ref, choice: Ref, share: Ref, up: Ref, down: Ref, a
     return to.reshape(to.op("experts", x, *routes, up, down, activation=activation), to.expected.shape)
 
 
+@lowers("shardsat.dispatch")
+def _dispatch(to: Lowerer, x: Ref, choice: Ref, experts: int) -> Ref:
+    *leading, width = to.shape(x := to.unflattened(x))
+    tokens = (leading[0], math.prod(leading[1:]))
+    return to.op(
+        "dispatch", to.reshape(x, (*tokens, 1, width)), to.reshape(choice, (*tokens, -1)), shape=to.expected.shape
+    )
+
+
+@lowers("shardsat.by_expert")
+def _by_expert(to: Lowerer, queues: Ref, weight: Ref, transposed: bool) -> Ref:
+    return to.op("einsum", queues, weight, equation=f"abesi,{'eio' if transposed else 'eoi'}->abeso")
+
+
+@lowers("shardsat.collect")
+def _collect(to: Lowerer, queues: Ref, choice: Ref) -> Ref:
+    choices = next(node.inputs[1] for node in reversed(to.graph.nodes) if node.op == "dispatch")
+    return to.reshape(to.op("collect", queues, choices), to.expected.shape)
+
+
 def _per_dim(values: int | Ints, count: int) -> list[int]:
     listed = [values] if isinstance(values, int) else list(values)
     return listed * count if len(listed) == 1 else listed

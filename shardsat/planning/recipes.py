@@ -1,0 +1,81 @@
+"""Pricing a recipe: the problem that it implies, and the layouts that the frameworks would give it."""
+
+import math
+import warnings
+from dataclasses import replace
+from typing import Any
+
+from shardsat.base.deadline import Deadline
+from shardsat.base.errors import InputError, Notice
+from shardsat.baselines.anatomy import batched_inputs
+from shardsat.baselines.plans import Baselines
+from shardsat.baselines.recipe import Recipe, Sizes
+from shardsat.cost.hardware import Hardware
+from shardsat.graph.graph import Graph
+from shardsat.planning.building import build_problem
+from shardsat.planning.solving import Found
+from shardsat.rules.ops.definition import Trait
+from shardsat.space.options import Options
+from shardsat.space.price import price
+from shardsat.space.problem import Problem
+from shardsat.step.layers import Blocks
+
+_UNSAID = {"recompute": "none", "microbatches": 1, "interleave": 1, "stages": None, "pipeline": None}
+
+
+def sizes_of(graph: Graph, blocks: Blocks | None = None) -> Sizes | None:
+    """None if the model has no batch."""
+    batched = batched_inputs(graph)
+    if not batched:
+        return None
+    name, dims = next(iter(batched.items()))
+    shape = graph.types[name].shape
+    heads = (node.signature.operands[1].shape[2] for node in graph.nodes if node.has(Trait.ATTENTION))
+    experts = (node.signature.index_range or 0 for node in graph.nodes if node.has(Trait.EXPERTS | Trait.ROUTES))
+    sizes = Sizes(shape[0], shape[1] if len(dims) > 1 else 1, math.gcd(*heads), math.gcd(*experts))
+    return sizes._replace(blocks=len(blocks.starts)) if blocks else sizes
+
+
+def options_under(recipe: Recipe, options: Options, batch: int) -> Options:
+    """What the recipe leaves open, the options may say."""
+    for name in ("recompute", "microbatches", "interleave"):
+        if getattr(options, name) == "auto":
+            raise InputError(f"an estimate searches for nothing, so --{name} cannot be auto. Give one, or use plan.")
+    said: dict[str, Any] = {"recompute": recipe.recompute, "stages": recipe.stages if recipe.pp > 1 else None}
+    said["microbatches"] = recipe.micro_batch and recipe.microbatches(batch)
+    said["interleave"] = recipe.interleave if recipe.interleave > 1 else None
+    said["pipeline"] = "pp" if recipe.pp > 1 else None
+    said = {name: value for name, value in said.items() if value is not None}
+    for name, value in said.items():
+        if (other := getattr(options, name)) not in (value, _UNSAID[name]):
+            raise InputError(f"the recipe '{recipe}' means --{name} {value}, and {other} was given. Leave one out.")
+        if value != _UNSAID[name] and not options.train:
+            raise InputError(f"the recipe '{recipe}' means --{name} {value}, which is for training. Add --train.")
+    if recipe.ep > 1:
+        said["experts"] = "all-to-all"
+    options = replace(options, co_shard=True, **said)
+    if (share := batch // recipe.dp) % (count := int(options.microbatches)):
+        raise InputError(
+            f"{count} microbatches do not divide a replica's {share} sequences. "
+            f"Use --microbatches {math.gcd(share, count)}, or give micro_batch in the recipe."
+        )
+    return options
+
+
+def priced_recipe(graph: Graph, recipe: Recipe, hardware: Hardware, options: Options) -> tuple[Problem, Found]:
+    """`options` are those under the recipe."""
+    problem = build_problem(graph, recipe.mesh, hardware, options)
+    maker = Baselines(problem, Deadline(0))
+    if (greedy := next(maker.from_roles(recipe.roles, [recipe.storage]), None)) is None:
+        raise InputError(f"the recipe '{recipe}' cannot keep the pins, or --tie-layers. Leave them out, or use plan.")
+    if whole := maker.anatomy.unsplit_weights(recipe.roles):
+        message = (
+            f"tp={recipe.tp} does not divide {len(whole)} of the weights, such as {whole[0]!r}, so they stay whole."
+        )
+        warnings.warn(message, Notice, stacklevel=3)
+    if greedy.repairs:
+        message = (
+            f"{greedy.repairs} ops cannot run as the recipe has them, and are priced in the nearest way that works."
+        )
+        warnings.warn(message, Notice, stacklevel=3)
+    return problem, Found(greedy.layouts, price(problem, greedy.layouts))

@@ -1,0 +1,178 @@
+"""A plan's strategy, in the words that engineers use."""
+
+import bisect
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from shardsat.baselines.anatomy import batched_inputs
+from shardsat.planning.building import forward_pass
+from shardsat.planning.result import Plan, PlannedOp
+from shardsat.report.folding import ranges
+from shardsat.rules.ops import OPS
+from shardsat.rules.ops.definition import Trait
+from shardsat.sharding.layout import Layout
+from shardsat.step.fusion import Kernels
+from shardsat.step.layers import pipeline_blocks
+from shardsat.step.throughput import tokens
+
+# With less than this share of the weights, a way to store them is only the usual one.
+_NEARLY_ALL = 0.9
+_MOST_COUNTS = 8
+
+
+def strategy_lines(plan: Plan) -> list[str]:
+    """The pipeline and the microbatches; and then how a stage is split, and what is recomputed."""
+    reader = _Reader(plan)
+    schedule = ", ".join(filter(None, (_pipeline(plan), reader.microbatches())))
+    splits = "; ".join(filter(None, (reader.parallelism(), *reader.recomputation())))
+    return list(filter(None, (schedule, f"in a stage: {splits}" if plan.pipeline else splits)))
+
+
+def _pipeline(plan: Plan) -> str:
+    if plan.pipeline is None:
+        return ""
+    layers = [stage.layers for stage in plan.pipeline.stages]
+    runs = [(count, len(list(run))) for count, run in itertools.groupby(layers)]
+    if len(runs) == 1:
+        counts = f"{_counted(layers[0], 'layer')} each"
+    elif len(layers) > _MOST_COUNTS:
+        counts = f"{', '.join(f'{times} x {count}' if times > 1 else str(count) for count, times in runs)} layers"
+    else:
+        counts = f"{', '.join(map(str, layers))} layers"
+    chunks = f" of {plan.pipeline.interleave} interleaved chunks" if plan.pipeline.interleave > 1 else ""
+    return f"{plan.pipeline.ranks} pipeline stages{chunks} ({counts})"
+
+
+def _counted(count: int, noun: str, plural: str = "s") -> str:
+    return f"{count} {noun}{plural * (count != 1)}"
+
+
+class _Reader:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._mesh = plan.mesh.without(plan.pipeline.axis if plan.pipeline else None)
+        self._program = forward_pass(plan.graph, plan.mesh.devices, plan.options)
+        self._makers = {name: step for step in self._program.steps for name in step.node.outputs}
+        self._weights = set(plan.graph.parameters)
+        self._votes: dict[str, Counter[str]] = defaultdict(Counter)
+        """For each axis, the FLOPs by what it splits in them."""
+        for op in plan.ops:
+            if op.phase == "forward":
+                self._read(op)
+        self._roles = {axis: self._role(axis) for axis in self._mesh.splitting_axes}
+
+    def _read(self, op: PlannedOp) -> None:
+        # A later chunk's copy of a weight has the chunk's number after its name.
+        are_weights = [not self._weights.isdisjoint((name, name.rpartition("@")[0])) for name in op.inputs]
+        traits, step = OPS[op.op].traits, self._makers.get(op.outputs[0])
+        if are_weights and all(are_weights):
+            self._weights.update(op.outputs)
+        elif step and traits & Trait.ATTENTION:
+            for dim, axes in enumerate(Layout.parse(op.operands[0]).dims):
+                for axis in axes:
+                    self._votes[axis][("sequences", "queries", "heads", "heads")[dim]] += step.node.signature.flops
+        elif step and traits & (Trait.PRODUCT | Trait.EXPERTS) and any(are_weights):
+            by_operand = list(zip(are_weights, map(Layout.parse, op.operands), strict=True))
+            weight, other = (
+                {axis for own, each in by_operand if own is wanted for axis in each.split_axes}
+                for wanted in (True, False)
+            )
+            kept = Layout.parse(op.results[0]).split_axes
+            for axis in weight | other:
+                splits_experts = axis in weight and (traits & Trait.EXPERTS or (axis in other and axis in kept))
+                self._votes[axis]["experts" if splits_experts else "weights" if axis in weight else "tokens"] += (
+                    step.node.signature.flops
+                )
+
+    def _role(self, axis: str) -> str:
+        """Outside the experts."""
+        votes = self._votes[axis]
+        if votes["weights"] > votes["tokens"]:
+            is_scattered = any(
+                (each.kind, each.phase) == ("reduce_scatter", "forward") and axis in each.axes
+                for each in self._plan.collectives
+            )
+            return "tensor and sequence" if is_scattered else "tensor"
+        if not votes["tokens"]:
+            return ""
+        in_attention = max(("sequences", "queries", "heads"), key=votes.__getitem__)
+        return "data" if in_attention == "sequences" else in_attention
+
+    def _axes(self, *roles: str) -> list[str]:
+        return [axis for axis, role in self._roles.items() if role in roles]
+
+    def microbatches(self) -> str:
+        count, batched = int(self._plan.options.microbatches), batched_inputs(self._plan.graph)
+        if count == 1 and self._plan.pipeline is None:
+            return ""
+        batch = self._plan.graph.types[next(iter(batched))].shape[0] if batched else 0
+        size, rest = divmod(batch, count * self._mesh.pieces(self._axes("data")))
+        each = (
+            f" of {_counted(size, 'sequence' if tokens(self._plan.graph) else 'example')}" if size and not rest else ""
+        )
+        return _counted(count, "microbatch", "es") + each
+
+    def parallelism(self) -> str:
+        pieces, votes = self._mesh.pieces, self._votes
+        experts = [
+            axis for axis in self._roles if votes[axis]["experts"] > votes[axis]["tokens"] + votes[axis]["weights"]
+        ]
+        degrees = {
+            "tensor and sequence parallel over {}": self._axes("tensor and sequence"),
+            "tensor parallel over {}": self._axes("tensor"),
+            "expert parallel over {}": experts,
+            "context parallel over {} by heads": self._axes("heads"),
+            "context parallel over {} by gathered keys": self._axes("queries"),
+            "data parallel over {}": self._axes("data"),
+        }
+        said = ", ".join(text.format(pieces(axes)) for text, axes in degrees.items() if axes) + self._zero(experts)
+        idle = [axis for axis in self._axes("") if axis not in experts]
+        unsplit = f"no product is split over {', '.join(idle)}" if idle and self._weights else ""
+        return ", ".join(filter(None, (said, unsplit))) or ("no tensor is split" if self._mesh.devices == 1 else "")
+
+    def _zero(self, experts: list[str]) -> str:
+        """The stage and the group that most of the weights have."""
+        plan, sharing = self._plan, self._axes("data", "heads", "queries")
+        ways: Counter[tuple[int, int]] = Counter()
+        for name in plan.graph.parameters:
+            split = [
+                self._mesh.pieces(axis for axis in layout.split_axes if axis in sharing and axis not in experts)
+                if layout
+                else 1
+                for layout in (plan.tensors.get(name + role) for role in (":optimizer", ":grad", ""))
+            ]
+            stage = max((stage for stage, pieces in enumerate(split, 1) if pieces > 1), default=0)
+            ways[stage, split[stage - 1]] += plan.graph.types[name].elements
+        (stage, group), elements = max(ways.items(), key=lambda item: item[1], default=((0, 1), 0))
+        if not stage:
+            return ""
+        mostly = "" if elements >= _NEARLY_ALL * ways.total() else " for most weights"
+        is_hybrid = group < self._mesh.pieces(axis for axis in sharing if axis not in experts)
+        return f" with ZeRO-{stage}{f' in groups of {group}' * is_hybrid}{mostly}"
+
+    def recomputation(self) -> Iterator[str]:
+        """What a fused kernel never wrote is always made again, and goes unsaid."""
+        if not self._plan.recomputed or self._plan.options.recompute == "none":
+            return
+        blocks, weights = pipeline_blocks(self._program), self._program.weight_like()
+        is_fused = self._plan.options.kernels == "fused"
+        unwritten = Kernels(replace(self._program, borders=blocks.starts)).unwritten if is_fused else set()
+        layers: dict[str, set[int]] = {"products": set(), "attention": set(), "cheap ops": set()}
+        for node, _, origin in filter(None, map(self._makers.get, set(self._plan.recomputed) - unwritten)):
+            applies_weight = node.has(Trait.PRODUCT | Trait.EXPERTS) and not weights.isdisjoint(node.inputs)
+            kind = (
+                "products"
+                if applies_weight
+                else "attention"
+                if node.has(Trait.PRODUCT | Trait.ATTENTION)
+                else "cheap ops"
+            )
+            layers[kind] |= {bisect.bisect(blocks.starts, origin) - 1 - blocks.opens} & set(range(blocks.layers))
+        by_layers: dict[str, list[str]] = defaultdict(list)
+        for kind, own in layers.items():
+            if own:
+                by_layers[f"layer{'s' * (len(own) > 1)} {ranges(own)}"].append(kind)
+        for where, kinds in by_layers.items():
+            yield f"{' and '.join(filter(None, (', '.join(kinds[:-1]), kinds[-1])))} recomputed in {where}"

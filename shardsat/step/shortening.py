@@ -1,0 +1,74 @@
+"""A model with most of its equal layers left out. What holds for a middle layer of it holds for all those."""
+
+from collections import Counter
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from shardsat.graph.graph import Graph
+from shardsat.rules.ops.definition import Node
+from shardsat.step.layers import Stack, layer_stacks, likeness
+from shardsat.step.program import forward_program
+
+# The first and the last layer meet other ops than those between them do.
+_KEPT = 3
+
+
+class Shortened(NamedTuple):
+    graph: Graph
+    repeats: dict[str, int]
+    """For a tensor that is made in each middle layer, how many layers that one stands for."""
+
+
+def shortened(graph: Graph) -> Shortened:
+    """Layers are left out only where each is wired exactly as the one before it."""
+    program = forward_program(graph)
+    nodes, stacks = [step.node for step in program.steps], layer_stacks(program)
+    long = [stack for stack in stacks if stack.layers > _KEPT and _is_regular(graph, nodes, stack)]
+    short, renamed, repeats = graph.without_ops(), dict[str, str](), {}
+    left_out = {at for start, length, layers in long for at in range(start + 2 * length, start + (layers - 1) * length)}
+    for start, length, layers in long:
+        middle, before_last = (nodes[start + layer * length :][:length] for layer in (1, layers - 2))
+        for kept, dropped in zip(middle, before_last, strict=True):
+            renamed.update(zip(dropped.outputs, kept.outputs, strict=True))
+        repeats[middle[length // 2].outputs[0]] = layers - 2
+    short.nodes = [
+        node._replace(inputs=tuple(renamed.get(name, name) for name in node.inputs))
+        for at, node in enumerate(nodes)
+        if at not in left_out
+    ]
+    gone = {name for at in left_out for name in nodes[at].inputs + nodes[at].outputs}
+    gone -= {name for node in short.nodes for name in node.inputs + node.outputs}
+    short.types = {name: tensor for name, tensor in program.types.items() if name not in gone}
+    short.parameters = [name for name in graph.parameters if name not in gone]
+    short.requires_grad = graph.requires_grad - gone
+    expected = [(stack.length, _KEPT if stack in long else stack.layers) for stack in stacks]
+    is_seen_alike = [stack[1:] for stack in layer_stacks(forward_program(short))] == expected
+    return Shortened(short, repeats) if long and is_seen_alike else Shortened(graph, {})
+
+
+def _is_regular(graph: Graph, nodes: list[Node], stack: Stack) -> bool:
+    start, length, layers = stack
+    made_at = {name: (at, place) for at, node in enumerate(nodes) for place, name in enumerate(node.outputs)}
+    reads = Counter(name for node in nodes for name in node.inputs) + Counter(graph.outputs)
+    parameters = set(graph.parameters)
+
+    def wiring(layer: int) -> list[Hashable]:
+        first = start + layer * length
+        own = nodes[first : first + length]
+        own_reads = Counter(name for node in own for name in node.inputs)
+        numbers = {name: number for number, name in enumerate(own_reads)}
+
+        def source(name: str) -> Hashable:
+            if name in made_at and made_at[name][0] >= first - length:
+                return made_at[name][0] - first, made_at[name][1]
+            is_private = name in parameters and own_reads[name] == reads[name]
+            return ("own", numbers[name], name in graph.requires_grad) if is_private else name
+
+        return [(likeness(node), node.signature.scores, *map(source, node.inputs)) for node in own]
+
+    inner = Counter(name for node in nodes[start : stack.end] for name in node.inputs)
+    handed_out = (name for node in nodes[start + length : stack.end - length] for name in node.outputs)
+    second = wiring(1)
+    return all(wiring(layer) == second for layer in range(2, layers)) and all(
+        reads[each] == inner[each] for each in handed_out
+    )

@@ -1,0 +1,203 @@
+"""A pipelined plan's step on `torch.distributed.pipelining`: each chunk is a stage, and the schedule is torch's own."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import distributed
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
+from torch.distributed.pipelining.schedules import PipelineScheduleSingle
+
+from shardsat.base.errors import InputError
+from shardsat.runtime.blocks import region
+from shardsat.runtime.instructions import execute
+from shardsat.runtime.kernels.library import Array
+from shardsat.runtime.script import Leg, Script, Terminal, Update
+from shardsat.torch.rank import Rank, check_mesh
+
+Registers = dict[int, Array]
+_ALIGNMENT = 8
+
+
+class Stages:
+    """This process's chunks. `load` and `keep` are given a tensor's name and a microbatch."""
+
+    def __init__(self, script: Script, device_mesh: Any, floats: str | None) -> None:
+        check_mesh(script.cluster, device_mesh)
+        (ranks, interleave, _), dim = script.program.pipeline, script.cluster.names.index(str(script.pipeline))
+        grid = device_mesh.mesh.movedim(dim, 0).unsqueeze(dim + 1)
+        whole = DeviceMesh(device_mesh.device_type, grid, mesh_dim_names=("all stages", *script.mesh.names))
+        self.script = script
+        self.rank = Rank(script, whole[script.mesh.names], floats)
+        self.number: int = whole.get_coordinate()[0]
+        self.group = whole.get_group(0)
+        if distributed.get_rank(self.group) != self.number:
+            raise InputError(f"the device mesh's ranks must rise along {script.pipeline!r}. Use init_device_mesh.")
+        self.updates: dict[str, Update] = {
+            name: script.updates[own]
+            for name, holders in script.holders.items()
+            for own in holders[::-1]
+            if self.has(own)
+        }
+        """By the names of the weights that are trained here."""
+        self._sharing = {
+            name: self._group_of(holders) for name, holders in script.holders.items() if name in self.updates
+        }
+        self._chunks = [_Chunk(self, chunk) for chunk in range(self.number, ranks * interleave, ranks)]
+        stages = [self._stage(each) for each in self._chunks]
+        settings = {
+            "n_microbatches": script.program.microbatches,
+            "loss_fn": lambda end, _: end.sum(),
+            "scale_grads": False,
+        }
+        self._schedule = (
+            ScheduleInterleaved1F1B(stages, **settings) if interleave > 1 else _Alternating(stages[0], **settings)
+        )
+        self.sums: Registers = {}
+        self.load: Callable[[str, int], Array]
+        self.keep: Callable[[str, int, Array], None]
+        self.first_draw = 0
+
+    def has(self, name: str) -> bool:
+        return self.owner(name) == self.number
+
+    def owner(self, name: str) -> int:
+        return self.script.chunk_of[name] % self.script.program.pipeline.ranks
+
+    def _group_of(self, holders: list[str]) -> Any:
+        members = sorted({distributed.get_global_rank(self.group, self.owner(each)) for each in holders})
+        return distributed.new_group(members, use_local_synchronization=True) if len(members) > 1 else None
+
+    def _stage(self, chunk: "_Chunk") -> Any:
+        device, (ranks, interleave, _) = self.rank.library.device, self.script.program.pipeline
+        given, made = (torch.empty(size, device=device, requires_grad=True) for size in chunk.message_sizes)
+        given = given if chunk.number else given.detach()
+        return PipelineStage(chunk, chunk.number, ranks * interleave, device, given, made, group=self.group)
+
+    def step(
+        self, load: Callable[[str, int], Array], keep: Callable[[str, int, Array], None], draw: int, trains: bool = True
+    ) -> Registers:
+        """Returns the gradients of `updates`, over all microbatches and copies, in their states' registers."""
+        count = self.script.program.microbatches
+        self.load, self.keep, self.first_draw, self.sums = load, keep, draw * count, {}
+        for chunk in self._chunks:
+            chunk.start(trains)
+        # The schedule cuts its arguments into microbatches. The real inputs go to whichever chunks read them.
+        tickets = torch.zeros(count, device=self.rank.library.device)
+        with torch.set_grad_enabled(trains):
+            run = self._schedule.step if trains else self._schedule.eval
+            run(*([tickets] if self.number == 0 else []), target=tickets)
+        registers, self.sums = self.sums, {}
+        return {update.state.register: self._total(name, registers) for name, update in self.updates.items() if trains}
+
+    def _total(self, name: str, registers: Registers) -> Array:
+        own = [self.script.updates[holder] for holder in self.script.holders[name] if self.has(holder)]
+        execute([each.inbound for each in own], self.rank, registers)
+        first, *others = (registers.pop(each.state.register) for each in own)
+        total = sum(others, first)
+        if self._sharing[name] is not None:
+            distributed.all_reduce(total := total.contiguous(), group=self._sharing[name])
+        return total
+
+    def from_rank(self, number: int, tensor: Array) -> Array:
+        distributed.broadcast(tensor, distributed.get_global_rank(self.group, number), self.group)
+        return tensor
+
+
+class _Alternating(Schedule1F1B):  # type: ignore[misc]
+    """1F1B, without torch's refusal of fewer microbatches than ranks. Its passes need no such thing."""
+
+    __init__ = PipelineScheduleSingle.__init__
+
+
+class _Chunk(torch.nn.Module):  # type: ignore[misc]
+    """All that crosses a cut travels as the bytes of one message, so torch needs to know none of its dtypes."""
+
+    def __init__(self, stages: Stages, number: int) -> None:
+        super().__init__()
+        script = stages.script
+        self.number = number
+        self._stages = stages
+        self._legs = forward, backward = script.legs[number, "forward"], script.legs[number, "backward"]
+        cuts = ((forward.arriving, backward.leaving), (forward.leaving, backward.arriving))
+        self.message_sizes = [max(1, *(self._offsets(each)[-1] // 4 for each in cut)) for cut in cuts]
+        """In floats, at the cut before it and at the one after. A gradient must have its tensor's size."""
+        self._sources, self._outputs = (
+            {name: each for name, each in terminals.items() if script.chunk_of[name] == number}
+            for terminals in (script.sources, script.outputs)
+        )
+        self._sums = [
+            each.gradient.register for name, each in script.updates.items() if script.chunk_of[name] == number
+        ]
+        self.start(trains=True)
+
+    def start(self, trains: bool) -> None:
+        self._microbatches, self._trains = itertools.count(), trains
+
+    def forward(self, message: Array) -> Array:
+        anchor = torch.zeros((), requires_grad=self._trains)  # So that autograd visits even the first chunk.
+        return _Pass.apply(self, next(self._microbatches), anchor, message)
+
+    def run_forward(self, microbatch: int, message: Array) -> tuple[Registers, Array]:
+        sources, outputs = self._sources, self._outputs
+        registers = {each.register: self._stages.load(name, microbatch) for name, each in sources.items()}
+        leaving = self._run(self._legs[0], microbatch, registers, message, self.message_sizes[1])
+        for name in filter(outputs.__contains__, self._stages.script.program.graph.outputs):
+            self._stages.keep(name, microbatch, registers[outputs[name].register])
+        return registers, leaving
+
+    def run_backward(self, microbatch: int, registers: Registers, message: Array) -> Array:
+        stages, script, outputs, sums = self._stages, self._stages.script, self._outputs, self._sums
+        if script.seed and (seed := script.program.seed) and script.chunk_of[seed] == self.number:
+            registers[script.seed.register] = stages.load(seed, microbatch)
+        registers |= {register: stages.sums.pop(register) for register in sums if register in stages.sums}
+        leaving = self._run(self._legs[1], microbatch, registers, message, self.message_sizes[0])
+        stages.sums |= {register: registers[register] for register in sums}
+        for name in itertools.filterfalse(script.program.graph.outputs.__contains__, outputs):
+            stages.keep(name, microbatch, registers[outputs[name].register])
+        return leaving
+
+    def _run(self, leg: Leg, microbatch: int, registers: Registers, message: Array, size: int) -> Array:
+        rank = self._stages.rank
+        rank.draw = self._stages.first_draw + microbatch
+        registers.update(zip((each.register for each in leg.arriving), self._parts(message, leg.arriving), strict=True))
+        execute(leg.instructions, rank, registers)
+        leaving = torch.zeros(size, device=rank.library.device)
+        for terminal, part in zip(leg.leaving, self._parts(leaving, leg.leaving), strict=True):
+            part.copy_(registers.pop(terminal.register))
+        return leaving
+
+    def _parts(self, message: Array, terminals: list[Terminal]) -> list[Array]:
+        if not terminals:  # The loss hands down a gradient of its own making, which means nothing.
+            return []
+        raw, forms = message.detach().contiguous().view(torch.uint8), map(self._form, terminals)
+        return [
+            raw[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+            for start, (shape, dtype) in zip(self._offsets(terminals), forms, strict=False)
+        ]
+
+    def _form(self, terminal: Terminal) -> tuple[list[int], Any]:
+        rank = self._stages.rank
+        part = region(terminal.tensor.shape, terminal.layout, rank.mesh, rank.place)
+        return [span.size for span in part], rank.library.dtype(terminal.tensor.dtype)
+
+    def _offsets(self, terminals: list[Terminal]) -> list[int]:
+        sizes = (math.prod(shape) * dtype.itemsize for shape, dtype in map(self._form, terminals))
+        return list(itertools.accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0))
+
+
+class _Pass(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, chunk: _Chunk, microbatch: int, _: Array, message: Array) -> Array:
+        context.chunk, context.microbatch = chunk, microbatch
+        context.registers, leaving = chunk.run_forward(microbatch, message)
+        return leaving
+
+    @staticmethod
+    def backward(context: Any, message: Array) -> tuple[Array | None, ...]:
+        registers, context.registers = context.registers, None
+        leaving = context.chunk.run_backward(context.microbatch, registers, message)
+        return None, None, None, leaving if context.chunk.number else None
