@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-MAIN_JOB := plan llama3-8b --train --mesh dp=8,tp=8 --batch 32 --seq 4096 --memory 40GiB
+MAIN_JOB := plan llama3-70b --train --devices 512 --batch 512 --seq 8192
+SMALL_JOB := plan llama3-8b --layers 8 --train --devices 8 --batch 32 --seq 4096 --memory 24GiB
 
 .PHONY: demo test browser lint wheel benchmark
 
@@ -27,16 +28,18 @@ wheel:
 	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
 	git ls-files -z | xargs -0 tar -cf "$$folder/source.tar" && cd "$$folder" && \
 	$(PYTHON) -m venv env && env/bin/pip wheel --quiet --no-deps source.tar && env/bin/pip install --quiet shardsat-*.whl && \
-	env/bin/shardsat $(MAIN_JOB) -o plan.json && env/bin/shardsat verify plan.json && env/bin/shardsat report plan.json
+	env/bin/shardsat $(SMALL_JOB) -o plan.json && env/bin/shardsat verify plan.json && env/bin/shardsat report plan.json
 
 benchmark: .venv/.dev
+	$(BIN)/python experiments/whole_job.py
 	$(BIN)/python experiments/search_speed.py
 
-# The small plan compiles and caches the numba kernels, so that no later time limit pays for them.
+# The small plans compile and cache the numba kernels, so that no later time limit pays for them.
 .venv/.core: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable .
 	$(BIN)/shardsat plan llama3-8b --layers 2 --train --mesh 8x8 --seq 4096 --memory 5GiB > /dev/null
+	$(BIN)/shardsat $(SMALL_JOB) > /dev/null
 	touch $@
 
 # torch goes in first, at the tested version: left to itself, pip picks the newest CUDA build.

@@ -87,6 +87,15 @@ def test_the_reader_of_runs_predicts_what_a_user_would_estimate(tmp_path):
     assert (refused["id"], refused["step_seconds"]) == ("b", "")
     run_script("fidelity_plot.py", runs, predictions, "-o", plot)
     assert plot.read_bytes().startswith(b"\x89PNG")
+    write_rows(runs, run | {"outcome": "ok", "devices": 8, "model": "small", "recompute": "full"})
+    heading, _, row = rows("published_gains.py", "--runs", runs, "--out", tmp_path)
+    assert int(row[heading.index("plan saves, %")]) > 0 and row[heading.index("claimed")] in ("yes", "no")
+
+
+def test_the_benchmark_of_whole_jobs_reaches_its_gap():
+    heading, job, _, *recomputing = rows("whole_job.py")
+    assert float(job[heading.index("Gap")].rstrip("%")) <= 1 <= float(job[heading.index("Best recipe")].rstrip("x"))
+    assert recomputing[-1][0] == "`auto`" and recomputing[-1][-1].startswith("-")
 
 
 def test_the_micro_benchmarks_give_each_cost_models_error(tmp_path):

@@ -104,7 +104,9 @@ def test_the_schemas_accept_our_files_and_know_all_their_keys():
     infeasible = shardsat.plan(stored.graph, "2", train=True, memory=1000)
     for each in (graph, stored.graph.to_json(), json.loads((DATA / "graph-format-1.json").read_text())):
         validator("graph").validate(each)
-    for each in (stored, infeasible):
+    chosen = shardsat.plan(stored.graph, devices=4, train=True, pipeline=2)
+    assert Plan.from_json(chosen.to_json()).to_json() == chosen.to_json()
+    for each in (stored, infeasible, chosen):
         validator("plan").validate(each.to_json())
     assert not validator("graph").is_valid(graph | {"output": []})
     assert not validator("plan").is_valid(stored.to_json() | {"graph": graph | {"outputs": "y"}})
