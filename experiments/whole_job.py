@@ -49,18 +49,17 @@ def row_of(model: str, devices: int, batch: int, seq: int) -> str:
 def recomputation(layers: int) -> None:
     """Under a limit halfway between the peaks of `none` and `block`."""
     graph = shardsat.load_model("llama3-8b", train=True, layers=layers, batch=16, seq=8192)
-    peaks = [
-        shardsat.plan(graph, "dp=8", train=True, memory=None, recompute=each).peak_memory_bytes
-        for each in ("none", "block")
-    ]
+    job = {"mesh": "dp=8", "train": True}
+    peaks = [shardsat.plan(graph, **job, memory=None, recompute=each).peak_memory_bytes for each in ("none", "block")]
     print_heading(["Recompute", "Limit, GiB", "Seconds", "Step, ms", "Gap", "Against block"])
     plans = {
-        each: shardsat.plan(graph, "dp=8", train=True, memory=sum(peaks) // 2, recompute=each)
+        each: shardsat.plan(graph, **job, memory=sum(peaks) // 2, recompute=each)
         for each in ("block", "selective", "auto")
     }
     for name, plan in plans.items():
         if plan.cost:
-            figures = f"{plan.search_seconds:.1f} | {plan.cost * 1e3:.2f} | {plan.gap:.2%} | {plan.cost / plans['block'].cost - 1:+.1%}"
+            against = plan.cost / plans["block"].cost - 1
+            figures = f"{plan.search_seconds:.1f} | {plan.cost * 1e3:.2f} | {plan.gap:.2%} | {against:+.1%}"
             print(f"| `{name}` | {sum(peaks) / 2**31:.1f} | {figures} |", flush=True)
 
 

@@ -23,8 +23,8 @@ MAX_NESTING = 32
 _TOO_DEEP = f"the JSON nests more than {MAX_NESTING} deep, the most that is read. Check that this is the right file."
 
 
-def read_json(path: FilePath) -> Any:
-    return parse_json(_read_bytes(path))
+def read_json(path: FilePath, finite: bool = True) -> Any:
+    return parse_json(_read_bytes(path), finite)
 
 
 def read_text(path: FilePath) -> str:
@@ -48,11 +48,12 @@ def _read_bytes(path: FilePath) -> bytes:
     return content
 
 
-def parse_json(text: str | bytes) -> Any:
-    """UTF-8, UTF-16 and byte-order marks are all read; a repeated key is refused."""
+def parse_json(text: str | bytes, finite: bool = True) -> Any:
+    """UTF-8, UTF-16 and byte-order marks are all read; a repeated key is refused, and if `finite` so is `Infinity`."""
     try:
         # Given bytes, the standard parser works out the encoding, and unlike msgspec it shows repeated keys.
-        return _shallow(json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_no_constant))
+        constant = _no_constant if finite else float
+        return _shallow(json.loads(text, object_pairs_hook=_without_repeats, parse_constant=constant))
     except json.JSONDecodeError as error:
         raise InputError(
             f"not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}). Correct the syntax there."

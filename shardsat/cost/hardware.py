@@ -61,7 +61,7 @@ class Hardware:
     torus_axes: int = 1
     torus_wraps_from: int = 1
     """The least number of devices whose rings are closed, and so run both ways."""
-    reserved_share: float = 0.08
+    reserved_share: float = 0.1
     """Of the memory, what the default limit leaves to the context, the collectives' buffers and fragmentation."""
     measured: bool = False
     """Whether the efficiencies and latencies come from measurements of this hardware."""
@@ -77,7 +77,7 @@ class Hardware:
         self._check(_RATES, 1, sys.float_info.max, "a finite rate per second of 1 or more")
         self._check(_SECONDS, 0, 1, "seconds from 0 to 1, like 2e-6")
         self._check(_SHARES, 0.001, 2, "a share from 0.001 to 2, like 0.75")
-        self._check(["reserved_share"], 0, 0.9, "a share from 0 to 0.9, like 0.08")
+        self._check(["reserved_share"], 0, 0.9, "a share from 0 to 0.9, like 0.1")
 
     def _check(self, keys: Iterable[str], least: float, most: float, wanted: str) -> None:
         for key in keys:
@@ -138,7 +138,7 @@ def _preset(name: str, flops: float, gigabytes: int, *rates: Any, **measured: An
 _A100 = {
     "kernel_latency": 5.6e-6, "flops_efficiency": 0.73, "memory_efficiency": 0.68,
     "attention_latency": 20e-6, "attention_efficiency": 0.63, "attention_ramp": 277,
-    "collective_latency": 8.5e-6, "node_efficiency": 0.75, "node_ramp": 39e-6, "measured": True,
+    "collective_latency": 8.5e-6, "node_efficiency": 0.75, "node_ramp": 39e-6, "sustained_share": 0.9, "measured": True,
 }  # fmt: skip
 _H100 = {
     "kernel_latency": 3.4e-6, "flops_efficiency": 0.74, "memory_efficiency": 0.79,

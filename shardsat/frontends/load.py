@@ -11,9 +11,9 @@ from shardsat.base.errors import InputError, Notice, located, suggest
 from shardsat.base.extras import require
 from shardsat.base.files import FilePath, read_json
 from shardsat.frontends.builtin import BUILT_IN, built_in
+from shardsat.frontends.notes import report_import
 from shardsat.frontends.python_file import model_from_file
 from shardsat.frontends.sizes import Sizes
-from shardsat.frontends.unknown import report_unknown_ops
 from shardsat.graph.graph import Graph
 
 Rules = Mapping[str, str]
@@ -42,7 +42,7 @@ def load_model(
     graph, heeded = _load(os.fspath(model).strip(), sizes, asked, rules)
     if ignored := [name for name, value in asked.items() if value is not None and name not in heeded]:
         warnings.warn(f"{', '.join(ignored)} ignored: this kind of model has its own sizes.", Notice, stacklevel=2)
-    report_unknown_ops(graph, rules, strict)
+    report_import(graph, rules, strict)
     return graph
 
 
@@ -75,9 +75,15 @@ def _load(model: str, sizes: Sizes, asked: dict[str, Any], rules: Rules) -> tupl
             from shardsat.frontends.onnx_model.file import import_onnx
 
             return import_onnx(path, asked["batch"], asked["seq"], asked["dim"] or {}, rules), ("batch", "seq", "dim")
-        data = read_json(path)
-        if isinstance(data, dict) and data.keys() & {"model_type", "architectures"}:
+        data = read_json(path, finite=False)  # Transformers writes Infinity.
+        keys = data.keys() if isinstance(data, dict) else set()
+        if keys & {"model_type", "architectures"}:
             return _from_config(data, sizes, rules), resizable
+        if keys & {"_class_name", "_diffusers_version"}:
+            raise InputError(
+                "it is a config of diffusers, whose models have no standard inputs. "
+                "Build the model and its example inputs in a function, and give it as file.py:function."
+            )
         return Graph.from_json({"name": path.stem, **data} if isinstance(data, dict) else data, rules), ()
 
 
@@ -96,7 +102,7 @@ def from_torch(
     from shardsat.frontends.pytorch.capture import import_module
 
     graph = import_module(module, example_inputs, rules or {})
-    report_unknown_ops(graph, rules or {}, strict)
+    report_import(graph, rules or {}, strict)
     return graph
 
 
@@ -115,5 +121,5 @@ def from_jax(
     from shardsat.frontends.jaxpr.walk import import_function
 
     graph = import_function(function, args, parameters, rules or {})
-    report_unknown_ops(graph, rules or {}, strict)
+    report_import(graph, rules or {}, strict)
     return graph

@@ -63,12 +63,14 @@ class Lowerer:
         return self.cast(result, expected.dtype)
 
     def shape(self, tensor: str) -> Shape:
+        need(tensor)  # An empty tensor is None.
         return self.graph.types[tensor].shape
 
     def rank(self, tensor: str) -> int:
         return len(self.shape(tensor))
 
     def dtype(self, tensor: str) -> str:
+        need(tensor)
         return self.graph.types[tensor].dtype
 
     def op(self, op: str, /, *inputs: str, **attrs: Any) -> Ref:
@@ -114,6 +116,11 @@ class Lowerer:
                 return float(maker.attrs["value"])
             x = maker.inputs[0]
         return None
+
+    def known_step(self, x: str) -> float | None:
+        """The step of a tensor that counts up evenly from 0."""
+        maker = self._makers.get(x)
+        return maker.attrs["step"] if maker and maker.op == "arange" and not maker.attrs["start"] else None
 
     def tensor(self, value: Operand) -> Ref:
         """A plain number becomes a 0-d constant, which does not widen the other operand."""
@@ -174,15 +181,9 @@ class Lowerer:
         graph = self.graph
         if not graph.outputs:
             raise InputError("the model returns no tensor. Make it return its loss or its output.")
-        needed, kept = set(graph.outputs), []
-        for node in reversed(graph.nodes):
-            if needed.isdisjoint(node.outputs):
-                for name in node.outputs:
-                    del graph.types[name]
-            else:
-                needed.update(node.inputs)
-                kept.append(node)
-        graph.nodes = kept[::-1]
+        graph.nodes = graph.making(graph.outputs)
+        kept = {*graph.inputs, *graph.parameters, *(name for node in graph.nodes for name in node.outputs)}
+        graph.types = {name: tensor for name, tensor in graph.types.items() if name in kept}
         return graph
 
     def _before(self, op: str, x: str) -> Ref:

@@ -1,13 +1,14 @@
 """A model's forward pass."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from shardsat.base.errors import located
 from shardsat.base.files import FilePath, read_json, write_json
 from shardsat.graph.builder import GraphBuilder
 from shardsat.graph.file import fill_from_json, graph_to_json
+from shardsat.rules.ops.definition import Node
 
 
 class Graph(GraphBuilder):
@@ -23,6 +24,15 @@ class Graph(GraphBuilder):
         result = copy.copy(self)
         result.types, result.nodes = dict(self.types), []
         return result
+
+    def making(self, names: Iterable[str]) -> list[Node]:
+        """The ops that these tensors depend on, in order."""
+        needed, found = set(names), []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+                found.append(node)
+        return found[::-1]
 
     def to_json(self) -> dict[str, Any]:
         return graph_to_json(self)

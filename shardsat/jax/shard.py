@@ -10,7 +10,7 @@ from jax import numpy as jnp
 
 from shardsat.cost.routes import Hop
 from shardsat.runtime import blocks
-from shardsat.runtime.instructions import Compute, Transfer
+from shardsat.runtime.instructions import Compute, Counted, Transfer
 from shardsat.runtime.kernels.library import Array, Library
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.mesh import Mesh
@@ -53,10 +53,11 @@ class Shard:
         self._mesh = mesh
         self._library = library
         self.draw = draw
+        self.counts: Counted = {}
         self._place = {axis: lax.axis_index(axis) for axis in mesh.names}
 
     def compute(self, op: Compute, operands: Sequence[Array]) -> list[Array]:
-        return op.on_device(operands, self._mesh, self._place, self._library, self.draw)
+        return op.on_device(operands, self._mesh, self._place, self._library, self.draw, self.counts)
 
     def transfer(self, move: Transfer, value: Array) -> Array:
         return functools.reduce(self._hop, move.hops, value)

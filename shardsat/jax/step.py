@@ -13,6 +13,7 @@ from shardsat.jax.shard import JaxLibrary, Shard
 from shardsat.planning.result import Plan
 from shardsat.runtime.arrays import check_arrays
 from shardsat.runtime.batches import merged, share_of, stacked
+from shardsat.runtime.evaluate import counts_of
 from shardsat.runtime.instructions import execute
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script, script_of
@@ -79,6 +80,14 @@ class Step:
         script, count, draw = self._script, self._script.program.microbatches, shard.draw
         held = [update.gradient for update in script.updates.values()]
 
+        def whole_input(name: str) -> Array:
+            block, is_stack = arrays[name], name in script.program.batch_dims
+            for dim, axes in enumerate(script.given[name].layout.dims, is_stack):
+                block = jax.lax.all_gather(block, axes, axis=dim, tiled=True) if axes else block
+            return merged(script.program, name, block) if is_stack else block
+
+        shard.counts = counts_of(script.program, whole_input, self._library)
+
         def microbatch(sums: dict[int, Array], own: tuple[Arrays, Array]) -> tuple[dict[int, Array], Arrays]:
             shard.draw, blocks = draw * count + own[1], {**arrays, **own[0]}
             registers = {
@@ -142,7 +151,8 @@ def default_mesh(mesh: Mesh) -> Any:
             f"the plan has {mesh.devices} devices and JAX has {len(devices)}. Use the simulator, or call "
             f"jax.config.update('jax_num_cpu_devices', {mesh.devices}) before JAX's first use."
         )
-    return jax.sharding.Mesh(np.array(devices[: mesh.devices]).reshape(mesh.sizes), mesh.names)
+    automatic = (jax.sharding.AxisType.Auto,) * len(mesh.names)
+    return jax.make_mesh(mesh.sizes, mesh.names, automatic, devices=devices[: mesh.devices])
 
 
 def run_on_jax(script: Script, arrays: Arrays, floats: str | None, draw: int) -> dict[str, Array]:

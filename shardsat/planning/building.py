@@ -1,6 +1,9 @@
 """From a graph and checked options to the problem that the encodings read."""
 
+import contextlib
+import gc
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 
 from shardsat.base.errors import InputError, Notice, suggest
@@ -29,6 +32,17 @@ from shardsat.step.training import training_program
 COST_MODELS: dict[Costs, type[CostModel]] = {"measured": MeasuredCosts, "peak": PeakCosts}
 
 
+@contextlib.contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """Building makes many small objects that all stay, and looking for cycles among them shows in the profile."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(1_000_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def build_problem(
     graph: Graph, mesh: Mesh, hardware: Hardware, options: Options, router: Router | None = None
 ) -> Problem:
@@ -37,7 +51,7 @@ def build_problem(
     graph, paddings = padded(graph, mesh.without(axis)) if options.pad else (graph, {})
     program = build_program(graph, mesh.devices, options, mesh.size(axis) if axis else 1)
     program.padded = paddings
-    note_padding(program)
+    note_changes(program)
     return problem_on(build_schedule(program), router or router_for(mesh, hardware, options), options)
 
 
@@ -116,7 +130,11 @@ def build_program(graph: Graph, devices: int, options: Options, ranks: int, uncu
     return program
 
 
-def note_padding(program: Program) -> None:
+def note_changes(program: Program) -> None:
+    """Where the step is not quite the model's own."""
+    if program.own_statistics:
+        message = f"{program.own_statistics[0]!r} depends on statistics of the batch. Each microbatch will use its own."
+        warnings.warn(message, Notice, stacklevel=4)
     if program.padded:
         name, count = max(program.padded, key=lambda each: program.types[each].elements), len(program.padded)
         others = f" and {count - 1} other tensors are" if count > 1 else " is"

@@ -74,12 +74,13 @@ def microbatch_counts(graph: Graph, options: Options) -> list[int]:
     if len(counts) == 1:
         return counts
     try:
-        with warnings.catch_warnings(action="error", category=Notice):
-            microbatch_of(graph, counts[-1])
-    except (InputError, Notice) as error:
-        warnings.warn(f"the batch stays whole: {error}", Notice, stacklevel=3)
-        return [1]
-    return counts
+        coupled = microbatch_of(graph, counts[-1]).coupled
+        cause = coupled and f"{coupled[0]!r} depends on statistics of the batch. Give --microbatches to cut it anyway."
+    except InputError as error:
+        cause = str(error)
+    if cause:
+        warnings.warn(f"the batch stays whole: {cause}", Notice, stacklevel=3)
+    return [1] if cause else counts
 
 
 def schedules_of(depths: list[int], counts: list[int], blocks: int, options: Options) -> Schedules:

@@ -1,9 +1,8 @@
 """The main job."""
 
 import contextlib
-import gc
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from shardsat.base.deadline import Deadline, OutOfTime
@@ -14,7 +13,7 @@ from shardsat.cost.hardware import Hardware
 from shardsat.encodings.choices import Constraints
 from shardsat.encodings.table import TableEncoding
 from shardsat.graph.graph import Graph
-from shardsat.planning.building import build_problem, hardware_for
+from shardsat.planning.building import build_problem, collecting_rarely, hardware_for
 from shardsat.planning.conflict import explain_infeasible
 from shardsat.planning.constrained import solve_constrained
 from shardsat.planning.result import Plan, Reason
@@ -100,7 +99,7 @@ def plan(
             progress(*history[-1])
 
     settings = Settings(options.gap, options.threads, options.seed, report=report, without=frozenset(options.without))
-    with deadline.ending_on_interrupt(), _collecting_rarely():
+    with deadline.ending_on_interrupt(), collecting_rarely():
         if isinstance(where, int) or chooses_more_than_layouts(where, options):
             if dump_network is not None:
                 raise InputError(
@@ -138,17 +137,6 @@ def mesh_or_devices(mesh: Mesh | str | Mapping[str, int] | Sequence[int] | None,
     if count not in (None, (given := Mesh(mesh)).devices):
         raise InputError(f"the mesh {given} has {given.devices} devices, and --devices says {count}. Leave one out.")
     return given
-
-
-@contextlib.contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """Building makes many small objects that all stay, and looking for cycles among them shows in the profile."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(200_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def _search(

@@ -9,7 +9,7 @@ from shardsat.base.deadline import Deadline, OutOfTime
 from shardsat.base.errors import InputError, Notice
 from shardsat.cost.hardware import Hardware
 from shardsat.graph.graph import Graph
-from shardsat.planning.building import note_padding, pipeline_axis
+from shardsat.planning.building import note_changes, pipeline_axis
 from shardsat.planning.candidates import Candidate, Schedules, depths, meshes_of, microbatch_counts, schedules_of
 from shardsat.planning.conflict import explain_infeasible, with_leanest
 from shardsat.planning.contender import Contender, Job, Planned
@@ -196,7 +196,7 @@ class WholeJob:
                 else replace(blank, status="unknown", lower_bound=in_units(math.ceil(bound), job.options.objective))
             )
         problem, options, found, recipe = job.best
-        note_padding(problem.schedule.program)
+        note_changes(problem.schedule.program)
         options = replace(options, co_shard=problem.co_shard)
         blank = Plan(
             job.graph, problem.costs.cluster, job.hardware, options, "unknown", 0.0, recipe=recipe, searched=searched

@@ -1,6 +1,6 @@
 """What every device does, one op or move at a time. Values live in registers, one for each port."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -16,6 +16,7 @@ from shardsat.sharding.tensor import TensorType
 from shardsat.step.program import Pass
 
 Value = TypeVar("Value")
+Counted = Mapping[str, Array]
 
 
 @dataclass(eq=False)
@@ -32,12 +33,21 @@ class Compute:
     """For each result, whether it lives only inside a fused kernel."""
     frees: tuple[int, ...] = ()
 
-    def on_device(
-        self, blocks: Sequence[Array], mesh: Mesh, place: Place, library: Library, draw: Array
-    ) -> list[Array]:
-        tensors, count = self.node.signature.operands + self.node.signature.results, len(blocks)
+    def call_at(self, mesh: Mesh, place: Place, library: Library) -> Call:
+        tensors, count = self.node.signature.operands + self.node.signature.results, len(self.node.inputs)
         regions = [region(each.shape, layout, mesh, place) for each, layout in zip(tensors, self.layouts, strict=True)]
-        return run_kernel(Call(self.node, regions[:count], regions[count:], library, draw), blocks)
+        return Call(self.node, regions[:count], regions[count:], library)
+
+    def on_device(
+        self,
+        blocks: Sequence[Array],
+        mesh: Mesh,
+        place: Place,
+        library: Library,
+        draw: Array,
+        counts: Mapping[str, Array] = {},
+    ) -> list[Array]:
+        return run_kernel(self.call_at(mesh, place, library)._replace(draw=draw, counts=counts), blocks)
 
 
 @dataclass(eq=False)
@@ -63,6 +73,7 @@ class Devices(Protocol[Value]):
     """Whatever runs a script. A value is a tensor as these devices hold it: one block, or all of them."""
 
     draw: Any
+    counts: Counted
 
     def compute(self, op: Compute, operands: Sequence[Value]) -> list[Value]: ...
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardsat.runtime.batches import microbatches_of, put_together
+from shardsat.runtime.evaluate import counts_of
 from shardsat.runtime.instructions import execute
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script
@@ -31,6 +32,9 @@ class Simulated(NamedTuple):
 
 def simulate(script: Script, arrays: Mapping[str, Array], draw: int = 0, watch: Watcher | None = None) -> Simulated:
     ranks = [Simulator(script.mesh, watch) for _ in range(script.program.pipeline.ranks)]
+    counts = counts_of(script.program, arrays.__getitem__)
+    for rank in ranks:
+        rank.counts = counts
     if len(ranks) == 1:
         return Simulated(ranks[0].run(script, arrays, draw), ranks)
     return Simulated(_Step(script, ranks, arrays, draw).run(), ranks)
@@ -102,7 +106,7 @@ class _Step:
             terms = [registers[script.updates[holder].state.register].blocks for holder in holders]
             total = [np.asarray(functools.reduce(np.add, own)) for own in zip(*terms, strict=True)]
             for holder in holders:
-                rank, (_, step, outbound, _, state, arrival) = self._rank_of(holder), script.updates[holder]
+                rank, (_, step, outbound, _, state, arrival, _) = self._rank_of(holder), script.updates[holder]
                 rank.bytes_to_other_stages += (len(holders) - 1) * total[0].size * state.tensor.item_bytes
                 registers[state.register] = registers[state.register]._replace(blocks=total)
                 execute([step, outbound], rank, registers)

@@ -1,11 +1,12 @@
 """A plan as straight-line code that every device runs."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from shardsat.base.errors import InputError
+from shardsat.cost.routes import Hop
 from shardsat.planning.reopen import Reopened, Unsound, reopen
 from shardsat.planning.result import Plan
 from shardsat.rules.ops.definition import Trait
@@ -35,6 +36,8 @@ class Update(NamedTuple):
     gradient: Terminal
     state: Terminal
     arrival: Terminal
+    from_weight: Sequence[Hop]
+    """The way from the weight's layout to the state's. Mostly it is a slice."""
 
     @property
     def instructions(self) -> list[Instruction]:
@@ -141,11 +144,15 @@ class Script:
         }
 
 
-def script_of(plan: Plan, takes_padding: bool = False) -> Script:
+def sound(plan: Plan) -> Reopened:
     try:
-        script = write_script(reopen(plan))
+        return reopen(plan)
     except Unsound as error:
         raise InputError(f"the plan is not sound: {error} Plan again, and change layouts with pins.") from None
+
+
+def script_of(plan: Plan, takes_padding: bool = False) -> Script:
+    script = write_script(sound(plan))
     if script.program.padded and not takes_padding:
         raise InputError(
             f"the plan pads {next(iter(script.program.padded))!r}, so its layouts do not fit the model's own tensors. "
@@ -184,7 +191,13 @@ def write_script(plan: Reopened) -> Script:
         arrival = terminal(outbound.writes[0])._replace(register=len(layouts) + len(updates))
         outbound.writes = (arrival.register,)
         ends = held([gradient])[gradient], terminal(step.reads[0]), arrival
-        updates[parameter] = Update(inbound, step, outbound, *ends)
+        updates[parameter] = Update(
+            inbound,
+            step,
+            outbound,
+            *ends,
+            problem.router.route(problem.cargo(parameter), arrival.layout, ends[1].layout).hops,
+        )
     script = Script(
         program,
         problem.mesh,

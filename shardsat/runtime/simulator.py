@@ -16,7 +16,7 @@ from shardsat.cost.routes import Hop
 from shardsat.rules.ops.update import state_bytes
 from shardsat.runtime.blocks import assemble, block_of, places, region
 from shardsat.runtime.exchange import Wires, run_hop
-from shardsat.runtime.instructions import Compute, Transfer
+from shardsat.runtime.instructions import Compute, Counted, Transfer
 from shardsat.runtime.kernels.library import NUMPY, Array
 from shardsat.runtime.script import Script, Terminal, Update
 from shardsat.sharding.mesh import Mesh
@@ -54,6 +54,7 @@ class Simulator:
             raise InputError(f"the simulator runs at most {MAX_DEVICES} devices, not {mesh.devices}. Use fewer.")
         self._mesh = mesh
         self.draw = 0
+        self.counts: Counted = {}
         self._watch = watch
         self._lasting: dict[str, Buffer] = {}
         self._live_bytes = 0
@@ -84,7 +85,7 @@ class Simulator:
 
     def compute(self, op: Compute, operands: Sequence[Sharded]) -> list[Sharded]:
         by_device = [
-            op.on_device([operand.blocks[device] for operand in operands], self._mesh, place, NUMPY, self.draw)
+            op.on_device([each.blocks[device] for each in operands], self._mesh, place, NUMPY, self.draw, self.counts)
             for device, place in enumerate(places(self._mesh))
         ]
         results = [list(blocks) for blocks in zip(*by_device, strict=True)]

@@ -2,16 +2,20 @@
 
 import copy
 import math
-import warnings
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from shardsat.base.errors import InputError, Notice, located
+from shardsat.base.errors import InputError, located
+from shardsat.graph.builder import unused_name
 from shardsat.graph.graph import Graph
 from shardsat.rules.ops.definition import Node, Trait
 from shardsat.rules.rule import Term
 from shardsat.sharding.tensor import TensorType
 from shardsat.step.resize import resized
+
+_GUARDS_AGAINST_ZERO = ("maximum", "where", "scale")
+"""A count that is kept above zero by one of these is still a count."""
 
 
 class BatchDim(NamedTuple):
@@ -21,11 +25,28 @@ class BatchDim(NamedTuple):
     outer: int = 1
 
 
+class Counts(NamedTuple):
+    """Numbers that the inputs alone decide and that sums are divided by, such as how many labels count.
+
+    They are taken over the whole batch, so that microbatches with unequal counts add up to the whole batch's mean.
+    """
+
+    shares: Mapping[str, float] = {}
+    """For each, what part of the whole batch's value stands for it in a microbatch."""
+    nodes: Sequence[Node] = ()
+    """The ops that make them, at the whole batch's sizes."""
+
+
 class Microbatch(NamedTuple):
     graph: Graph
     batch_dims: dict[str, BatchDim]
     summed: set[str]
     """Of the tensors with no batch dim, those that add up over the microbatches. The others are averaged."""
+    counts: Counts
+    coupled: list[str]
+    """The tensors of single examples that depend on statistics of the batch, as after a batch norm."""
+    compounded: list[str]
+    """The products of several statistics, such as the balance loss of experts."""
 
 
 def microbatch_of(graph: Graph, count: int) -> Microbatch:
@@ -39,7 +60,7 @@ def microbatch_of(graph: Graph, count: int) -> Microbatch:
             with located(f"the {node.op} that makes {node.outputs[0]!r}"):
                 is_cut = not dims.keys().isdisjoint(names)
                 small.nodes.append(resized(node, [small.types[name].shape for name in names]) if is_cut else node)
-        return Microbatch(small, dims, _summed(graph, dims))
+        return _with_statistics(small, graph, dims, count)
 
 
 def _cut(tensor: TensorType, batch: BatchDim | None, count: int) -> TensorType:
@@ -92,27 +113,63 @@ def _carried(node: Node, position: int, batch: BatchDim, count: int) -> list[tup
     ]
 
 
-def _summed(graph: Graph, dims: dict[str, BatchDim]) -> set[str]:
+def _with_statistics(small: Graph, graph: Graph, dims: dict[str, BatchDim], count: int) -> Microbatch:
     """Follows how each tensor grows with the batch: a sum has power 1, and a mean or a ratio of sums has power 0."""
     powers: dict[str, float] = {}
-    coupled = []
-    for node in graph.nodes:
+    coupled, compounded, shares, fixed = [], [], dict[str, float](), _fixed_by_inputs(graph)
+    small.nodes, cut_nodes = [], small.nodes
+    for node, cut in zip(graph.nodes, cut_nodes, strict=True):
         pools = not dims.keys().isdisjoint(node.inputs)
-        given = [powers.get(name, 0) for name in node.inputs]
+        given, pooled = [powers.get(name, 0) for name in node.inputs], [name in powers for name in node.inputs]
+        if not (pools or node.outputs[0] in dims or node.outputs[0] in fixed) and _mixes_powers(node, given):
+            cut, given = cut._replace(inputs=_as_means(small, node.inputs, given, count)), [0] * len(given)
+        small.nodes.append(cut)
         for name in node.outputs:
             if name in dims:
-                coupled += [name] * any(each in powers for each in node.inputs)
+                coupled += [name] * any(pooled)
             elif pools:
                 powers[name] = {"sum": 1, "avg": 0}.get(node.signature.rule.reduction, math.nan) + sum(given)
-            elif any(each in powers for each in node.inputs):
+            elif any(pooled):
                 powers[name] = _power(node, given)
-    if coupled:
-        message = f"{coupled[0]!r} depends on statistics of the batch. Each microbatch will use its own."
-        warnings.warn(message, Notice, stacklevel=2)
+                if name in fixed and math.isnan(powers[name]) and node.op in _GUARDS_AGAINST_ZERO:
+                    powers[name] = max((each for each in given if not math.isnan(each)), default=math.nan)
+                divisor = node.inputs[-1]
+                if node.op == "divide" and given[1] in (0, 1) and divisor in fixed and not graph.types[divisor].rank:
+                    shares |= {divisor: 1 / count ** given[1]} if pooled[1] else {}
+                elif not _is_linear_in(node, pooled):
+                    compounded += [name] * (name not in fixed)
     for name in graph.outputs:
         if powers.get(name, 0) not in (0, 1):
             raise InputError(f"the output {name!r} is neither a sum nor a mean over the examples. Make it one.")
-    return {name for name in graph.outputs if powers.get(name)}
+    summed = {name for name in graph.outputs if powers.get(name)}
+    return Microbatch(small, dims, summed, Counts(shares, graph.making(shares)), coupled, compounded)
+
+
+def _mixes_powers(node: Node, given: list[float]) -> bool:
+    """Whether it adds a sum to a mean, or multiplies two sums."""
+    return (node.op in ("add", "subtract") and sorted(given) == [0, 1]) or (node.op == "multiply" and given == [1, 1])
+
+
+def _as_means(small: Graph, names: tuple[str, ...], powers: list[float], count: int) -> tuple[str, ...]:
+    """Times their number, the microbatches' sums average to the whole batch's."""
+    return tuple(
+        small.op("scale", name, scale=count, name=unused_name(f"{name}.whole", small.types)) if power else name
+        for name, power in zip(names, powers, strict=True)
+    )
+
+
+def _fixed_by_inputs(graph: Graph) -> set[str]:
+    """The tensors that depend on no weight, and on nothing that is random or has a gradient."""
+    fixed = set(graph.inputs) - graph.requires_grad
+    for node in graph.nodes:
+        if fixed.issuperset(node.inputs) and "seed" not in node.attrs:
+            fixed.update(node.outputs)
+    return fixed
+
+
+def _is_linear_in(node: Node, operands: list[bool]) -> bool:
+    wanted = {at for at, is_wanted in enumerate(operands) if is_wanted}
+    return (len(wanted) == 1 and node.op == "scale") or any(wanted <= set(each) for each in node.signature.rule.linear)
 
 
 def _power(node: Node, given: list[float]) -> float:

@@ -10,7 +10,7 @@ from shardsat.graph.graph import Graph
 from shardsat.rules.ops import OPS
 from shardsat.rules.ops.definition import Node, Trait
 from shardsat.sharding.tensor import TensorType
-from shardsat.step.microbatches import BatchDim
+from shardsat.step.microbatches import BatchDim, Counts
 from shardsat.step.padding import Padding
 
 Pass = Literal["forward", "backward", "update"]
@@ -51,6 +51,9 @@ class Program:
     batch_dims: dict[str, BatchDim] = field(default_factory=dict)
     averaged: set[str] = field(default_factory=set)
     """The outputs that are means over the microbatches. Others with no batch dim are sums."""
+    counts: Counts = field(default_factory=Counts)
+    own_statistics: list[str] = field(default_factory=list)
+    """The tensors that would differ if the batch were whole, since each microbatch has its own statistics."""
     remade: dict[str, str] = field(default_factory=dict)
     """For each result of an op that the backward pass runs again, the forward tensor that it equals."""
     rewritten: set[str] = field(default_factory=set)
@@ -111,6 +114,15 @@ class Program:
                         blocked.add(name)
         made = {name for step in self.steps if step.phase == "backward" for name in step.node.outputs}
         return (found - blocked) & made | set(self.trained)
+
+    def count_names(self) -> dict[str, str]:
+        """Each name under which an op reads one of the counts, with the count's own."""
+        found = {name: name for name in self.counts.shares}
+        for node, _, _ in self.steps if found else ():
+            passes_on = node.has(Trait.SENDS | Trait.CHOOSES)
+            if (source := node.inputs[0] if passes_on else self.remade.get(node.outputs[0])) in found:
+                found[node.outputs[0]] = found[source]
+        return found
 
     def repeats(self, phase: Pass) -> int:
         return 1 if phase == "update" else self.microbatches

@@ -51,9 +51,15 @@ def training_program(
 
 
 def _for_one_microbatch(graph: Graph, count: int, forward: Callable[[Graph], Program]) -> Program:
-    small, batch_dims, summed = microbatch_of(graph, count)
-    averaged = set(graph.outputs) - summed - batch_dims.keys()
-    return replace(forward(small), microbatches=count, batch_dims=batch_dims, averaged=averaged)
+    small = microbatch_of(graph, count)
+    return replace(
+        forward(small.graph),
+        microbatches=count,
+        batch_dims=small.batch_dims,
+        averaged=set(graph.outputs) - small.summed - small.batch_dims.keys(),
+        counts=small.counts,
+        own_statistics=small.coupled + small.compounded,
+    )
 
 
 class _Tape:
@@ -63,7 +69,7 @@ class _Tape:
         self._remaker = remaker
         self._reduce_dtype = reduce_dtype
         self._parameters = set(program.graph.parameters)
-        self._needing = _needing_gradients(program)
+        self._needing = needing_gradients(program)
         self._terms: dict[str, list[str]] = {}
         """For each tensor, the terms of its gradient that are yet to be added."""
         self._final_names: dict[str, str] = {}
@@ -173,7 +179,7 @@ class _Tape:
             program.steps[index] = Step(Node(op, inputs, outputs, attrs, signature), phase, origin)
 
 
-def _needing_gradients(program: Program) -> set[str]:
+def needing_gradients(program: Program) -> set[str]:
     needing = set(program.graph.requires_grad)
     for node, _, _ in program.steps:
         if OPS[node.op].differentiable and not needing.isdisjoint(node.inputs):

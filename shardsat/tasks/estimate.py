@@ -9,7 +9,7 @@ from shardsat.base.files import FilePath
 from shardsat.baselines.recipe import Recipe
 from shardsat.cost.hardware import Hardware
 from shardsat.graph.graph import Graph
-from shardsat.planning.building import forward_pass, hardware_for
+from shardsat.planning.building import collecting_rarely, forward_pass, hardware_for
 from shardsat.planning.recipes import options_under, priced_recipe, sizes_of
 from shardsat.planning.result import Plan
 from shardsat.planning.summary import warn_of_stalls, with_layouts
@@ -17,6 +17,7 @@ from shardsat.space.options import KEYWORDS, Options
 from shardsat.step.layers import pipeline_blocks
 
 
+@collecting_rarely()
 def estimate(
     graph: Graph,
     recipe: Recipe | str,

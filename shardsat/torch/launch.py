@@ -21,9 +21,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from shardsat.base.errors import InputError
 from shardsat.runtime.batches import microbatches_of, put_together
 from shardsat.runtime.blocks import assemble
+from shardsat.runtime.evaluate import counts_of
 from shardsat.runtime.instructions import execute
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script, Terminal
+from shardsat.torch.cluster import Cluster
 from shardsat.torch.rank import Rank
 from shardsat.torch.stages import Stages
 
@@ -65,9 +67,10 @@ def _run_in_job(script: Script, arrays: Mapping[str, Array], floats: str | None,
             )
         kind = "cuda" if "nccl" in distributed.get_backend() else "cpu"
         device_mesh = init_device_mesh(kind, script.cluster.sizes, mesh_dim_names=script.cluster.names)
+        cluster = Cluster(script, device_mesh)
         if script.pipeline:
-            return _run_stages(Stages(script, device_mesh, floats), arrays, draw)
-        return run_rank(script, Rank(script, device_mesh, floats), arrays, draw)
+            return _run_stages(Stages(script, cluster, floats), arrays, draw)
+        return run_rank(script, Rank(script, cluster, floats), arrays, draw)
     finally:
         if started_here:
             distributed.destroy_process_group()
@@ -81,6 +84,7 @@ def run_rank(script: Script, rank: Rank, arrays: Mapping[str, Array], draw: int)
         distributed.all_gather_object(everyone, _as_numpy(block))
         return assemble(everyone, terminal.tensor.shape, terminal.layout, script.mesh)
 
+    rank.counts = counts_of(script.program, arrays.__getitem__)
     return script.run(
         rank, arrays, draw, lambda _, terminal, array: rank.block_of(torch.tensor(array), terminal), fetch
     )
@@ -93,12 +97,13 @@ def _run_stages(stages: Stages, arrays: Mapping[str, Array], draw: int) -> dict[
     def load(name: str, microbatch: int) -> Array:
         return rank.block_of(torch.tensor(given[microbatch][name]), script.entering[name])
 
+    rank.counts = counts_of(script.program, arrays.__getitem__)
     registers = stages.step(load, lambda name, at, block: kept.update({(name, at): _as_numpy(block)}), draw)
     for name, update in stages.updates.items():
         execute([update.step, update.outbound], rank, registers)
         kept[f"{name}:grad", None] = _as_numpy(registers.pop(update.arrival.register))
     everyone: list[Any] = [None] * distributed.get_world_size()
-    distributed.all_gather_object(everyone, (stages.number, kept))
+    distributed.all_gather_object(everyone, (stages.cluster.stage, kept))
 
     def whole(name: str, microbatch: int | None) -> Array:
         owner = next(number for number, theirs in everyone if (name, microbatch) in theirs)

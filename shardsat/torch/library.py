@@ -1,18 +1,18 @@
-"""The kernels' view of torch, and the ops for which torch has fused kernels of its own."""
+"""The kernels' view of torch."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import array_api_compat.torch
 import torch
-from torch.nn import functional
 
-from shardsat.runtime.kernels.attention import causal_mask
-from shardsat.runtime.kernels.call import KERNELS, Call
-from shardsat.runtime.kernels.library import Array, Library
-from shardsat.runtime.kernels.windows import local_groups
+from shardsat.rules.ops.definition import Node
+from shardsat.runtime.kernels.library import LONG_NAMES, Array, Library
 from shardsat.sharding.tensor import Shape
 from shardsat.step.program import Program
+from shardsat.torch.attention import attention, attention_grad
+from shardsat.torch.fused import FUSED
 
 
 class TorchLibrary(Library):
@@ -21,12 +21,18 @@ class TorchLibrary(Library):
     def __init__(self, program: Program, device: Any, floats: str | None) -> None:
         super().__init__(floats)
         self.device = device
+        self._dtypes = {name: super(TorchLibrary, self).dtype(name) for name in LONG_NAMES}
         graph = program.graph
-        self._read = {name for node in graph.nodes for name in node.inputs} | set(graph.outputs)
-        self.fused = {"flash_attention": self._attention, "attention_grad": _attention_grad, **_CONVOLUTIONS}
+        read = {name for node in graph.nodes for name in node.inputs} | set(graph.outputs)
+        needs = any(_needs_log_sum(node, read) for node in graph.nodes if node.op == "flash_attention")
+        attending = {"flash_attention": attention, "attention_grad": attention_grad}
+        self.fused = FUSED | {name: functools.partial(kernel, needs) for name, kernel in attending.items()}
+
+    def dtype(self, name: str) -> Any:
+        return self._dtypes[name]
 
     def cast(self, x: Array, dtype: str) -> Array:
-        return torch.as_tensor(x, device=self.device).to(self.dtype(dtype))
+        return torch.as_tensor(x, dtype=self._dtypes[dtype], device=self.device)
 
     def full(self, shape: Shape, value: float, dtype: Any) -> Array:
         if dtype.is_floating_point and abs(value) > torch.finfo(dtype).max:
@@ -43,54 +49,10 @@ class TorchLibrary(Library):
         return torch.erf(x)
 
     def add_at(self, shape: Shape, index: Sequence[Array], values: Array) -> Array:
+        if len(index) == 1 and index[0].ndim == 1:
+            return values.new_zeros(shape).index_add_(0, index[0], values)
         return values.new_zeros(shape).index_put_(tuple(index), values, accumulate=True)
 
-    def _attention(self, call: Call, *operands: Array) -> Any:
-        """Torch's public kernel keeps its log-sum-exp to itself, and its dropout would depend on the layout."""
-        if call.attrs["dropout"] or call.node.outputs[1] in self._read:
-            return KERNELS[call.node.op](call, *operands)
-        return [_fused_attention(call, *operands), operands[0].new_zeros([span.size for span in call.results[1]])]
 
-
-def _fused_attention(call: Call, query: Array, key: Array, value: Array, mask: Array | None = None) -> Array:
-    query, key, value = (call.promoted(each).transpose(1, 2) for each in (query, key, value))
-    causal = call.attrs["causal"]
-    if mask is not None:
-        mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
-        mask = mask if mask.dtype == torch.bool else call.promoted(mask)
-    # The flag would count from this block's first query.
-    if causal and (mask is not None or call.results[0][1].start or call.attrs["window"]):
-        visible, causal = causal_mask(call, key.shape[2]), False
-        if mask is None or mask.dtype == torch.bool:
-            mask = visible if mask is None else mask & visible
-        else:
-            mask = torch.where(visible, mask, -torch.inf)
-    return functional.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=causal, scale=call.attrs["scale"], enable_gqa=query.shape[1] > key.shape[1]
-    ).transpose(1, 2)
-
-
-def _attention_grad(call: Call, grad: Array, *operands: Array) -> Any:
-    """The fused backward kernel is reached only through autograd, so the forward one runs again."""
-    if call.attrs["dropout"]:
-        return KERNELS[call.node.op](call, grad, *operands)
-    with torch.enable_grad():
-        leaves = [each.detach().requires_grad_() for each in operands[2 : 2 + len(call.results)]]
-        output = _fused_attention(call, *leaves, *operands[2 + len(leaves) :])
-        return list(torch.autograd.grad(output, leaves, grad.to(output.dtype)))
-
-
-def _window(call: Call) -> dict[str, Any]:
-    steps = {name: call.attrs[f"{name}s"] for name in ("stride", "padding", "dilation")}
-    return {**steps, "groups": local_groups(call)}
-
-
-_CONVOLUTIONS = {
-    "conv2d": lambda call, *operands: functional.conv2d(*map(call.promoted, operands), **_window(call)),
-    "conv2d_image_grad": lambda call, grad, weights: torch.nn.grad.conv2d_input(
-        call.shape, call.promoted(weights), call.promoted(grad), **_window(call)
-    ),
-    "conv2d_filter_grad": lambda call, grad, image: torch.nn.grad.conv2d_weight(
-        call.promoted(image), call.shape, call.promoted(grad), **_window(call)
-    ),
-}
+def _needs_log_sum(node: Node, read: set[str]) -> bool:
+    return bool(node.outputs[1] in read or node.attrs["has_sinks"])

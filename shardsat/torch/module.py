@@ -3,11 +3,9 @@
 import functools
 import inspect
 import warnings
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch.distributed.tensor import DTensor
-from torch.utils import _pytree
 
 from shardsat.base.errors import InputError, Notice, suggest
 from shardsat.graph.builder import Returned
@@ -15,13 +13,19 @@ from shardsat.graph.graph import Graph
 from shardsat.planning.result import Plan
 from shardsat.runtime.batches import whole_type
 from shardsat.runtime.kernels.library import Array
-from shardsat.runtime.script import Script, script_of
+from shardsat.runtime.script import Script, sound, write_script
 from shardsat.sharding.tensor import ITEM_BYTES, parse_dtype
-from shardsat.torch.padding import padded
+from shardsat.torch.calls import Call, joined, own_rows
+from shardsat.torch.checkpoints import Checkpoints
+from shardsat.torch.clipping import clip_across_stages
+from shardsat.torch.cluster import Cluster, whole
 from shardsat.torch.pipelined import pipelined_step
-from shardsat.torch.rank import Rank
-from shardsat.torch.stages import Stages
-from shardsat.torch.step import PlannedStep, Trainer
+from shardsat.torch.step import Step
+from shardsat.torch.variants import Variant, Variants, check_stages
+from shardsat.torch.weights import Weights
+
+_PLANNED = "_planned_forward"
+_SHARDED_ALREADY = "is_distributed_loading_by_transformers"
 
 
 class Outputs(dict[str, Any]):
@@ -36,57 +40,43 @@ class Outputs(dict[str, Any]):
         return super().__getitem__(key) if isinstance(key, str) else list(self.values())[key]
 
 
-def parallelize(module: Any, plan: Plan, device_mesh: Any, *, gather_output: bool = True) -> Any:
+def parallelize(
+    module: Any, plan: Plan, device_mesh: Any, *, gather_output: bool = True, own_share: bool = False
+) -> Any:
     """Make `module` follow `plan`, in place, and return it. Call this on every rank.
 
-    Its parameters become DTensors, with the first rank's values, and its forward pass becomes the plan's graph.
-    Give it whole inputs, the same on every rank, or DTensors. Scalars come back as tensors, and so does the
-    first output unless `gather_output` is false. Other outputs are DTensors.
+    Its parameters become DTensors, and they and its buffers take the first rank's values. Give it whole inputs, the
+    same on every rank, or DTensors. Scalars come back as tensors, and so does the first output unless `gather_output`
+    is false. Other outputs are DTensors.
+
+    With `own_share`, each rank gives another part of the batch, as under DDP, and gets its own rows of the outputs.
 
     With a pipeline, each rank keeps only its stage's parameters. Give it the whole batch. Scalars come back on every
     rank, and other outputs are None.
     """
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"parallelize needs a torch module, not {module!r}. Give the one that was planned.")
-    if isinstance(module.forward, PlannedForward):
+    if _PLANNED in vars(module):
         raise InputError("the module already follows a plan. Build it afresh to give it another.")
-    script = script_of(plan, takes_padding=True)
-    floats = _checked_floats(module, plan.graph, script)
-    stages = Stages(_trainable_in_stages(script), device_mesh, floats) if script.pipeline else None
-    rank = stages.rank if stages else Rank(script, device_mesh, floats)
-    trainer = Trainer(script, rank, gather_output, stages)
-    here = {script.original(name) for name in script.program.graph.parameters if stages is None or stages.has(name)}
-    replacements = {}
-    for name in plan.graph.parameters:
-        old, terminal = module.get_parameter(name), script.sources[name]
-        whole = padded(script.program, name, old.detach() if old.is_meta else trainer.from_first_rank(old))
-        if name in here:
-            block = rank.block_of(whole, terminal)
-            replacements[old] = torch.nn.Parameter(rank.as_dtensor(block, terminal), old.requires_grad)
-    for part in module.modules():
-        for name, old in list(part.named_parameters(recurse=False, remove_duplicate=False)):
-            part.register_parameter(name, replacements.get(old))
-    if longer := [name for name in plan.graph.parameters if name in script.program.padded]:
-        message = (
-            f"the plan pads {len(longer)} of the parameters with zeros, such as {longer[0]!r}, so their shapes grow."
-        )
-        warnings.warn(message, Notice, stacklevel=2)
-    module.forward = PlannedForward(
-        module, plan.graph, trainer, [name for name in plan.graph.parameters if name in here]
-    )
+    module.forward = vars(module)[_PLANNED] = PlannedForward(module, plan, device_mesh, gather_output, own_share)
+    # Transformers' Trainer then leaves the module's placement and its gradients to us.
+    vars(module).update(dict.fromkeys([_SHARDED_ALREADY, f"_{_SHARDED_ALREADY}"], True))
+    if hasattr(module, "generate"):
+        module.generate = _refuse_to_generate
     return module
 
 
-def _trainable_in_stages(script: Script) -> Script:
-    graph = script.program.graph
-    if script.seed:
-        raise InputError(
-            f"a pipeline starts each backward pass itself, so its first output must be the loss, and "
-            f"{graph.outputs[0]!r} is no scalar. Plan a module that returns its loss."
-        )
-    if needing := graph.requires_grad.intersection(graph.inputs):
-        raise InputError(f"a pipeline gives its inputs no gradients, and {min(needing)!r} needs one. Plan it detached.")
-    return script
+def planned_forward(module: Any) -> "PlannedForward":
+    if not isinstance(forward := getattr(module, _PLANNED, None), PlannedForward):
+        raise InputError("the module follows no plan yet. Call parallelize on it first.")
+    return forward
+
+
+def _refuse_to_generate(*_: Any, **__: Any) -> NoReturn:
+    raise InputError(
+        "a planned module cannot generate: a plan has fixed shapes and no cache, so every token would be traced anew. "
+        "Call save_pretrained on every rank, and generate with an ordinary model that is loaded from there."
+    )
 
 
 def _checked_floats(module: Any, graph: Graph, script: Script) -> str | None:
@@ -120,81 +110,95 @@ def _checked_floats(module: Any, graph: Graph, script: Script) -> str | None:
 
 
 class PlannedForward:
-    def __init__(self, module: Any, graph: Graph, trainer: Trainer, parameters: list[str]) -> None:
-        self.trainer = trainer
+    def __init__(self, module: Any, plan: Plan, device_mesh: Any, gather_output: bool, own_share: bool) -> None:
+        reopened = sound(plan)
+        script = write_script(reopened)
+        floats, cluster = _checked_floats(module, plan.graph, script), Cluster(script, device_mesh)
+        if script.pipeline:
+            check_stages(script)
+        self.plan = plan
         self._module = module
-        self._graph = graph
-        self._parameters = parameters
+        self._own_share = own_share
         self.__signature__ = inspect.signature(module.forward)
-        own = [name for name in graph.inputs if name not in self.__signature__.parameters]
-        self._buffers = [name for name in own if isinstance(self._attribute(name), torch.Tensor)]
-        self._arguments = [name for name in graph.inputs if name not in self._buffers]
-        self._has_dropout = any(node.op == "random_mask" or node.attrs.get("dropout") for node in graph.nodes)
+        self.weights = Weights(module, script, cluster, floats)
+        self.checkpoints = Checkpoints(module, self.weights)
+        for buffer in module.buffers():
+            if not buffer.is_meta:
+                buffer.data = cluster.from_first_rank(buffer)
+        self._step = Step(script, self.weights, floats, gather_output)
+        self._variants = Variants(module, plan, reopened, self._step, self.weights)
+        if stages := self._step.stages:
+            clip_across_stages(self.weights, {name for name, own in script.holders.items() if not stages.has(own[0])})
+        if longer := [name for name in plan.graph.parameters if name in script.program.padded]:
+            message = f"the plan pads {len(longer)} of the parameters with zeros, such as {longer[0]!r}, so they grow."
+            warnings.warn(message, Notice, stacklevel=3)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._has_dropout and not self._module.training:
-            raise InputError("the plan has dropout, and the module is in eval mode. Plan the module in eval mode too.")
-        given = self._bound(args, kwargs) | {name: self._state(name) for name in self._buffers}
-        given |= {name: self._module.get_parameter(name) for name in self._parameters}
-        program, is_pipeline = self.trainer.script.program, self.trainer.stages is not None
-        for name, value in given.items():
-            planned = whole_type(program, name) if is_pipeline else program.types[name]
-            if tuple(value.shape) != planned.shape or value.is_floating_point() != planned.is_float:
-                count = 1 if is_pipeline else program.microbatches
-                what = "the whole tensor" if count == 1 else f"each of the {count} microbatches in turn,"
-                raise InputError(
-                    f"{name!r} is {value.dtype}{list(value.shape)}, and the plan is for {planned}. "
-                    f"Give {what} at the planned size, or plan again."
-                )
-        if is_pipeline:
-            by_name = pipelined_step(self.trainer, given, lambda name, value: self._write(given, name, value))
-        else:
-            results = PlannedStep.apply(self.trainer, *(given[name] for name in self.trainer.script.sources))
-            by_name = dict(zip(self._graph.outputs, results, strict=True))
-            for name, value in self._graph.writes.items():
-                self._write(given, name, by_name[value])
-        listed: Returned = list(by_name) if len(by_name) > 1 else self._graph.outputs[0]
-        return _filled(self._graph.returns or listed, by_name)
+        return self._run(torch.compiler.is_compiling(), args, kwargs)
 
-    def _write(self, given: dict[str, Array], name: str, value: Array) -> None:
+    @torch._disable_dynamo  # type: ignore[untyped-decorator]
+    def _run(self, is_compiling: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_compiling:
+            message = "torch.compile leaves a planned module as it is: it runs the plan's kernels one by one."
+            warnings.warn(message, Notice, stacklevel=2)
+        self.checkpoints.take_back()
+        cluster, given = self.weights.cluster, Call.of(self.__signature__, args, kwargs)
+        own = given.shares() if self._own_share else []
+        number, call = self._variants.number_for(given, own), joined(cluster, given, own)
+        variant = self._replacing(call) if self.plan.graph.returns is None else self._variants.get(number, given, call)
+        step, graph, names = variant
+        tensors = dict(zip(names, call.tensors.values(), strict=True)) | step.parameters()
+        tensors |= {
+            name: self._state(graph, name) for name in graph.inputs if name in step.script.given and name not in tensors
+        }
+        if empty := [name for name, each in tensors.items() if each.is_meta]:
+            raise InputError(f"{empty[0]!r} is on the meta device, and has no values. Call to_empty, and load them.")
+        if step.stages:
+            by_name = pipelined_step(step, tensors, functools.partial(self._write, tensors))
+        else:
+            by_name = step(tensors)
+            for name, value in graph.writes.items():
+                self._write(tensors, name, by_name[value])
+        if own:
+            batch = next(each.shape[:1] for path, each in call.tensors.items() if path in own and each.ndim)
+            shared = [name for name, each in by_name.items() if each is not None and each.shape[:1] == batch]
+            by_name |= {name: own_rows(cluster, by_name[name]) for name in shared}
+        listed: Returned = list(by_name) if len(by_name) > 1 else graph.outputs[0]
+        return _filled(graph.returns or listed, by_name)
+
+    def _write(self, tensors: dict[str, Array], name: str, value: Array) -> None:
         """A pipeline's next microbatch finds the new value too."""
-        value = value.detach()
-        given[name] = value.full_tensor() if isinstance(value, DTensor) else value
-        self._attribute(name).copy_(given[name])
+        tensors[name] = whole(value.detach())
+        self._attribute(name).copy_(tensors[name])
 
     def _attribute(self, path: str) -> Any:
         return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), self._module)
 
-    def _state(self, name: str) -> Array:
+    def _state(self, graph: Graph, name: str) -> Array:
         """A buffer that is about to change is copied, since the backward pass may need it as it was."""
-        return self._attribute(name).clone() if name in self._graph.writes else self._attribute(name)
+        if not torch.is_tensor(value := self._attribute(name)):
+            raise InputError(f"the forward pass makes a large constant, {name!r}. Keep it in a buffer of the module.")
+        value = torch.view_as_real(value) if value.is_complex() else value
+        return value.clone() if name in graph.writes else value
 
-    def _bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Array]:
-        """By name where the graph knows the name, and otherwise in order. Plain values were fixed by the capture."""
-        named = dict(kwargs)
-        names = [name for name, each in self.__signature__.parameters.items() if each.kind is not each.VAR_POSITIONAL]
-        loose = []
-        for position, value in enumerate(args):
-            if position < len(names) and names[position] in self._arguments:
-                named[names[position]] = value
-            else:
-                loose += _pytree.tree_leaves(value)
-        found = {}
-        for name, value in named.items():
-            if isinstance(value, torch.Tensor):
-                if name not in self._arguments:
-                    raise InputError(f"the plan's graph has no input {name!r}. {suggest(name, self._arguments)}")
-                found[name] = value
-            else:
-                loose += _pytree.tree_leaves(value)
-        loose = [value for value in loose if isinstance(value, torch.Tensor)]
-        missing = [name for name in self._arguments if name not in found]
-        if len(loose) != len(missing):
-            raise InputError(
-                f"the plan's graph takes {len(self._arguments)} tensors, {self._arguments}, "
-                f"and got {len(found) + len(loose)}. Give the inputs that it was planned with."
-            )
-        return found | dict(zip(missing, loose, strict=True))
+    def _replacing(self, call: Call) -> Variant:
+        """A graph that was not captured from the module takes tensors by name, or else in order, at its own sizes."""
+        graph, program = self.plan.graph, self._step.script.program
+        wanted = [name for name in graph.inputs if not torch.is_tensor(self._attribute(name))]
+        unnamed = iter(name for name in wanted if name not in call.tensors)
+        if len(call.tensors) != len(wanted):
+            raise InputError(f"the plan's graph takes the tensors {wanted}, and got {list(call.tensors)}. Give those.")
+        names = [path if path in wanted else next(unnamed) for path in call.tensors]
+        for name, value in zip(names, call.tensors.values(), strict=True):
+            planned = whole_type(program, name) if self._step.stages else program.types[name]
+            if tuple(value.shape) != planned.shape or value.is_floating_point() != planned.is_float:
+                raise InputError(
+                    f"{name!r} is {value.dtype}{list(value.shape)}, and the plan's graph takes {planned}. "
+                    "Plan the module itself, with shardsat.from_torch, to call it at other sizes."
+                )
+        if not self._module.training and self._step.is_random:
+            raise InputError("the plan's graph has dropout, and the module is in eval mode. Plan it with from_torch.")
+        return Variant(self._step, graph, names)
 
 
 def _filled(form: Returned, values: dict[str, Array]) -> Any:

@@ -7,35 +7,28 @@ from typing import Any
 
 import torch
 from torch import distributed
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 from torch.distributed.pipelining.schedules import PipelineScheduleSingle
 
-from shardsat.base.errors import InputError
 from shardsat.runtime.blocks import region
-from shardsat.runtime.instructions import execute
 from shardsat.runtime.kernels.library import Array
-from shardsat.runtime.script import Leg, Script, Terminal, Update
-from shardsat.torch.rank import Rank, check_mesh
+from shardsat.runtime.script import Script, Terminal, Update
+from shardsat.torch.cluster import Cluster
+from shardsat.torch.collectives import Journey, along
+from shardsat.torch.rank import Rank
+from shardsat.torch.streams import Pass, Registers, in_buckets
 
-Registers = dict[int, Array]
 _ALIGNMENT = 8
 
 
 class Stages:
     """This process's chunks. `load` and `keep` are given a tensor's name and a microbatch."""
 
-    def __init__(self, script: Script, device_mesh: Any, floats: str | None) -> None:
-        check_mesh(script.cluster, device_mesh)
-        (ranks, interleave, _), dim = script.program.pipeline, script.cluster.names.index(str(script.pipeline))
-        grid = device_mesh.mesh.movedim(dim, 0).unsqueeze(dim + 1)
-        whole = DeviceMesh(device_mesh.device_type, grid, mesh_dim_names=("all stages", *script.mesh.names))
+    def __init__(self, script: Script, cluster: Cluster, floats: str | None) -> None:
+        ranks, interleave, _ = script.program.pipeline
         self.script = script
-        self.rank = Rank(script, whole[script.mesh.names], floats)
-        self.number: int = whole.get_coordinate()[0]
-        self.group = whole.get_group(0)
-        if distributed.get_rank(self.group) != self.number:
-            raise InputError(f"the device mesh's ranks must rise along {script.pipeline!r}. Use init_device_mesh.")
+        self.cluster = cluster
+        self.rank = Rank(script, cluster, floats)
         self.updates: dict[str, Update] = {
             name: script.updates[own]
             for name, holders in script.holders.items()
@@ -46,7 +39,7 @@ class Stages:
         self._sharing = {
             name: self._group_of(holders) for name, holders in script.holders.items() if name in self.updates
         }
-        self._chunks = [_Chunk(self, chunk) for chunk in range(self.number, ranks * interleave, ranks)]
+        self._chunks = [_Chunk(self, chunk) for chunk in range(cluster.stage, ranks * interleave, ranks)]
         stages = [self._stage(each) for each in self._chunks]
         settings = {
             "n_microbatches": script.program.microbatches,
@@ -56,26 +49,30 @@ class Stages:
         self._schedule = (
             ScheduleInterleaved1F1B(stages, **settings) if interleave > 1 else _Alternating(stages[0], **settings)
         )
-        self.sums: Registers = {}
+        self.sums: dict[str, Array] = {}
         self.load: Callable[[str, int], Array]
         self.keep: Callable[[str, int, Array], None]
         self.first_draw = 0
 
     def has(self, name: str) -> bool:
-        return self.owner(name) == self.number
+        return self.owner(name) == self.cluster.stage
 
     def owner(self, name: str) -> int:
         return self.script.chunk_of[name] % self.script.program.pipeline.ranks
 
     def _group_of(self, holders: list[str]) -> Any:
-        members = sorted({distributed.get_global_rank(self.group, self.owner(each)) for each in holders})
-        return distributed.new_group(members, use_local_synchronization=True) if len(members) > 1 else None
+        members = sorted(
+            {distributed.get_global_rank(self.cluster.across_stages, self.owner(each)) for each in holders}
+        )
+        return self.cluster.group_of(members) if len(members) > 1 else None
 
     def _stage(self, chunk: "_Chunk") -> Any:
         device, (ranks, interleave, _) = self.rank.library.device, self.script.program.pipeline
         given, made = (torch.empty(size, device=device, requires_grad=True) for size in chunk.message_sizes)
         given = given if chunk.number else given.detach()
-        return PipelineStage(chunk, chunk.number, ranks * interleave, device, given, made, group=self.group)
+        return PipelineStage(
+            chunk, chunk.number, ranks * interleave, device, given, made, group=self.cluster.across_stages
+        )
 
     def step(
         self, load: Callable[[str, int], Array], keep: Callable[[str, int, Array], None], draw: int, trains: bool = True
@@ -89,22 +86,26 @@ class Stages:
         tickets = torch.zeros(count, device=self.rank.library.device)
         with torch.set_grad_enabled(trains):
             run = self._schedule.step if trains else self._schedule.eval
-            run(*([tickets] if self.number == 0 else []), target=tickets)
+            run(*([tickets] if self.cluster.stage == 0 else []), target=tickets)
         registers, self.sums = self.sums, {}
-        return {update.state.register: self._total(name, registers) for name, update in self.updates.items() if trains}
+        own = [name for name in self.script.updates if self.has(name)] if trains else []
+        journeys = [
+            (along(self.script.updates[name].inbound.hops, registers[name]), registers[name].nbytes) for name in own
+        ]
+        registers.clear()
+        states = dict(zip(own, in_buckets(self.cluster, journeys), strict=True))
+        return {update.state.register: self._total(name, states) for name, update in self.updates.items() if trains}
 
-    def _total(self, name: str, registers: Registers) -> Array:
-        own = [self.script.updates[holder] for holder in self.script.holders[name] if self.has(holder)]
-        execute([each.inbound for each in own], self.rank, registers)
-        first, *others = (registers.pop(each.state.register) for each in own)
+    def _total(self, name: str, states: dict[str, Array]) -> Array:
+        first, *others = (states.pop(holder) for holder in self.script.holders[name] if self.has(holder))
         total = sum(others, first)
         if self._sharing[name] is not None:
-            distributed.all_reduce(total := total.contiguous(), group=self._sharing[name])
+            distributed.all_reduce(total := total.clone(), group=self._sharing[name])
         return total
 
-    def from_rank(self, number: int, tensor: Array) -> Array:
-        distributed.broadcast(tensor, distributed.get_global_rank(self.group, number), self.group)
-        return tensor
+    def add_up(self, name: str, term: Array) -> Journey:
+        self.sums[name] = self.sums[name] + term if name in self.sums else term
+        return (yield from along([], None))
 
 
 class _Alternating(Schedule1F1B):  # type: ignore[misc]
@@ -129,9 +130,7 @@ class _Chunk(torch.nn.Module):  # type: ignore[misc]
             {name: each for name, each in terminals.items() if script.chunk_of[name] == number}
             for terminals in (script.sources, script.outputs)
         )
-        self._sums = [
-            each.gradient.register for name, each in script.updates.items() if script.chunk_of[name] == number
-        ]
+        self._passes = [Pass(script, each.instructions) for each in self._legs]
         self.start(trains=True)
 
     def start(self, trains: bool) -> None:
@@ -144,27 +143,25 @@ class _Chunk(torch.nn.Module):  # type: ignore[misc]
     def run_forward(self, microbatch: int, message: Array) -> tuple[Registers, Array]:
         sources, outputs = self._sources, self._outputs
         registers = {each.register: self._stages.load(name, microbatch) for name, each in sources.items()}
-        leaving = self._run(self._legs[0], microbatch, registers, message, self.message_sizes[1])
+        leaving = self._run(False, microbatch, registers, message)
         for name in filter(outputs.__contains__, self._stages.script.program.graph.outputs):
             self._stages.keep(name, microbatch, registers[outputs[name].register])
         return registers, leaving
 
     def run_backward(self, microbatch: int, registers: Registers, message: Array) -> Array:
-        stages, script, outputs, sums = self._stages, self._stages.script, self._outputs, self._sums
+        stages, script, outputs = self._stages, self._stages.script, self._outputs
         if script.seed and (seed := script.program.seed) and script.chunk_of[seed] == self.number:
             registers[script.seed.register] = stages.load(seed, microbatch)
-        registers |= {register: stages.sums.pop(register) for register in sums if register in stages.sums}
-        leaving = self._run(self._legs[1], microbatch, registers, message, self.message_sizes[0])
-        stages.sums |= {register: registers[register] for register in sums}
+        leaving = self._run(True, microbatch, registers, message)
         for name in itertools.filterfalse(script.program.graph.outputs.__contains__, outputs):
             stages.keep(name, microbatch, registers[outputs[name].register])
         return leaving
 
-    def _run(self, leg: Leg, microbatch: int, registers: Registers, message: Array, size: int) -> Array:
-        rank = self._stages.rank
+    def _run(self, is_backward: bool, microbatch: int, registers: Registers, message: Array) -> Array:
+        rank, leg, size = self._stages.rank, self._legs[is_backward], self.message_sizes[not is_backward]
         rank.draw = self._stages.first_draw + microbatch
         registers.update(zip((each.register for each in leg.arriving), self._parts(message, leg.arriving), strict=True))
-        execute(leg.instructions, rank, registers)
+        self._passes[is_backward].run(rank, registers, self._stages.add_up)
         leaving = torch.zeros(size, device=rank.library.device)
         for terminal, part in zip(leg.leaving, self._parts(leaving, leg.leaving), strict=True):
             part.copy_(registers.pop(terminal.register))
@@ -181,7 +178,7 @@ class _Chunk(torch.nn.Module):  # type: ignore[misc]
 
     def _form(self, terminal: Terminal) -> tuple[list[int], Any]:
         rank = self._stages.rank
-        part = region(terminal.tensor.shape, terminal.layout, rank.mesh, rank.place)
+        part = region(terminal.tensor.shape, terminal.layout, rank.cluster.mesh, rank.cluster.place)
         return [span.size for span in part], rank.library.dtype(terminal.tensor.dtype)
 
     def _offsets(self, terminals: list[Terminal]) -> list[int]:

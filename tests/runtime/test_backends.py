@@ -42,7 +42,7 @@ def test_torch_and_jax_compute_numpys_blocks(op, data):
     ]
 
     def first_results(library, operands, place):
-        """Attention's second result, on torch, is only a placeholder."""
+        """Attention's second result, on torch, may be only a placeholder."""
         found = [op.on_device(own, mesh, place, library, 5) for op, own in zip(ops, operands, strict=True)]
         return [
             x for op, own in zip(ops, found, strict=True) for x in own[: 1 if op.node.op == "flash_attention" else 9]

@@ -17,6 +17,8 @@ from shardsat.step.training import training_program
 
 SIZES = st.sampled_from([1, 2, 3, 4, 4, 6])
 CASES = {}
+POSITIVE = ("log", "log1p", "sqrt", "rsqrt", "pow", "power", "acosh")
+RANGES = {**dict.fromkeys(("asin", "acos", "atanh", "tan"), (0.2, 0.8)), "acosh": (1.5, 3)}
 
 
 @dataclass
@@ -38,12 +40,8 @@ class Case:
                 values[name] = np.asarray(rng.integers(operand.below, size=operand.shape)).astype(operand.dtype_numpy)
             else:
                 graph.input(name, operand, "f64", requires_grad=index not in self.frozen)
-                signs = (
-                    1
-                    if self.op in ("log", "log1p", "sqrt", "rsqrt", "pow")
-                    else rng.choice([-1, 1], size=tuple(operand))
-                )
-                values[name] = np.asarray(signs * rng.uniform(0.5, 1.5, size=tuple(operand)))
+                signs = 1 if self.op in POSITIVE else rng.choice([-1, 1], size=tuple(operand))
+                values[name] = np.asarray(signs * rng.uniform(*RANGES.get(self.op, (0.5, 1.5)), size=tuple(operand)))
         graph.output(graph.multi_op(self.op, list(values), self.attrs)[self.result])
         return graph, values
 
@@ -94,6 +92,8 @@ def with_size(shape, axis, size):
 
 RENAMED = {
     "silu": F.silu,
+    "softplus": F.softplus,
+    "power": torch.pow,
     "identity": lambda x: x,
     "stop_gradient": torch.detach,
     "floor_divide": lambda x, y: x.detach() // y.detach(),
@@ -105,13 +105,14 @@ RENAMED = {
 
 @case("exp", "log", "tanh", "sigmoid", "sqrt", "rsqrt", "sin", "cos", "silu", "relu", "abs", "negative")
 @case("logical_not", "identity", "stop_gradient", "erf", "log1p", "expm1", "atan")
+@case("softplus", "tan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh")
 @case("floor", "ceil", "round", "trunc", "sign")
 def unary(draw, op):
     function = RENAMED.get(op) or getattr(torch, op)
     return Case(op, [draw(shapes())], function if OPS[op].differentiable else lambda x: function(x.detach()))
 
 
-@case("add", "subtract", "multiply", "divide", "maximum", "minimum", "logical_and", "logical_or")
+@case("add", "subtract", "multiply", "divide", "maximum", "minimum", "logical_and", "logical_or", "power", "remainder")
 @case("floor_divide", "equal", "not_equal", "less_than", "less_equal", "greater_than", "greater_equal")
 def binary(draw, op):
     shape = draw(shapes())
@@ -137,6 +138,26 @@ def selecting(draw, op):
     if op == "where":
         return Case(op, [mask, stretched(draw, shape), shape], torch.where)
     return Case(op, [shape, mask], lambda x, keep: 3 * x * keep, {"scale": 3.0})
+
+
+@case("with_slope")
+def with_slope(draw, op):
+    shape = draw(shapes())
+    return Case(op, [shape] * 3, lambda value, x, slope: value + slope.detach() * (x - x.detach()), frozen=(2,))
+
+
+@case("selective_scan")
+def selective_scan(draw, op):
+    batch, time, channels, states = (draw(SIZES) for _ in range(4))
+
+    def reference(x, step, rate, write, read):
+        state, found = 0, []
+        for at in range(time):
+            state = (step[:, at, :, None] * rate).exp() * state + (step * x)[:, at, :, None] * write[:, at, None]
+            found.append((state * read[:, at, None]).sum(-1))
+        return torch.stack(found, 1)
+
+    return Case(op, [*[[batch, time, channels]] * 2, [channels, states], *[[batch, time, states]] * 2], reference)
 
 
 @case("einsum")
@@ -320,21 +341,25 @@ def norm(draw, op):
 @case("flash_attention")
 def attention(draw, op):
     batch, queries, keys, groups, members, width = (draw(st.sampled_from([1, 2, 4])) for _ in range(6))
-    operands = [[batch, queries, groups * members, width], [batch, keys, groups, width], [batch, keys, groups, 2]]
-    causal = draw(st.booleans())
+    heads, values = groups * members, draw(st.sampled_from([width, 2]))
+    operands = [[batch, queries, heads, width], [batch, keys, groups, width], [batch, keys, groups, values]]
+    causal, has_sinks, cap = draw(st.booleans()), draw(st.booleans()), draw(st.sampled_from([None, None, 0.7]))
     window = draw(st.sampled_from([None, 2, 1])) if causal and queries <= keys else None
-    if not causal and draw(st.booleans()):
-        operands.append(stretched(draw, [batch, groups * members, queries, keys]))
+    has_mask = not causal and draw(st.booleans())
+    operands += [stretched(draw, [batch, heads, queries, keys])] * has_mask + [[heads]] * has_sinks
 
-    def reference(query, key, value, mask=None):
-        mask = None if mask is None else mask.expand(batch, groups * members, queries, keys)
-        mask = torch.ones(queries, keys).tril().triu(1 - window).bool() if window else mask
-        by_head = (each.transpose(1, 2) for each in (query, key, value))
-        return F.scaled_dot_product_attention(
-            *by_head, mask, is_causal=causal and not window, enable_gqa=True
-        ).transpose(1, 2)
+    def reference(query, key, value, *others):
+        key, value = (each.repeat_interleave(members, 2) for each in (key, value))
+        scores = torch.einsum("bqhd,bkhd->bhqk", query, key) / math.sqrt(width)
+        scores = (cap * (scores / cap).tanh() if cap else scores) + (others[0] if has_mask else 0)
+        if causal:
+            scores = scores.masked_fill(torch.ones(queries, keys).tril().triu(1 - (window or 99)) == 0, -math.inf)
+        if has_sinks:
+            scores = torch.cat([scores, others[-1][:, None, None].expand(batch, heads, queries, 1)], -1)
+        return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1)[..., :keys], value)
 
-    return Case(op, operands, reference, {"causal": causal, "window": window}, frozen=draw(st.sampled_from([(), (3,)])))
+    attrs = {"causal": causal, "window": window, "soft_cap": cap, "has_sinks": has_sinks}
+    return Case(op, operands, reference, attrs, frozen=draw(st.sampled_from([(), (3,)])))
 
 
 @case("rotary")

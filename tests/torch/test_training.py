@@ -1,10 +1,12 @@
 """Plans on real torch processes, over gloo on the loopback interface."""
 
+import functools
 import json
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -13,23 +15,23 @@ from torch.distributed import TCPStore
 
 import shardsat
 from tests.support.plans import arrays_for, assert_unsharded_results, plan_of, small_model, tour
-from tests.torch import job as torch_job
+from tests.torch import everyday, job, ranks
 
 
-@pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("job")
-    command = [sys.executable, "-m", torch_job.__name__, folder]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(4)]
+@functools.cache
+def outcomes(module):
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", ranks.__name__, folder, module.__name__]
+        done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(4)]
 
 
 @pytest.mark.xdist_group("torch job")
-@pytest.mark.parametrize("scenario", torch_job.SCENARIOS)
-def test_on_four_ranks(scenario, outcomes):
-    for outcome in outcomes:
-        assert outcome[scenario] == "passed", outcome[scenario]
+@pytest.mark.parametrize(("name", "module"), [(name, each) for each in (job, everyday) for name in each.scenario])
+def test_on_four_ranks(name, module):
+    for outcome in outcomes(module):
+        assert outcome[name] == "passed", outcome[name]
 
 
 @pytest.mark.parametrize("backend", ["torch", "jax"])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from shardsat.frontends.composites.places import Pads, pad
+from shardsat.frontends.composites.places import Pads, pad, padded_along, windows
 from shardsat.frontends.lowering import Lowerer, Ref, need
 
 
@@ -61,10 +61,24 @@ def _evenly_padded(to: Lowerer, x: Ref, pads: Pads, value: float) -> tuple[Ref, 
     return _as_image(to, pad(to, x, [(0, 0), (0, 0), *pads], value)), (0, 0)
 
 
+def _windows_along(
+    to: Lowerer, x: Ref, dim: int, cells: int, stride: int, margins: tuple[int, int], dilation: int, outside: float
+) -> Ref:
+    count = (to.shape(x)[dim] + sum(margins) - (cells - 1) * dilation - 1) // stride + 1
+    return windows(to, padded_along(to, x, dim, margins, outside), dim, count, cells, stride, dilation)
+
+
 def convolution(
     to: Lowerer, x: Ref, weight: Ref, strides: Sequence[int], pads: Pads, dilations: Sequence[int], groups: int
 ) -> Ref:
-    """In 1 or 2 dims, channels first."""
+    """In 1 to 3 dims, channels first."""
+    if to.rank(x) == 5:  # The windows along the depth join the channels, and their places join the batch.
+        (batch, channels, _, *plane), (features, _, cells, *rest) = to.shape(x), to.shape(weight)
+        deep = _windows_along(to, x, 2, cells, strides[0], pads[0], dilations[0], 0)
+        flat = to.reshape(to.transpose(deep, (0, 2, 1, 3, 4, 5)), (batch * to.shape(deep)[2], channels * cells, *plane))
+        filters = to.reshape(weight, (features, channels // groups * cells, *rest))
+        result = convolution(to, flat, filters, strides[1:], pads[1:], dilations[1:], groups)
+        return to.transpose(to.reshape(result, (batch, to.shape(deep)[2], *to.shape(result)[1:])), (0, 2, 1, 3, 4))
     image, paddings = _evenly_padded(to, x, pads, 0)
     steps = {"strides": _two(strides, 1), "paddings": paddings, "dilations": _two(dilations, 1)}
     return _like(to, to.op("conv2d", image, _as_image(to, weight), groups=groups, **steps), x)
@@ -93,11 +107,34 @@ def pooling(
     strides: Sequence[int],
     pads: Pads,
     counts_padding: bool = True,
+    dilations: Sequence[int] = (),
 ) -> Ref:
-    image, paddings = _evenly_padded(to, x, pads, 0 if mean else -math.inf)
-    steps = {"window": _two(window, 1), "strides": _two(strides, 1), "paddings": paddings}
-    result = _like(to, to.op("avg_pool2d" if mean else "max_pool2d", image, **steps), x)
+    outside, dilations = 0 if mean else -math.inf, dilations or [1] * len(window)
+    if len(window) <= 2 and set(dilations) == {1}:
+        image, paddings = _evenly_padded(to, x, pads, outside)
+        steps = {"window": _two(window, 1), "strides": _two(strides, 1), "paddings": paddings}
+        result = _like(to, to.op("avg_pool2d" if mean else "max_pool2d", image, **steps), x)
+    else:
+        result = x
+        for dim, along in enumerate(zip(window, strides, pads, dilations, strict=True), 2):
+            result = to.op("mean" if mean else "max", _windows_along(to, result, dim, *along, outside), axis=dim + 1)
     if mean and not counts_padding and any(map(any, pads)):
         ones = to.full((1, 1, *to.shape(x)[2:]), 1, to.dtype(x))
-        return to.op("divide", result, pooling(to, ones, mean, window, strides, pads))
+        return to.op("divide", result, pooling(to, ones, mean, window, strides, pads, True, dilations))
     return result
+
+
+def batch_norm(
+    to: Lowerer, x: Ref, weight: Ref | None, bias: Ref | None, epsilon: float, running: Sequence[Ref] = ()
+) -> tuple[Ref, Ref, Ref]:
+    """With the `running` mean and variance, or else with those of the whole batch. Returns those that it used too."""
+    if running:
+        mean, variance = (per_channel(to, each, x) for each in running)
+        centred = to.op("subtract", x, to.cast(mean, to.dtype(x)))
+    else:
+        centred, mean, variance = standardised(to, x, [0, *range(2, to.rank(x))])
+    return rescaled(to, centred, variance, epsilon, weight, bias), mean, variance
+
+
+def moving_average(to: Lowerer, old: Ref, new: Ref, kept: float) -> Ref:
+    return to.op("add", to.scale(old, kept), to.scale(to.reshape(new, to.shape(old)), 1 - kept))

@@ -1,6 +1,6 @@
 """Taking, putting and padding by position or by index."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from shardsat.frontends.lowering import Lowerer, Ref, need
 from shardsat.sharding.tensor import FLOATS
@@ -53,11 +53,18 @@ def put_range(to: Lowerer, x: Ref, values: Ref, dim: int, places: range) -> Ref:
 
 
 def overwrite(to: Lowerer, x: Ref, values: Ref, index: Ref, dim: int, scatter: str) -> Ref:
-    """Values that share a place are averaged, where the frameworks leave it open which one wins."""
+    """Values that share a place are averaged, where the frameworks leave it open which one wins.
+
+    As in torch, each of them gets the place's whole gradient.
+    """
     size = to.shape(x)[dim]
     hits = to.op(scatter, to.full(to.shape(values), 1, "i32"), index, axis=dim, size=size)
     total = to.op(scatter, values if to.dtype(values) in FLOATS else to.cast(values, "i64"), index, axis=dim, size=size)
-    mean = to.op("divide" if to.dtype(values) in FLOATS else "floor_divide", total, to.elementwise("maximum", hits, 1))
+    if to.dtype(values) in FLOATS:
+        mean = to.op("stop_gradient", to.op("divide", total, to.elementwise("maximum", hits, 1)))
+        mean = to.op("with_slope", mean, total, to.tensor(1))
+    else:
+        mean = to.op("floor_divide", total, to.elementwise("maximum", hits, 1))
     return to.op("where", to.elementwise("greater_than", hits, 0), to.cast(mean, to.dtype(x)), x)
 
 
@@ -76,21 +83,59 @@ def joint_index(to: Lowerer, indices: Sequence[Ref], sizes: Sequence[int], wrap:
 
 
 def pad(to: Lowerer, x: Ref, pads: Pads, value: float = 0, mode: str = "constant") -> Ref:
-    """A negative margin crops. The other modes are reflect, edge and wrap."""
-    for dim, (before, after) in enumerate(pads):
-        size = to.shape(x)[dim]
-        x = take_range(to, x, dim, range(max(0, -before), size - max(0, -after)))
-        if mode != "constant" and max(before, after) > 0:
-            need(min(before, after) >= 0 and mode in ("reflect", "edge", "wrap"))
-            index = [
-                {"reflect": size - 1 - abs(size - 1 - abs(at)), "edge": min(max(at, 0), size - 1), "wrap": at % size}[
-                    mode
-                ]
-                for at in range(-before, size + after)
-            ]
-            x = to.op("gather", x, to.constant(index, "padding"), axis=dim)
+    """A negative margin crops. The other modes are reflect, edge and wrap, which see the dim before it is cropped."""
+    sizes = to.shape(x)
+    if mode != "constant":
+        need(mode in _OUTSIDE)
+        for dim, (size, (before, after)) in enumerate(zip(sizes, pads, strict=True)):
+            if before or after:
+                index = [_OUTSIDE[mode](at, size) for at in range(-before, size + after)]
+                x = to.op("gather", x, to.constant(index, "padding"), axis=dim)
+        return x
+    kept = [range(max(0, -before), size - max(0, -after)) for size, (before, after) in zip(sizes, pads, strict=True)]
+    if not all(kept):
+        return to.full([size + sum(margins) for size, margins in zip(sizes, pads, strict=True)], value, to.dtype(x))
+    for dim, part in enumerate(kept):
+        x = take_range(to, x, dim, part)
     margins = [(max(0, before), max(0, after)) for before, after in pads]
-    return to.op("pad", x, paddings=margins, value=float(value)) if mode == "constant" and any(map(any, margins)) else x
+    return to.op("pad", x, paddings=margins, value=float(value)) if any(map(any, margins)) else x
+
+
+def _reflected(at: int, size: int) -> int:
+    return size - 1 - abs(size - 1 - at % max(1, 2 * size - 2))
+
+
+_OUTSIDE: dict[str, Callable[[int, int], int]] = {
+    "reflect": _reflected,
+    "edge": lambda at, size: min(max(at, 0), size - 1),
+    "wrap": lambda at, size: at % size,
+}
+
+
+def padded_along(to: Lowerer, x: Ref, dim: int, margins: tuple[int, int], value: float = 0) -> Ref:
+    return pad(to, x, [margins if each == dim % to.rank(x) else (0, 0) for each in range(to.rank(x))], value)
+
+
+def product_over(to: Lowerer, x: Ref, dims: Sequence[int]) -> Ref:
+    """By halves, which is exact at zeros too. It keeps its dims."""
+    for dim in dims:
+        while (size := to.shape(x)[dim]) > 1:
+            halves = to.multi_op("split_with_num", padded_along(to, x, dim, (0, size % 2), 1), num=2, axis=dim)
+            x = to.op("multiply", *halves)
+    return x
+
+
+def cumulative_product(to: Lowerer, x: Ref, dim: int) -> Ref:
+    reach = 1
+    while reach < to.shape(x)[dim]:
+        x, reach = to.op("multiply", x, padded_along(to, x, dim, (reach, -reach), 1)), 2 * reach
+    return x
+
+
+def windows(to: Lowerer, x: Ref, dim: int, count: int, size: int, stride: int, dilation: int = 1) -> Ref:
+    """The dim becomes two: `count` windows, and the `size` elements of each."""
+    starts = to.scale(positions(to, (count, size), 0), stride)
+    return to.op("gather", x, to.op("add", starts, to.op("arange", size=size, step=dilation)), axis=dim)
 
 
 def top_k(to: Lowerer, x: Ref, count: int, dim: int, largest: bool) -> list[Ref]:

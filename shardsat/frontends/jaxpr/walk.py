@@ -85,6 +85,8 @@ class _Walk:
     def __init__(self, to: Lowerer) -> None:
         self._to = to
         self._warned: set[str] = set()
+        self._seeds: dict[Operand, int] = {}
+        """By key, so that two draws with one key give one mask."""
 
     def run(self, closed: Any, arguments: Sequence[Any]) -> list[Any]:
         jaxpr = getattr(closed, "jaxpr", closed)
@@ -146,12 +148,19 @@ class _Walk:
             if function == "relu":  # Spelled out as a maximum, it would have a slope of a half at 0.
                 return [to.op("relu", to.tensor(operands[0]))]
             if function == "_bernoulli" and not isinstance(operands[1], Ref):
-                return [to.op("random_mask", shape=to.expected.shape, keep=operands[1], seed=len(to.graph.nodes))]
+                self._note_keys()
+                seed = self._seeds.setdefault(operands[0], len(to.graph.nodes))
+                return [to.op("random_mask", shape=to.expected.shape, keep=operands[1], seed=seed)]
         elif name.startswith("custom_") and function not in self._warned:
             self._warned.add(function)
             message = f"{function} has a derivative of its own, which is not imported. Its body is differentiated."
             warnings.warn(message, Notice, stacklevel=2)
         return self.run(body, operands)
+
+    def _note_keys(self) -> None:
+        if not self._seeds:
+            message = "random masks do not follow JAX's keys. They follow the step's number, or the seed of a run."
+            warnings.warn(message, Notice, stacklevel=2)
 
     def _scan(
         self, operands: list[Any], jaxpr: Any, length: int, reverse: bool, num_consts: int, num_carry: int, **_: Any

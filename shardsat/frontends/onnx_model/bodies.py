@@ -23,13 +23,24 @@ def function_body(
     attributes = defaults | {each.name: each for each in node.attribute}
     outer = dict.fromkeys(function.input, "") | dict(zip(function.input, node.input, strict=False))
     outer |= {inner: name for inner, name in zip(function.output, node.output, strict=False) if name} | {"": ""}
-    for inner in function.node:
-        for names in (inner.input, inner.output):
-            names[:] = [outer.get(name, f"{node.output[0]}/{name}") for name in names]
-        for each in [each for each in inner.attribute if each.ref_attr_name]:
-            name, given = each.name, attributes.get(each.ref_attr_name)
-            inner.attribute.remove(each)
-            if given is not None:
-                inner.attribute.append(given)
-                inner.attribute[-1].name = name
+
+    def renamed(name: str) -> str:
+        return str(outer.get(name, f"{node.output[0]}/{name}"))
+
+    def fill_in(nodes: Any) -> None:
+        for inner in nodes:
+            for names in (inner.input, inner.output):
+                names[:] = map(renamed, list(names))
+            for each in [each for each in inner.attribute if each.ref_attr_name]:
+                name, given = each.name, attributes.get(each.ref_attr_name)
+                inner.attribute.remove(each)
+                if given is not None:
+                    inner.attribute.append(given)
+                    inner.attribute[-1].name = name
+            for branch in (each.g for each in inner.attribute if each.g.node):
+                fill_in(branch.node)
+                for value in (*branch.input, *branch.output, *branch.initializer):
+                    value.name = renamed(value.name)
+
+    fill_in(function.node)
     return list(function.node)

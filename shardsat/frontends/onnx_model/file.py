@@ -37,7 +37,7 @@ def import_onnx(
     except InputError:
         raise
     except (ValueError, TypeError, KeyError, IndexError, Unsupported) as error:
-        raise InputError(f"the model is damaged ({in_brief(error)}). Check it with onnx.checker.") from None
+        raise InputError(f"cannot import it ({in_brief(error)}). Check it with onnx.checker.") from None
 
 
 def _symbol_sizes(inputs: list[Any], batch: int | None, seq: int | None, dims: Mapping[str, int]) -> dict[str, int]:

@@ -2,56 +2,43 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import warnings
 
 import numpy as np
-from onnx import numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
+from shardsat.base.errors import Notice
 from shardsat.frontends import composites
-from shardsat.frontends.lowering import Lowerer, Ref, Unsupported, need
-from shardsat.sharding.tensor import Shape, TensorType
+from shardsat.frontends.lowering import Ref, need
+from shardsat.frontends.onnx_model import sampling
+from shardsat.frontends.onnx_model.layers import LAYERS
+from shardsat.frontends.onnx_model.operator import Lowering, Operator
 
+IN_THE_TYPE = {
+    **dict.fromkeys(("Squeeze", "Unsqueeze"), ("axes",)),
+    **dict.fromkeys(("ArgMax", "ArgMin"), ("keepdims",)),
+    **dict.fromkeys(("Conv", "ConvTranspose"), ("kernel_shape",)),
+    **dict.fromkeys(("MaxPool", "AveragePool", "LpPool"), ("ceil_mode", "storage_order")),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), ("output_dtype", "precision", "saturate")),
+    **dict.fromkeys(("RandomUniform", "RandomUniformLike"), ("dtype", "shape", "seed")),
+    **dict.fromkeys(("LayerNormalization", "RMSNormalization", "Range"), ("stash_type",)),
+    "Attention": ("q_num_heads", "kv_num_heads", "softmax_precision", "qk_matmul_output_mode"),
+    "Cast": ("to",),
+    "Dropout": ("seed",),
+    "EyeLike": ("dtype",),
+    "Flatten": ("axis",),
+    "Reshape": ("allowzero", "shape"),
+    "Split": ("split", "num_outputs"),
+    "TopK": ("k", "sorted"),
+}
+"""The attributes that a lowering need not read: they show in its results' types, or choose only precision or draws."""
 
-class Operator(NamedTuple):
-    to: Lowerer
-    operands: Sequence[Ref | None]
-    known: Sequence[np.ndarray | None]
-    attrs: Mapping[str, Any]
-    opset: int
-    results: Sequence[TensorType]
-
-    @property
-    def x(self) -> Ref:
-        return self.tensor(0)
-
-    @property
-    def shape(self) -> Shape:
-        return self.results[0].shape
-
-    def optional(self, position: int) -> Ref | None:
-        return self.operands[position] if position < len(self.operands) else None
-
-    def tensor(self, position: int) -> Ref:
-        if (found := self.optional(position)) is None:
-            raise Unsupported
-        return found
-
-    def setting(self, name: str, position: int, default: Any = None) -> Any:
-        """What older opsets give as an attribute and newer ones as an input, which must then be a constant."""
-        if self.optional(position) is None:
-            return self.attrs.get(name, default)
-        if (value := self.known[position]) is None:
-            raise Unsupported
-        return value.tolist()
-
-    def word(self, name: str, default: str) -> str:
-        return str(self.attrs[name].decode()) if name in self.attrs else default
-
-
-Lowering = Callable[[Operator], Any]
-
+_LARGEST_F8 = {
+    TensorProto.FLOAT8E4M3FN: 448, TensorProto.FLOAT8E4M3FNUZ: 240,
+    TensorProto.FLOAT8E5M2: 57344, TensorProto.FLOAT8E5M2FNUZ: 57344,
+}  # fmt: skip
 _SAME_NAME = "Abs Sqrt Exp Log Tanh Sigmoid Relu Erf Sin Cos Atan Floor Ceil Round Sign"
+_SAME_NAME += " Log1p Expm1 Softplus Tan Asin Acos Sinh Cosh Asinh Acosh Atanh"
 _ELEMENTWISE = {
     **{name: name.lower() for name in _SAME_NAME.split()},
     **{"Neg": "negative", "Where": "where", "Add": "add", "Sub": "subtract", "Mul": "multiply", "Equal": "equal"},
@@ -77,15 +64,100 @@ def _divide(at: Operator) -> Ref:
 
 
 def _reduce(ours: str, at: Operator) -> Ref:
-    axes = at.setting("axes", 1, [])
-    if not axes and at.attrs.get("noop_with_empty_axes"):
-        return at.x
-    return at.to.op(ours, at.x, axis=axes, keepdim=bool(at.attrs.get("keepdims", 1)))
+    to, axes, keeps = at.to, at.setting("axes", 1, []), bool(at.attrs.get("keepdims", 1))
+    x = at.x
+    if not at.attrs.get("noop_with_empty_axes") or axes:
+        axes = axes or list(range(to.rank(x)))
+    else:  # Each element is reduced alone.
+        x, axes, keeps = to.reshape(x, (*at.shape, 1)), [-1], False
+    if ours == "l2":
+        return composites.norm(to, x, 2, axes, keeps)
+    if ours in ("prod", "logsumexp"):
+        return to.reshape(
+            (composites.product_over if ours == "prod" else composites.log_sum_exp)(to, x, axes), at.shape
+        )
+    return to.op(ours, x, axis=axes, keepdim=keeps)
 
 
 def _argmax(sign: int, at: Operator) -> Ref:
-    need(not at.attrs.get("select_last_index"))
-    return at.to.reshape(at.to.op("argmax", at.to.scale(at.x, sign), axis=at.attrs.get("axis", 0)), at.shape)
+    to, axis, x = at.to, at.attrs.get("axis", 0), at.to.scale(at.x, sign)
+    if not at.attrs.get("select_last_index"):
+        return to.reshape(to.op("argmax", x, axis=axis), at.shape)
+    from_the_end = to.op("argmax", composites.flip(to, x, [axis]), axis=axis)
+    return to.reshape(to.scale(from_the_end, -1, to.shape(x)[axis] - 1), at.shape)
+
+
+def _hardmax(at: Operator) -> Ref:
+    need(at.opset >= 13)
+    axis = at.attrs.get("axis", -1)
+    first = at.to.op("argmax", at.x, axis=axis, keepdim=True)
+    return at.to.op("equal", first, composites.positions(at.to, at.shape, axis))
+
+
+def _one_hot(at: Operator) -> Ref:
+    to, axis = at.to, at.attrs.get("axis", -1) % len(at.shape)
+    index = composites.wrapped(to, to.cast(at.x, "i64"), at.shape[axis])
+    index = to.reshape(index, (*at.shape[:axis], 1, *at.shape[axis + 1 :]))
+    off, on = (to.reshape(each, ()) for each in to.multi_op("split_with_num", at.tensor(2), num=2))
+    return to.op("where", to.op("equal", index, composites.positions(to, at.shape, axis)), on, off)
+
+
+def _is_infinite(at: Operator) -> Ref:
+    signs = [sign for sign, name in ((1, "detect_positive"), (-1, "detect_negative")) if at.attrs.get(name, 1)]
+    tested = at.to.op("abs", at.x) if len(signs) == 2 else at.x
+    return at.to.elementwise("equal", tested, signs[0] * math.inf if signs else math.nan)
+
+
+def _bitwise(ours: str, at: Operator) -> Ref:
+    need(at.results[0].dtype == "bool")
+    return _elementwise(ours, at)
+
+
+def _cast(at: Operator) -> Ref:
+    to, saturates = at.to, at.attrs.get("saturate", 1)
+    if at.results[0].dtype != "f8":
+        return at.x
+    need(most := _LARGEST_F8.get(at.element, 0))
+    if at.element != TensorProto.FLOAT8E4M3FN:
+        message = f"{TensorProto.DataType.Name(at.element)} is planned as f8, which a back end holds as FLOAT8E4M3FN."
+        warnings.warn(message, Notice, stacklevel=2)
+    if saturates:
+        return composites.clip(to, at.x, -most, most)
+    beyond = to.scale(at.x, math.inf if at.element == TensorProto.FLOAT8E5M2 else math.nan)
+    return to.op("where", to.elementwise("greater_than", to.op("abs", at.x), most), beyond, at.x)
+
+
+def _spread(at: Operator, position: int) -> Ref | float:
+    """A quantisation's scale or zero point, for each element: there is one for all, for each channel or each block."""
+    to, block, axis = at.to, at.attrs.get("block_size", 0), at.attrs.get("axis", 1)
+    if (given := at.optional(position)) is None:
+        return 0
+    if math.prod(to.shape(given)) == 1:
+        return to.reshape(given, ())
+    if block:
+        return to.op("gather", given, to.constant(np.arange(at.shape[axis]) // block, "blocks"), axis=axis)
+    return composites.broadcast_in_dims(to, given, at.shape, [axis % len(at.shape)])
+
+
+def _quantise(at: Operator) -> Ref:
+    need(not at.results[0].is_float)
+    limits = np.iinfo(helper.tensor_dtype_to_np_dtype(at.element))
+    steps = at.to.op("round", at.to.elementwise("divide", at.x, _spread(at, 1)))
+    return composites.clip(at.to, at.to.elementwise("add", steps, _spread(at, 2)), limits.min, limits.max)
+
+
+def _dequantise(at: Operator) -> Ref:
+    steps = at.to.elementwise("subtract", at.to.cast(at.x, "f32"), _spread(at, 2))
+    return at.to.elementwise("multiply", steps, _spread(at, 1))
+
+
+def _uniform(at: Operator) -> Ref:
+    low, draws = at.attrs.get("low", 0.0), at.to.op("random_uniform", shape=at.shape, seed=len(at.to.graph.nodes))
+    return at.to.scale(draws, at.attrs.get("high", 1.0) - low, low)
+
+
+def _eye(at: Operator) -> Ref:
+    return at.to.constant(np.eye(at.shape[0], at.shape[1], at.attrs.get("k", 0)), "eye", at.results[0].dtype)
 
 
 def _softmax(log: bool, at: Operator) -> Ref:
@@ -107,10 +179,15 @@ def _pad(at: Operator) -> Ref:
     margins, rank = at.setting("pads", 1), len(at.shape)
     axes = [dim % rank for dim in at.setting("axes", 3, range(rank))]
     pads = dict(zip(axes, zip(margins[: len(axes)], margins[len(axes) :], strict=True), strict=True))
-    value = np.reshape(at.setting("value", 2, 0), -1)[0].item()
-    return composites.pad(
-        at.to, at.x, [pads.get(dim, (0, 0)) for dim in range(rank)], value, at.word("mode", "constant")
-    )
+    to, x, mode = at.to, at.x, at.word("mode", "constant")
+    listed = [pads.get(dim, (0, 0)) for dim in range(rank)]
+    if mode != "constant":  # These modes see only what is left of a cropped dim.
+        x = composites.pad(to, x, [(min(0, before), min(0, after)) for before, after in listed])
+        listed = [(max(0, before), max(0, after)) for before, after in listed]
+    if (value := at.optional(2)) and at.known[2] is None:
+        is_inside = composites.pad(to, to.full(to.shape(x), 1, "bool"), listed, 0, mode)
+        return to.op("where", is_inside, composites.pad(to, x, listed, 0, mode), to.reshape(value, ()))
+    return composites.pad(to, x, listed, np.reshape(at.setting("value", 2, 0), -1)[0].item(), mode)
 
 
 def _gather(ours: str, at: Operator) -> Ref:
@@ -130,10 +207,26 @@ def _by_tuples(at: Operator, batch_dims: int) -> tuple[Ref, Ref]:
     return merged, composites.joint_index(to, indices, shape[: len(indices)])
 
 
+def _scattered(at: Operator, x: Ref, index: Ref, axis: int, scatter: str) -> Ref:
+    to, reduction = at.to, at.word("reduction", "none")
+    need(reduction in ("none", "add"))
+    if reduction == "add":
+        return to.op("add", x, to.op(scatter, at.tensor(2), index, axis=axis, size=to.shape(x)[axis]))
+    return composites.overwrite(to, x, at.tensor(2), index, axis, scatter)
+
+
 def _scatter_nd(at: Operator) -> Ref:
-    need(at.word("reduction", "none") == "none")
-    merged, index = _by_tuples(at, 0)
-    return at.to.reshape(composites.overwrite(at.to, merged, at.tensor(2), index, 0, "scatter_add"), at.shape)
+    return at.to.reshape(_scattered(at, *_by_tuples(at, 0), 0, "scatter_add"), at.shape)
+
+
+def _scatter_elements(at: Operator) -> Ref:
+    to, axis = at.to, at.attrs.get("axis", 0) % len(at.shape)
+    index, shape = composites.wrapped(to, at.tensor(1), at.shape[axis]), at.to.shape(at.tensor(1))
+    places = [index if dim == axis else composites.positions(to, shape, dim) for dim in range(len(shape))]
+    if all(size == whole for dim, (size, whole) in enumerate(zip(shape, at.shape, strict=True)) if dim != axis):
+        return _scattered(at, at.x, index, axis, "scatter_along_axis")
+    flat = to.expand(composites.joint_index(to, places, at.shape, wrap=False), shape)
+    return to.reshape(_scattered(at, to.reshape(at.x, [math.prod(at.shape)]), flat, 0, "scatter_add"), at.shape)
 
 
 def _range(at: Operator) -> Ref:
@@ -149,7 +242,9 @@ def _constant_of_shape(at: Operator) -> Ref:
 def _cumsum(at: Operator) -> Ref:
     axis = int(np.reshape(at.setting("axis", 1), -1)[0])
     total = at.to.op("cumsum", at.x, axis=axis, reverse=bool(at.attrs.get("reverse")))
-    return at.to.op("subtract", total, at.x) if at.attrs.get("exclusive") else total
+    if not at.attrs.get("exclusive"):
+        return total
+    return composites.padded_along(at.to, total, axis, (-1, 1) if at.attrs.get("reverse") else (1, -1))
 
 
 def _dropout(at: Operator) -> list[Ref]:
@@ -158,101 +253,39 @@ def _dropout(at: Operator) -> list[Ref]:
     return [at.to.op("masked", at.x, mask, scale=1 / (1 - share)) if share else at.x, mask]
 
 
-def _gemm(at: Operator) -> Ref:
-    to, bias = at.to, at.optional(2)
-    x = to.transpose(at.x, (1, 0)) if at.attrs.get("transA") else at.x
-    bias = bias and to.scale(bias, at.attrs.get("beta", 1))
-    return composites.product(
-        to, to.scale(x, at.attrs.get("alpha", 1)), at.tensor(1), bias, bool(at.attrs.get("transB"))
-    )
-
-
-def _layer_norm(ours: str, at: Operator) -> Ref:
-    to, axis = at.to, at.attrs.get("axis", -1) % len(at.shape)
-    need(ours == "layer_norm" or axis == len(at.shape) - 1)
-    weights = [
-        to.reshape(to.expand(each, at.shape[axis:]), [math.prod(at.shape[axis:])]) for each in at.operands[1:] if each
-    ]
-    begin = {"begin_norm_axis": axis} if ours == "layer_norm" else {}
-    return to.op(ours, at.x, *weights, epsilon=at.attrs.get("epsilon", 1e-5), **begin)
-
-
-def _batch_norm(at: Operator) -> Ref:
-    need(not at.attrs.get("training_mode"))
-    mean, variance = (composites.per_channel(at.to, at.tensor(position), at.x) for position in (3, 4))
-    centred = at.to.op("subtract", at.x, mean)
-    return composites.rescaled(at.to, centred, variance, at.attrs.get("epsilon", 1e-5), at.tensor(1), at.tensor(2))
-
-
-def _windows(at: Operator, window: Sequence[int]) -> tuple[list[int], list[tuple[int, int]], list[int]]:
-    """Strides, pads and dilations. The pads after the image are those that the result's size calls for."""
-    count, mode = len(window), at.word("auto_pad", "NOTSET")
-    strides, dilations = at.attrs.get("strides", [1] * count), at.attrs.get("dilations", [1] * count)
-    given, pads = at.attrs.get("pads", [0] * 2 * count), []
-    for dim, (size, out) in enumerate(zip(at.to.shape(at.x)[2:], at.shape[2:], strict=True)):
-        total = max(0, (out - 1) * strides[dim] + (window[dim] - 1) * dilations[dim] + 1 - size)
-        before = (total + (mode == "SAME_LOWER")) // 2 if mode.startswith("SAME") else given[dim]
-        pads.append((before, max(given[count + dim], total - before)))
-    return strides, pads, dilations
-
-
-def _convolution(transposed: bool, at: Operator) -> Ref:
-    to, weight, bias, groups = at.to, at.tensor(1), at.optional(2), at.attrs.get("group", 1)
-    strides, pads, dilations = _windows(at, to.shape(weight)[2:])
-    if transposed:
-        need(at.word("auto_pad", "NOTSET") == "NOTSET" and "output_shape" not in at.attrs)
-        margins = at.attrs.get("pads", [0] * 2 * len(pads))
-        need(margins[: len(pads)] == margins[len(pads) :])
-        size = at.shape[2:]
-        result = composites.transposed_convolution(
-            to, at.x, weight, size, strides, margins[: len(pads)], dilations, groups
-        )
-    else:
-        result = composites.convolution(to, at.x, weight, strides, pads, dilations, groups)
-    return to.op("add", result, composites.per_channel(to, bias, result)) if bias else result
-
-
-def _pool(mean: bool, at: Operator) -> Ref:
-    window, counts_padding = at.attrs["kernel_shape"], bool(at.attrs.get("count_include_pad"))
-    strides, pads, dilations = _windows(at, window)
-    need(set(dilations) == {1} and not (counts_padding and at.attrs.get("ceil_mode")))
-    return composites.pooling(at.to, at.x, mean, window, strides, pads, counts_padding)
-
-
-def _attention(at: Operator) -> Ref:
-    """In its plain form. The standard's own definition covers caches and soft caps."""
-    to, swap = at.to, (0, 2, 1, 3)
-    need(not any(at.operands[4:]) and not at.attrs.get("softcap") and len(at.results) == 1)
-    operands = [at.tensor(position) for position in range(3)]
-    if to.rank(at.x) == 4:
-        operands = [to.transpose(each, swap) for each in operands]
-    else:
-        heads = (at.attrs["q_num_heads"], at.attrs["kv_num_heads"], at.attrs["kv_num_heads"])
-        operands = [
-            to.op("reshape", each, shape=(0, 0, count, -1)) for each, count in zip(operands, heads, strict=True)
-        ]
-    mask = [to.unexpanded(each) for each in at.operands[3:4] if each]
-    output = to.op(
-        "flash_attention", *operands, *mask, causal=bool(at.attrs.get("is_causal")), scale=at.attrs.get("scale")
-    )
-    return to.transpose(output, swap) if to.rank(at.x) == 4 else to.reshape(output, at.shape)
-
-
 OPERATORS: dict[str, Lowering] = {
     **{name: functools.partial(_elementwise, ours) for name, ours in _ELEMENTWISE.items()},
     **{
         name: functools.partial(_fold, ours)
         for name, ours in {"Max": "maximum", "Min": "minimum", "Sum": "add"}.items()
     },
-    **{f"Reduce{name}": functools.partial(_reduce, name.lower()) for name in ("Sum", "Mean", "Max", "Min")},
-    **dict.fromkeys(("Identity", "Cast", "CastLike"), lambda at: at.x),
+    **{
+        f"Reduce{name}": functools.partial(_reduce, name.lower())
+        for name in ("Sum", "Mean", "Max", "Min", "Prod", "L2", "LogSumExp")
+    },
+    **{f"Bitwise{name}": functools.partial(_bitwise, _ELEMENTWISE[name]) for name in ("And", "Or", "Xor", "Not")},
+    **LAYERS,
+    **dict.fromkeys(("Cast", "CastLike"), _cast),
+    **dict.fromkeys(("Resize", "Upsample"), sampling.resize),
+    **dict.fromkeys(("ScatterElements", "Scatter"), _scatter_elements),
+    **dict.fromkeys(("RandomUniform", "RandomUniformLike"), _uniform),
+    "Identity": lambda at: at.x,
+    "GridSample": sampling.grid_sample,
+    "QuantizeLinear": _quantise,
+    "DequantizeLinear": _dequantise,
+    "Elu": lambda at: composites.elu(at.to, at.x, at.attrs.get("alpha", 1)),
+    "Celu": lambda at: composites.elu(at.to, at.x, alpha := at.attrs.get("alpha", 1), input_scale=1 / alpha),
+    "Selu": lambda at: composites.elu(at.to, at.x, at.attrs.get("alpha", 1.6732632), at.attrs.get("gamma", 1.050701)),
+    "IsInf": _is_infinite,
+    "Hardmax": _hardmax,
+    "OneHot": _one_hot,
+    "EyeLike": _eye,
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), lambda at: at.to.reshape(at.x, at.shape)),
     "Mean": lambda at: at.to.scale(_fold("add", at), 1 / len(at.operands)),
     "Div": _divide,
     "Pow": lambda at: composites.power(at.to, at.x, at.tensor(1)),
     "Mod": lambda at: composites.remainder(at.to, at.x, at.tensor(1), floored=not at.attrs.get("fmod")),
     "Reciprocal": lambda at: composites.power(at.to, at.x, -1),
-    "Softplus": lambda at: composites.softplus(at.to, at.x),
     "Gelu": lambda at: at.to.op("gelu", at.x, approximate=at.word("approximate", "none") == "tanh"),
     "Clip": lambda at: composites.clip(
         at.to, at.x, at.optional(1) or at.attrs.get("min"), at.optional(2) or at.attrs.get("max")
@@ -284,21 +317,6 @@ OPERATORS: dict[str, Lowering] = {
     "TopK": lambda at: composites.top_k(
         at.to, at.x, at.shape[at.attrs.get("axis", -1)], at.attrs.get("axis", -1), bool(at.attrs.get("largest", 1))
     ),
-    "MatMul": lambda at: composites.product(at.to, at.x, at.tensor(1)),
-    "Gemm": _gemm,
-    "Einsum": lambda at: at.to.op("einsum", *filter(None, at.operands), equation=at.word("equation", "")),
     "Softmax": functools.partial(_softmax, False),
     "LogSoftmax": functools.partial(_softmax, True),
-    "LayerNormalization": functools.partial(_layer_norm, "layer_norm"),
-    "RMSNormalization": functools.partial(_layer_norm, "rms_norm"),
-    "BatchNormalization": _batch_norm,
-    "InstanceNormalization": lambda at: composites.group_norm(
-        at.to, at.x, at.shape[1], at.attrs.get("epsilon", 1e-5), at.tensor(1), at.tensor(2)
-    ),
-    "Attention": _attention,
-    "Conv": functools.partial(_convolution, False),
-    "ConvTranspose": functools.partial(_convolution, True),
-    "MaxPool": functools.partial(_pool, False),
-    "AveragePool": functools.partial(_pool, True),
-    "GlobalAveragePool": lambda at: at.to.op("mean", at.x, axis=tuple(range(2, len(at.shape))), keepdim=True),
 }

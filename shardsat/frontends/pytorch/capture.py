@@ -12,14 +12,19 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree
 
-from shardsat.base.errors import InputError
+from shardsat.base.errors import InputError, Notice
 from shardsat.base.extras import in_brief
 from shardsat.frontends.pytorch.program import Captured, import_program
+from shardsat.frontends.pytorch.untraced import watching
 from shardsat.graph.graph import Graph
 
 
 def import_module(
-    module: Any, inputs: Sequence[Any] | Mapping[str, Any], rules: Mapping[str, str], first_output_only: bool = False
+    module: Any,
+    inputs: Sequence[Any] | Mapping[str, Any],
+    rules: Mapping[str, str],
+    first_output_only: bool = False,
+    keywords: Mapping[str, Any] = {},
 ) -> Graph:
     """Tied weights are one parameter, under the name that `named_parameters` gives. Buffers become inputs."""
     if not isinstance(module, torch.nn.Module):
@@ -28,16 +33,25 @@ def import_module(
         inputs = (inputs,)
     if not isinstance(inputs, Sequence | Mapping):
         raise InputError(f"the example inputs are {inputs!r}. Give a tuple of tensors, or a dict of them by name.")
-    arguments = ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
+    arguments = ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), dict(keywords))
     first_names = {parameter: name for name, parameter in module.named_parameters()}
+    notes: list[str] = []
     try:
-        with _on_fake_cpu(module, arguments) as (args, kwargs), _suited(module), torch.enable_grad(), quiet():
+        with (
+            _on_fake_cpu(module, arguments) as (args, kwargs),
+            _suited(module, arguments, notes),
+            watching(module, notes),
+            torch.enable_grad(),
+            quiet(),
+        ):
             exported = torch.export.export(module, args, kwargs, strict=False)
     except Exception as error:  # The model's own code runs here, and may raise anything.
         raise InputError(
             f"torch.export cannot capture the model ({in_brief(error)}). "
             "Check the inputs' sizes, and that no shape or branch depends on a tensor's values."
         ) from None
+    for note in dict.fromkeys(notes):
+        warnings.warn(note, Notice, stacklevel=3)
     captured = Captured(
         type(module).__name__,
         exported.graph_module,
@@ -92,12 +106,12 @@ def _on_fake_cpu(module: Any, arguments: Any) -> Iterator[Any]:
             table[name] = tensor
 
 
-def _suited(module: Any) -> contextlib.AbstractContextManager[None]:
+def _suited(module: Any, arguments: Any, notes: list[str]) -> contextlib.AbstractContextManager[None]:
     if "transformers" not in sys.modules:
         return contextlib.nullcontext()
     from shardsat.frontends.pytorch.transformers_paths import training_paths
 
-    return training_paths(module)
+    return training_paths(module, arguments, notes)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,11 @@
 """A model from its Hugging Face config alone: no weights and no remote code."""
 
 import inspect
+import json
+import tempfile
+import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import huggingface_hub
@@ -9,7 +13,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from shardsat.base.errors import InputError, suggest
+from shardsat.base.errors import InputError, Notice, suggest
 from shardsat.base.extras import in_brief
 from shardsat.base.files import convert, read_json
 from shardsat.frontends.pytorch.capture import import_module, quiet
@@ -30,6 +34,7 @@ _TASKS = {
     "CAUSAL_LM": "tokens",
     "IMAGE_TEXT_TO_TEXT": "tokens",
     "IMAGE_CLASSIFICATION": "examples",
+    "CTC": None,
     "AUDIO_CLASSIFICATION": "examples",
     "SEQUENCE_CLASSIFICATION": "examples",
     "TOKEN_CLASSIFICATION": "tokens",
@@ -48,29 +53,18 @@ def fetch_config(name: str) -> dict[str, Any]:
             f"cannot fetch its config.json ({in_brief(error)}). Check the name, log in for a gated model, "
             "or give the path of a local copy."
         ) from None
-    return convert(read_json(path), dict[str, Any])
+    return convert(read_json(path, finite=False), dict[str, Any])
 
 
 def from_config(settings: dict[str, Any], sizes: Sizes, rules: Mapping[str, str]) -> Graph:
     if sizes.dtype not in _DTYPES:
         raise InputError(f"transformers cannot build a model in {sizes.dtype}. Choose from: {', '.join(_DTYPES)}.")
-    kind = str(settings.get("model_type"))
-    if kind not in transformers.CONFIG_MAPPING:
-        remedy = "Its own code is never run: give the model as file.py:function." if "auto_map" in settings else ""
-        raise InputError(
-            f"transformers knows no model_type {kind!r}. {remedy or suggest(kind, transformers.CONFIG_MAPPING)}"
-        )
-    # These name kernels, which transformers would fetch and run.
-    settings = {
-        key: value for key, value in settings.items() if "_implementation" not in key or value in ("eager", "sdpa")
-    }
     try:
-        with quiet():
-            config = transformers.AutoConfig.for_model(**settings)
+        config = _config_of(settings)
         seq = _resize(config, sizes)
         name, labels = _choose_class(config)
         with quiet(), torch.device("meta"):
-            model = getattr(transformers, name)._from_config(config, dtype=_DTYPES[sizes.dtype])
+            model = getattr(transformers, name)._from_config(config, dtype=_DTYPES[sizes.dtype]).train(sizes.train)
             inputs = _example_inputs(model, labels if sizes.train else None, sizes, seq)
     except InputError:
         raise
@@ -78,7 +72,69 @@ def from_config(settings: dict[str, Any], sizes: Sizes, rules: Mapping[str, str]
         raise InputError(
             f"transformers cannot build a model from it ({in_brief(error)}). Correct the config."
         ) from None
-    return import_module(model.train(sizes.train), inputs, rules, first_output_only=True)
+    if config.architectures and name not in config.architectures:
+        _note(f"the config names {config.architectures[0]}, and is built as transformers' {name}.")
+    if sizes.train and not labels:
+        _note(f"{name} is planned without a loss: training starts from a gradient of its first output.")
+    graph = _imported(model, inputs, rules)
+    if _holds_scores(graph):
+        _note("transformers has no fused attention for this model, so the plan holds every score in memory.")
+    return graph
+
+
+def _note(message: str) -> None:
+    warnings.warn(message, Notice, stacklevel=3)
+
+
+def _config_of(settings: dict[str, Any]) -> Any:
+    if "model_type" not in settings:
+        raise InputError("the config has no 'model_type'. Add the key, or give the model as file.py:function.")
+    if (kind := str(settings["model_type"])) not in transformers.CONFIG_MAPPING:
+        remedy = "Its own code is never run: give the model as file.py:function." if "auto_map" in settings else ""
+        raise InputError(
+            f"transformers knows no model_type {kind!r}. {remedy or suggest(kind, transformers.CONFIG_MAPPING)}"
+        )
+    # Other implementations name kernels, which transformers would fetch and run.
+    settings = {
+        key: value for key, value in settings.items() if "_implementation" not in key or value in ("eager", "sdpa")
+    }
+    if settings.pop("auto_map", None):
+        _note("the config names code of its own, which is never run. The model is transformers' version of it.")
+    if quantised := settings.pop("quantization_config", None) or settings.pop("compression_config", None):
+        method = quantised.get("quant_method", "some method") if isinstance(quantised, dict) else quantised
+        _note(f"the checkpoint is quantised ({method}). The plan is for weights that are not, in the dtype of --dtype.")
+    # From a file, since only then does transformers choose the class by all of the keys.
+    with tempfile.TemporaryDirectory() as folder, quiet():
+        Path(folder, "config.json").write_text(json.dumps(settings))
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    if getattr(config, "apply_spec_augment", False):
+        config.apply_spec_augment = False
+        _note("the random masking of the input's spans, apply_spec_augment, is left out.")
+    return config
+
+
+def _imported(model: Any, inputs: dict[str, Any], rules: Mapping[str, str]) -> Graph:
+    """A model of text and images gets one image for each sequence, if its tower can be traced."""
+    vision, takes = getattr(model.config, "vision_config", None), inspect.signature(model.forward).parameters
+    if vision is not None and "pixel_values" in takes and "pixel_values" not in inputs:
+        images = torch.empty(
+            len(inputs[model.main_input_name]), *_image_shape(vision), dtype=model.dtype, device="meta"
+        )
+        try:
+            return import_module(model, inputs | {"pixel_values": images}, rules, first_output_only=True)
+        except InputError as error:
+            _note(f"the plan is for text alone, since the vision tower cannot be imported: {error}")
+    return import_module(model, inputs, rules, first_output_only=True)
+
+
+def _holds_scores(graph: Graph) -> bool:
+    shapes = (node.signature.results[0].shape for node in graph.nodes if node.op == "softmax")
+    return any(len(shape) > 3 and shape[-1] >= shape[-2] > 1 for shape in shapes)
+
+
+def _image_shape(vision: Any) -> tuple[int, ...]:
+    side = getattr(vision, "image_size", None) or _DEFAULT_IMAGE_SIZE
+    return (getattr(vision, "num_channels", 3), *((side, side) if isinstance(side, int) else side))
 
 
 def _resize(config: Any, sizes: Sizes) -> int:
@@ -88,11 +144,14 @@ def _resize(config: Any, sizes: Sizes) -> int:
         counts = [key for key in _LAYER_COUNTS if getattr(text, key, None)]
         if not counts or getattr(text, "depths", None):
             raise InputError(f"a {config.model_type} config has no one number of layers. Edit it, and drop --layers.")
-        for key in ("layer_types", "mlp_layer_types"):
-            if kinds := vars(text).get(key):
-                setattr(text, key, [kinds[layer % len(kinds)] for layer in range(sizes.layers)])
+        own = getattr(text, counts[0])
+        for key, kinds in list(vars(text).items()):  # Such as the kind of each layer.
+            if "layer" in key and isinstance(kinds, list) and len(kinds) == own:
+                setattr(text, key, [kinds[layer % own] for layer in range(sizes.layers)])
         for key in counts:
             setattr(text, key, sizes.layers)
+        if (built := getattr(text, counts[0])) != sizes.layers:
+            raise InputError(f"a {config.model_type} config keeps its {built} layers. Edit it, and drop --layers.")
     for key in _POSITION_COUNTS:
         if (positions := getattr(text, key, None) or 0) > 0:
             seq = sizes.sequence(positions)
@@ -120,10 +179,9 @@ def _example_inputs(model: Any, labels: str | None, sizes: Sizes, seq: int) -> d
     """No attention mask is given: sequences are taken to be full."""
     config, takes = model.config, inspect.signature(model.forward).parameters
     vision = getattr(config, "vision_config", config)
-    side = getattr(vision, "image_size", None) or _DEFAULT_IMAGE_SIZE
     shapes = {
         "input_ids": (seq,),
-        "pixel_values": (getattr(vision, "num_channels", 3), *((side, side) if isinstance(side, int) else side)),
+        "pixel_values": _image_shape(vision),
         "input_features": (getattr(config, "num_mel_bins", 80), 2 * getattr(config, "max_source_positions", seq)),
         "input_values": (sizes.seq or _DEFAULT_AUDIO_SAMPLES,),
     }

@@ -8,9 +8,10 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree
 
-from shardsat.base.errors import Notice, located
+from shardsat.base.errors import InputError, Notice, located
 from shardsat.frontends.lowering import Lowerer, Ref
-from shardsat.frontends.pytorch.walk import Walk, example_type
+from shardsat.frontends.pytorch.complex_numbers import Complex, from_pairs
+from shardsat.frontends.pytorch.walk import Walk, constant_of, example_type
 from shardsat.graph.builder import Returned, unused_name
 from shardsat.graph.graph import Graph
 
@@ -35,7 +36,9 @@ def import_program(captured: Captured, rules: Mapping[str, str], first_output_on
     for target, name in captured.first_names.items():
         if target in parameters and name not in graph.types:
             with located(f"parameter {name!r}"):
-                tensor = example_type(parameters[target].meta["val"])
+                if (example := parameters[target].meta["val"]).is_complex():
+                    raise InputError("it is complex. Keep its real and imaginary parts, and call view_as_complex.")
+                tensor = example_type(example)
             graph.parameter(name, *tensor, requires_grad=tensor.is_float and name in captured.trained)
     sources = {}
     # The caller's inputs come first: the first of all is taken to have the batch.
@@ -77,13 +80,20 @@ def _source(to: Lowerer, captured: Captured, spec: Any, node: Any) -> Any:
         and not isinstance(value, FakeTensor)
     ):
         to.begin(node.name)
-        wide = value.detach().cpu().double() if value.is_floating_point() else value.cpu()
-        return to.constant(wide.numpy(), name, example_type(example).dtype)
-    needs_gradient = example.requires_grad and not spec.target
-    return Ref(to.graph.input(unused_name(name, to.graph.types), *example_type(example), needs_gradient))
+        return constant_of(to, value, name)
+    (shape, dtype), needs_gradient = example_type(example), example.requires_grad and not spec.target
+    if example.is_complex() and not spec.target:
+        raise InputError("it is complex. Give its real and imaginary parts.")
+    made = Ref(
+        to.graph.input(unused_name(name, to.graph.types), shape + (2,) * example.is_complex(), dtype, needs_gradient)
+    )
+    to.begin(node.name)
+    return from_pairs(to, made) if example.is_complex() else made
 
 
 def _returned(to: Lowerer, form: object, key: str | None, first_only: bool) -> Returned:
+    if isinstance(form, Complex):
+        raise InputError("the model returns a complex tensor. Return view_as_real of it.")
     if isinstance(form, Mapping):
         parts = {str(name): _returned(to, part, str(name), first_only) for name, part in form.items()}
         return {name: part for name, part in parts.items() if part is not None}

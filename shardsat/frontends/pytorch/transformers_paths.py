@@ -1,6 +1,7 @@
 """Making a transformers model take, while it is captured, the paths that it takes in training."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -8,58 +9,135 @@ from unittest import mock
 import torch
 import transformers
 from torch.nn import functional
+from torch.utils import _pytree
 from transformers import masking_utils
+from transformers.integrations import sdpa_attention
 
-_ACTIVATIONS: dict[str, Any] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-    "relu": functional.relu,
-}
+from shardsat.frontends.pytorch.transformers_experts import routed_forward
 
-# Only ever traced, so it needs shapes and no kernel.
-torch.library.define(
-    "shardsat::experts", "(Tensor x, Tensor choice, Tensor share, Tensor up, Tensor down, str activation) -> Tensor"
-)
-torch.library.register_fake("shardsat::experts", lambda x, *_: torch.empty_like(x))
-torch.library.define("shardsat::dispatch", "(Tensor x, Tensor choice, int experts) -> Tensor")
-torch.library.register_fake(
-    "shardsat::dispatch", lambda x, choice, experts: x.new_empty((len(x), 1, experts, choice.shape[1], x.shape[1]))
-)
-torch.library.define("shardsat::by_expert", "(Tensor queues, Tensor weight, bool transposed) -> Tensor")
-torch.library.register_fake(
-    "shardsat::by_expert",
-    lambda queues, weight, transposed: queues.new_empty((*queues.shape[:4], weight.shape[1 + transposed])),
-)
-torch.library.define("shardsat::collect", "(Tensor queues, Tensor choice) -> Tensor")
-torch.library.register_fake(
-    "shardsat::collect", lambda queues, choice: queues.new_empty((*choice.shape, queues.shape[-1]))
-)
+# Only ever traced, so they need shapes and no kernels.
 torch.library.define("shardsat::window_mask", "(Tensor positions, int window) -> Tensor")
 torch.library.register_fake(
     "shardsat::window_mask", lambda positions, _: positions.new_empty((1, 1, *positions.shape * 2), dtype=torch.bool)
 )
+torch.library.define(
+    "shardsat::attention",
+    "(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p, bool is_causal, float? scale, "
+    "bool enable_gqa, float? soft_cap, Tensor? sinks) -> Tensor",
+)
+torch.library.register_fake(
+    "shardsat::attention", lambda query, _, value, *__: query.new_empty((*query.shape[:3], value.shape[3]))
+)
+torch.library.define(
+    "shardsat::selective_scan", "(Tensor x, Tensor step, Tensor rate, Tensor write, Tensor read) -> Tensor"
+)
+torch.library.register_fake("shardsat::selective_scan", lambda x, *_: x.new_empty(x.shape))
+
+_USUAL_RAND = torch.rand
 
 
 @contextlib.contextmanager
-def training_paths(module: Any) -> Iterator[None]:
-    """No cache; attention with a causal flag, a window and its own few key heads; and experts as ops of ours.
+def training_paths(module: Any, arguments: Any, notes: list[str]) -> Iterator[None]:
+    """No cache; attention with a causal flag, a window and its own few key heads; and experts and scans as ops of ours.
 
     While being exported, transformers would otherwise build a dense mask and repeat the keys, to be safe for any input.
     """
-    answers = {"find_packed_sequence_indices": None, "is_torchdynamo_exporting": False}
+    models = [part for part in module.modules() if isinstance(part, transformers.PreTrainedModel)]
     with contextlib.ExitStack() as patches:
-        for function, answer in answers.items():
-            patches.enter_context(mock.patch.object(masking_utils, function, return_value=answer, create=True))
-        patches.enter_context(mock.patch.object(masking_utils, "sliding_window_causal_mask_function", _SlidingWindow))
+
+        def patch(owner: Any, name: str, value: Any) -> None:
+            patches.enter_context(mock.patch.object(owner, name, value, create=True))
+
+        def configure(config: Any, name: str, value: Any) -> None:
+            patches.callback(setattr, config, name, getattr(config, name))
+            setattr(config, name, value)
+
+        patch(masking_utils, "is_torchdynamo_exporting", lambda: False)
+        patch(masking_utils, "find_packed_sequence_indices", _packing_finder(module, arguments, patches))
+        patch(masking_utils, "sliding_window_causal_mask_function", _SlidingWindow)
+        patch(sdpa_attention, "use_gqa_in_sdpa", lambda *_: True)
         patches.enter_context(mock.patch.dict(masking_utils.AttentionMaskInterface._global_mapping, sdpa=_sdpa_mask))
+        patches.enter_context(mock.patch.dict(transformers.AttentionInterface._global_mapping, sdpa=_attention))
+        for model in models:
+            if getattr(model.config, "use_cache", False):
+                configure(model.config, "use_cache", False)
+            if _lacks_only_sdpa(model):
+                configure(model.config, "_attn_implementation_internal", "sdpa")
+            if hasattr(source := sys.modules[type(model).__module__], "mamba_selective_scan"):
+                patch(source, "mamba_selective_scan", _selective_scan)
+            if model.training and any(value for key, value in vars(model.config).items() if key.endswith("layerdrop")):
+                notes.append("the config drops whole layers at random in training. A plan runs every layer.")
+        if models:  # Whether to drop a layer is decided by such a draw, even where the chance is zero.
+            patch(
+                torch,
+                "rand",
+                lambda *size, **rest: 1.0 if size == ([],) and _is_transformers() else _USUAL_RAND(*size, **rest),
+            )
         for part in module.modules():
-            if isinstance(part, transformers.PreTrainedModel) and getattr(part.config, "use_cache", False):
-                patches.callback(setattr, part.config, "use_cache", part.config.use_cache)
-                part.config.use_cache = False
-            if hasattr(part, "has_gate") and hasattr(part, "down_proj") and "forward" not in vars(part):
-                patches.enter_context(mock.patch.object(part, "forward", _experts_forward(part)))
+            if "forward" not in vars(part) and (forward := routed_forward(part)):
+                patch(part, "forward", forward)
         yield
+
+
+def _is_transformers() -> bool:
+    """Whether the caller's caller is."""
+    return bool(sys._getframe(2).f_globals["__name__"].startswith("transformers."))
+
+
+def _packing_finder(module: Any, arguments: Any, patches: contextlib.ExitStack) -> Any:
+    """Positions that a model makes for itself never start again. Those that it is given may mark packed sequences."""
+    usual, given = masking_utils.find_packed_sequence_indices, list[bool]()
+
+    def look(_: Any, args: Any, kwargs: Any) -> None:
+        given.append(not given and kwargs.get("position_ids") is not None)
+
+    outermost = [part for part in module.modules() if isinstance(part, transformers.PreTrainedModel)]
+    for model in outermost:
+        patches.callback(model.register_forward_pre_hook(look, with_kwargs=True).remove)
+    is_positional = module in outermost and len(_pytree.tree_leaves(arguments[0])) > 2
+    return lambda positions: usual(positions) if any(given) or is_positional else None
+
+
+def _lacks_only_sdpa(model: Any) -> bool:
+    """Its attention has a soft cap or sinks, which other fused kernels take as arguments."""
+    config = model.config
+    has_more = getattr(config, "attn_logit_softcapping", None) or not model._supports_sdpa
+    is_described = model._supports_flash_attn and model._supports_attention_backend
+    is_unfused = config._attn_implementation == "eager" and not getattr(config, "output_attentions", False)
+    return bool(is_unfused and has_more and is_described)
+
+
+def _attention(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **asked: Any) -> Any:
+    soft_cap, sinks = asked.get("softcap"), asked.get("s_aux")
+    if soft_cap is None and sinks is None:
+        return sdpa_attention.sdpa_attention_forward(module, query, key, value, attention_mask, **asked)
+    is_causal = getattr(module, "is_causal", True) if asked.get("is_causal") is None else asked["is_causal"]
+    output = torch.ops.shardsat.attention(
+        query, key, value, attention_mask, asked.get("dropout", 0.0), is_causal and attention_mask is None,
+        asked.get("scaling"), True, soft_cap, sinks,
+    )  # fmt: skip
+    return output.transpose(1, 2), None
+
+
+def _selective_scan(
+    x: Any,
+    step: Any,
+    rate: Any,
+    write: Any,
+    read: Any,
+    D: Any = None,
+    z: Any = None,
+    delta_bias: Any = None,
+    **asked: Any,
+) -> Any:
+    """Transformers has the channels before the time, and unrolls the scan."""
+    x, step, write, read = (each.transpose(1, 2) for each in (x, step, write, read))
+    step = step if delta_bias is None else step + delta_bias.to(step.dtype)
+    step = functional.softplus(step) if asked.get("delta_softplus") else step
+    output = torch.ops.shardsat.selective_scan(x, step, rate, write, read)
+    output = output if D is None else output + x * D
+    output = (output if z is None else output * functional.silu(z.transpose(1, 2))).transpose(1, 2)
+    return (output, None) if asked.get("return_last_state") else output
 
 
 class _SlidingWindow:
@@ -81,46 +159,3 @@ def _sdpa_mask(**asked: Any) -> Any:
     if isinstance(function, _SlidingWindow) and is_plain and function.window <= length:
         return torch.ops.shardsat.window_mask(torch.arange(length, device=asked["device"]), function.window)
     return masking_utils.sdpa_mask(**asked)
-
-
-def _experts_forward(experts: Any) -> Any:
-    activation = _activation(experts)
-
-    def forward(hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
-        if activation is None:
-            return _in_queues(experts, hidden_states, top_k_index, top_k_weights)
-        up, down = experts.gate_up_proj if experts.has_gate else experts.up_proj, experts.down_proj
-        if experts.is_transposed:
-            up, down = up.transpose(1, 2), down.transpose(1, 2)
-        up = up.unflatten(1, (1 + experts.has_gate, -1))
-        return torch.ops.shardsat.experts(hidden_states, top_k_index, top_k_weights, up, down, activation)
-
-    return forward
-
-
-def _in_queues(experts: Any, x: Any, choice: Any, share: Any) -> Any:
-    """Biases, and gates of any kind, are ordinary ops on the experts' queues."""
-
-    def linear(queues: Any, name: str) -> Any:
-        product = torch.ops.shardsat.by_expert(queues, getattr(experts, name), experts.is_transposed)
-        return product + getattr(experts, f"{name}_bias")[:, None] if experts.has_bias else product
-
-    queues = torch.ops.shardsat.dispatch(x, choice, len(experts.down_proj))
-    wide = linear(queues, "gate_up_proj" if experts.has_gate else "up_proj")
-    active = experts._apply_gate(wide) if experts.has_gate else experts.act_fn(wide)
-    served = torch.ops.shardsat.collect(linear(active, "down_proj"), choice)
-    if getattr(experts, "has_post_expert_norm", False):
-        served = experts._apply_post_expert_norm(served.flatten(0, 1), choice.flatten()).view(served.shape)
-    return (served * share[..., None]).sum(1).to(x.dtype)
-
-
-def _activation(experts: Any) -> str | None:
-    """Which of ours the experts compute, found by trying them."""
-    if experts.has_bias or getattr(experts, "has_post_expert_norm", False):
-        return None
-    gate, other = torch.linspace(-30, 30, 122, dtype=torch.float64, device="cpu").reshape(2, 1, -1)
-    gate = gate + torch.linspace(0, 30, 61, dtype=torch.float64, device="cpu")
-    with contextlib.suppress(Exception):  # A gate with weights of its own cannot be tried.
-        found = experts._apply_gate(torch.cat([gate, other], -1)) / other if experts.has_gate else experts.act_fn(gate)
-        return next(name for name, function in _ACTIVATIONS.items() if torch.allclose(found, function(gate)))
-    return None

@@ -9,14 +9,18 @@ import torch
 from torch.utils import _pytree
 
 from shardsat.base.errors import InputError, located
+from shardsat.frontends import composites
 from shardsat.frontends.lowering import Lowerer, Ref, Unsupported, need, our_dtype
 from shardsat.frontends.pytorch.aten import LOWERINGS
 from shardsat.frontends.pytorch.aten.registry import Updated
+from shardsat.frontends.pytorch.complex_numbers import from_pairs, lower_complex
 from shardsat.frontends.pytorch.decompositions import decomposition, qualified_name
 from shardsat.frontends.pytorch.mutation import functional_form, is_view, mutates, written_through
 from shardsat.sharding.tensor import TensorType
 
 _MAX_DEPTH = 8
+# Bytes are held in a wider dtype, so a cast to them has to wrap by itself.
+_CASTS = ("aten.to", "aten._to_copy", "aten.type_as")
 _DATA_DEPENDENT = (
     "its result's shape or value is known only from the data, and a plan needs fixed shapes. "
     "Use a mask or a fixed-size top-k in its place."
@@ -24,7 +28,15 @@ _DATA_DEPENDENT = (
 
 
 def example_type(example: Any) -> TensorType:
-    return TensorType.checked([_fixed(size) for size in example.shape], our_dtype(example.dtype))
+    """Of a complex tensor, that of each part."""
+    return TensorType.checked([_fixed(size) for size in example.shape], our_dtype(example.dtype.to_real()))
+
+
+def constant_of(to: Lowerer, value: Any, name: str) -> Any:
+    if value.is_complex():
+        return from_pairs(to, constant_of(to, torch.view_as_real(value), name))
+    wide = value.detach().cpu().double() if value.is_floating_point() else value.cpu()
+    return to.constant(wide.numpy(), name, our_dtype(value.dtype))
 
 
 def _fixed(number: Any) -> Any:
@@ -86,8 +98,7 @@ class Walk:
         if not isinstance(value, torch.Tensor):
             return value
         self._to.begin(node.name)
-        wide = value.detach().double() if value.is_floating_point() else value
-        return self._to.constant(wide.numpy(), node.name, our_dtype(value.dtype)) if value.numel() else None
+        return constant_of(self._to, value, node.name) if value.numel() else None
 
     def _visit(self, node: Any) -> None:
         if isinstance(node.target, torch._ops.HigherOrderOperator):
@@ -143,6 +154,10 @@ class Walk:
             return None if isinstance(example, torch.Tensor) else types
         name = qualified_name(target)
         to.begin(node.name, next(filter(None, types)))
+        if any(_is_complex(each.meta.get("val")) for each in (node, *node.all_input_nodes)):
+            with contextlib.suppress(Unsupported):
+                return lower_complex(to, name.removeprefix("aten."), args, kwargs, _is_complex(example))
+            raise InputError("of complex numbers, only products and views are supported. Use real and imaginary parts.")
         for attempt in () if to.rule_for(name) else (self._by_table, self._by_decomposition):
             with contextlib.suppress(Unsupported, InputError):
                 results = attempt(node, target, args, kwargs)
@@ -161,8 +176,10 @@ class Walk:
             raise Unsupported
         try:
             result = lowering(self._to, *args, **kwargs)
-        except TypeError:  # An overload that the lowering was not written for.
+        except (TypeError, IndexError, ZeroDivisionError):  # An overload, or a rank of 0, that it was not written for.
             raise Unsupported from None
+        if qualified_name(target) in _CASTS and node.meta["val"].dtype == torch.uint8 != node.args[0].meta["val"].dtype:
+            result = composites.remainder(self._to, self._to.cast(result, "i64"), 256, floored=True)
         if isinstance(result, Updated):
             for position, value in result.arguments.items():
                 self._write(node.args[position], self._to.cast(value, self._to.dtype(args[position])))
@@ -189,6 +206,10 @@ class Walk:
 
 def _has_elements(example: Any) -> bool:
     return isinstance(example, torch.Tensor) and all(_fixed(size) for size in example.shape)
+
+
+def _is_complex(example: Any) -> bool:
+    return any(isinstance(each, torch.Tensor) and each.is_complex() for each in _pytree.tree_leaves([example]))
 
 
 def _picks(node: Any) -> list[Any]:

@@ -14,6 +14,7 @@ from shardsat.rules.ops import (  # noqa: F401
     pieces,
     reductions,
     routing,
+    scan,
     scheduling,
     update,
     views,

@@ -43,25 +43,35 @@ def attention(
     key: TensorType,
     value: TensorType,
     mask: TensorType | None = None,
+    sinks: TensorType | None = None,
     *,
     causal: bool = False,
     scale: float | None = None,
     dropout: float = 0.0,
     seed: int = 0,
     window: int | None = None,
+    soft_cap: float | None = None,
+    has_sinks: bool = False,
 ) -> Outcome:
     """Results: the output and the log-sum-exp. A bool mask selects scores; any other is added to them.
 
-    With `window`, a query sees only that many keys, up to its own position.
+    With `window`, a query sees only that many keys, up to its own position. `soft_cap` c turns a score s into
+    c tanh(s / c), before the mask. With `has_sinks`, the last operand has one more score for each head, with no value.
     Dropout changes no layout and no price: a fused kernel draws its mask again rather than store it.
     """
     if not 0 <= dropout < 1:
         raise InputError(f"dropout is {dropout}. Give a probability of at least 0 and below 1.")
     if window is not None and (not causal or window < 1):
         raise InputError(f"window is {window}. Give 1 or more keys, and set causal.")
+    if soft_cap is not None and not soft_cap > 0:
+        raise InputError(f"soft_cap is {soft_cap}. Give a number above 0.")
+    if has_sinks and not sinks:
+        mask, sinks = None, mask
+    if has_sinks != bool(sinks):
+        raise InputError("it has sinks just if has_sinks is set. Give them as the last operand, and set it.")
     rule = bind(
-        f"{QUERY}, {KEY}, {VALUE}{_mask_term(mask)} -> {OUTPUT}, {LOG_SUM}",
-        [operand.shape for operand in (query, key, value, mask) if operand],
+        f"{QUERY}, {KEY}, {VALUE}{_mask_term(mask)}{', (group member)' * has_sinks} -> {OUTPUT}, {LOG_SUM}",
+        [operand.shape for operand in (query, key, value, mask, sinks) if operand],
         sizes=_members(query, key, value),
         whole=WHOLE,
     )
@@ -72,10 +82,15 @@ def attention(
 
 @attention.differentiated_by
 def _of_attention(at: Backward) -> str:
-    operands = (at.grad, *at.node.outputs, *at.node.inputs)
-    return at.emitter.emit_all("attention_grad", *operands, of_mask=at.needed[3:] == (True,), **at.node.attrs)[
-        at.position
-    ]
+    """The log-sum-exp includes the sinks, so the other gradients need nothing more of them."""
+    (output, log_sum), attrs = at.node.outputs, dict(at.node.attrs)
+    count = len(at.node.inputs) - attrs.pop("has_sinks")
+    if at.position == count:
+        sunk = at.emit("exp", at.emit("subtract", at.emit("unsqueeze", at.node.inputs[-1], axis=1), log_sum))
+        along = at.emit("einsum", at.grad, output, equation="bqhd,bqhd->bhq")
+        return at.emit("negative", at.emit("sum", at.emit("multiply", sunk, along), axis=(0, 2)))
+    operands, of_mask = (at.grad, output, log_sum, *at.node.inputs[:count]), at.needed[3:count] == (True,)
+    return at.emitter.emit_all("attention_grad", *operands, of_mask=of_mask, **attrs)[at.position]
 
 
 @backward_op("attention_grad", Trait.ATTENTION)
@@ -94,6 +109,7 @@ def attention_grad(
     seed: int,
     window: int | None,
     of_mask: bool,
+    soft_cap: float | None = None,
 ) -> Outcome:
     """Results: the gradients of the query, the key, the value and, with `of_mask`, a learned bias."""
     wanted = f"{QUERY}, {KEY}, {VALUE}{_mask_term(mask) * of_mask}"

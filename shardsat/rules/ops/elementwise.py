@@ -71,6 +71,24 @@ def _of_quotient(at: Backward) -> str:
     return at.emit("negative", at.emit("multiply", share, at.node.outputs[0])) if at.position else share
 
 
+def _of_raised(at: Backward) -> str:
+    """As in torch, x to the 0 has no slope by x, and 0 to a y of 0 or more has none by y."""
+    (base, exponent), zero = at.node.inputs, at.emit("full", shape=(), value=0, dtype="i64")
+    if at.position:
+        slope = at.emit("multiply", at.node.outputs[0], at.emit("log", base))
+        is_flat = at.emit("logical_and", at.emit("equal", base, zero), at.emit("greater_equal", exponent, zero))
+    else:
+        slope = at.emit("multiply", exponent, at.emit("power", base, at.emit("scale", exponent, bias=-1)))
+        is_flat = at.emit("equal", exponent, zero)
+    return at.emit("multiply", at.grad, at.emit("masked", slope, is_flat, keep=False))
+
+
+def _of_remainder(at: Backward) -> str:
+    if not at.position:
+        return at.grad
+    return at.emit("negative", at.emit("multiply", at.grad, at.emit("floor_divide", *at.node.inputs)))
+
+
 def _of_extreme(at: Backward) -> str:
     """All of the gradient to the operand that wins, and half to each on a tie."""
     own, other = at.node.inputs[at.position], at.node.inputs[1 - at.position]
@@ -81,7 +99,9 @@ def _of_extreme(at: Backward) -> str:
 
 for _name in ("exp", "tanh", "sigmoid", "sqrt", "rsqrt"):
     _unary(_name, _at_result)
-for _name in ("log", "sin", "cos", "silu", "erf", "log1p", "expm1", "atan"):
+for _name in ("log", "sin", "cos", "silu", "erf", "log1p", "expm1", "atan", "softplus"):
+    _unary(_name, _at_operand)
+for _name in ("tan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh"):
     _unary(_name, _at_operand)
 _unary("relu", _at_result, _same)
 _unary("abs", _at_operand, _same)
@@ -95,6 +115,8 @@ _binary("subtract", lambda at: at.emit("negative", at.grad) if at.position else 
 _binary("multiply", lambda at: at.emit("multiply", at.grad, at.node.inputs[1 - at.position]), linear=[[0], [1]])
 _binary("divide", _of_quotient, floating, linear=[[0]])
 _binary("floor_divide", None)
+_binary("remainder", _of_remainder)
+_binary("power", _of_raised, floating)
 _binary("maximum", _of_extreme, linear=[[0, 1]], passes=("max",))
 _binary("minimum", _of_extreme, linear=[[0, 1]], passes=("min",))
 for _name in ("equal", "not_equal", "less_than", "less_equal", "greater_than", "greater_equal"):
@@ -159,6 +181,19 @@ def masked(x: TensorType, mask: TensorType, *, keep: bool = True, scale: float =
 
 masked.differentiated_by(
     lambda at: None if at.position else at.emit("masked", at.grad, at.node.inputs[1], **at.node.attrs)
+)
+
+
+@op("with_slope", Trait.FUSES)
+def with_slope(value: TensorType, x: TensorType, slope: TensorType) -> Outcome:
+    """`value`, whose derivative by `x` is taken to be `slope`, on top of any that it has."""
+    return _pointwise([value, x, slope], value.dtype)
+
+
+with_slope.differentiated_by(
+    lambda at: (
+        (at.grad, None, None)[at.position] if at.position != 1 else at.emit("multiply", at.grad, at.node.inputs[2])
+    )
 )
 
 

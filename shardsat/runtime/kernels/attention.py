@@ -1,6 +1,7 @@
 """Kernels of attention and rotary embeddings. Scores are [batch, head, query, key]."""
 
 import math
+from collections.abc import Sequence
 
 from shardsat.runtime.blocks import Span
 from shardsat.runtime.kernels.call import Call, in_wide_floats, kernel_of
@@ -36,15 +37,19 @@ def _for_each_head(call: Call, shared: Array, query: Array) -> Array:
     return repeated.reshape((batch, keys, -1, width))
 
 
-def _weights(call: Call, query: Array, key: Array, mask: Array | None) -> tuple[Array, Array]:
+def _scores(call: Call, query: Array, key: Array) -> Array:
+    scores = call.library.einsum("bqhd,bkhd->bhqk", query, _for_each_head(call, key, query)) * _score_scale(call, query)
+    return cap * call.xp.tanh(scores / cap) if (cap := call.attrs["soft_cap"]) else scores
+
+
+def _weights(call: Call, scores: Array, mask: Array | None) -> tuple[Array, Array]:
     """The softmax of the scores, and their log-sum-exp. As in torch, a query that may see no key gets zeros."""
     xp = call.xp
-    scores = call.library.einsum("bqhd,bkhd->bhqk", query, _for_each_head(call, key, query)) * _score_scale(call, query)
     hidden = call.library.full((), -math.inf, scores.dtype)
     if mask is not None:
         scores = xp.where(mask, scores, hidden) if mask.dtype == xp.bool else scores + mask
     if call.attrs["causal"]:
-        scores = xp.where(causal_mask(call, key.shape[1]), scores, hidden)
+        scores = xp.where(causal_mask(call, scores.shape[3]), scores, hidden)
     top = xp.max(scores, axis=-1, keepdims=True)
     blind = top == hidden
     top = call.or_zero(~blind, top)
@@ -61,22 +66,38 @@ def _dropped(call: Call, scores: Array) -> Array:
     return call.or_zero(kept, scores / (1 - share))
 
 
+def mask_and_sinks(call: Call, others: Sequence[Array]) -> tuple[Array | None, Array | None]:
+    """From attention's operands after the values."""
+    sinks = others[-1] if call.attrs["has_sinks"] else None
+    return others[0] if len(others) > call.attrs["has_sinks"] else None, sinks
+
+
+def with_sinks(call: Call, output: Array, log_sum: Array, sinks: Array | None) -> list[Array]:
+    if sinks is None:
+        return [output, log_sum]
+    total = call.xp.logaddexp(log_sum, call.library.widened(sinks)[:, None])
+    return [output * call.xp.permute_dims(call.xp.exp(log_sum - total), (0, 2, 1))[..., None], total]
+
+
 @kernel_of("flash_attention")
-def _attention(call: Call, query: Array, key: Array, value: Array, mask: Array | None = None) -> list[Array]:
-    query, key, value = map(call.library.widened, (query, key, value))
-    weights, log_sum = _weights(call, query, key, mask)
+def _attention(call: Call, query: Array, key: Array, value: Array, *others: Array) -> list[Array]:
+    (query, key, value), (mask, sinks) = map(call.library.widened, (query, key, value)), mask_and_sinks(call, others)
+    weights, log_sum = _weights(call, _scores(call, query, key), mask)
     output = call.library.einsum("bhqk,bkhd->bqhd", _dropped(call, weights), _for_each_head(call, value, query))
-    return [output, log_sum]
+    return with_sinks(call, output, log_sum, sinks)
 
 
 @kernel_of("attention_grad")
 def _attention_grad(call: Call, *operands: Array) -> list[Array]:
     einsum = call.library.einsum
-    grad, output, _, query, key, value = map(call.library.widened, operands[:6])
-    weights, _ = _weights(call, query, key, operands[6] if len(operands) > 6 else None)
+    grad, output, log_sum, query, key, value = map(call.library.widened, operands[:6])
+    weights, own_sum = _weights(call, scores := _scores(call, query, key), operands[6] if len(operands) > 6 else None)
+    weights = weights * call.xp.exp(own_sum - log_sum)[..., None]  # Less than 1 where a sink took its share.
     weight_grad = _dropped(call, einsum("bqhd,bkhd->bhqk", grad, _for_each_head(call, value, query)))
     bias_grad = weights * (weight_grad - einsum("bqhd,bqhd->bhq", grad, output)[..., None])
     score_grad = bias_grad * _score_scale(call, query)
+    if cap := call.attrs["soft_cap"]:
+        score_grad = score_grad * (1 - (scores / cap) ** 2)
 
     def by_group(factor: Array, per_query: Array) -> Array:
         per_head = einsum("bhqk,bqhd->bkhd", factor, per_query)

@@ -18,6 +18,8 @@ class Call(NamedTuple):
     library: Library = NUMPY
     draw: Any = 0
     """Selects the random masks. It is the same on every device, and changes from one step to the next."""
+    counts: Mapping[str, Array] = {}
+    """The divisors that were taken over the whole batch, by name."""
 
     @property
     def xp(self) -> Any:

@@ -16,7 +16,9 @@ Function = Callable[[Call, Array], Array]
 
 
 def _sigmoid(call: Call, x: Array) -> Array:
-    return (1 + call.xp.tanh(x / 2)) / 2
+    """Exact in both tails, and with no overflow."""
+    small = call.xp.exp(-call.xp.abs(x))
+    return call.xp.where(x < 0, small, call.xp.ones_like(small)) / (1 + small)
 
 
 def _normal_cdf(call: Call, x: Array) -> Array:
@@ -33,10 +35,16 @@ def _gelu_tanh_slope(call: Call, x: Array) -> Array:
 
 
 @kernel_of("exp", "log", "tanh", "sqrt", "sin", "cos", "abs", "negative", "log1p", "expm1", "atan")
+@kernel_of("tan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh", "remainder")
 @kernel_of("floor", "ceil", "round", "trunc", "sign")
-@kernel_of("add", "subtract", "multiply", "divide", "floor_divide", "maximum", "minimum")
+@kernel_of("add", "subtract", "multiply", "floor_divide", "maximum", "minimum")
 def _standard(call: Call, *operands: Array) -> Array:
     return getattr(call.xp, call.node.op)(*map(call.promoted, operands))
+
+
+@kernel_of("divide")
+def _divide(call: Call, x: Array, y: Array) -> Array:
+    return _standard(call, x, call.counts.get(call.node.inputs[1], y))
 
 
 @kernel_of("equal", "not_equal", "less_than", "less_equal", "greater_than", "greater_equal")
@@ -55,6 +63,7 @@ _FUNCTIONS: dict[str, Function] = {
     "rsqrt": lambda call, x: 1 / call.xp.sqrt(x),
     "silu": lambda call, x: x * _sigmoid(call, x),
     "erf": lambda call, x: call.library.erf(x),
+    "softplus": lambda call, x: call.or_zero(~(x < 0), x) + call.xp.log1p(call.xp.exp(-call.xp.abs(x))),
     "gelu": lambda call, x: activate(call, "gelu_tanh" if call.attrs["approximate"] else "gelu", x),
     "pow": lambda call, x: x ** call.attrs["exponent"],
 }
@@ -75,6 +84,15 @@ _SLOPES: dict[str, Function] = {
     "log1p": lambda call, x: 1 / (1 + x),
     "expm1": lambda call, x: call.xp.exp(x),
     "atan": lambda call, x: 1 / (1 + x**2),
+    "tan": lambda call, x: 1 / call.xp.cos(x) ** 2,
+    "asin": lambda call, x: (1 - x**2) ** -0.5,
+    "acos": lambda call, x: -((1 - x**2) ** -0.5),
+    "sinh": lambda call, x: call.xp.cosh(x),
+    "cosh": lambda call, x: call.xp.sinh(x),
+    "asinh": lambda call, x: (x**2 + 1) ** -0.5,
+    "acosh": lambda call, x: (x**2 - 1) ** -0.5,
+    "atanh": lambda call, x: 1 / (1 - x**2),
+    "softplus": _sigmoid,
     "abs": lambda call, x: call.xp.sign(x),
     "silu": lambda call, x: _sigmoid(call, x) * (1 + x * (1 - _sigmoid(call, x))),
     "gelu": lambda call, x: _normal_cdf(call, x) + x * call.xp.exp(-(x**2) / 2) / math.sqrt(2 * math.pi),
@@ -93,8 +111,10 @@ def slope_at(call: Call, function: str, point: Array) -> Array:
 
 
 KERNELS["chain_rule"] = in_wide_floats(lambda call, grad, point: grad * slope_at(call, call.attrs["function"], point))
+KERNELS["power"] = lambda call, x, y: call.promoted(x) ** call.promoted(y)
 KERNELS["relu"] = lambda call, x: call.or_zero(~(x < 0), x)
 KERNELS["where"] = lambda call, condition, x, y: call.xp.where(condition != 0, call.promoted(x), call.promoted(y))
+KERNELS["with_slope"] = lambda call, value, *_: call.xp.broadcast_to(value, call.shape)
 KERNELS["cast"] = lambda call, x: x
 # Whoever runs the microbatches adds up their terms, as they arrive in the gradient's layout.
 KERNELS["accumulate"] = lambda call, term: term
@@ -110,12 +130,18 @@ def _number(call: Call, attr: str) -> float:
 
 @kernel_of("scale")
 def _scale(call: Call, x: Array) -> Array:
-    return call.promoted(x) * _number(call, "scale") + _number(call, "bias")
+    scaled, bias = _scaled(call, x), _number(call, "bias")
+    return scaled + bias if bias else scaled
+
+
+def _scaled(call: Call, x: Array) -> Array:
+    x, scale = call.promoted(x), _number(call, "scale")
+    return x if scale == 1 else x * scale
 
 
 @kernel_of("masked")
 def _masked(call: Call, x: Array, mask: Array) -> Array:
-    return call.or_zero(mask != 0 if call.attrs["keep"] else mask == 0, call.promoted(x) * _number(call, "scale"))
+    return call.or_zero(mask != 0 if call.attrs["keep"] else mask == 0, _scaled(call, x))
 
 
 @kernel_of("full")

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardsat.planning.reopen import op_label
 from shardsat.runtime.batches import over_microbatches, whole_type
-from shardsat.runtime.evaluate import evaluate
+from shardsat.runtime.evaluate import counts_of, evaluate
 from shardsat.runtime.instructions import Compute
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.pipeline import Simulated, simulate
@@ -50,7 +50,7 @@ def check_whole_step(script: Script, rng: np.random.Generator) -> Measured:
     by_draw: dict[int, dict[str, Array]] = {}
 
     def unsharded(own: dict[str, Array], draw: int) -> dict[str, Array]:
-        values = by_draw[draw] = evaluate(program, own, draw)
+        values = by_draw[draw] = evaluate(program, own, draw, counts_of(program, arrays.__getitem__))
         gradients = {
             f"{name}:grad": sum(values[f"{each}:grad"] for each in own) for name, own in script.holders.items()
         }

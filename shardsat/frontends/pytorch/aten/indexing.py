@@ -26,6 +26,75 @@ def _embedding(
     return to.op("embedding", indices, weight, padding_idx=padding_idx, zero_padding=False)
 
 
+@lowers("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
+def _embedding_bag(
+    to: Lowerer,
+    weight: Ref,
+    indices: Ref,
+    offsets: Ref,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Ref | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Ref:
+    """`mode` is 0 for a bag's sum, 1 for its mean and 2 for its maximum."""
+    need(not scale_grad_by_freq)
+    bags, count = to.expected.shape[0], math.prod(to.shape(indices))
+    is_table = to.known_step(offsets) == count / bags  # The bags are then rows, and stay a dim that can be split.
+    indices = to.reshape(indices, (bags, count // bags) if is_table else (count,))
+    rows = to.op("embedding", indices, weight)
+    column = (*to.shape(indices), 1)
+    rows = to.op("multiply", rows, to.reshape(per_sample_weights, column)) if per_sample_weights else rows
+    skipped = -1 if padding_idx in (None, -1) else (padding_idx or 0) % to.shape(weight)[0]
+    counts = to.reshape(to.elementwise("not_equal", indices, skipped), column)
+
+    def total(terms: Ref) -> Ref:
+        if is_table:
+            return to.op("sum", terms, axis=1)
+        starts = to.op("scatter_add", to.full(to.shape(offsets), 1, "i64"), offsets, axis=0, size=count)
+        return to.op("scatter_add", terms, to.scale(to.op("cumsum", starts), 1, -1), axis=0, size=bags)
+
+    if mode == 2:
+        need(is_table)
+        candidates = to.elementwise("where", counts, rows, -math.inf)
+        rows = to.op(
+            "take_along_axis", to.op("masked", rows, counts), to.op("argmax", candidates, axis=1, keepdim=True), axis=1
+        )
+        return to.reshape(rows, to.expected.shape)
+    summed = total(to.op("masked", rows, counts) if skipped >= 0 else rows)
+    return to.op("divide", summed, to.elementwise("maximum", total(to.cast(counts, "i32")), 1)) if mode else summed
+
+
+@lowers("masked_scatter")
+def _masked_scatter(to: Lowerer, x: Ref, mask: Ref, source: Ref) -> Ref:
+    """The n-th true place looks up the n-th element. A mask of whole rows, as of image tokens, looks up rows."""
+    shape, mask = to.expected.shape, to.unexpanded(mask)
+    is_of_rows = to.shape(mask)[-1:] == (1,) and math.prod(to.shape(source)) % shape[-1] == 0
+    places, width = (shape[:-1], shape[-1:]) if is_of_rows else (shape, ())
+    chosen = to.expand(mask, (*places, *[1] * len(width)))
+    numbers = to.reshape(to.scale(to.op("cumsum", chosen, flatten=True), 1, -1), places)
+    table = to.reshape(source, (math.prod(to.shape(source)) // math.prod(width), *width))
+    return to.elementwise("where", chosen, to.op("gather", table, numbers, axis=0), x)
+
+
+@lowers("index_fill")
+def _index_fill(to: Lowerer, x: Ref, dim: int, index: Ref, value: Operand) -> Ref:
+    size, ones = to.shape(x)[dim], to.full(to.shape(index), 1, "i32")
+    hits = to.op("scatter_add", ones, composites.wrapped(to, index, size), axis=0, size=size)
+    return to.elementwise("where", composites.broadcast_in_dims(to, hits, to.shape(x), [dim % to.rank(x)]), value, x)
+
+
+@lowers("histc")
+def _histogram(to: Lowerer, x: Ref, bins: int = 100, min: float = 0, max: float = 0) -> Ref:
+    """Between bounds that are given, as where a router counts each expert's tokens. The last bin is closed."""
+    need(min < max)
+    place = to.cast(to.op("floor", to.scale(to.scale(x, 1, -min), bins / (max - min))), "i64")
+    place = to.elementwise("where", to.elementwise("equal", x, max), bins - 1, place)
+    return to.op("scatter_add", to.full(to.shape(x), 1, to.expected.dtype), place, axis=0, size=bins)
+
+
 @lowers("index_select")
 def _index_select(to: Lowerer, x: Ref, dim: int, index: Ref) -> Ref:
     return to.reshape(to.op("gather", x, index, axis=dim), to.expected.shape)

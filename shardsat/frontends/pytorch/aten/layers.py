@@ -46,21 +46,12 @@ def _batch_norm(
     *_: Any,
 ) -> Updated:
     """The statistics are those of the whole batch, however it is split."""
-    if not training and running_mean and running_var:
-        centred = to.op("subtract", x, to.cast(composites.per_channel(to, running_mean, x), to.dtype(x)))
-        return Updated(
-            composites.rescaled(to, centred, composites.per_channel(to, running_var, x), eps, weight, bias), {}
-        )
-    centred, mean, variance = composites.standardised(to, x, [0, *range(2, to.rank(x))])
-    count, running = math.prod(to.shape(x)) // to.shape(x)[1], {}
-    for position, old, new, unbias in (
-        (3, running_mean, mean, 1),
-        (4, running_var, variance, count / max(1, count - 1)),
-    ):
-        if old:
-            share = to.scale(to.reshape(new, to.shape(old)), momentum * unbias)
-            running[position] = to.op("add", to.scale(old, 1 - momentum), share)
-    return Updated(composites.rescaled(to, centred, variance, eps, weight, bias), running)
+    running = [running_mean, running_var] if running_mean and running_var else []
+    y, mean, variance = composites.batch_norm(to, x, weight, bias, eps, () if training else running)
+    count = math.prod(to.shape(x)) // to.shape(x)[1]
+    new = (mean, to.scale(variance, count / max(1, count - 1))) if training else ()
+    moved = (composites.moving_average(to, *pair, 1 - momentum) for pair in zip(running, new, strict=False))
+    return Updated(y, dict(enumerate(moved, 3)))
 
 
 @lowers("group_norm")
@@ -70,7 +61,7 @@ def _group_norm(
     return composites.group_norm(to, x, num_groups, eps, weight, bias)
 
 
-@lowers("scaled_dot_product_attention")
+@lowers("scaled_dot_product_attention", "shardsat.attention")
 def _attention(
     to: Lowerer,
     query: Ref,
@@ -81,6 +72,8 @@ def _attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    soft_cap: float | None = None,
+    sinks: Ref | None = None,
 ) -> Ref:
     if to.rank(query) == 3:
         query, key, value = (to.reshape(each, (1, *to.shape(each))) for each in (query, key, value))
@@ -90,8 +83,12 @@ def _attention(
     mask = [to.unexpanded(attn_mask)] if attn_mask else []
     if window := to.windows.get(next(iter(mask), "")):
         mask, is_causal = [], True
-    output = to.op("flash_attention", *operands, *mask, causal=is_causal, scale=scale, window=window, **dropout)
+    scores = {"causal": is_causal, "scale": scale, "window": window, "soft_cap": soft_cap, "has_sinks": bool(sinks)}
+    output = to.op("flash_attention", *operands, *mask, *filter(None, [sinks]), **scores, **dropout)
     return to.reshape(to.transpose(output, _SWAP_HEADS_AND_SEQUENCE), to.expected.shape)
+
+
+lowers("shardsat.selective_scan")(lambda to, *operands: to.op("selective_scan", *operands))
 
 
 @lowers("shardsat.window_mask")
@@ -111,6 +108,9 @@ def _experts(to: Lowerer, x: Ref, choice: Ref, share: Ref, up: Ref, down: Ref, a
 
 @lowers("shardsat.dispatch")
 def _dispatch(to: Lowerer, x: Ref, choice: Ref, experts: int) -> Ref:
+    if to.rank(x) == 3:  # A value for each route, of the tokens that were dispatched before.
+        choices = next(node.inputs[1] for node in reversed(to.graph.nodes) if node.op == "dispatch")
+        return to.op("dispatch", to.reshape(x, (*to.shape(choices), to.shape(x)[2])), choices, shape=to.expected.shape)
     *leading, width = to.shape(x := to.unflattened(x))
     tokens = (leading[0], math.prod(leading[1:]))
     return to.op(
@@ -168,7 +168,7 @@ def _convolution(
     return to.op("add", result, composites.per_channel(to, bias, result)) if bias else result
 
 
-@lowers("conv1d", "conv2d")
+@lowers("conv1d", "conv2d", "conv3d")
 def _conv(
     to: Lowerer,
     x: Ref,

@@ -6,9 +6,10 @@ from typing import Any
 from shardsat.frontends import composites
 from shardsat.frontends.composites import arithmetic
 from shardsat.frontends.lowering import Lowerer, Operand, Ref, need
-from shardsat.frontends.pytorch.aten.registry import lowers
+from shardsat.frontends.pytorch.aten.registry import LOWERINGS, lowers
 
 _SAME_NAME = "exp expm1 log log1p tanh sigmoid sqrt rsqrt sin cos atan erf silu relu abs floor ceil round trunc sign"
+_SAME_NAME += " tan asin acos sinh cosh asinh acosh atanh"
 _RENAMED = {
     **{name: name for name in f"{_SAME_NAME} maximum minimum where floor_divide".split()},
     **{name: name for name in ("logical_and", "logical_or", "logical_not")},
@@ -45,6 +46,11 @@ def _same_values(to: Lowerer, x: Ref, *_: Any, **__: Any) -> Ref:
 @lowers("detach")
 def _detach(to: Lowerer, x: Ref) -> Ref:
     return to.op("stop_gradient", x)
+
+
+@lowers("shardsat.with_slope")
+def _with_slope(to: Lowerer, value: Ref, operand: Ref, slope: Ref) -> Ref:
+    return to.op("with_slope", value, operand, slope)
 
 
 @lowers("copy")
@@ -96,17 +102,53 @@ lowers("pow", "prims.pow")(lambda to, x, exponent: composites.power(to, _wide(to
 lowers("reciprocal", "prims.reciprocal")(lambda to, x: to.op("pow", _wide(to, x), exponent=-1))
 lowers("clamp", "clip", "clamp_min")(lambda to, x, min=None, max=None: composites.clip(to, x, min, max))
 lowers("clamp_max")(lambda to, x, max: composites.clip(to, x, None, max))
+lowers("hardtanh")(lambda to, x, min_val=-1, max_val=1: composites.clip(to, x, min_val, max_val, flat_at_bounds=True))
+lowers("relu6")(lambda to, x: composites.clip(to, x, 0, 6, flat_at_bounds=True))
+lowers("hardsigmoid")(lambda to, x: to.scale(composites.clip(to, x, -3, 3, flat_at_bounds=True), 1 / 6, 0.5))
+lowers("hardswish")(lambda to, x: to.op("multiply", x, LOWERINGS["hardsigmoid"](to, x)))
+lowers("elu")(composites.elu)
+lowers("celu")(lambda to, x, alpha=1: composites.elu(to, x, alpha, input_scale=1 / alpha))
+lowers("selu")(lambda to, x: composites.elu(to, x, 1.6732632423543772, 1.0507009873554805))
+lowers("mish")(composites.mish)
+lowers("log_sigmoid", "log_sigmoid_forward")(lambda to, x: to.scale(to.op("softplus", to.scale(x, -1)), -1))
 lowers("isnan")(lambda to, x: to.op("not_equal", x, x))
 lowers("isinf")(lambda to, x: to.elementwise("equal", to.op("abs", x), math.inf))
 lowers("prims.isfinite")(lambda to, x: to.elementwise("less_than", to.op("abs", x), math.inf))
-lowers("prims.tan")(lambda to, x: to.op("divide", to.op("sin", x), to.op("cos", x)))
 lowers("prims.exp2")(lambda to, x: composites.power(to, 2, x))
 lowers("prims.log2")(lambda to, x: to.scale(to.op("log", x), 1 / math.log(2)))
 lowers("prims.log10")(lambda to, x: to.scale(to.op("log", x), 1 / math.log(10)))
 lowers("prims.erfc")(lambda to, x: to.scale(to.op("erf", x), -1, 1))
-lowers("prims.sinh")(lambda to, x: to.scale(to.op("subtract", to.op("expm1", x), to.op("expm1", to.scale(x, -1))), 0.5))
-lowers("prims.cosh")(lambda to, x: to.scale(to.op("add", to.op("exp", x), to.op("exp", to.scale(x, -1))), 0.5))
 lowers("gelu")(lambda to, x, approximate="none": to.op("gelu", x, approximate=approximate == "tanh"))
+
+
+@lowers("sinc", "special_sinc")
+def _sinc(to: Lowerer, x: Ref) -> Ref:
+    is_zero = to.elementwise("equal", x, 0)
+    angle = to.scale(to.elementwise("where", is_zero, 1, to.cast(x, to.expected.dtype)), math.pi)
+    return to.elementwise("where", is_zero, 1, to.op("divide", to.op("sin", angle), angle))
+
+
+def _times_logarithm(name: str, ours: str, neutral: int) -> None:
+    """Zero where `x` is, whatever the logarithm."""
+
+    @lowers(name, f"special_{name}")
+    def lowering(to: Lowerer, x: Operand, y: Operand) -> Ref:
+        has_none = to.op(
+            "logical_or", to.elementwise("less_equal", y, neutral - 1), to.elementwise("equal", y, math.inf)
+        )
+        is_void = to.op("logical_and", to.elementwise("equal", x, 0), has_none)
+        return to.elementwise("multiply", x, to.op(ours, to.elementwise("where", is_void, neutral, y)))
+
+
+_times_logarithm("xlogy", "log", 1)
+_times_logarithm("xlog1py", "log1p", 0)
+
+
+@lowers("softplus")
+def _softplus(to: Lowerer, x: Ref, beta: float = 1, threshold: float = 20) -> Ref:
+    """Past the usual threshold, the curve and the line agree to rounding."""
+    curve = to.scale(to.op("softplus", steep := to.scale(x, beta)), 1 / beta)
+    return curve if threshold >= 20 else to.op("where", to.elementwise("greater_than", steep, threshold), x, curve)
 
 
 @lowers("masked_fill")

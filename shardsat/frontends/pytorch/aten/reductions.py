@@ -56,9 +56,40 @@ def _var_mean(
 
 
 lowers("var")(lambda to, *args, **kwargs: _var_mean(to, *args, **kwargs)[0])
-lowers("std")(lambda to, *args, **kwargs: to.op("sqrt", _var_mean(to, *args, **kwargs)[0]))
-lowers("cumsum")(lambda to, x, dim, dtype=None: to.op("cumsum", to.cast(x, to.expected.dtype), axis=dim))
+lowers("std")(lambda to, *args, **kwargs: composites.root(to, _var_mean(to, *args, **kwargs)[0]))
+lowers("cumsum")(
+    lambda to, x, dim, dtype=None: to.op("cumsum", to.cast(x, to.expected.dtype), axis=dim) if to.rank(x) else x
+)
 lowers("topk")(lambda to, x, k, dim=-1, largest=True, sorted=True: composites.top_k(to, x, k, dim, largest))
+
+
+@lowers("std_mean")
+def _std_mean(to: Lowerer, *args: Any, **kwargs: Any) -> list[Ref]:
+    variance, mean = _var_mean(to, *args, **kwargs)
+    return [composites.root(to, variance), mean]
+
+
+@lowers("linalg_vector_norm", "norm")
+def _norm(
+    to: Lowerer, x: Ref, ord: float | None = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None
+) -> Ref:
+    return composites.norm(to, to.cast(x, to.expected.dtype), 2 if ord is None else ord, _dims(to, x, dim), keepdim)
+
+
+@lowers("logsumexp")
+def _log_sum_exp(to: Lowerer, x: Ref, dim: Dims, keepdim: bool = False) -> Ref:
+    return to.reshape(composites.log_sum_exp(to, to.cast(x, to.expected.dtype), _dims(to, x, dim)), to.expected.shape)
+
+
+@lowers("prod", "prims.prod")
+def _prod(to: Lowerer, x: Ref, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Ref:
+    dims = _dims(to, x, dim) or range(to.rank(x))
+    return to.reshape(composites.product_over(to, to.cast(x, to.expected.dtype), dims), to.expected.shape)
+
+
+@lowers("cumprod")
+def _cumprod(to: Lowerer, x: Ref, dim: int, dtype: Any = None) -> Ref:
+    return composites.cumulative_product(to, to.cast(x, to.expected.dtype), dim) if to.rank(x) else x
 
 
 @lowers("sort")

@@ -82,6 +82,7 @@ def _cat(to: Lowerer, tensors: Sequence[Ref | None], dim: int = 0) -> Ref:
 @lowers("pad")
 def _pad(to: Lowerer, x: Ref, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Ref:
     pairs = list(zip(pad[::2], pad[1::2], strict=True))[::-1]
+    need(mode != "circular" or min(pad) >= 0)
     mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
     return composites.pad(to, x, [(0, 0)] * (to.rank(x) - len(pairs)) + pairs, value or 0, mode)
 
@@ -101,6 +102,5 @@ def _roll(to: Lowerer, x: Ref, shifts: Sequence[int], dims: Sequence[int] = ()) 
 @lowers("unfold")
 def _unfold(to: Lowerer, x: Ref, dimension: int, size: int, step: int) -> Ref:
     dim = dimension % to.rank(x)
-    starts = to.scale(composites.positions(to, (to.expected.shape[dim], size), 0), step)
-    windows = to.op("gather", x, to.op("add", starts, to.op("arange", size=size)), axis=dim)
+    windows = composites.windows(to, x, dim, to.expected.shape[dim], size, step)
     return to.transpose(windows, [*(other for other in range(to.rank(windows)) if other != dim + 1), dim + 1])

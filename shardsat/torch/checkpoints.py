@@ -1,0 +1,74 @@
+"""State dicts that hold the model's own shapes, and that load whatever plan, or none, they were saved under."""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch import distributed
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from shardsat.torch.cluster import local, whole
+from shardsat.torch.padding import unpadded
+from shardsat.torch.weights import Weights
+
+
+class Checkpoints:
+    def __init__(self, module: Any, weights: Weights) -> None:
+        self._weights = weights
+        self._lent: list[tuple[str, Any, int]] = []
+        """The copies that state dicts got in place of padded weights, each with its version at the time."""
+        module.register_state_dict_post_hook(functools.partial(self._on_save))
+        module.register_load_state_dict_pre_hook(self._on_load)
+        if "transformers" in sys.modules and isinstance(module, sys.modules["transformers"].PreTrainedModel):
+            module.save_pretrained = functools.partial(self._save_pretrained, module)
+
+    def _on_save(self, _: Any, state: dict[str, Any], prefix: str, __: Any) -> None:
+        self.take_back()
+        for path, name in self._weights.paths.items():
+            if name in self._weights.program.padded and prefix + path in state and not state[prefix + path].is_meta:
+                copy = state[prefix + path] = without_padding(self._weights, name, state[prefix + path])
+                self._lent.append((name, copy, local(copy)._version))
+
+    def _on_load(self, _: Any, state: dict[str, Any], prefix: str, *__: Any) -> None:
+        weights, self._lent = self._weights, []
+        for path, name in weights.paths.items():
+            if name not in weights.here:
+                state.pop(prefix + path, None)
+            elif getattr(state.get(prefix + path), "shape", None) in (weights.shapes[name], weights[name].shape):
+                state[prefix + path] = weights.stored(name, state[prefix + path], weights.terminals[name])
+
+    def take_back(self) -> None:
+        """A checkpoint is often loaded by writing into a state dict, which for a padded weight is only a copy."""
+        weights, lent, self._lent = self._weights, self._lent, []
+        if not lent:
+            return
+        cluster = weights.cluster
+        written = torch.tensor([int(local(copy)._version != at) for _, copy, at in lent], device=cluster.device)
+        distributed.all_reduce(written, group=cluster.along(cluster.mesh.names)[0])
+        for (name, copy, _), is_written in zip(lent, written.tolist(), strict=True):
+            if is_written:
+                local(weights[name]).copy_(local(weights.stored(name, copy, weights.terminals[name])))
+
+    def _save_pretrained(self, module: Any, *args: Any, **options: Any) -> None:
+        """Every rank calls it, and the first writes whole weights."""
+        weights, cluster = self._weights, self._weights.cluster
+        by_name = {}
+        for key, value in (options.pop("state_dict", None) or module.state_dict()).items():
+            values = whole(value)
+            if not any(cluster.place.values()):
+                by_name[weights.paths.get(key, key)] = values.cpu()
+        if cluster.across_stages:
+            stages: list[Any] = [None] * distributed.get_world_size(cluster.across_stages)
+            distributed.gather_object(by_name, None if cluster.stage else stages, None, cluster.across_stages, 0)
+            by_name = {name: value for own in stages for name, value in (own or {}).items()}
+        if cluster.is_first:
+            state = by_name | {path: by_name[name] for path, name in weights.paths.items() if name in by_name}
+            type(module).save_pretrained(module, *args, **options | {"state_dict": state, "is_main_process": True})
+        distributed.barrier(cluster.everyone)
+
+
+def without_padding(weights: Weights, name: str, tensor: Any) -> Any:
+    """A DTensor in the shape that the model gave the parameter. It is a copy, split as evenly as that shape allows."""
+    values, mesh = unpadded(weights.program, name, whole(tensor.detach())), weights.cluster.device_mesh
+    return distribute_tensor(values.contiguous(), mesh, [Shard(0)] * mesh.ndim, src_data_rank=None)
