@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+FRAMEWORKS := .venv/frameworks
 MAIN_JOB := plan llama3-70b --train --devices 512 --batch 512 --seq 8192
 SMALL_JOB := plan llama3-8b --layers 8 --train --devices 8 --batch 32 --seq 4096 --memory 24GiB
 
-.PHONY: demo test browser lint wheel benchmark
+.PHONY: demo test browser lint wheel benchmark frameworks
 
 demo: .venv/.core
 	$(BIN)/shardsat $(MAIN_JOB)
@@ -29,6 +30,24 @@ wheel:
 	git ls-files -z | xargs -0 tar -cf "$$folder/source.tar" && cd "$$folder" && \
 	$(PYTHON) -m venv env && env/bin/pip wheel --quiet --no-deps source.tar && env/bin/pip install --quiet shardsat-*.whl && \
 	env/bin/shardsat $(SMALL_JOB) -o plan.json && env/bin/shardsat verify plan.json && env/bin/shardsat report plan.json
+
+# Each export goes to the real library. Their pins clash with ours, so each has a folder of its own on top of .venv.
+frameworks: $(addprefix $(FRAMEWORKS)/,megatron torchtitan deepspeed)
+	FRAMEWORKS=$(abspath $(FRAMEWORKS)) $(BIN)/pytest -q -rfE tests/frameworks
+
+ADD = $(BIN)/pip install --quiet --target $@.part
+
+$(FRAMEWORKS)/megatron: | .venv/.dev
+	$(ADD) --no-deps --ignore-requires-python --python-version 3.12 --only-binary :all: megatron-core==0.21.0
+	$(ADD) triton einops && mv $@.part $@
+
+$(FRAMEWORKS)/torchtitan: | .venv/.dev
+	$(ADD) --no-deps torchtitan==0.3.0 torchdata torch_checkpointing spmd_types==0.2.3
+	$(ADD) 'datasets<4.8' tyro tensorboard triton einops && mv $@.part $@
+
+$(FRAMEWORKS)/deepspeed: | .venv/.dev
+	$(ADD) --no-deps --no-build-isolation deepspeed==0.20.3
+	$(ADD) hjson py-cpuinfo msgpack einops ninja && mv $@.part $@
 
 benchmark: .venv/.dev
 	$(BIN)/python experiments/whole_job.py

@@ -28,7 +28,7 @@ def peer(name: str, model, device_mesh):
         model = torch.nn.parallel.DistributedDataParallel(model)
     else:
         for part in (*model.model.layers, model):
-            fully_shard(part, mesh=device_mesh)
+            fully_shard(part, mesh=device_mesh, reshard_after_forward=True)
     return model, torch.optim.AdamW(model.parameters())
 
 
@@ -76,7 +76,7 @@ def main() -> None:
     print_heading(["Layers", "Batch", "Peer", "Its CPU ms", "Ours", "Ratio"])
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.start_processes(
-            rank_main, (folder, jobs, 2 if is_quick else 20), RANKS, start_method="fork"
+            rank_main, (folder, jobs, 2 if is_quick else 12), RANKS, start_method="fork"
         )
 
 

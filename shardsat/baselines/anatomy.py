@@ -69,6 +69,7 @@ class Anatomy:
         self._wide: set[str] = set()
         """What derives from a product that is split by columns, until one that is split by rows takes it."""
         self._weighted: list[_Weighted] = []
+        self._tables: set[str] = set()
         self.attentions: list[Attention] = []
         self.experts = 0
         """The greatest common divisor of the counts of experts that have queues."""
@@ -101,6 +102,7 @@ class Anatomy:
             wide = not wide
         elif node.op == "embedding" and weights == [1] and node.inputs[0] in self._of_batch:
             self._apply(node, ports, 1, sums=True)
+            self._tables.add(self._weights[node.inputs[1]][0])
         elif node.has(Trait.EXPERTS) and weights == [3, 4]:
             self._route(node, ports)
         elif node.has(Trait.ATTENTION):
@@ -174,7 +176,7 @@ class Anatomy:
         by_experts = {
             name: placed(name, roles.experts, (dim,)) for name, dim in self._expert_weights.items() if dim >= 0
         }
-        for parameter, dim, port, tokens, result, result_tokens, sums in self._weighted:
+        for parameter, dim, port, tokens, result, result_tokens, sums in self._split_by(roles):
             whole = by_experts.get(parameter, Layout.replicated(types[parameter].rank))
             weight = sources.setdefault(parameter, spread(whole, types[parameter].shape, roles.tensor, (dim,)))
             kept = others + whole.split_axes if weight.split_axes else problem.mesh.names
@@ -204,11 +206,18 @@ class Anatomy:
             before |= {port: _by_groups(spread, problem.type_at(port).shape, roles) for port in self._collected}
         return Start(by_experts | sources, before, after, fused=True)
 
+    def _split_by(self, roles: Roles) -> list[_Weighted]:
+        """The output layer is a last product that no other completes."""
+        whole = self._tables | {each.parameter for each in self._weighted[-1:] if not each.sums}
+        return [each for each in self._weighted if not (roles.whole_vocabulary and each.parameter in whole)]
+
     def unsplit_weights(self, roles: Roles) -> list[str]:
         """Those that tensor parallelism should split, and whose size does not allow it."""
         types, pieces = self._problem.schedule.program.types, self._problem.mesh.pieces(roles.tensor)
         return list(
-            dict.fromkeys(each.parameter for each in self._weighted if types[each.parameter].shape[each.dim] % pieces)
+            dict.fromkeys(
+                each.parameter for each in self._split_by(roles) if types[each.parameter].shape[each.dim] % pieces
+            )
         )
 
 

@@ -15,6 +15,7 @@ from shardsat.space.passes import can_interleave
 from shardsat.step.program import Recompute
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_SWITCHED = ("sp", "whole_vocab")
 _CONTEXT_WAYS = ("heads", "keys")
 
 
@@ -53,6 +54,8 @@ class Recipe:
     """The layers in each chunk. By default they are as even as possible."""
     cp_by: str | None = None
     """`keys` gathers attention's keys. `heads` swaps positions for heads, and is the default where they divide."""
+    whole_vocab: bool = False
+    """Whether tensor parallelism leaves the embedding, the output layer and the loss whole."""
 
     def __init__(self, text: "str | Recipe" = "", /, **named: Any) -> None:
         with located(f"recipe {text or named!r}"):
@@ -106,7 +109,12 @@ class Recipe:
     def roles(self) -> Roles:
         tensor, data = self._axes("tp"), self._axes("replica", "dp", "ep")
         named = {"context": self._axes("cp"), "experts": self._expert_axes or ()}
-        return Roles(data, tensor, self.sp and bool(tensor), True, gathers_keys=self.cp_by == "keys", **named)
+        manner = {"gathers_keys": self.cp_by == "keys", "whole_vocabulary": self.whole_vocab}
+        return Roles(data, tensor, self.sp and bool(tensor), True, **named, **manner)  # type: ignore[arg-type]
+
+    @property
+    def splits_experts_over_tp(self) -> bool:
+        return self.tp > 1 and "tp" in (self._expert_axes or ())
 
     @property
     def storage(self) -> Storage:
@@ -198,15 +206,15 @@ def _entries(text: str) -> dict[str, str]:
         key, equals, value = entry.lower().partition("=")
         if (key := key.replace("-", "_")) in found:
             raise InputError(f"{key} appears twice. Give it once.")
-        if not equals and key != "sp":
+        if not equals and key not in _SWITCHED:
             raise InputError(f"cannot read {entry!r}. Write a recipe like dp=16,tp=8,zero=1,sp.")
         found[key] = value if equals else "true"
     return found
 
 
 def _value(key: str, given: Any) -> Any:
-    if key == "sp":
-        return _SWITCHES[one_of(given, _SWITCHES, "value of sp")]
+    if key in _SWITCHED:
+        return _SWITCHES[one_of(given, _SWITCHES, f"value of {key}")]
     if key == "stages":
         return parse_stages(given)
     if key == "cp_by":

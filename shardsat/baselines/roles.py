@@ -22,6 +22,8 @@ class Roles(NamedTuple):
     """Those of the other axes that split the experts, in place of what they split elsewhere."""
     gathers_keys: bool = False
     """Whether the context axes split attention by its queries even where they could split its heads."""
+    whole_vocabulary: bool = False
+    """Whether the tensor axes leave the embedding and the output layer whole."""
 
     @property
     def needs_co_sharding(self) -> bool:

@@ -13,7 +13,7 @@ from shardsat.cli.job import Job, takes_job
 from shardsat.cli.status import ExitStatus
 
 
-@functools.partial(takes_job, without=("mesh", "devices", "memory", "output", "dump_network"))
+@functools.partial(takes_job, without=("mesh", "devices", "memory", "output", "dump_network", "target"))
 def sweep_command(
     job: Job,
     devices: Annotated[int, Option(help="How many devices every mesh has.")],

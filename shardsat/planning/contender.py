@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardsat.base.deadline import Deadline
-from shardsat.base.errors import Notice
+from shardsat.base.errors import InputError, Notice
 from shardsat.base.jit import Floats
 from shardsat.cost.hardware import Hardware
 from shardsat.cost.routes import Router
@@ -83,6 +83,8 @@ class Contender:
         self.effort = 0
         """Its next step: 0 and 1 plan in a narrow and a wider space, 2 and 3 are a short and a long full search."""
         self.has_plan = False
+        self.refusal: InputError | None = None
+        """Why the pins do not suit its mesh or its microbatches."""
         self._job = job
         self._candidate = candidate
         self._sketch = sketch
@@ -92,7 +94,13 @@ class Contender:
 
     def advance(self) -> bool:
         """Do the next step. Returns whether there was one."""
-        return next(self._steps, False)
+        try:
+            return next(self._steps, False)
+        except InputError as error:
+            if not self._job.options.pins:
+                raise
+            self.refusal, self.bound = error, math.inf
+            return False
 
     def offer_baseline(self) -> None:
         """It takes no search, and no deadline cuts it short."""

@@ -101,6 +101,16 @@ class OuterSearch:
             self._sketch(cutoff)
         return self.bound >= cutoff
 
+    def first_bound(self) -> float:
+        """What the sketches alone say of all candidates, once none of them can be ruled out any further."""
+        self._push_groups()
+        while self._heap and self._least_sketched < (
+            lowest := min((each.bound for each in self.contenders), default=math.inf)
+        ):
+            self._job.deadline.check()
+            self._sketch(lowest)
+        return self.bound
+
     def _enough(self, contender: Contender | None) -> float:
         """Planning is dear, so a contender waits until no sketch can beat the plan that it is expected to get."""
         job = self._job

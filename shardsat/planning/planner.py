@@ -27,6 +27,7 @@ from shardsat.planning.solving import (
     solve_table,
 )
 from shardsat.planning.summary import in_units, warn_of_stalls, with_layouts
+from shardsat.planning.targeted import TargetedJob
 from shardsat.planning.whole_job import WholeJob, chooses_more_than_layouts
 from shardsat.sharding.mesh import MAX_DEVICES, Mesh
 from shardsat.solver.iopddl.writer import contest_json
@@ -57,6 +58,7 @@ def plan(
     experts: str | None = None,
     expert_load: float = 1.0,
     pad: bool | None = None,
+    target: str | None = None,
     hardware: Hardware | FilePath = "h100",
     memory: int | str | None = "hardware",
     objective: str = "time",
@@ -77,7 +79,7 @@ def plan(
     """Find the best way to shard `graph` over `mesh`. The arguments are the command line's options.
 
     With `devices` in place of a mesh, the mesh is chosen too, and so are the pipeline, the microbatches and what is
-    recomputed, unless they are given.
+    recomputed, unless they are given. With a `target`, only the recipes that this framework can run are searched.
 
     `memory=None` lifts the limit. `constraints(model, tensor)` adds CP-SAT constraints over `tensor(name)`.
     `progress` is called with the cost and the bound whenever one improves. Without `diagnose`, an infeasible plan
@@ -88,7 +90,9 @@ def plan(
     if not isinstance(graph, Graph):
         raise InputError(f"plan needs a Graph, not {graph!r}. Build one, or get one from load_model or from_torch.")
     where, hardware = mesh_or_devices(mesh, devices), Hardware.load(hardware)
-    options = Options.checked(hardware, isinstance(where, int), **given, constrained=constraints is not None)
+    options = Options.checked(
+        hardware, isinstance(where, int) or bool(target), **given, constrained=constraints is not None
+    )
     hardware = hardware_for(hardware, options.costs)
     deadline = Deadline(options.time_limit)
     history: list[tuple[float | None, float]] = []
@@ -100,12 +104,12 @@ def plan(
 
     settings = Settings(options.gap, options.threads, options.seed, report=report, without=frozenset(options.without))
     with deadline.ending_on_interrupt(), collecting_rarely():
-        if isinstance(where, int) or chooses_more_than_layouts(where, options):
+        if isinstance(where, int) or target or chooses_more_than_layouts(where, options):
             if dump_network is not None:
                 raise InputError(
                     "--dump-network writes one problem. Give one mesh with no pipeline, and a number of microbatches."
                 )
-            job = WholeJob(graph, where, hardware, options, settings, deadline)
+            job = (TargetedJob if target else WholeJob)(graph, where, hardware, options, settings, deadline)
             result = job.plan()
             if result.status == "infeasible" and diagnose:
                 result = replace(result, reason=job.reason())

@@ -47,10 +47,27 @@ Opening = Callable[[], Iterator[tuple[float, Any]]]
 """Gives what a group of recipes consists of: smaller groups or single recipes, each with the least that it may take."""
 
 
+class Allowed(NamedTuple):
+    """Which recipes to look at."""
+
+    recipe: Callable[[Recipe], bool] = lambda _: True
+    whole_vocab: bool = False
+    layers_in_every_stage: bool = False
+
+
 class RecipeSearch:
-    def __init__(self, sketches: Sketches, sizes: Sizes, devices: int, schedules: Schedules, options: Options) -> None:
+    def __init__(
+        self,
+        sketches: Sketches,
+        sizes: Sizes,
+        devices: int,
+        schedules: Schedules,
+        options: Options,
+        allowed: Allowed | None = None,
+    ) -> None:
         self.unseen_bytes = 0.0
         """Added to each estimate of memory. The caller raises it when a recipe that seemed to fit did not."""
+        self._allowed = allowed or Allowed()
         self._sketches = sketches
         self.sizes = sizes
         self._devices = devices
@@ -78,6 +95,11 @@ class RecipeSearch:
             elif self._fits(entry.peak):
                 return entry
         return None
+
+    @property
+    def least_left(self) -> float:
+        """No recipe that was not given yet has a lower estimate."""
+        return self._heap[0][0] if self._heap else math.inf
 
     def _push(self, entries: Iterator[tuple[float, Any]]) -> None:
         for least, entry in entries:
@@ -118,8 +140,11 @@ class RecipeSearch:
         with_sp = (True, False) if tp > 1 and self.sizes.seq % (cp * tp) == 0 else (False,)
         by_keys = (False,) if cp == 1 else (False, True) if self.sizes.key_heads % (cp * tp) == 0 else (True,)
         for sp, gathers_keys, recompute in itertools.product(with_sp, by_keys, recomputing):
-            if further is not None:
-                yield Manner(sp, gathers_keys, ("ep", *further) if ep > 1 else (), recompute)
+            experts, whole_vocab = ("ep", *(further or ())) if ep > 1 else (), self._allowed.whole_vocab and tp > 1
+            manner = Manner(sp, gathers_keys, experts, recompute, whole_vocab)
+            stored = (self._recipe(manner._replace(zero=zero), degrees, dp) for zero in range(4))
+            if further is not None and (self._allowed == Allowed() or any(map(self._allowed.recipe, stored))):
+                yield manner
 
     def _axis_sizes(self, degrees: _Degrees, shards: int) -> Floats:
         _, count, dp, cp, tp, ep = degrees
@@ -180,6 +205,8 @@ class RecipeSearch:
                 held = self._held(stored, degrees, shards)
                 if self._least_time(degrees, usage, sending, held) == math.inf:
                     break
+                if not self._allowed.recipe(self._recipe(stored, degrees, shards)):
+                    continue
                 total = usage + self._weights(alike, degrees._replace(microbatches=1), shards)
                 opening = functools.partial(self._open_stages, stored, degrees, shards, total, sending)
                 yield self._least_time(degrees, total, sending, held), opening
@@ -206,12 +233,17 @@ class RecipeSearch:
             times, ranks = np.where(self._fits(peaks), times, np.inf), np.arange(pp)
             given = self._options.stages
             layers = layers_by_rank(Pipeline(pp, chunks, given or even_stages(blocks, pp, chunks)))
-            balanced = _balanced(times, fewest_layers(blocks, pp, chunks), blocks.layers)
-            if not given and times[ranks, balanced].max() < (1 - _WORTH_SAYING) * times[ranks, layers].max():
+            fewest = [chunks] * pp if self._allowed.layers_in_every_stage else fewest_layers(blocks, pp, chunks)
+            if sum(fewest) > blocks.layers:
+                continue
+            balanced, is_short = _balanced(times, fewest, blocks.layers), np.less(layers, fewest).any()
+            gains = times[ranks, balanced].max() < (1 - _WORTH_SAYING) * times[ranks, layers].max()
+            if not given and (gains or is_short):
                 layers, given = balanced, stages_of(balanced, chunks)
             if (time := float(times[ranks, layers].max())) < math.inf:
                 recipe = self._recipe(manner, degrees, shards, interleave=chunks, stages=given)
-                yield time, Estimated(recipe, time, peaks[ranks, layers].max())
+                if self._allowed.recipe(recipe):
+                    yield time, Estimated(recipe, time, peaks[ranks, layers].max())
 
     def _by_rank_and_layers(
         self, pipeline: Pipeline, count: int, usage: Floats, memory: Floats, sending: int
@@ -236,7 +268,7 @@ class RecipeSearch:
         recompute = manner.recompute if self._options.recompute == "auto" else self._options.recompute
         could_swap = self.sizes.key_heads and self.sizes.key_heads % (cp * tp) == 0
         return Recipe(
-            dp=dp, tp=tp, pp=pp, cp=cp, ep=ep, sp=manner.sp, zero=manner.zero,
+            dp=dp, tp=tp, pp=pp, cp=cp, ep=ep, sp=manner.sp, zero=manner.zero, whole_vocab=manner.whole_vocab,
             zero_group=shards * cp if shards < dp else None,
             micro_batch=self.sizes.batch // dp // count if count > 1 else None,
             recompute=None if recompute == "none" else recompute,

@@ -83,6 +83,8 @@ class Searched(msgspec.Struct, frozen=True):
     devices: int | None = None
     """Given if the mesh was chosen."""
     best_recipe: BestRecipe | None = None
+    unrestricted_bound: float | None = None
+    """With a target, the seconds that no plan is below, whether or not the target can run it."""
 
 
 class TensorBytes(msgspec.Struct, frozen=True):

@@ -28,7 +28,7 @@ from shardsat.space.passes import check_microbatches
 from shardsat.step.stages import check_depth
 
 # No recipe's price was seen to be below its estimate by this much.
-_ESTIMATES_ERROR = 0.01
+ESTIMATES_ERROR = 0.01
 _MOST_MISFITS = 6
 
 
@@ -95,8 +95,11 @@ class WholeJob:
         self._start()
         with contextlib.suppress(OutOfTime):
             self._search.run(self._report)
+        refusals = [each.refusal for each in self._search.contenders]
+        if refusals and all(refusals) and refusals[0]:
+            raise refusals[0]
         # No recipe is left cheaper than the plan, although the gap might allow that.
-        while job.best and job.deadline.remaining and self._price_next_recipe(job.best.cost / (1 - _ESTIMATES_ERROR)):
+        while job.best and job.deadline.remaining and self._price_next_recipe(job.best.cost / (1 - ESTIMATES_ERROR)):
             pass
         if job.best is None and self._mesh and self._search.bound < math.inf:
             self._first_contender().offer_baseline()
@@ -165,11 +168,15 @@ class WholeJob:
             options = options_under(recipe, unsaid, batch)
             problem, found = priced_recipe(job.graph, recipe, job.hardware, options)
             job.offer(Planned(problem, options, found, str(recipe)))
+            self._priced_recipe(estimated.nanoseconds, found.price.time)
             if not found.fits(problem):
                 self._recipes.unseen_bytes = found.price.peak - estimated.peak
             elif self._best_recipe is None or found.price.time / 1e9 < self._best_recipe.step_seconds:
                 self._best_recipe = BestRecipe(str(recipe), found.price.time / 1e9)
         return True
+
+    def _priced_recipe(self, estimate: float, price: int) -> None:
+        """Here no bound rests on the estimates."""
 
     @property
     def _bound(self) -> float:

@@ -41,6 +41,7 @@ def summary(plan: Plan) -> list[str]:
     best = {"time": "the best possible", "bytes": "the least traffic", "memory": "the least memory"}[
         plan.options.objective
     ]
+    best = f"the best that {plan.options.target} can run" if plan.options.target else best
     if plan.gap is not None:
         figures.append(best if plan.status == "optimal" else f"within {format_gap(plan.gap)} of {best}")
     where = f"{printable(plan.graph.name)} on {plan.mesh.devices} x {printable(plan.hardware.name)}"
@@ -49,6 +50,11 @@ def summary(plan: Plan) -> list[str]:
         ratio = recipe.step_seconds / (plan.step_seconds or 1)
         beside = "is this plan" if plan.recipe else f"takes {ratio:.2f}x as long"
         lines.append(f"the best recipe, {printable(recipe.recipe)}, {beside}")
+    if plan.options.target and plan.recipe:
+        lines.append(f"as a recipe: {printable(plan.recipe)}")
+    if plan.searched and plan.searched.unrestricted_bound and plan.step_seconds:
+        gain = max(0, 1 - plan.searched.unrestricted_bound / plan.step_seconds)
+        lines.append(f"without --target, a plan could save up to {gain:.1%} of the step")
     return lines
 
 
@@ -106,10 +112,12 @@ def verdict(plan: Plan) -> str:
         return f"estimate: {show(plan.cost or 0)} {what} under the recipe {printable(plan.recipe)}{ending}"
     searched = f"{plan.search_seconds:.1f} s of search{', interrupted' * plan.interrupted}"
     if plan.searched and plan.searched.candidates > 1:
-        searched += f" among {plan.searched.candidates:,} candidates"
+        count = f"{plan.searched.candidates:,}"
+        searched += f", with {count} recipes priced in full" if plan.options.target else f" among {count} candidates"
     if plan.status == "optimal":
         return f"optimal: {show(plan.cost or 0)} {what}, proved (gap 0%), after {searched}"
-    bound = f"proved bound {show(plan.lower_bound or 0)} (gap {format_gap(plan.gap or 0)})"
+    how = "bound from the estimates of the rest" if plan.options.target else "proved bound"
+    bound = f"{how} {show(plan.lower_bound or 0)} (gap {format_gap(plan.gap or 0)})"
     line = f"feasible: {show(plan.cost or 0)} {what}, {bound}, after {searched}"
     if plan.tied_lower_bound is None:
         return line
@@ -230,6 +238,7 @@ def _infeasible(plan: Plan, reason: Reason) -> list[str]:
         limit: f"limit  {format_bytes(plan.options.memory or 0)} per device",
         "tie_layers": "option --tie-layers",
         "constraints": "your own constraints",
+        f"target={plan.options.target}": f"option --target {plan.options.target}",
     }
     these = "These cannot all hold" if len(reason.conflict) > 1 else "This cannot hold"
     lines = [f"infeasible: no plan exists. {these}:"]
@@ -250,6 +259,7 @@ def _infeasible(plan: Plan, reason: Reason) -> list[str]:
         lines += table(rows, right=(2,))
     remedies = ["remove a pin"] * any(member not in known for member in reason.conflict)
     remedies += ["drop --tie-layers"] * ("tie_layers" in reason.conflict)
+    remedies += ["drop --target"] * bool(plan.options.target)
     remedies += ["loosen the constraints"] * ("constraints" in reason.conflict)
     if limit in reason.conflict:
         remedies += [

@@ -50,6 +50,7 @@ class Manner(NamedTuple):
     gathers_keys: bool
     experts: Axes
     recompute: str
+    whole_vocab: bool = False
     zero: int = 0
 
 
@@ -64,15 +65,16 @@ class Templates:
         self.overlay = functools.cache(self._overlay)
 
     def _overlay(self, manner: Manner) -> "Overlay":
-        sp, gathers_keys, experts, recompute, zero = manner
+        sp, gathers_keys, experts, recompute, whole_vocab, zero = manner
         jobs = {"cp": "keys" if gathers_keys else "heads", "tp": "sequence" if sp else "tensor"}
-        rows = [
-            self._walked(jobs.get(axis, "data"), axis in experts, recompute, sp)[zero if axis in AXES[2:5] else 0]
+        walks = (
+            self._walked(jobs.get(axis, "data"), axis in experts, recompute, sp, whole_vocab and axis == "tp")
             for axis in AXES
-        ]
+        )
+        rows = [walk[zero if axis in AXES[2:5] else 0] for axis, walk in zip(AXES, walks, strict=True)]
         return Overlay(self._step, np.array(rows).T)
 
-    def _walk(self, job: str, has_experts: bool, recompute: str, regathers: bool) -> list[Ints]:
+    def _walk(self, job: str, has_experts: bool, recompute: str, regathers: bool, whole_vocab: bool) -> list[Ints]:
         """By stage of ZeRO, what the axis does at each port."""
         problem = self._problem_for(job)
         axis, stages = problem.mesh.splitting_axes, range(1 if job in ("tensor", "sequence") else 4)
@@ -83,6 +85,7 @@ class Templates:
             context=axis if job in ("heads", "keys") else (),
             experts=axis if has_experts else (),
             gathers_keys=job == "keys",
+            whole_vocabulary=whole_vocab,
         )
         storages = [Storage(zero, axis, regathers) for zero in stages]
         digit = functools.cache(_digit)

@@ -23,6 +23,7 @@ Kernels = Literal["fused", "eager"]
 Overlap = float | Literal["auto"]
 Count = int | Literal["auto"]
 Experts = Literal["all-to-all", "gather"]
+TARGET_NAMES = ("megatron", "torchtitan", "deepspeed", "transformers", "paddle-parallelize")
 MAX_MICROBATCHES = 2**16
 _MAX_INTERLEAVE = _MAX_EXPERT_LOAD = 1024
 
@@ -91,6 +92,10 @@ def parse_stages(given: str | Iterable[int] | None) -> tuple[int, ...] | None:
     with located("stages"):
         counts = map(parse_count, re.split(r"[/,\s]+", given.strip())) if isinstance(given, str) else given
         return None if counts is None else tuple(whole_number(each, "a chunk's layers", least=0) for each in counts)
+
+
+def _target(name: str | None) -> str | None:
+    return None if name is None else one_of(name, TARGET_NAMES, "target")
 
 
 def _load(factor: float) -> float:
@@ -176,6 +181,9 @@ class Options:
         "Pad the vocabulary, and weights that are stored in shards, so that they divide. Default: with --devices.",
         by_search=(False, True),
     )  # fmt: skip
+    target: str | None = option(
+        None, _target, "Search only what this framework can run.", metavar="|".join(TARGET_NAMES), training_only=True
+    )
     memory: int | None = option(
         "hardware", _memory, "Limit per device: 40GiB, 40GB, bytes or none.", metavar="SIZE", required=True
     )

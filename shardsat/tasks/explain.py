@@ -111,7 +111,7 @@ def _planned_instead(plan: Plan, tensor: str, layout: Layout, options: dict[str,
         raise InputError(
             f"{layout} needs co-sharding, and the plan was made without. Plan again with --co-shard first."
         )
-    asked = plan.options.keywords() | options
+    asked: dict[str, Any] = plan.options.keywords() | {"target": None} | options
     asked["pins"] = [*asked["pins"], (tensor, layout)]
     return make_plan(plan.graph, plan.mesh, hardware=plan.hardware, **asked)
 

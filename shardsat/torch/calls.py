@@ -15,6 +15,7 @@ from shardsat.runtime.kernels.library import Array
 from shardsat.torch.cluster import Cluster, local
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
+_OF_ALL_MODULES = vars(torch.nn.Module()).keys() - {"training"}
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 # Ranks compare this many checksums. Further tensors are added to them.
 _SLOTS = 16
@@ -74,7 +75,7 @@ def settings_of(module: Any) -> Hashable:
     seen: set[int] = set()
 
     def fixed(values: dict[str, Any], is_nested: bool) -> Iterator[Hashable]:
-        for value in values.values():
+        for value in (value for key, value in values.items() if key not in _OF_ALL_MODULES):
             if isinstance(value, _PLAIN):
                 yield repr(value) if value != value else value
             elif torch.is_tensor(value):

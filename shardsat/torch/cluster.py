@@ -1,5 +1,6 @@
 """Where this process lies among a plan's devices, and the process groups that it belongs to."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -38,6 +39,7 @@ class Cluster:
         self._groups: dict[frozenset[int], Any] = {}
         self._along: dict[Axes, tuple[Any, list[int]]] = {}
         self._placements: dict[Layout, tuple[Any, ...]] = {}
+        self._specs: dict[Hashable, Any] = {}
         self.ranks: list[int] = device_mesh.mesh.flatten().tolist()
         """The global ranks, in the order of the mesh."""
         self.everyone = self.group_of(self.ranks)
@@ -77,8 +79,9 @@ class Cluster:
         return self._placements[layout]
 
     def lies_as(self, tensor: Array, layout: Layout) -> bool:
-        is_here = isinstance(tensor, DTensor) and tensor.device_mesh == self.device_mesh
-        return is_here and tuple(tensor.placements) == self.placements(layout)
+        if not isinstance(tensor, DTensor):
+            return False
+        return bool(tensor._spec.placements == self.placements(layout) and tensor._spec.mesh == self.device_mesh)
 
     def block_of(self, tensor: Array, layout: Layout) -> Array:
         """Of a whole tensor, or of any DTensor."""
@@ -89,10 +92,12 @@ class Cluster:
         return torch.zeros_like(block) if blocks.holds_zeros(layout, self.mesh, self.place) else alone(block)
 
     def as_dtensor(self, block: Array, terminal: Terminal) -> Any:
-        shape = torch.Size(terminal.tensor.shape)
-        stride = torch._prims_common.make_contiguous_strides_for(shape)
-        placed = self.placements(terminal.layout)
-        return DTensor.from_local(block.contiguous(), self.device_mesh, placed, shape=shape, stride=stride)
+        """Outside autograd. All DTensors of one type and layout share their description, which is slow to make."""
+        if (key := (terminal.tensor.shape, terminal.layout, block.dtype)) not in self._specs:
+            shape = torch.Size(terminal.tensor.shape)
+            stride, placed = torch._prims_common.make_contiguous_strides_for(shape), self.placements(terminal.layout)
+            self._specs[key] = DTensor.from_local(block, self.device_mesh, placed, shape=shape, stride=stride)._spec
+        return DTensor(block.detach().contiguous(), self._specs[key], requires_grad=False)
 
 
 def _placement(layout: Layout, axis: str, mesh: Mesh) -> Any:

@@ -29,12 +29,6 @@ def _chain_rule(call: Call, grad: Array, point: Array) -> Any:
     return KERNELS["chain_rule"](call, grad, point)
 
 
-def _matmul(call: Call, x: Array, y: Array) -> Any:
-    if x.ndim < 2 or y.ndim < 2:
-        return KERNELS["matmul"](call, x, y)
-    return call.promoted(x.mT if call.attrs["trans_x"] else x) @ call.promoted(y.mT if call.attrs["trans_y"] else y)
-
-
 def _layer_norm(call: Call, x: Array, *weights: Array) -> list[Array]:
     kept, epsilon = len(call.results[1]), call.attrs["epsilon"]
     rows = call.promoted(x).flatten(kept)
@@ -73,7 +67,6 @@ FUSED: dict[str, Kernel] = {
         call.promoted(x), approximate="tanh" if call.attrs["approximate"] else "none"
     ),
     "chain_rule": _chain_rule,
-    "matmul": _matmul,
     "softmax": lambda call, x: torch.softmax(call.promoted(x), call.attrs["axis"]),
     "softmax_grad": lambda call, grad, y: _ATEN._softmax_backward_data(
         grad, y.to(grad.dtype), call.attrs["axis"], grad.dtype

@@ -118,12 +118,13 @@ class _OnShards(torch.optim.Optimizer):  # type: ignore[misc]
 
     def _as_dtensors(self, name: str, state: dict[str, Any], block: Array) -> dict[str, Any]:
         weights = self.planned.weights
-        return {
-            key: weights.cluster.as_dtensor(value, weights.updates[name].state)
-            if _is_per_element(key, value, block) and not isinstance(value, DTensor)
-            else value
-            for key, value in state.items()
-        }
+        terminal, before, found = weights.updates[name].state, self.state.get(weights[name], {}), dict(state)
+        for key, value in state.items():
+            if _is_per_element(key, value, block) and not isinstance(value, DTensor):
+                old: Any = before.get(key)
+                is_old = weights.cluster.lies_as(old, terminal.layout) and old._local_tensor.is_set_to(value)
+                found[key] = old if is_old else weights.cluster.as_dtensor(value, terminal)
+        return found
 
     def _numbered(self, saved_groups: list[dict[str, Any]]) -> dict[Any, Any]:
         """The parameters, by their keys in a state dict."""

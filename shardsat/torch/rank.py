@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 
+from shardsat.rules.ops.routing import QUEUE_DIMS
 from shardsat.runtime.instructions import Compute, Counted, Transfer
 from shardsat.runtime.kernels import run_kernel
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script, Terminal
+from shardsat.step.program import Program
 from shardsat.torch.cluster import Cluster, alone
 from shardsat.torch.collectives import Bucket, along
 from shardsat.torch.library import TorchLibrary
+from shardsat.torch.prepared import Prepared, prepared
 
 
 class Rank:
@@ -17,10 +20,9 @@ class Rank:
         self.library = TorchLibrary(script.program, cluster.device, floats)
         self.draw = 0
         self.counts: Counted = {}
-        self._calls = {
-            each: each.call_at(cluster.mesh, cluster.place, self.library)
-            for each in script.instructions
-            if isinstance(each, Compute)
+        varying = set(script.program.count_names()) | _queued(script.program)
+        self._kernels = {
+            each.step: self._kernel(each, varying) for each in script.instructions if isinstance(each, Compute)
         }
         # Groups are made now, in one order on every rank, rather than in the middle of a step.
         moves = [each.hops for each in script.instructions if isinstance(each, Transfer)]
@@ -29,12 +31,21 @@ class Rank:
                 if hop.axes:
                     cluster.along(hop.axes)
 
+    def _kernel(self, op: Compute, varying: set[str]) -> Prepared:
+        """`varying` has the counts and the experts' queues, which follow the data."""
+        call, node = op.call_at(self.cluster.mesh, self.cluster.place, self.library), op.node
+        if "seed" not in node.attrs and varying.isdisjoint(node.inputs + node.outputs):
+            return prepared(call)
+
+        def run(*blocks: Array) -> list[Array]:
+            results = run_kernel(call._replace(draw=self.draw, counts=self.counts), blocks)
+            return results if node.signature.is_view else list(map(alone, results))
+
+        return run
+
     def compute(self, op: Compute, operands: Sequence[Array]) -> list[Array]:
-        call = self._calls[op]
-        if self.counts or "seed" in op.node.attrs:
-            call = call._replace(draw=self.draw, counts=self.counts)
-        results = run_kernel(call, operands)
-        return results if op.node.signature.is_view else [alone(result) for result in results]
+        results = self._kernels[op.step](*operands)
+        return results if isinstance(results, list) else [results]
 
     def transfer(self, move: Transfer, value: Array) -> Array:
         return Bucket(self.cluster, [along(move.hops, value)]).finish()[0] if move.hops else value
@@ -46,3 +57,14 @@ class Rank:
         """Of a whole tensor or any DTensor, in the plan's dtype."""
         block = self.cluster.block_of(tensor, terminal.layout)
         return block if block.is_meta else self.library.cast(block, terminal.tensor.dtype)
+
+
+def _queued(program: Program) -> set[str]:
+    """The tensors that are made of the experts' queues, in either pass."""
+    found: set[str] = set()
+    for node, _, _ in program.steps:
+        queues = {program.types[name].shape[:QUEUE_DIMS] for name in found.intersection(node.inputs)}
+        found.update(
+            name for name in node.outputs if node.op == "dispatch" or program.types[name].shape[:QUEUE_DIMS] in queues
+        )
+    return found

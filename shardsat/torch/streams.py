@@ -3,11 +3,12 @@
 While one bucket of weights is used, the next is fetched. While one bucket of gradients fills, the last is reduced.
 """
 
+import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from shardsat.cost.measured import BUCKET_BYTES
-from shardsat.runtime.instructions import Instruction, Transfer, execute
+from shardsat.runtime.instructions import Compute, Instruction, Transfer
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script
 from shardsat.sharding.moves import Collective
@@ -22,9 +23,9 @@ Onward = Callable[[str, Array], Journey]
 
 class Pass:
     def __init__(self, script: Script, instructions: Sequence[Instruction]) -> None:
-        self._instructions = instructions
-        self._fetches = _fetches(instructions, set(script.program.graph.parameters))
         weights = {update.gradient.register: name for name, update in script.updates.items()}
+        self._instructions = instructions = _without_idle_moves(instructions, set(weights))
+        self._fetches = _fetches(instructions, set(script.program.graph.parameters))
         self._gradients = {each: weights[each.writes[0]] for each in instructions if each.writes[0] in weights}
         self._read = {register for each in instructions for register in each.reads}
 
@@ -36,23 +37,45 @@ class Pass:
         fetched, reduced = in_buckets(rank.cluster, fetches), Conveyor(rank.cluster)
         del fetches
         for each in self._instructions:
-            if isinstance(each, Transfer) and each in self._fetches:
-                registers[each.writes[0]] = next(fetched)
-            elif isinstance(each, Transfer) and onward and each in self._gradients:
+            if isinstance(each, Compute):
+                registers.update(
+                    zip(each.writes, rank.compute(each, [registers[at] for at in each.reads]), strict=True)
+                )
+            elif onward and each in self._gradients:
                 block, hops = registers[each.reads[0]], each.hops
                 size = block.nbytes
                 if each.writes[0] in self._read:  # A later op cannot wait for the bucket.
                     registers[each.writes[0]] = block = rank.transfer(each, block)
                     hops = []
                 reduced.add(_then(along(hops, block), onward, self._gradients[each]), size)
-            elif isinstance(each, Transfer) and len(each.reads) > 1:
-                registers[each.writes[0]] = registers[each.reads[1]]
+            elif not each.hops or len(each.reads) > 1:
+                registers[each.writes[0]] = registers[each.reads[-1]]
+            elif each in self._fetches:
+                registers[each.writes[0]] = next(fetched)
             else:
-                execute([each], rank, registers)
-                continue
+                registers[each.writes[0]] = rank.transfer(each, registers[each.reads[0]])
             for register in each.frees:
                 registers.pop(register, None)
         return dict(zip(self._gradients.values(), reduced.finish(), strict=False))
+
+
+def _without_idle_moves(instructions: Sequence[Instruction], kept: set[int]) -> list[Instruction]:
+    """Most moves leave their tensor where it is. What reads such a move's target reads its source instead."""
+    freed = {register for each in instructions for register in each.frees}
+    same: dict[int, int] = {}
+    found: list[Instruction] = []
+    for each in instructions:
+        reads = tuple(same.get(register, register) for register in each.reads)
+        is_idle = isinstance(each, Transfer) and (not each.hops or len(reads) > 1)
+        if is_idle and each.writes[0] in freed and each.writes[0] not in kept:
+            same[each.writes[0]] = reads[-1]
+        else:
+            found.append(dataclasses.replace(each, reads=reads))
+    freed -= same.keys()
+    for each in reversed(found):
+        each.frees = tuple(freed.intersection(each.reads + each.writes))
+        freed.difference_update(each.frees)
+    return found
 
 
 def _then(journey: Journey, onward: Onward, name: str) -> Journey:

@@ -112,3 +112,18 @@ def test_the_micro_benchmarks_give_each_cost_models_error(tmp_path):
         [float(row[heading.index(f"{costs}: median error, %")]) for row in table] for costs in ("peak", "measured")
     )
     assert peak == pytest.approx([50] * 3, abs=1) and max(measured) < 35
+
+
+def test_a_sample_of_torchs_own_cases_agrees():
+    ops = "pow remainder linalg.norm std sinc xlogy index_fill prod cumprod masked_scatter mm unfold scatter"
+    functions = "softplus elu selu mish relu6 hardswish logsigmoid normalize max_unpool1d embedding_bag conv3d"
+    names = [*ops.split(), *(f"nn.functional.{each}" for each in [*functions.split(), "pad.replicate_negative"])]
+    assert int(re.search(r"(\d+) right", run_script("opinfo.py", *names).stdout)[1]) > 65
+
+
+def test_onnxs_own_cases_agree():
+    assert int(re.search(r"(\d+) right", run_script("onnx_cases.py").stdout)[1]) > 1600
+
+
+def test_the_benchmark_of_the_torch_back_end_trains_as_its_peers_do():
+    assert [row[2] for row in rows("backend_speed.py")] == ["Peer", "DDP", "FSDP2"]

@@ -1,6 +1,8 @@
 """Hugging Face configs: values against transformers, the choice of class, and the hub."""
 
 import json
+import math
+import warnings
 
 import huggingface_hub
 import numpy as np
@@ -9,7 +11,7 @@ import torch
 import transformers
 
 import shardsat
-from shardsat import InputError
+from shardsat import InputError, Notice
 from shardsat.runtime.evaluate import evaluate
 from shardsat.step.training import training_program
 from tests.support.plans import plan_of
@@ -87,7 +89,11 @@ def test_experts_split_over_a_mesh_axis(tmp_path):
     ],
 )
 def test_the_class_and_its_inputs_follow_from_the_config(kind, settings, train, name, inputs, tmp_path):
-    graph = load(tmp_path, kind, settings, train=train, layers=1)
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        graph = load(tmp_path, kind, settings, train=train, layers=1)
+    notes = " ".join(str(each.message) for each in seen)
+    assert ("Gone" in notes, "without a loss" in notes) == (kind == "t5", name == "BertModel")
     assert (graph.name, {each: graph.types[each].shape for each in inputs}) == (name, inputs)
 
 
@@ -113,7 +119,8 @@ def test_a_configs_own_code_never_runs(tmp_path):
     remote = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
     with pytest.raises(InputError, match="never run"):
         load(tmp_path, "homemade", remote)
-    assert load(tmp_path, "llama", remote, layers=1).name == "LlamaForCausalLM"
+    with pytest.warns(Notice, match="code of its own"):
+        assert load(tmp_path, "llama", remote, layers=1).name == "LlamaForCausalLM"
     assert not (tmp_path / "ran").exists()
 
 
@@ -125,3 +132,85 @@ def test_a_sliding_window_stays_fused_and_costs_less_than_full_attention(tmp_pat
         return plan_of(graph, "1", train=True, costs="measured", memory=None).compute_seconds
 
     assert attention_seconds(1024) < attention_seconds(None) / 2
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss"])
+def test_soft_caps_and_sinks_stay_fused(kind, tmp_path):
+    attending = [node.attrs for node in load(tmp_path, kind).nodes if node.op == "flash_attention"]
+    assert [(each["window"], bool(each["soft_cap"] or each["has_sinks"])) for each in attending] == [
+        (4, True),
+        (None, True),
+    ]
+
+
+def test_a_scan_is_one_op_at_any_length(tmp_path):
+    short, long = (load(tmp_path, "mamba", layers=1, seq=seq).nodes for seq in (8, 4096))
+    assert [node.op for node in short] == [node.op for node in long]
+
+
+_TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+_TOWER |= {"image_size": 8, "patch_size": 4}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (
+            "llava",
+            {
+                "text_config": TINY["llama"] | {"model_type": "llama"},
+                "vision_config": _TOWER,
+                "image_token_index": 7,
+                "vision_feature_layer": -1,
+            },
+        ),
+        (
+            "llama4",
+            {
+                "text_config": TINY["llama4_text"],
+                "image_token_index": 7,
+                "vision_config": _TOWER
+                | {
+                    "intermediate_size": 32,
+                    "projector_input_dim": 8,
+                    "projector_output_dim": 8,
+                    "vision_output_dim": 8,
+                },
+            },
+        ),
+    ],
+)
+def test_a_vision_tower_runs_and_is_trained(kind, settings, tmp_path):
+    with warnings.catch_warnings(action="ignore"):
+        graph = load(tmp_path, kind, settings | {"architectures": [f"{kind.capitalize()}ForConditionalGeneration"]})
+    trained = training_program(graph, "sgd").trained.values()
+    assert "pixel_values" in graph.inputs and any("patch_embedding" in name for name in trained)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "note"),
+    [
+        ("llama", {"quantization_config": {"quant_method": "fp8"}, "limit": [0, math.inf]}, r"quantised \(fp8\)"),
+        ("llama", {"attn_implementation": "eager"}, "holds every score"),
+        (
+            "mistral",
+            {"layer_types": ["sliding_attention", "full_attention"], "architectures": ["MistralForCausalLM"]},
+            "built as transformers' Ministral",
+        ),
+        ("opt", TINY["llama"] | {"layerdrop": 0.1, "ffn_dim": 8, "word_embed_proj_dim": 16}, "runs every layer"),
+    ],
+)
+def test_a_note_says_what_differs_from_the_config(kind, settings, note, tmp_path):
+    with pytest.warns(Notice, match=note):
+        load(tmp_path, kind, settings)
+
+
+def test_speech_recognition_trains_and_diffusers_is_refused(tmp_path):
+    sizes = {"conv_dim": [4, 4], "conv_kernel": [4, 2], "conv_stride": [2, 2], "num_conv_pos_embedding_groups": 2}
+    with pytest.warns(Notice) as seen:
+        graph = load(tmp_path, "wav2vec2", TINY["bert"] | sizes | {"architectures": ["Wav2Vec2ForCTC"]}, seq=64)
+    assert graph.name == "Wav2Vec2ForCTC" and any("never read" in str(each.message) for each in seen)
+    assert plan_of(graph, "dp=2", train=True).fits
+    (tmp_path / "config.json").write_text('{"_class_name": "UNet2DModel"}')
+    with pytest.raises(InputError, match="config of diffusers"):
+        shardsat.load_model(tmp_path)

@@ -128,6 +128,18 @@ def test_a_python_file_may_hold_a_jax_model_with_dropout(tmp_path):
         "def apply(x, key, params):\n    return x @ params['w'] * jax.random.bernoulli(key, 0.9, (8, 2))\n"
         "def make():\n    return apply, (jax.numpy.ones((8, 4)), jax.random.key(0), {'w': jax.numpy.ones((4, 2))})\n"
     )
-    graph = shardsat.load_model(f"{tmp_path}/model.py:make")
+    with pytest.warns(Notice, match="do not follow JAX's keys"):
+        graph = shardsat.load_model(f"{tmp_path}/model.py:make")
     assert (graph.parameters, graph.inputs) == (["w"], ["x", "key"])
     assert [node.attrs["keep"] for node in graph.nodes if node.op == "random_mask"] == [0.9]
+
+
+def test_one_key_gives_one_mask_and_a_note_says_that_keys_are_not_followed():
+    def twice(params, key):
+        one, other = (jnp.where(jax.random.bernoulli(key, 0.5, (64,)), params, 0) for _ in range(2))
+        return one - other, one
+
+    with pytest.warns(Notice, match="do not follow JAX's keys"):
+        graph = shardsat.from_jax(twice, np.ones(64, "f4"), jax.random.PRNGKey(0))
+    values = evaluate(training_program(graph, "sgd"), {"params": np.ones(64), "key": np.zeros(2)})
+    assert not values[graph.outputs[0]].any() and 0 < values[graph.outputs[1]].sum() < 64

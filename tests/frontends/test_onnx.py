@@ -143,8 +143,8 @@ def test_operators_keep_their_values(kind, tmp_path):
 
 
 def test_unknown_and_data_dependent_operators(tmp_path):
-    saved(tmp_path, ["h = own.Fancy(x)  $ = Hardmax(h)"], extra="float[2, 4, 4, 6] h")
-    with pytest.warns(Notice, match=r"no sharding rule for own.Fancy \(1 op\), Hardmax"):
+    saved(tmp_path, ["h = own.Fancy(x)  g = own.Plain(h)  $ = Relu(g)"], extra="float[2, 4, 4, 6] h, float[2, 4, 4, 6] g")
+    with pytest.warns(Notice, match=r"no sharding rule for own.Fancy \(1 op\), own.Plain"):
         shardsat.load_model(tmp_path / "model.onnx")
     saved(tmp_path, ["$ = NonZero(x)"])
     with pytest.raises(InputError, match=r"NonZero.*known only from the data"):
@@ -157,3 +157,21 @@ def test_a_corrupt_file_exits_2_with_a_remedy(name, content, cli, tmp_path):
     (tmp_path / name).write_bytes(content)
     status, _, err = cli("plan", tmp_path / name, "--mesh", "2")
     assert (status, "again" in err, "Traceback" in err) == (2, True, False)
+
+
+def test_an_attribute_that_no_lowering_reads_is_an_error(tmp_path):
+    text = """<ir_version: 3, opset_import: ["" : 6]> g (float[2, 3] x, float[2] y) => (float[2, 3] z)
+        { z = Add <broadcast = 1, axis = 0> (x, x) }"""
+    onnx.save(parser.parse_model(text), tmp_path / "old.onnx")
+    with pytest.raises(InputError, match="its attribute 'axis' is not supported"):
+        shardsat.load_model(tmp_path / "old.onnx")
+
+
+def test_weights_that_are_written_as_constants_are_parameters(tmp_path):
+    text = """<ir_version: 8, opset_import: ["" : 17]> g (float[4, 2] x) => (float[4, 2] z) {
+        w = Constant <value = float[2, 2] {1, 2, 3, 4}> ()
+        b = Constant <value = float[2] {0, 0}> ()
+        y = MatMul (x, w)
+        z = Add (y, b) }"""
+    onnx.save(parser.parse_model(text), tmp_path / "constants.onnx")
+    assert shardsat.load_model(tmp_path / "constants.onnx").parameters == ["w", "b"]

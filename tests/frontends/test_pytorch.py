@@ -288,9 +288,9 @@ peak.register_fake(lambda x: x.new_empty(x.shape[:-1]))
 
 
 def test_an_unknown_op_runs_replicated_until_it_has_a_rule():
-    module = Applying(lambda x, _: peak(x) + peak(x.sin()) + x.cumprod(1).sum(1))
+    module = Applying(lambda x, _: peak(x) + peak(x.sin()) + x.logcumsumexp(1).sum(1))
     inputs = (torch.ones(8, 4, requires_grad=True), None)
-    with pytest.warns(Notice, match=r"no sharding rule for tests.peak \(2 ops\), aten.cumprod \(1 op\)") as caught:
+    with pytest.warns(Notice, match=r"no sharding rule for tests.peak \(2 ops\), aten.logcumsumexp \(1 op\)") as caught:
         graph = shardsat.from_torch(module, inputs)
     plan = plan_of(graph, "a=2", train=True)
     assert len(caught) == 1
@@ -298,7 +298,7 @@ def test_an_unknown_op_runs_replicated_until_it_has_a_rule():
     assert any("no kernel" in line for line in shardsat.verify(plan).not_checked)
     with pytest.raises(InputError, match="no sharding rule"):
         shardsat.from_torch(module, inputs, strict=True)
-    rules = {"tests::peak": "b d -> b; reduce max", "cumprod": "b d -> b d; whole d"}
+    rules = {"tests::peak": "b d -> b; reduce max", "logcumsumexp": "b d -> b d; whole d"}
     plan = plan_of(shardsat.from_torch(module, inputs, rules=rules, strict=True), "a=2", train=True)
     assert {op.operands[-1] for op in plan.ops if op.op.startswith("custom")} == {"[a, -]"}
     with pytest.raises(InputError, match=r"rule for 'peek'.*tests.peak"):
@@ -318,3 +318,83 @@ def test_a_pt2_file_of_a_meta_module_keeps_equal_weights_apart_and_tied_ones_tog
         "frozen.bias",
         "norm.bias",
     ]
+
+
+def sample(*shape):
+    return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).requires_grad_()
+
+
+def own_gradient(backward):
+    class Own(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, limit):
+            context.save_for_backward(x)
+            return x.round()
+
+        @staticmethod
+        def backward(context, grad):
+            return backward(grad, *context.saved_tensors), None
+
+    return Applying(lambda x, _: Own.apply(x.sin() * 3, 1.0))
+
+
+@pytest.mark.parametrize(
+    "backward", [lambda grad, x: grad, lambda grad, x: -grad / 2, lambda grad, x: grad * (x.abs() < 1)]
+)
+def test_a_backward_pass_that_scales_is_carried_over(backward):
+    assert_imports(own_gradient(backward), sample(3, 4), torch.tensor([1]))
+
+
+class Hooked(nn.Module):
+    def __init__(self, register):
+        super().__init__()
+        self.inner = nn.Tanh()
+        getattr(self.inner, register)(lambda *_: None)
+
+    def forward(self, x, _):
+        return self.inner(x)
+
+
+class Remembering(nn.Module):
+    def forward(self, x, _):
+        self.last = x.sum()
+        return x * 2
+
+
+@pytest.mark.parametrize(
+    ("module", "note"),
+    [
+        (own_gradient(lambda grad, x: grad.clamp(-1, 1)), "Own has a backward pass of its own"),
+        (Remembering(), "leaves a value on 'last'"),
+        (Applying(lambda x, _: x * np.random.rand()), "draws numbers from Python or NumPy"),
+        (Applying(lambda x, _: ((y := x * 2).register_hook(torch.neg), y)[1]), "hook on a tensor's gradient"),
+        (Hooked("register_forward_hook"), "forward hooks, such as that of 'inner'"),
+        (Hooked("register_full_backward_hook"), "backward hooks, such as that of 'inner'"),
+    ],
+)
+def test_what_tracing_loses_gets_a_note(module, note):
+    with pytest.warns(Notice, match=note):
+        shardsat.from_torch(module, (sample(3, 4), torch.tensor([1])))
+
+
+def rotated(x, _):
+    angles = torch.arange(3.0, dtype=torch.float64)[:, None] * torch.tensor([1.0, 0.1], dtype=torch.float64)
+    return torch.view_as_real(torch.view_as_complex(x.view(3, 2, 2)) * torch.polar(torch.ones_like(angles), angles))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        rotated,
+        lambda x, ids: F.embedding_bag(ids.view(2, 3), x, mode="max"),
+        lambda x, ids: F.embedding_bag(ids.view(2, 3), x, mode="mean", padding_idx=1),
+        lambda x, ids: F.embedding_bag(
+            ids, x, torch.tensor([0, 1, 1, 4]), mode="sum", per_sample_weights=x.flatten()[:6]
+        ),
+        lambda x, ids: x.masked_scatter((ids[:3, None] != 1).expand_as(x), x[1:].cos()),
+        lambda x, ids: x.masked_scatter(x > 0, x.cos()),
+        lambda x, ids: F.normalize(x * (ids[:3, None] == 1)) + (x * 0).std() + torch.dist(x, x),
+    ],
+)
+def test_bags_scatters_rotations_and_norms_at_zero(function):
+    assert_imports(Applying(function), sample(3, 4), torch.tensor([2, 1, 0, 0, 2, 1]))

@@ -157,3 +157,26 @@ def test_run_explains_bad_input(job, cli, edit, flags, message, tmp_path):
     status, _, err = cli("run", "plan.json", "--inputs", "in.npz", "--outputs", "out.npz", *flags)
     assert (status, (tmp_path / "out.npz").exists()) == (2, False)
     assert re.search(message, err)
+
+
+@pytest.mark.parametrize(
+    ("backend", "options"),
+    [("simulate", {"recompute": "block"}), ("simulate", {"pipeline": "a"}), ("jax", {}), ("torch", {})],
+)
+def test_microbatches_with_unequal_counts_of_labels_give_the_whole_batchs_loss(backend, options):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = (torch.nn.Parameter(torch.randn(4, 4).double()) for _ in range(2))
+
+        def forward(self, x, labels):
+            return torch.nn.functional.cross_entropy((x @ self.first).tanh() @ self.second, labels)
+
+    module, x, labels = Model(), torch.randn(8, 4).double(), torch.tensor([-100, -100, 1, -100, 2, 3, 0, 1])
+    plan = plan_of(shardsat.from_torch(module, (x, labels)), "a=2", train=True, microbatches=4, **options)
+    arrays = {name: each.detach().numpy() for name, each in module.named_parameters()} | {"x": x, "labels": labels}
+    found = shardsat.run(plan, arrays, backend).outputs
+    (loss := module(x, labels)).backward()
+    np.testing.assert_allclose(found[plan.graph.outputs[0]], loss.item())
+    np.testing.assert_allclose(found["first:grad"], module.first.grad)
+    assert shardsat.verify(plan).failure is None

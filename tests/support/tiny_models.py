@@ -13,6 +13,9 @@ TINY = {
     "gemma2": _DECODER | {"sliding_window": 4},
     "mistral": _DECODER | {"sliding_window": 4},
     "mixtral": _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "gpt_oss": _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4},
+    "llama4_text": _DECODER | {"num_local_experts": 4, "intermediate_size_mlp": 8, "attention_chunk_size": 4},
+    "mamba": {"hidden_size": 8, "state_size": 4, "num_hidden_layers": 2, "vocab_size": 20, "time_step_rank": 2},
     "bert": _TEXT | _NO_DROPOUT | {"max_position_embeddings": 8},
     "t5": {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 4, "vocab_size": 20, "dropout_rate": 0}
     | {"decoder_start_token_id": 0},

@@ -87,6 +87,7 @@ class _Walk:
         self._warned: set[str] = set()
         self._seeds: dict[Operand, int] = {}
         """By key, so that two draws with one key give one mask."""
+        self._wrapped: dict[Operand, Sequence[Ref]] = {}
 
     def run(self, closed: Any, arguments: Sequence[Any]) -> list[Any]:
         jaxpr = getattr(closed, "jaxpr", closed)
@@ -123,6 +124,10 @@ class _Walk:
         if not to.rule_for(function):
             if name in _CALLS:
                 return self._call(name, params, operands)
+            if name == "random_wrap":  # Old-style keys are wrapped anew for each draw.
+                if operands[0] not in self._wrapped:
+                    self._wrapped[operands[0]] = to.foreign(function, [to.tensor(operands[0])], types)
+                return self._wrapped[operands[0]]
             if name == "scan":
                 return self._scan(operands, **params)
             if name == "cond":  # Every branch runs.

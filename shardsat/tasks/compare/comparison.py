@@ -112,7 +112,7 @@ def compare(
         given = _given_plan(other, name, graph, where, options)
     devices = where.devices if isinstance(where, Mesh) else where
     own = [] if recipe is None else [_given_recipe(Recipe(recipe), graph, devices, options)]
-    comparison = beside_baselines(plan(graph, mesh, **options), given, adopt=True)
+    comparison = beside_baselines(plan(graph, mesh, **options), given, adopt=not options.get("target"))
     return replace(comparison, apart=own + comparison.apart)
 
 
@@ -120,6 +120,7 @@ def _given_recipe(recipe: Recipe, graph: Graph, devices: int, options: Mapping[s
     """It has a mesh of its own, and what it says of a pipeline, microbatches and recomputation holds for it alone."""
     its_own = {
         "pins",
+        "target",
         "tie_layers",
         "pipeline",
         "interleave",

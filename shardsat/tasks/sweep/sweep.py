@@ -94,7 +94,7 @@ def _meshes(graph: Graph, devices: int, max_axes: int, options: Options) -> tupl
 
 def _checked_options(graph: Graph, hardware: Hardware, given: dict[str, Any]) -> Options:
     """What is wrong on every mesh is an error here. With one thread each, points give the same result anywhere."""
-    known = [name for name in KEYWORDS if name != "memory"]
+    known = [name for name in KEYWORDS if name not in ("memory", "target")]
     for name in given:
         if name not in known:
             raise InputError(f"a sweep takes no option {name!r}. {suggest(name, known)}")
