@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from shardsat.baselines.recipe import Recipe
     from shardsat.cost.hardware import Hardware
     from shardsat.encodings.choices import Choice
-    from shardsat.frontends.load import from_jax, from_torch, load_model
+    from shardsat.frontends.load import from_jax, from_paddle, from_torch, load_model
     from shardsat.graph.graph import Graph
     from shardsat.planning.planner import plan
     from shardsat.planning.result import Plan
@@ -73,6 +73,7 @@ __all__ = [
     "export",
     "from_dims_mapping",
     "from_jax",
+    "from_paddle",
     "from_placements",
     "from_torch",
     "html_report",
@@ -125,6 +126,7 @@ _HOMES = {
     "export": "tasks.export",
     "from_dims_mapping": "baselines.paddle.forms",
     "from_jax": "frontends.load",
+    "from_paddle": "frontends.load",
     "from_placements": "baselines.paddle.forms",
     "from_torch": "frontends.load",
     "html_report": "report.page",

@@ -22,6 +22,8 @@ class Target(NamedTuple):
     zero_with_accumulation: tuple[int, ...] = (0, 1, 2, 3)
     """Those that work as they are priced, with several microbatches and no pipeline."""
     recompute: tuple[Recompute, ...] = ("none", "block")
+    rough_recompute: tuple[Recompute, ...] = ()
+    """Those of them in which it keeps more than is priced. A search never chooses one, but a user may."""
     cp_by: tuple[str, ...] = ()
     has_sp: bool = False
     splits_vocabulary: bool = True
@@ -90,8 +92,8 @@ TARGETS = {
     "megatron": Target(
         "megatron-core 0.21.0",
         zero=(0, 1, 2, 3), hybrid=(1,), zero_in_pipelines=(0, 1), zero_with_cp=(0, 1, 2, 3), zero_with_ep=(0, 1),
-        recompute=("none", "selective", "block"), cp_by=("heads", "keys"), has_sp=True, interleaves=True,
-        has_stages_without_layers=True, needs_sp_for_experts=True, builds_the_model=True,
+        recompute=("none", "selective", "block"), rough_recompute=("selective",), cp_by=("heads", "keys"), has_sp=True,
+        interleaves=True, has_stages_without_layers=True, needs_sp_for_experts=True, builds_the_model=True,
     ),
     "torchtitan": Target(
         "torchtitan 0.3.0",

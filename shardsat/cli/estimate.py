@@ -1,6 +1,8 @@
 """`shardsat estimate`."""
 
 import functools
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -12,7 +14,14 @@ from shardsat.cli.values import count
 @functools.partial(takes_job, without=("mesh", "devices", "dump_network"))
 def estimate_command(
     job: Job,
-    recipe: Annotated[str, Option("--recipe", help="Your layout, like dp=16,tp=8,zero=1,sp.", metavar="RECIPE")],
+    recipe: Annotated[
+        str,
+        Option(
+            "--recipe",
+            help="Your layout, like dp=16,tp=8,zero=1,sp, or a file of Megatron flags or a DeepSpeed config.",
+            metavar="RECIPE",
+        ),
+    ],
     devices: Annotated[
         int | None, Option(parser=count, metavar="N", help="Check that the recipe's degrees multiply to this.")
     ] = None,
@@ -23,8 +32,15 @@ def estimate_command(
     from shardsat.baselines.recipe import Recipe
     from shardsat.report.text import describe
     from shardsat.tasks.estimate import estimate
+    from shardsat.tasks.running.file import as_recipe, is_file, read_job
 
-    checked = Recipe(recipe)
-    job.check_output()
-    result = estimate(job.load(), checked, devices=devices, **job.keywords())
+    running = read_job(recipe) if is_file(recipe) else None
+    checked = running or Recipe(recipe)
+    job.check_output(Path(recipe))
+    if running:
+        sizes = {name: getattr(job, name) or getattr(running, name) for name in ("seq", "dtype")}
+        job = replace(job, batch=job.batch or running.batch_on(devices), options=job.options | {"train": True}, **sizes)
+    graph = job.load()
+    checked, keywords = as_recipe(checked, graph, devices, job.keywords())
+    result = estimate(graph, checked, devices=devices, **keywords)
     job.finish(result, result.to_json if as_json else None, lambda: describe(result, full))

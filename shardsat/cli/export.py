@@ -8,22 +8,36 @@ from typer import Argument, Option
 
 def export_command(
     plan: Annotated[Path, Argument(help="A plan file.", metavar="PLAN")],
-    to: Annotated[str, Option(metavar="dtensor|jax|paddle", help="The library that will read it.")],
+    to: Annotated[
+        str,
+        Option(
+            metavar="LIBRARY",
+            help="For settings: megatron, torchtitan, deepspeed, transformers or paddle-parallelize. "
+            "For each tensor's placements: dtensor, jax or paddle.",
+        ),
+    ],
     output: Annotated[
         Path | None, Option("--output", "-o", help="Write here, not to standard output.", metavar="FILE")
     ] = None,
     form: Annotated[
-        str | None, Option("--format", metavar="json|python", help="Default: python for a .py file, or else json.")
+        str | None,
+        Option(
+            "--format",
+            metavar="flags|shell|json|python",
+            help="Default: python for a .py file, shell for a .sh file, or else the library's usual form.",
+        ),
     ] = None,
 ) -> None:
-    """Write a plan's placements, by parameter name."""
+    """Write a plan as a framework's settings, or as placements by parameter name."""
     from shardsat.base.files import check_writable, write_whole
     from shardsat.planning.result import Plan
-    from shardsat.tasks.export import export
+    from shardsat.tasks.export import export, forms_of
 
     if output is not None:
         check_writable(output, sources=[plan])
-    text = export(Plan.load(plan), to, form or ("python" if output and output.suffix.lower() == ".py" else "json"))
+    by_suffix = {".py": "python", ".sh": "shell"}.get(output.suffix.lower() if output else "")
+    form = form or (by_suffix if by_suffix in forms_of(to) else None)
+    text = export(Plan.load(plan), to, form)
     if output is None:
         print(text, end="")
     else:

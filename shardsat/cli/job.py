@@ -34,8 +34,8 @@ class Job:
         str,
         Argument(
             help="mlp, gpt2, llama3-8b, llama3-70b, llama3-405b, mixtral-8x7b, a graph file, a Hugging Face "
-            "config.json, its folder or hf:NAME, a .pt2 or .onnx file, or file.py:function. "
-            "A .pt2 or .py file can run code.",
+            "config.json, its folder or hf:NAME, a .pt2 or .onnx file, the .json of paddle.jit.save, "
+            "or file.py:function. A .pt2 or .py file can run code.",
             metavar="MODEL",
         ),
     ]

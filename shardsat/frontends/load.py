@@ -12,6 +12,7 @@ from shardsat.base.extras import require
 from shardsat.base.files import FilePath, read_json
 from shardsat.frontends.builtin import BUILT_IN, built_in
 from shardsat.frontends.notes import report_import
+from shardsat.frontends.paddle_model.walk import import_saved, is_program
 from shardsat.frontends.python_file import model_from_file
 from shardsat.frontends.sizes import Sizes
 from shardsat.graph.graph import Graph
@@ -31,7 +32,8 @@ def load_model(
     rules: Rules | None = None,
     strict: bool = False,
 ) -> Graph:
-    """A built-in name, a graph file, a Hugging Face config, its folder or `hf:NAME`, `.pt2`, `.onnx` or `file.py:f`.
+    """A built-in name, a graph file, a Hugging Face config, its folder or `hf:NAME`, `.pt2`, `.onnx`, the `.json`
+    of `paddle.jit.save`, or `file.py:function`.
 
     With `train`, a built-in or Hugging Face model ends in its loss and keeps its dropout. `dims` sets a built-in
     transformer's other sizes, or an ONNX model's symbolic dims.
@@ -75,8 +77,12 @@ def _load(model: str, sizes: Sizes, asked: dict[str, Any], rules: Rules) -> tupl
             from shardsat.frontends.onnx_model.file import import_onnx
 
             return import_onnx(path, asked["batch"], asked["seq"], asked["dim"] or {}, rules), ("batch", "seq", "dim")
+        if path.suffix.lower() in (".pdmodel", ".pdiparams", ".pdparams"):
+            raise InputError("give the .json that paddle.jit.save writes in Paddle 3, or file.py:function.")
         data = read_json(path, finite=False)  # Transformers writes Infinity.
         keys = data.keys() if isinstance(data, dict) else set()
+        if is_program(data):
+            return import_saved(data, path.stem, rules, (asked["batch"], asked["seq"]), sizes.train), ("batch", "seq")
         if keys & {"model_type", "architectures"}:
             return _from_config(data, sizes, rules), resizable
         if keys & {"_class_name", "_diffusers_version"}:
@@ -102,6 +108,21 @@ def from_torch(
     from shardsat.frontends.pytorch.capture import import_module
 
     graph = import_module(module, example_inputs, rules or {})
+    report_import(graph, rules or {}, strict)
+    return graph
+
+
+def from_paddle(
+    layer: Any, example_inputs: Sequence[Any] | Mapping[str, Any], *, rules: Rules | None = None, strict: bool = False
+) -> Graph:
+    """The forward pass of a Paddle layer, which may be built under `paddle.LazyGuard`.
+
+    Inputs go by position or by name, as tensors, arrays or `InputSpec`s.
+    """
+    require("paddle", "importing this model", "paddle")
+    from shardsat.frontends.paddle_model.capture import import_layer
+
+    graph = import_layer(layer, example_inputs, rules or {})
     report_import(graph, rules or {}, strict)
     return graph
 

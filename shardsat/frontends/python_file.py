@@ -13,7 +13,7 @@ from shardsat.base.errors import InputError, suggest
 from shardsat.base.extras import in_brief
 from shardsat.graph.graph import Graph
 
-_FORMS = "Return (module, example_inputs) for torch, (function, *args) for JAX, or a shardsat.Graph."
+_FORMS = "Return (module, example_inputs) for torch or Paddle, (function, *args) for JAX, or a shardsat.Graph."
 
 
 def model_from_file(
@@ -35,11 +35,15 @@ def model_from_file(
 
 
 def _without_weights(make: Callable[[], Any]) -> Any:
-    if "torch" in sys.modules:
-        from shardsat.frontends.pytorch.capture import weightless
+    # Code that reads its weights gets a second try, with them.
+    with contextlib.suppress(Exception), contextlib.ExitStack() as modes:
+        if "torch" in sys.modules:
+            from shardsat.frontends.pytorch.capture import weightless
 
-        with contextlib.suppress(Exception), weightless():  # Code that reads its weights gets a second try, with them.
-            return make()
+            modes.enter_context(weightless())
+        if "paddle" in sys.modules:
+            modes.enter_context(sys.modules["paddle"].LazyGuard())
+        return make()
     return make()
 
 
@@ -53,8 +57,12 @@ def _imported(made: Any, rules: Mapping[str, str]) -> Graph:
         from shardsat.frontends.pytorch.capture import import_module
 
         return import_module(model, rest[0] if len(rest) == 1 else rest, rules)
+    if "paddle" in sys.modules and isinstance(model, sys.modules["paddle"].nn.Layer):
+        from shardsat.frontends.paddle_model.capture import import_layer
+
+        return import_layer(model, rest[0] if len(rest) == 1 else rest, rules)
     if "jax" not in sys.modules:
-        raise InputError(f"the function returned {model!r}, which is neither torch's nor JAX's. {_FORMS}")
+        raise InputError(f"the function returned {model!r}, which is not torch's, Paddle's or JAX's. {_FORMS}")
     from shardsat.frontends.jaxpr.walk import import_function
 
     packed = len(rest) == 1 and isinstance(rest[0], tuple | list)

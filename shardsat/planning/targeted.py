@@ -58,6 +58,8 @@ class TargetedJob(WholeJob):
     def _allows(self, recipe: Recipe) -> bool:
         if any(getattr(recipe, key) != size for key, size in self._degrees.items()):
             return False
+        if self._job.options.recompute == "auto" and recipe.recompute in self._target.rough_recompute:
+            return False
         faults = list(self._target.faults(recipe, self._sizes, self._model))
         if len(faults) == 1:
             self._refusals[faults[0]] = None

@@ -1,4 +1,4 @@
-"""A plan's layouts in the terms of DTensor, JAX or Paddle, as JSON or as a small Python file."""
+"""`export`, and a plan's layouts in the terms of DTensor, JAX or Paddle."""
 
 import json
 from collections.abc import Callable
@@ -10,6 +10,8 @@ from shardsat.runtime.blocks import stride_of
 from shardsat.runtime.script import Script, script_of
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.mesh import Mesh
+from shardsat.tasks.frameworks.launch import launch_of
+from shardsat.tasks.frameworks.writers import WRITERS
 
 FORMAT = "shardsat.export/1"
 FORMS = ("json", "python")
@@ -99,12 +101,23 @@ _TARGETS = {
 }
 
 
-def export(plan: Plan, to: str, form: str = "json") -> str:
-    """The layouts of the parameters, their optimizer state, the inputs and the outputs, by name.
+def forms_of(to: str) -> tuple[str, ...]:
+    """The first is the default."""
+    return tuple(WRITERS.get(one_of(to, [*WRITERS, *_TARGETS], "target"), FORMS))
 
-    `to` is dtensor, jax or paddle, and `form` is json or python. A layout that the target lacks raises InputError.
+
+def export(plan: Plan, to: str, form: str | None = None) -> str:
+    """A plan in another library's terms. What that library cannot express raises InputError.
+
+    For dtensor, jax or paddle: the layouts of the parameters, their optimizer state, the inputs and the outputs, by
+    name, as json or python. For megatron, torchtitan, deepspeed, transformers or paddle-parallelize: its settings.
     """
-    to, form = one_of(to, _TARGETS, "target"), one_of(form, FORMS, "form")
+    forms, to = forms_of(to), to.strip().lower()
+    form = one_of(form or forms[0], forms, f"form for {to}")
+    return WRITERS[to][form](launch_of(plan, to)) if to in WRITERS else _layouts(plan, to, form)
+
+
+def _layouts(plan: Plan, to: str, form: str) -> str:
     script, target = script_of(plan), _TARGETS[to]
     if script.pipeline and to == "jax":
         raise InputError(

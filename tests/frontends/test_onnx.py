@@ -143,7 +143,9 @@ def test_operators_keep_their_values(kind, tmp_path):
 
 
 def test_unknown_and_data_dependent_operators(tmp_path):
-    saved(tmp_path, ["h = own.Fancy(x)  g = own.Plain(h)  $ = Relu(g)"], extra="float[2, 4, 4, 6] h, float[2, 4, 4, 6] g")
+    saved(
+        tmp_path, ["h = own.Fancy(x)  g = own.Plain(h)  $ = Relu(g)"], extra="float[2, 4, 4, 6] h, float[2, 4, 4, 6] g"
+    )
     with pytest.warns(Notice, match=r"no sharding rule for own.Fancy \(1 op\), own.Plain"):
         shardsat.load_model(tmp_path / "model.onnx")
     saved(tmp_path, ["$ = NonZero(x)"])

@@ -54,7 +54,8 @@ def test_the_back_ends_run_pipelines_experts_and_chosen_recomputation(backend, n
     graph = small_model(name, "f64", layers=4 if name == "mlp" else 2)
     plan, arrays = plan_of(graph, mesh, train=True, **options), arrays_for(graph)
     assert plan.pipeline or any(op.op == "either" and op.operands[0] == "absent" for op in plan.ops)
-    assert_unsharded_results(plan, arrays, shardsat.run(plan, arrays, backend).outputs)
+    # The router's shares pass through 32 bits, as in the model that this one copies.
+    assert_unsharded_results(plan, arrays, shardsat.run(plan, arrays, backend).outputs, 1e-9 if name == "mlp" else 1e-7)
 
 
 def test_the_command_runs_as_the_ranks_of_a_torchrun_job(tmp_path):

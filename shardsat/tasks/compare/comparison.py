@@ -27,6 +27,7 @@ from shardsat.space.price import price
 from shardsat.space.problem import Problem
 from shardsat.tasks.compare.losses import Loss, OpChoice, accounts, losses
 from shardsat.tasks.estimate import estimate
+from shardsat.tasks.running.file import as_recipe
 
 Source = Literal["unaided", "plan", "given", "recipe"]
 """What a baseline knew: only the pins or a recipe; the plan's inputs and weights; or the user's plan or recipe."""
@@ -94,7 +95,7 @@ def compare(
     mesh: Mesh | str | Mapping[str, int] | Sequence[int] | None = None,
     *,
     against: Plan | FilePath | None = None,
-    recipe: Recipe | str | None = None,
+    recipe: Recipe | FilePath | None = None,
     **options: Any,
 ) -> Comparison:
     """Plan as `plan` does, with its keywords, and price the baselines, the plan `against` and `recipe` the same way."""
@@ -111,12 +112,12 @@ def compare(
             options["stages"] = options.get("stages") or other.options.stages
         given = _given_plan(other, name, graph, where, options)
     devices = where.devices if isinstance(where, Mesh) else where
-    own = [] if recipe is None else [_given_recipe(Recipe(recipe), graph, devices, options)]
+    own = [] if recipe is None else [_given_recipe(*as_recipe(recipe, graph, devices, options), graph, devices)]
     comparison = beside_baselines(plan(graph, mesh, **options), given, adopt=not options.get("target"))
     return replace(comparison, apart=own + comparison.apart)
 
 
-def _given_recipe(recipe: Recipe, graph: Graph, devices: int, options: Mapping[str, Any]) -> Baseline:
+def _given_recipe(recipe: Recipe, options: Mapping[str, Any], graph: Graph, devices: int) -> Baseline:
     """It has a mesh of its own, and what it says of a pipeline, microbatches and recomputation holds for it alone."""
     its_own = {
         "pins",

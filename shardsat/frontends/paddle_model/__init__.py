@@ -1,0 +1,1 @@
+"""Paddle models, as live layers or as the JSON of their programs."""

@@ -1,0 +1,26 @@
+"""A plan as a DeepSpeed config."""
+
+import json
+
+from shardsat.tasks.frameworks.launch import Launch
+
+
+def as_json(launch: Launch) -> str:
+    recipe, options = launch.recipe, launch.plan.options
+    if recipe.recompute == "block":
+        launch.note("has no setting for recomputation. Turn it on in the model: model.gradient_checkpointing_enable().")
+    zero: dict[str, object] = {"stage": launch.zero, "overlap_comm": bool(options.overlap)}
+    config = {
+        # Under tensor parallelism DeepSpeed checks it against all devices or the replicas, as it was started.
+        "train_batch_size": launch.sizes.batch if recipe.tp == 1 else None,
+        "train_micro_batch_size_per_gpu": launch.micro_batch,
+        "gradient_accumulation_steps": launch.microbatches,
+        "zero_optimization": zero | ({"stage3_param_persistence_threshold": 0} if launch.zero == 3 else {}),
+        "tensor_parallel": {"autotp_size": recipe.tp} if recipe.tp > 1 else None,
+        "bf16": {"enabled": launch.dtype == "bf16"},
+        "fp16": {"enabled": launch.dtype == "f16"},
+        "communication_data_type": "fp32" if options.reduce_dtype == "f32" else None,
+        "data_types": {"grad_accum_dtype": "fp32"} if options.reduce_dtype == "f32" else None,
+        "shardsat": launch.record(),
+    }
+    return json.dumps({key: value for key, value in config.items() if value is not None}, indent=2) + "\n"

@@ -1,0 +1,21 @@
+"""A plan as the arguments of transformers' `DistributedConfig` and `TrainingArguments`."""
+
+import json
+
+from shardsat.tasks.frameworks.launch import Launch
+
+
+def as_json(launch: Launch) -> str:
+    recipe = launch.recipe
+    degrees = {"dp_replicate_size": recipe.dp // launch.shards, "fsdp_size": launch.shards, "tp_size": recipe.tp}
+    # A model's own plan would split the output layer and then gather its logits, which is not what was priced.
+    whole_vocabulary = {"tp_plan": {"lm_head": "replicate"}} if recipe.tp > 1 else {}
+    training = {
+        "per_device_train_batch_size": launch.micro_batch,
+        "gradient_accumulation_steps": launch.microbatches,
+        "gradient_checkpointing": recipe.recompute == "block",
+        "bf16": launch.dtype == "bf16",
+        "fp16": launch.dtype == "f16",
+    }
+    config = {"distributed_config": degrees | whole_vocabulary, "training_arguments": training}
+    return json.dumps(config | {"shardsat": launch.record()}, indent=2) + "\n"

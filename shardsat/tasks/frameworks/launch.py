@@ -1,0 +1,190 @@
+"""A plan as the frameworks see it: degrees, stages and a batch."""
+
+import contextlib
+import shlex
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from shardsat.base.errors import InputError, Notice
+from shardsat.baselines.anatomy import batched_inputs
+from shardsat.baselines.recipe import Recipe, Sizes
+from shardsat.baselines.targets import TARGETS
+from shardsat.baselines.transformer import Transformer, transformer_of
+from shardsat.cost.hardware import PRESETS
+from shardsat.frontends import builtin, sizes
+from shardsat.planning.building import forward_pass
+from shardsat.planning.recipes import sizes_of
+from shardsat.planning.result import Plan
+from shardsat.space.options import Options
+from shardsat.step.layers import pipeline_blocks
+from shardsat.tasks.estimate import estimate
+
+
+@dataclass(frozen=True)
+class Launch:
+    plan: Plan
+    target: str
+    recipe: Recipe
+    """With nothing left open: it has its microbatch size, its recomputation and, in a pipeline, its stages."""
+    sizes: Sizes
+    model: Transformer | None
+
+    @property
+    def release(self) -> str:
+        return TARGETS[self.target].release
+
+    @property
+    def micro_batch(self) -> int:
+        return self.recipe.micro_batch or 1
+
+    @property
+    def microbatches(self) -> int:
+        return self.recipe.microbatches(self.sizes.batch)
+
+    @property
+    def shards(self) -> int:
+        """The devices that ZeRO shards over, and 1 with no ZeRO."""
+        return (self.recipe.zero_group or self.recipe.dp * self.recipe.cp) if self.recipe.zero else 1
+
+    @property
+    def zero(self) -> int:
+        return self.recipe.zero if self.shards > 1 else 0
+
+    @property
+    def dtype(self) -> str:
+        weights = (self.plan.graph.types[name] for name in self.plan.graph.parameters)
+        return max(weights, key=lambda each: each.elements).dtype
+
+    def description(self) -> list[str]:
+        """Lines for a comment. They hold no text of the user's, and no quote."""
+        recipe, model = self.recipe, self.model
+        lines = [
+            f"Settings from a shardsat plan, checked against {self.release}.",
+            f"Recipe {self.plan.recipe}, on {recipe.devices} devices. Modelled step: {self.plan.step_seconds:.4g} s.",
+            f"Batch: {self.sizes.batch} sequences of {self.sizes.seq} = {recipe.dp} replicas x "
+            f"{self.microbatches} microbatches x {self.micro_batch}.",
+        ]
+        if model:
+            experts = f", {model.routes} of {model.experts} experts" * bool(model.experts)
+            lines.append(
+                f"Model: {model.layers} layers, hidden {model.hidden}, feed-forward {model.feed_forward}, "
+                f"{model.heads} heads, {model.key_heads} key heads, vocabulary {model.vocabulary}{experts}."
+            )
+        return lines
+
+    def record(self) -> dict[str, object]:
+        """The same, for a JSON file."""
+        return {
+            "checked_against": self.release,
+            "recipe": self.plan.recipe,
+            "devices": self.recipe.devices,
+            "modelled_step_seconds": self.plan.step_seconds,
+            "batch": self.sizes.batch,
+            "seq": self.sizes.seq,
+            "gradient_checkpointing": self.recipe.recompute == "block",
+            "model": self.model and self.model._asdict(),
+        }
+
+    def note(self, text: str) -> None:
+        warnings.warn(f"{self.target} {text}", Notice, stacklevel=2)
+
+
+def launch_of(plan: Plan, target: str) -> Launch:
+    """Raises InputError unless the target can run this very plan."""
+    if plan.cost is None:
+        raise InputError(f"the file holds no plan: its search ended as {plan.status}. Plan again.")
+    if not plan.options.train:
+        raise InputError(f"{target} trains, and the plan is for a forward pass. Plan with --train --target {target}.")
+    blocks = pipeline_blocks(forward_pass(plan.graph, plan.mesh.devices, plan.options))
+    if not plan.graph.parameters or (divided := sizes_of(plan.graph, blocks)) is None:
+        raise InputError(f"{target} splits a batch, and the model has no input with one. Export it --to dtensor.")
+    model, priced = transformer_of(plan.graph), plan if plan.recipe else _nearest_recipe(plan)
+    if plan.options.pins and plan.recipe:
+        lacks = ["pins"]
+    elif priced is None or not priced.fits or (priced.step_seconds or 0) > (plan.step_seconds or 0):
+        lacks = list(_own_choices(plan, priced))
+    else:
+        recipe = _settled(Recipe(str(priced.recipe)), priced.options, divided.batch)
+        if not (lacks := list(TARGETS[target].faults(recipe, divided, model))):
+            launch = Launch(priced, target, recipe, divided, model)
+            own = sum(plan.graph.types[name].elements for name in plan.graph.parameters)
+            if model and TARGETS[target].builds_the_model and own != model.parameters:
+                launch.note(
+                    f"is told a plain transformer of {model.parameters:,} parameters, and the model has {own:,}. "
+                    "Add the settings for its other parts, such as further norms or shared experts."
+                )
+            if not priced.fits:
+                launch.note("will run out of memory under these settings: the recipe does not fit.")
+            return launch
+    raise InputError(
+        f"{target} cannot express this plan. It has no {', and no '.join(lacks)}. "
+        f"For the best plan that it can run:\n  {_targeted_command(plan, divided, model, target)}"
+    )
+
+
+def _settled(recipe: Recipe, options: Options, batch: int) -> Recipe:
+    settled = {"micro_batch": batch // recipe.dp // int(options.microbatches), "recompute": options.recompute}
+    chunks = {"interleave": options.interleave, "stages": options.stages} if recipe.pp > 1 else {}
+    return Recipe(**vars(recipe) | settled | chunks)
+
+
+def _nearest_recipe(plan: Plan) -> Plan | None:
+    """The estimate of the recipe that splits the batch and stores the largest weight as the plan does."""
+    graph, mesh, options = plan.graph, plan.mesh, plan.options
+    pp = plan.pipeline.ranks if plan.pipeline else 1
+    products = [op for op in plan.ops if op.phase == "forward" and op.op == "matmul"]
+    data = plan.tensors[next(iter(batched_inputs(graph)))].dims[0]
+    used = {name for op in products[: len(products) // 2 + 1] for name in op.inputs}
+    weight = max(graph.parameters, key=lambda name: (name in used, graph.types[name].elements))
+    sharded = [
+        stage
+        for stage, suffix in enumerate((":optimizer", ":grad", ""), 1)
+        if (layout := plan.tensors.get(weight + suffix)) and not set(data).isdisjoint(layout.split_axes)
+    ]
+    zero = 3 if 3 in sharded else min(len(sharded), 1 + (options.microbatches != 1))
+    tp, recompute = (
+        mesh.devices // pp // mesh.pieces(data),
+        "none" if options.recompute == "auto" else options.recompute,
+    )
+    found = []
+    with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore", category=Notice):
+        keywords = replace(options, pipeline=None, recompute=recompute).keywords()
+        for sp in (False, True)[:tp]:
+            recipe = Recipe(dp=mesh.pieces(data), tp=tp, pp=pp, zero=zero, sp=sp)
+            found.append(estimate(graph, recipe, hardware=plan.hardware, **keywords))
+    return min(found, key=lambda each: (not each.fits, each.step_seconds), default=None)
+
+
+def _own_choices(plan: Plan, nearest: Plan | None) -> Iterator[str]:
+    if plan.options.recompute == "auto" and plan.recomputed:
+        yield f"way to recompute {len(plan.recomputed)} tensors that were chosen one by one"
+    instead = ""
+    if nearest and nearest.step_seconds and plan.step_seconds:
+        worse = f"takes {nearest.step_seconds / plan.step_seconds - 1:.2%} longer" if nearest.fits else "does not fit"
+        instead = f" (the recipe most like them, {nearest.recipe}, {worse})"
+    yield f"layouts that are chosen tensor by tensor{instead}"
+
+
+def _targeted_command(plan: Plan, divided: Sizes, model: Transformer | None, target: str) -> str:
+    words = ["shardsat", "plan", *_model_words(plan, divided, model), "--train", "--devices", str(plan.mesh.devices)]
+    words += ["--batch", str(divided.batch), "--seq", str(divided.seq)]
+    preset = plan.hardware.name if plan.hardware.name in PRESETS else None
+    words += ["--hardware", preset or "HARDWARE"] * (preset != "h100")
+    usual = Options.checked(plan.hardware, costs=plan.options.costs) if preset else None
+    if usual is None or plan.options.memory != usual.memory:
+        words += ["--memory", str(plan.options.memory).lower()]
+    words += ["--optimizer", plan.options.optimizer] * (plan.options.optimizer != "adam")
+    return shlex.join([*words, "--target", target, "-o", "targeted.json"])
+
+
+def _model_words(plan: Plan, divided: Sizes, model: Transformer | None) -> list[str]:
+    """A plan does not record where its model came from. A built-in one can be told by building it again."""
+    graph = plan.graph
+    if graph.name in builtin.BUILT_IN:
+        for layers in (None, model.layers if model else len(graph.parameters) // 2):
+            asked = sizes.Sizes(divided.batch, divided.seq, layers, "bf16", train=True)
+            with warnings.catch_warnings(action="ignore", category=Notice):
+                if builtin.built_in(graph.name, asked, {}).types == graph.types:
+                    return [graph.name, *["--layers", str(layers)] * bool(layers)]
+    return ["MODEL"]

@@ -1,0 +1,129 @@
+"""A plan as torchtitan's flags, or as one of its config functions."""
+
+import itertools
+from typing import Any
+
+from shardsat.baselines.transformer import Transformer
+from shardsat.tasks.frameworks.launch import Launch
+from shardsat.tasks.frameworks.shell import Flags, flags_text, launch_script
+
+# Its own configs, by layers, hidden, heads, key heads, head width, feed-forward and vocabulary.
+_CONFIGS = {
+    (32, 4096, 32, 8, 128, 14_336, 128_256): "llama3_8b",
+    (80, 8192, 64, 8, 128, 28_672, 128_256): "llama3_70b",
+}
+_ADVICE = "Add your data, tokenizer and learning rate."
+
+
+def as_flags(launch: Launch) -> str:
+    return flags_text(launch, _flags(launch), _ADVICE)
+
+
+def as_shell(launch: Launch) -> str:
+    return launch_script(launch, _flags(launch), _ADVICE, "-m torchtitan.train", "")
+
+
+def _is_like_llama(model: Transformer | None) -> bool:
+    return bool(
+        model and model.gated and not (model.experts or model.has_qkv_biases or model.has_layer_norm or model.positions)
+    )
+
+
+def _flags(launch: Launch) -> Flags:
+    model = launch.model
+    config = _CONFIGS.get(model[:7]) if model and _is_like_llama(model) and not model.tied else None
+    if config is None:
+        writes = " Or export with --format python, which writes one." * _is_like_llama(model)
+        launch.note(f"has no config with this model's sizes. Put yours in place of MODULE and CONFIG.{writes}")
+    flags: dict[str, object] = {"--module": "llama3" if config else "MODULE", "--config": config or "CONFIG"}
+    for section, settings in _settings(launch).items():
+        for name, value in settings.items():
+            if isinstance(value, bool):
+                flags[f"--{section}.{'' if value else 'no_'}{name}"] = True
+            else:
+                flags[f"--{section}.{name}"] = list(map(",".join, value)) if isinstance(value, list) else value
+    return flags | {f"activation-checkpoint:{'full' if launch.recipe.recompute == 'block' else 'none'}": True}
+
+
+def _settings(launch: Launch) -> dict[str, dict[str, Any]]:
+    recipe, has_pipeline = launch.recipe, launch.recipe.pp > 1
+    if launch.plan.options.reduce_dtype != "f32" != launch.dtype and recipe.dp * recipe.cp > 1:
+        launch.note("reduces gradients in 32 bits, and the plan in fewer. To price that, add --reduce-dtype f32.")
+    if launch.dtype not in ("bf16", "f32"):
+        launch.note(f"has no {launch.dtype}, so the settings are for bf16.")
+    shards = max(1, launch.shards // recipe.cp)
+    parallelism = {
+        "data_parallel_replicate_degree": recipe.dp // shards,
+        "data_parallel_shard_degree": shards,
+        "fsdp_reshard_after_forward": "always" if launch.zero == 3 else "never",
+        "tensor_parallel_degree": recipe.tp,
+        "enable_sequence_parallel": recipe.sp,
+        "context_parallel_degree": recipe.cp,
+        "expert_parallel_degree": recipe.ep,
+        "pipeline_parallel_degree": recipe.pp,
+    }
+    pipeline = {
+        "pipeline_parallel_schedule": "Interleaved1F1B" if recipe.interleave > 1 else "1F1B",
+        "pipeline_parallel_microbatch_size": launch.micro_batch,
+        "module_fqns_per_model_part": _parts(recipe.stages or (0,)),
+    }
+    training = {
+        "seq_len": launch.sizes.seq,
+        "global_batch_size": launch.sizes.batch,
+        "local_batch_size": launch.micro_batch * (launch.microbatches if has_pipeline else 1),
+        "mixed_precision_param": "float32" if launch.dtype == "f32" else "bfloat16",
+    }
+    if has_pipeline:
+        return {"training": training | {"disable_cuda_graphs": True}, "parallelism": parallelism | pipeline}
+    return {"training": training, "parallelism": parallelism}
+
+
+def _parts(stages: tuple[int, ...]) -> list[list[str]]:
+    borders = itertools.pairwise(itertools.accumulate(stages, initial=0))
+    parts = [[f"layers.{layer}" for layer in range(*span)] for span in borders]
+    parts[0].insert(0, "tok_embeddings")
+    parts[-1] += ["norm", "lm_head"]
+    return parts
+
+
+def as_python(launch: Launch) -> str:
+    has_model = _is_like_llama(launch.model)
+    usage = "Run it with --module THIS_FILE --config planned." if has_model else "Pass your config through with_plan."
+    lines = [
+        *(f"# {line}" for line in (*launch.description(), usage, _ADVICE)),
+        "from torchtitan.distributed.activation_checkpoint import FullAC" * (launch.recipe.recompute == "block"),
+        *["from torchtitan.models import llama3", "from torchtitan.models.llama3.config_registry import llama3_8b"]
+        * has_model,
+        "\n\ndef with_plan(config):",
+        *(
+            f"    config.{section}.{name} = {value!a}"
+            for section, settings in _settings(launch).items()
+            for name, value in settings.items()
+        ),
+        f"    config.activation_checkpoint = {'FullAC.Config()' if launch.recipe.recompute == 'block' else None}",
+        "    return config",
+        _LLAMA.format(model=launch.model, seq=launch.sizes.seq) if has_model else "",
+    ]
+    return "\n".join(filter(None, lines)) + "\n"
+
+
+_LLAMA = """
+
+def planned():
+    config = llama3_8b()
+    model, hidden, vocabulary = config.model_spec.model, {model.hidden}, {model.vocabulary}
+    model.dim = model.norm.normalized_shape = model.tok_embeddings.embedding_dim = model.lm_head.in_features = hidden
+    model.vocab_size = model.tok_embeddings.num_embeddings = model.lm_head.out_features = vocabulary
+    model.lm_head.param_init = llama3._output_linear_init(hidden)
+    model.enable_weight_tying = {model.tied}
+    model.layers = llama3._build_llama3_layers(
+        n_layers={model.layers},
+        dim=hidden,
+        n_heads={model.heads},
+        n_kv_heads={model.key_heads},
+        hidden_dim={model.feed_forward},
+        rope=llama3.ComplexRoPE.Config(dim={model.head_width}, max_seq_len={seq}, theta=500000),
+        attn_backend="flex",
+    )
+    config.loss.loss_fn.global_vocab_size = vocabulary
+    return with_plan(config)"""

@@ -1,0 +1,1 @@
+"""The job that a user runs today, read from a framework's own settings."""

@@ -1,0 +1,158 @@
+"""Gives exports to a real library: `python parse.py LIBRARY FILE`. It writes back what the library made of each."""
+
+import json
+import os
+import runpy
+import shlex
+import sys
+import tempfile
+import typing
+from pathlib import Path
+
+
+def megatron(text, devices):
+    typing.override = getattr(typing, "override", lambda method: method)  # Its wheel is for Python 3.12.
+    os.environ |= {"WORLD_SIZE": str(devices), "CUDA_DEVICE_MAX_CONNECTIONS": "8" if "-fsdp" in text else "1"}
+    from megatron.training import arguments
+
+    arguments.get_device_arch_version = lambda: 9
+    arguments.torch.cuda.get_device_capability = lambda: (9, 0)
+    sys.argv = ["pretrain_gpt.py", *shlex.split(text, comments=True), "--no-rope-fusion"]  # No Transformer Engine.
+    args = arguments.validate_args(arguments.parse_args())
+    config = arguments.core_transformer_config_from_args(args)
+    layout, chunks = config.pipeline_model_parallel_layout, config.virtual_pipeline_model_parallel_size or 1
+    ranks = range(config.pipeline_model_parallel_size)
+    strategies = ["optim", "optim_grads", "optim_grads_params"]
+    return {
+        "dp": args.data_parallel_size,
+        "tp": config.tensor_model_parallel_size,
+        "pp": config.pipeline_model_parallel_size,
+        "cp": config.context_parallel_size,
+        "ep": config.expert_model_parallel_size,
+        "sp": config.sequence_parallel,
+        "zero": 1 + strategies.index(args.data_parallel_sharding_strategy)
+        if args.use_megatron_fsdp
+        else int(args.use_distributed_optimizer),
+        "stages": layout
+        and [
+            sum(each.name == "decoder" for each in layout.layout[rank][turn])
+            for turn in range(chunks)
+            for rank in ranks
+        ],
+        "batch": args.global_batch_size,
+        "micro_batch": args.micro_batch_size,
+        "seq": args.seq_length,
+        "recompute": {None: "none", "full": "block", "selective": "selective"}[config.recompute_granularity],
+        "layers": config.num_layers,
+        "hidden": config.hidden_size,
+        "heads": config.num_attention_heads,
+        "key_heads": config.num_query_groups,
+        "feed_forward": config.ffn_hidden_size,
+    }
+
+
+def torchtitan(text, devices):
+    import torch
+    from torch.distributed.pipelining.schedules import get_schedule_class
+    from torchtitan.config import ConfigManager
+    from torchtitan.distributed import ParallelDims
+
+    if "def planned" in text:
+        folder = tempfile.mkdtemp()
+        Path(folder, (name := Path(folder).name) + ".py").write_text(text)
+        sys.path.insert(0, folder)
+        text = f"--module {name} --config planned"
+    config = ConfigManager().parse_args(shlex.split(text, comments=True))
+    own, training, model = config.parallelism, config.training, config.model_spec.model
+    model.update_from_config(config=config)
+    dims = ParallelDims.from_config(own, devices)
+    get_schedule_class(own.pipeline_parallel_schedule)
+    parts = own.module_fqns_per_model_part
+    with torch.device("meta"):
+        built = model.build()
+    assert {name for part in parts or () for name in part} <= dict(built.named_modules()).keys()
+    return {
+        "dp": dims.dp_replicate * dims.dp_shard,
+        "tp": dims.tp,
+        "pp": dims.pp,
+        "cp": dims.cp,
+        "sp": own.enable_sequence_parallel,
+        "stages": parts and [sum(name.startswith("layers.") for name in part) for part in parts],
+        "batch": training.global_batch_size,
+        "micro_batch": own.pipeline_parallel_microbatch_size if dims.pp > 1 else training.local_batch_size,
+        "seq": training.seq_len,
+        "recompute": "block" if config.activation_checkpoint else "none",
+        "layers": len(model.layers),
+        "parameters": sum(each.numel() for each in built.parameters()),
+    }
+
+
+def deepspeed(text, devices):
+    from deepspeed import comm
+    from deepspeed.runtime.config import DeepSpeedConfig
+
+    given = json.loads(text)
+    comm.get_rank, comm.get_world_size = lambda *_, **__: 0, lambda *_, **__: devices
+    config = DeepSpeedConfig(given)
+    tp = config.tensor_parallel_config.autotp_size or 1
+    return {
+        "dp": config.world_size // tp,
+        "tp": tp,
+        "zero": int(config.zero_optimization_stage),
+        "batch": config.train_batch_size // tp,
+        "micro_batch": config.train_micro_batch_size_per_gpu,
+    }
+
+
+def transformers(text, devices):
+    from transformers import TrainingArguments
+    from transformers.distributed import DistributedConfig
+
+    given = json.loads(text)
+    config = DistributedConfig(**given["distributed_config"])
+    training = TrainingArguments(**given["training_arguments"], use_cpu=True)
+    assert config.dp_size * config.tp_size == devices
+    return {
+        "dp": config.dp_size,
+        "tp": config.tp_size,
+        "zero": 3 * (config.fsdp_size > 1),
+        "batch": config.dp_size * training.per_device_train_batch_size * training.gradient_accumulation_steps,
+        "micro_batch": training.per_device_train_batch_size,
+        "recompute": "block" if training.gradient_checkpointing else "none",
+    }
+
+
+def paddle(text, devices):
+    """The script ends in a function that makes the model."""
+    import paddle
+    import paddle.distributed as dist
+    from paddle.distributed.auto_parallel.intermediate import parallelize
+
+    Path(script := tempfile.mkstemp(".py")[1]).write_text(text)
+    names = runpy.run_path(script)
+    with paddle.LazyGuard():
+        model = names["make_model"]()
+    parallelize.has_parallelized_model = False
+    mesh = names["make_mesh"]()
+    model, _ = dist.parallelize(model, None, mesh, names["CONFIG"])
+    sizes = dict(zip(mesh.dim_names, mesh.shape, strict=True))
+    assert len(mesh.process_ids) == devices
+    split = {
+        name: weight.placements[at].get_dim()
+        for name, weight in model.named_parameters()
+        if weight.is_dist() and weight.placements[at := weight.process_mesh.dim_names.index("mp")].is_shard()
+    }
+    ranks = [getattr(layer, "pipeline_stage_index", 0) for layer in model.layers]
+    return {
+        "dp": sizes["dp"],
+        "tp": sizes["mp"],
+        "pp": sizes["pp"],
+        "stages": [ranks.count(rank) for rank in range(sizes["pp"])] if sizes["pp"] > 1 else None,
+        "batch": sizes["dp"] * names["MICRO_BATCH_SIZE"] * names["ACCUMULATE_STEPS"],
+        "split": split if sizes["mp"] > 1 else {},
+    }
+
+
+if __name__ == "__main__":
+    library, path = globals()[sys.argv[1]], Path(sys.argv[2])
+    path.write_text(json.dumps([library(*each) for each in json.loads(path.read_text())]))

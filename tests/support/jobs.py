@@ -1,0 +1,73 @@
+"""Random small transformers, and the recipes for them, listed plainly."""
+
+import itertools
+import random
+import warnings
+
+import shardsat
+from shardsat.baselines.targets import TARGETS
+from shardsat.baselines.transformer import transformer_of
+from shardsat.planning.recipes import sizes_of
+
+
+def random_model(seed, experts=False):
+    draw = random.Random(seed)
+    heads = draw.choice([4, 8])
+    dims = {"hidden": 32 * heads, "heads": heads, "feed_forward": draw.choice([256, 384]), "vocabulary": 1024}
+    dims |= {"key_heads": draw.choice([2, 4])} | ({"experts": draw.choice([2, 4])} if experts else {})
+    sizes = {"batch": draw.choice([8, 24, 48]), "seq": draw.choice([64, 128]), "layers": draw.choice([3, 4, 6])}
+    return shardsat.load_model("llama3-8b", train=True, dims=dims, **sizes), dims | sizes
+
+
+def runnable_recipes(graph, devices, target, interleaves=(1, 2)):
+    """With even stages."""
+    sizes, model, counts = sizes_of(graph), transformer_of(graph), range(1, devices + 1)
+    for dp, tp, pp, cp in itertools.product(counts, repeat=4):
+        if dp * tp * pp * cp != devices or sizes.batch % dp:
+            continue
+        ways = {
+            "zero": [{}]
+            + [
+                {"zero": zero, "zero_group": cp * group if group < dp else None}
+                for zero in (1, 2, 3)
+                for group in counts
+                if dp % group == 0 and cp * group > 1
+            ],
+            "sp": [{"sp": sp} for sp in (False, True)[:tp]],
+            "cp_by": [{"cp_by": way} for way in ("heads", "keys")] if cp > 1 else [{}],
+            "ep": [{"ep": ep} for ep in counts if ep == 1 or sizes.experts],
+            "micro_batch": [{"micro_batch": size} for size in range(1, 49) if sizes.batch // dp % size == 0],
+            "recompute": [{"recompute": way} for way in ("none", "selective", "block")],
+            "interleave": [{"interleave": each} for each in interleaves if each == 1 or 1 < pp <= model.layers / each],
+        }
+        degrees = {
+            "dp": dp,
+            "tp": tp,
+            "pp": pp,
+            "cp": cp,
+            "whole_vocab": tp > 1 and not TARGETS[target].splits_vocabulary,
+        }
+        for choice in itertools.product(*ways.values()):
+            keys = degrees | {key: value for each in choice for key, value in each.items()}
+            if pp <= model.layers:
+                recipe = shardsat.Recipe(**keys)
+                if not any(recipe.faults(sizes)) and not any(TARGETS[target].faults(recipe, sizes, model)):
+                    yield recipe
+
+
+def random_jobs(target, count, experts=False):
+    """Each is a model's sizes and a plan. Every eighth plan is searched for, and the others are random recipes."""
+    for seed in range(count):
+        draw = random.Random(seed)
+        (graph, sizes), devices = random_model(seed, experts and seed % 3 == 2), draw.choice([2, 4, 6, 8, 12, 16])
+        with warnings.catch_warnings(action="ignore", category=shardsat.Notice):
+            if recipes := list(runnable_recipes(graph, devices, target)):
+                if seed % 8 == 0:
+                    yield sizes, shardsat.plan(graph, devices=devices, train=True, target=target)
+                else:
+                    yield sizes, shardsat.estimate(graph, draw.choice(recipes), train=True)
+
+
+def exported(plan, to, form=None):
+    with warnings.catch_warnings(action="ignore", category=shardsat.Notice):
+        return shardsat.export(plan, to, form)

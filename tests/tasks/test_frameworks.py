@@ -1,0 +1,180 @@
+"""Targets, exports and the way back. tests/frameworks gives the same exports to the real libraries."""
+
+import json
+import re
+import shlex
+import subprocess
+
+import pytest
+
+import shardsat
+from shardsat import InputError, Notice, Recipe
+from shardsat.baselines.transformer import transformer_of
+from tests.support.jobs import exported, random_jobs, random_model, runnable_recipes
+from tests.support.plans import small_model
+
+SMALL = ["llama3-8b", "--layers", "4"]
+pytestmark = pytest.mark.filterwarnings("ignore::shardsat.Notice")
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return shardsat.load_model("llama3-8b", train=True, layers=4, batch=16, seq=2048)
+
+
+@pytest.mark.parametrize(("target", "devices", "memory"), [("deepspeed", 4, "9GiB"), ("torchtitan", 2, "15GiB")])
+def test_no_recipe_that_the_target_runs_beats_its_plan_or_its_bound(target, devices, memory):
+    graph = shardsat.load_model("llama3-8b", train=True, layers=2, batch=4, seq=2048)
+    plan = shardsat.plan(graph, devices=devices, train=True, target=target, memory=memory, gap=0)
+    priced = [
+        shardsat.estimate(graph, each, train=True, memory=memory) for each in runnable_recipes(graph, devices, target)
+    ]
+    best = min(each.cost for each in priced if each.fits)
+    assert plan.lower_bound <= plan.cost <= best
+    assert not all(each.fits for each in priced)
+    assert plan.searched.unrestricted_bound <= plan.cost
+    assert shardsat.estimate(graph, plan.recipe, train=True, memory=memory, target=target).cost == plan.cost
+
+
+@pytest.mark.parametrize("target", ["megatron", "deepspeed"])
+def test_an_export_that_is_read_back_has_the_same_price(target, tmp_path):
+    for _, plan in random_jobs(target, 4, experts=target == "megatron"):
+        for form in ("flags", "shell") if target == "megatron" else ("json",):
+            (tmp_path / "job").write_text(exported(plan, target, form))
+            again = shardsat.estimate(plan.graph, tmp_path / "job")
+            assert (again.cost, again.peak_memory_bytes) == (plan.cost, plan.peak_memory_bytes), plan.recipe
+
+
+def test_two_commands_give_a_launch_script(cli, tmp_path):
+    job = ["llama3-8b", "--layers", "32", "--train", "--devices", "16", "--batch", "32", "--target", "megatron"]
+    status, out, _ = cli("plan", *job, "-o", tmp_path / "plan.json")
+    assert (status, "megatron" in out) == (0, True)
+    assert cli("export", tmp_path / "plan.json", "--to", "megatron", "-o", tmp_path / "launch.sh")[0] == 0
+    (tmp_path / "torchrun").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "torchrun").chmod(0o755)
+    environment = {"PATH": str(tmp_path), "MASTER_ADDR": "first"}
+    words = subprocess.check_output(
+        ["/bin/sh", tmp_path / "launch.sh", "--lr", "1"], env=environment, text=True
+    ).split()
+    flags = shlex.split(cli("export", tmp_path / "plan.json", "--to", "megatron")[1], comments=True)
+    assert words[:4] == ["--nnodes", "2", "--nproc-per-node", "8"]
+    assert words[words.index("pretrain_gpt.py") + 1 :] == [*flags, "--lr", "1"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "target", "lack"),
+    [
+        ("dp=2,pp=2,micro_batch=1", "deepspeed", "no pipelines"),
+        ("dp=2,pp=2,zero=3,micro_batch=1", "megatron", "no zero=3 with pipelines"),
+        ("dp=2,tp=2,sp,whole_vocab", "transformers", "no sequence parallelism"),
+        ("dp=4,zero=3,recompute=selective", "torchtitan", "no selective recomputation"),
+        ("dp=2,cp=2", "paddle-parallelize", "no context parallelism"),
+    ],
+)
+def test_what_a_target_cannot_express_is_refused(recipe, target, lack, llama):
+    command = f"shardsat plan llama3-8b --layers 4 --train --devices 4 --batch 16 --seq 2048 --target {target}"
+    with pytest.raises(InputError, match=f"(?s){lack}.*{command}"):
+        shardsat.export(shardsat.estimate(llama, recipe, train=True), target)
+    with pytest.raises(InputError, match=lack):
+        shardsat.estimate(llama, recipe, train=True, target=target)
+
+
+def test_a_free_plan_is_exported_only_if_a_recipe_is_as_good(llama, cli, tmp_path):
+    shardsat.plan(llama, "dp=4", train=True, recompute="auto", memory="17GiB").save(tmp_path / "plan.json")
+    status, out, err = cli("export", tmp_path / "plan.json", "--to", "megatron")
+    assert (status, out, "tensor by tensor" in err, "--target megatron" in err) == (2, "", True, True)
+    alone = json.loads(shardsat.export(shardsat.plan(random_model(0)[0], "dp=1", train=True), "deepspeed"))
+    assert alone["train_batch_size"] == alone["train_micro_batch_size_per_gpu"]
+
+
+def test_names_stay_text_in_paddles_code():
+    graph, name = shardsat.Graph("\nraise SystemExit"), 'a\'+b.("""'
+    x = graph.input("x", [4, 8, 16])
+    for layer in (name, "down"):
+        x = graph.op("matmul", x, graph.parameter(f"{layer}.weight", [16, 16]))
+    graph.output(graph.op("mean", x))
+    code = shardsat.export(shardsat.estimate(graph, "tp=2", train=True), "paddle-parallelize")
+    patterns = [each for each in compile(code, "", "exec").co_consts if isinstance(each, tuple) and "down" in each]
+    assert re.fullmatch(patterns[0][0], name)
+    assert "SystemExit" not in code
+
+
+SCRIPT = """#!/bin/bash
+GPUS_PER_NODE=4; NNODES=${NNODES:-2}
+TP=2  # --tensor-model-parallel-size 8 is too slow
+export WORLD_SIZE=$(($GPUS_PER_NODE * NNODES))
+ARGS=(--tensor-model-parallel-size ${TP} --sequence-parallel
+    --pipeline-model-parallel-size=2 --micro-batch-size 1 --global-batch-size "16"
+    --pipeline-model-parallel-layout 'Et|(t|)*2,tL' --seq-length 1024)
+MORE="--use-distributed-optimizer --bf16 --fp8-format hybrid \\
+    --lr 3e-4 --hidden-size 8192"
+python pretrain_gpt.py ${ARGS[@]} $MORE
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_megatron_script_is_priced_as_it_stands(encoding, cli, tmp_path):
+    (tmp_path / "run.sh").write_text(SCRIPT, encoding, newline="\r\n")
+    status, out, err = cli("estimate", *SMALL, "--recipe", tmp_path / "run.sh", "--json")
+    plan = shardsat.Plan.from_json(json.loads(out))
+    assert (status, Recipe(plan.recipe)) == (0, Recipe("dp=2,tp=2,pp=2,sp,zero=1,micro_batch=1,stages=1/1/1/1"))
+    assert (plan.graph.types["input_ids"].shape, plan.options.overlap, plan.options.reduce_dtype) == (
+        (16, 1024),
+        0,
+        "f32",
+    )
+    assert "not modelled: --fp8-format." in err
+    assert "hidden is 8192 there and 4096 here" in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "stages"),
+    [
+        ("--num-layers 8 --num-layers-per-virtual-pipeline-stage 2", (2, 2, 2, 2)),
+        ("--num-layers 8 --decoder-last-pipeline-num-layers 3", (5, 3)),
+        ("--num-layers 8 --account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split", (4, 4)),
+    ],
+)
+def test_megatrons_other_ways_to_give_stages(flags, stages, tmp_path):
+    (tmp_path / "flags").write_text(f"--pipeline-model-parallel-size 2 --micro-batch-size 1 {flags}")
+    graph = shardsat.load_model("llama3-8b", train=True, layers=8, batch=4, seq=256)
+    assert shardsat.estimate(graph, tmp_path / "flags", devices=2).options.stages == stages
+
+
+def test_a_deepspeed_config_with_auto_values(llama, tmp_path):
+    zero = {"stage": 3, "offload_optimizer": {"device": "cpu", "pin_memory": True}, "reduce_bucket_size": "auto"}
+    config = {"train_batch_size": "auto", "gradient_accumulation_steps": 2, "zero_optimization": zero}
+    (tmp_path / "ds.json").write_text(json.dumps(config))
+    with pytest.warns(Notice, match=r"not modelled: zero_optimization.offload_optimizer.device\.$"):
+        assert shardsat.estimate(llama, tmp_path / "ds.json", devices=4).recipe == "dp=4,zero=3,micro_batch=2"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("--micro-batch-size 1", "Add --devices"),
+        ("--micro-batch-size $SIZE", r"is \$SIZE, and must be a count"),
+        ("A=1\nA=2\n--micro-batch-size $A", "either 1 or 2"),
+        ("--micro-batch-size 1 --micro-batch-size 2", "as 1 and as 2"),
+        ("WORLD_SIZE=6 --tensor-model-parallel-size 4", "does not divide 6 devices"),
+        ("--pipeline-model-parallel-size 2 --pipeline-model-parallel-layout (t*999)*999", "cannot read the layout"),
+        (
+            '{"train_batch_size": 7, "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 1}',
+            "no multiple",
+        ),
+        ('{"model_type": "llama"}', "Give a DeepSpeed config"),
+        ("hello", "neither"),
+    ],
+)
+def test_bad_settings_name_their_cause(text, message, llama, tmp_path):
+    (tmp_path / "settings").write_text(text)
+    with pytest.raises(InputError, match=message):
+        shardsat.estimate(llama, tmp_path / "settings")
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral"])
+def test_a_transformers_sizes_are_read_off_its_graph(name):
+    model = transformer_of(graph := small_model(name))
+    assert model.parameters == sum(graph.types[each].elements for each in graph.parameters)
+    expected = (2, 16, 4, 4, 4, 64, 24, 8, False, True) if name == "gpt2" else (2, 16, 4, 2, 4, 24, 24, 0, True, False)
+    assert (model[:10], model.experts) == (expected, 4 * (name == "mixtral"))
