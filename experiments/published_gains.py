@@ -16,8 +16,8 @@ import shardsat
 
 LEAST_DEVICES = 256
 MODELS_PER_SOURCE = 2
-# The mean error in docs/fidelity.md.
-TYPICAL_ERROR = 0.17
+# The error in docs/fidelity.md on a source that the constants were not fitted to.
+TYPICAL_ERROR = 0.16
 CHOICES = {
     "recomputation": ("recompute",),
     "sequence parallelism": ("sp",),
