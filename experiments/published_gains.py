@@ -56,6 +56,7 @@ def study(row: Row) -> dict[str, Any]:
                 gains[choice] = priced.step_seconds / found.step_seconds
     error, saved = priced.step_seconds / float(row["step_seconds"]) - 1, 1 - plan.step_seconds / priced.step_seconds
     largest = max(gains, key=gains.__getitem__)
+    gain = 1 - 1 / gains[largest]
     return {
         "source": row["source"],
         "model": row["model"],
@@ -66,7 +67,7 @@ def study(row: Row) -> dict[str, Any]:
         "best recipe saves, %": round(100 * (1 - best.step_seconds / priced.step_seconds)),
         "plan saves, %": round(100 * saved),
         "gap, %": round(100 * plan.gap, 1),
-        "largest single choice": f"{largest}, {1 - 1 / gains[largest]:.0%}",
+        "largest single choice": f"{largest}, {gain:.0%}" if gain >= 0.005 else "none gains alone",
         "claimed": "yes" if saved > max(abs(error), TYPICAL_ERROR) else "no",
     }
 

@@ -40,7 +40,7 @@ class Deadline:
 
     @contextmanager
     def ending_on_interrupt(self) -> Iterator[None]:
-        """Make the first Ctrl-C end the time, so that the best plan survives. A second one aborts."""
+        """Make the first Ctrl-C or SIGTERM end the time, so that the best plan survives. A second one aborts."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -50,8 +50,9 @@ class Deadline:
                 raise KeyboardInterrupt
             self.interrupted = True
 
-        previous = signal.signal(signal.SIGINT, interrupt)
+        previous = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
         try:
             yield
         finally:
-            signal.signal(signal.SIGINT, signal.SIG_DFL if previous is None else previous)
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)

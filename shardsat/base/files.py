@@ -24,15 +24,15 @@ _TOO_DEEP = f"the JSON nests more than {MAX_NESTING} deep, the most that is read
 
 
 def read_json(path: FilePath, finite: bool = True) -> Any:
-    return parse_json(_read_bytes(path), finite)
+    return parse_json(read_bytes(path), finite)
 
 
 def read_text(path: FilePath) -> str:
-    content = _read_bytes(path)
+    content = read_bytes(path)
     return content.decode(json.detect_encoding(content), errors="replace")
 
 
-def _read_bytes(path: FilePath) -> bytes:
+def read_bytes(path: FilePath | int) -> bytes:
     try:
         with open(path, "rb") as file:  # A pipe has no size to ask for.
             is_too_large = os.fstat(file.fileno()).st_size > MAX_FILE_BYTES

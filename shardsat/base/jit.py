@@ -1,12 +1,18 @@
 """The decorator for compiled kernels, and the array types that they take."""
 
+import contextlib
+import functools
+import hashlib
+import re
+import sys
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core import event
+from numba.core import caching, event
 from numpy.typing import NDArray
 
 from shardsat.base.errors import Notice
@@ -20,10 +26,39 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def kernel(function: Function) -> Function:
     """Compile on first call and cache on disk. No fast-math: the kernels rely on infinities and on IEEE rounding."""
-    try:
-        return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
-    except RuntimeError:  # No folder can hold the cache.
-        return cast(Function, numba.njit(nogil=True, error_model="numpy")(function))
+    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    with contextlib.suppress(RuntimeError):  # No folder can hold the cache.
+        compiled._cache = _Cache(function)
+    return cast(Function, compiled)
+
+
+class _Cache(caching.FunctionCache):  # type: ignore[misc]
+    """numba's own looks only at the kernel's file, and fails if its folder is damaged or full."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file._source_stamp = _digest(function.__module__)
+
+    def load_overload(self, *arguments: Any) -> Any:
+        try:
+            return super().load_overload(*arguments)
+        except Exception:  # A damaged pickle can raise anything.
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, *arguments: Any) -> None:
+        with contextlib.suppress(Exception):
+            super().save_overload(*arguments)
+
+
+@functools.cache
+def _digest(module: str) -> bytes:
+    """Of a module's source and that of all our modules that it imports, since helpers and constants are compiled in."""
+    source = Path(str(sys.modules[module].__file__)).read_bytes()
+    imports = re.findall(r"^from (shardsat[\w.]*) import (.*)", source.decode(), re.MULTILINE)
+    names = [name for parent, own in imports for name in (parent, *(f"{parent}.{each}" for each in own.split(", ")))]
+    return hashlib.sha256(source + b"".join(_digest(name) for name in names if name in sys.modules)).digest()
 
 
 class _Announcer(event.Listener):  # type: ignore[misc]

@@ -1,15 +1,27 @@
 """Counts, shares, sizes and times, as people type and read them."""
 
+import math
 import re
+import warnings
 from fractions import Fraction
 
-from shardsat.base.errors import InputError, whole_number
+from shardsat.base.errors import InputError, Notice, whole_number
 
-_SIZE = re.compile(
-    r"(\d{1,30}(?:\.\d{0,30})?(?:e[+-]?\d{1,2})?|\.\d{1,30})\s*(?:([kmgtp])(i(?=$)|i?(?=b))b?|b|bytes?)?"
-)
+_SIZE = re.compile(r"(\d{1,30}(?:\.\d{0,30})?(?:e[+-]?\d{1,2})?|\.\d{1,30})\s*(?:([kmgtp])(i?)(b?)|b|bytes?)?")
+_IN_THOUSANDS = re.compile(r"\s*[1-9]\d{0,2}([,' \u00a0\u202f])\d{3}(?:\1\d{3})*\s*")
 _NUMBER = r"\s*([+-]?(?:inf|nan|[\d_]*\.?[\d_]+\.?(?:e[+-]?\d+)?))\s*"
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_SECONDS = {
+    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hour", "hours"), 3600),
+    "ms": 0.001,
+}
+_MULTIPLES = {"": 1, "k": 2**10, "ki": 2**10, "m": 2**20, "mi": 2**20}
+
+
+def _ungrouped(text: object) -> str:
+    grouped = _IN_THOUSANDS.fullmatch(str(text))
+    return str(text).replace(grouped[1], "") if grouped else str(text)
 
 
 def _number_and_unit(text: object, units: str, example: str) -> tuple[float, str]:
@@ -23,7 +35,9 @@ def _number_and_unit(text: object, units: str, example: str) -> tuple[float, str
 
 
 def parse_seconds(text: str) -> float:
-    number, unit = _number_and_unit(text, "|".join(_SECONDS), "60, 90s or 5min")
+    if str(text).strip().lower() in ("none", "unlimited"):
+        return math.inf
+    number, unit = _number_and_unit(text, "|".join(_SECONDS), "60, 90s, 5min or none")
     return number * _SECONDS[unit]
 
 
@@ -33,8 +47,15 @@ def parse_share(text: str) -> float:
 
 
 def parse_count(text: str) -> int:
-    number, _ = _number_and_unit(text, "", "4096")
-    if not number.is_integer():
+    """Read `4096`, `4,096` or `4k`."""
+    if re.fullmatch(r"\s*[1-9]\d{0,2}\.\d{3}\s*", str(text)):
+        digits = str(text).strip()
+        raise InputError(
+            f"{digits} is ambiguous: its dot may be a decimal point, or may mark thousands. "
+            f"Write {digits.replace('.', '')} or {digits.partition('.')[0]}."
+        )
+    number, unit = _number_and_unit(_ungrouped(text), "|".join(_MULTIPLES), "4096 or 4k")
+    if not (number := number * _MULTIPLES[unit]).is_integer():
         raise InputError(f"{text} is not a whole number. Write it like 4096.")
     return int(number)
 
@@ -43,23 +64,26 @@ def parse_bytes(size: str | float) -> int:
     """Read `40GiB`, `40 gb` or plain bytes."""
     if not isinstance(size, str):
         return whole_number(size, "a size in bytes")
-    match = _SIZE.fullmatch(size.strip().lower().replace("_", ""))
+    match = _SIZE.fullmatch(_ungrouped(size).strip().lower().replace("_", ""))
     if not match:
-        raise InputError(f"cannot read {size!r} as a size. Write it like 40GiB, 40GB or 42949672960.")
-    number, prefix, binary = match.groups()
+        raise InputError(f"cannot read {size!r} as a size. Write it like 40GiB, 1.5GB or 42949672960.")
+    number, prefix, binary, suffix = match.groups()
+    if prefix and not binary and not suffix:  # Of its two meanings, the smaller is safe as a limit.
+        message = f"{size.strip()} is read as {size.strip()}B, in powers of 1000. For 1024, write {size.strip()}iB."
+        warnings.warn(message, Notice, stacklevel=2)
     unit = (1024 if binary else 1000) ** ("kmgtp".index(prefix) + 1) if prefix else 1
     return whole_number(int(Fraction(number) * unit), f"the size {size!r}, in bytes,")
 
 
-def format_bytes(count: float) -> str:
+def format_bytes(count: float, digits: int = 2) -> str:
     for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
         if count >= 2**power:
-            return f"{count / 2**power:.2f} {unit}"
+            return f"{count / 2**power:.{digits}f} {unit}"
     return f"{count:.0f} B"
 
 
-def format_seconds(seconds: float) -> str:
+def format_seconds(seconds: float, digits: int = 2) -> str:
     for scale, unit in ((1.0, "s"), (1e-3, "ms"), (1e-6, "us")):
         if seconds >= scale:
-            return f"{seconds / scale:.2f} {unit}"
+            return f"{seconds / scale:.{digits}f} {unit}"
     return f"{seconds * 1e9:.0f} ns"

@@ -16,6 +16,13 @@ from shardsat.step.program import Recompute
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _SWITCHED = ("sp", "whole_vocab")
+_OTHER_NAMES = {
+    **{f"{word}_parallel": f"{word[0]}p" for word in ("data", "tensor", "pipeline", "context", "expert", "sequence")},
+    "mp": "tp",
+    "vpp": "interleave",
+    "mbs": "micro_batch",
+    "microbatch": "micro_batch",
+}
 _CONTEXT_WAYS = ("heads", "keys")
 
 
@@ -202,9 +209,13 @@ _KEYS = [each.name for each in dataclasses.fields(Recipe)]
 
 def _entries(text: str) -> dict[str, str]:
     found: dict[str, str] = {}
-    for entry in re.sub(r"\s*[=:]\s*", "=", text).replace(",", " ").split():
-        key, equals, value = entry.lower().partition("=")
-        if (key := key.replace("-", "_")) in found:
+    for entry in (
+        re.split(r"[,;+\s]+", re.sub(r"\s*[=:]\s*", "=", text.lower().strip().strip(",;"))) if text.strip() else ()
+    ):
+        joined = re.fullmatch(r"([a-z]+)-?(\d+)", entry)
+        key, equals, value = (joined[1], "=", joined[2]) if joined else entry.partition("=")
+        key = re.sub(r"_(size|degree|stage)$", "", key.replace("-", "_")).replace("_model_", "_")
+        if (key := _OTHER_NAMES.get(key, key)) in found:
             raise InputError(f"{key} appears twice. Give it once.")
         if not equals and key not in _SWITCHED:
             raise InputError(f"cannot read {entry!r}. Write a recipe like dp=16,tp=8,zero=1,sp.")

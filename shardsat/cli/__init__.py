@@ -1,71 +1,90 @@
-"""The command line. A command imports what it needs when it runs, so that `--help` answers at once."""
+"""The command line's entry. It imports next to nothing, so that it is in time to catch an early Ctrl-C."""
 
+import contextlib
 import io
+import os
+import signal
 import sys
 import warnings
-from typing import Annotated, Any
-
-import typer
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 from shardsat.base.errors import InputError, Notice
-from shardsat.base.version import __version__
-from shardsat.cli.calibrate import calibrate_command
-from shardsat.cli.compare import compare_command
-from shardsat.cli.estimate import estimate_command
-from shardsat.cli.explain import diff_command, explain_command
-from shardsat.cli.export import export_command
-from shardsat.cli.infer import infer_command
-from shardsat.cli.plan import plan_command
-from shardsat.cli.report import report_command
-from shardsat.cli.run import run_command
-from shardsat.cli.solve import solve_command
 from shardsat.cli.status import ExitStatus
-from shardsat.cli.sweep import sweep_command
-from shardsat.cli.verify import verify_command
-
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command("plan")(plan_command)
-app.command("estimate")(estimate_command)
-app.command("compare")(compare_command)
-app.command("infer")(infer_command)
-app.command("verify")(verify_command)
-app.command("run")(run_command)
-app.command("export")(export_command)
-app.command("explain")(explain_command)
-app.command("diff")(diff_command)
-app.command("report")(report_command)
-app.command("sweep")(sweep_command)
-app.command("solve")(solve_command)
-app.command("calibrate")(calibrate_command)
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"shardsat {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _commands(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    """Find the best way to shard a neural network over a mesh of devices, and prove how close to best it is."""
-
-
-def _show_notice(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
-    print(f"{'note' if issubclass(category, Notice) else 'warning'}: {message}", file=sys.stderr)
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Names may hold letters that the locale cannot print.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    with warnings.catch_warnings():
+    with _quiet_on_interrupt(), warnings.catch_warnings():
+        _prepare_output()
         warnings.simplefilter("always", Notice)
         warnings.showwarning = _show_notice
         try:
-            app(prog_name="shardsat")
+            try:
+                from shardsat.cli.app import app
+
+                app(prog_name="shardsat")
+            finally:
+                sys.stdout.flush()
         except InputError as error:
-            print(f"error: {error}", file=sys.stderr)
-            sys.exit(ExitStatus.BAD_INPUT)
+            _fail(str(error))
+        except MemoryError:
+            _fail("this machine ran out of memory. Plan on a mesh with fewer axes, or with fewer layers.")
+        except OSError as error:
+            _end_without_output(error)
+        except SystemExit as stop:
+            if isinstance(stop.__context__, BrokenPipeError):  # Typer makes that 1, which means a failed check.
+                _end_without_output(stop.__context__)
+            raise
+
+
+def _prepare_output() -> None:
+    sys.stdout, sys.stderr = (stream or open(os.devnull, "w") for stream in (sys.stdout, sys.stderr))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Names may hold letters that the locale cannot print.
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _show_notice(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    with contextlib.suppress(OSError):
+        print(f"{'note' if issubclass(category, Notice) else 'warning'}: {message}", file=sys.stderr)
+
+
+def _fail(message: str) -> NoReturn:
+    with contextlib.suppress(OSError):
+        print(f"error: {message}", file=sys.stderr)
+    sys.exit(ExitStatus.BAD_INPUT)
+
+
+def _end_without_output(error: OSError) -> NoReturn:
+    with contextlib.suppress(io.UnsupportedOperation):  # Or Python would try the rest of it again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if isinstance(error, BrokenPipeError):
+        sys.exit(ExitStatus.PIPE_CLOSED)
+    place = error.filename or "the output"
+    _fail(f"cannot use {place} ({error.strerror or error}). Choose another place, or free some space.")
+
+
+@contextlib.contextmanager
+def _quiet_on_interrupt() -> Iterator[None]:
+    """A library that is interrupted as it loads may raise any error, or swallow the interrupt and print it."""
+    is_interrupted = False
+
+    def interrupt(*_: object) -> None:
+        nonlocal is_interrupted
+        is_interrupted = True
+        raise KeyboardInterrupt
+
+    def on_swallowed(error: Any) -> None:
+        if error.exc_type is KeyboardInterrupt:
+            os._exit(ExitStatus.INTERRUPTED)
+        hook(error)
+
+    previous, hook, sys.unraisablehook = signal.signal(signal.SIGINT, interrupt), sys.unraisablehook, on_swallowed
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        if is_interrupted or isinstance(error, KeyboardInterrupt):
+            sys.exit(ExitStatus.INTERRUPTED)
+        raise
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        sys.unraisablehook = hook

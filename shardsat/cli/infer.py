@@ -1,6 +1,7 @@
 """`shardsat infer`."""
 
 import gzip
+import io
 import json
 import logging
 import re
@@ -12,6 +13,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from shardsat.base.errors import InputError, Notice, located
+from shardsat.base.files import MAX_FILE_BYTES, parse_json, read_bytes
 from shardsat.cli.job import HardwareName
 
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -54,13 +56,15 @@ def infer_command(
 
 
 def _read_lines(path: str) -> list[tuple[int, str]]:
+    data = read_bytes(sys.stdin.fileno() if path == "-" else path)
     try:
-        with open(sys.stdin.fileno() if path == "-" else path, "rb") as file:
-            data = file.read()
-        data = gzip.decompress(data) if data.startswith(_GZIP_MAGIC) else data
+        data = (
+            gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_FILE_BYTES + 1) if data.startswith(_GZIP_MAGIC) else data
+        )
     except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"cannot read the file ({cause}). Check the path, and that the file is whole.") from None
+        raise InputError(f"cannot read the file ({error}). Check the path, and that the file is whole.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(f"it unpacks to over {MAX_FILE_BYTES >> 20} MiB, the most that is read. Split it.")
     # Splitting at other line breaks would cut the JSON strings that hold one.
     lines = re.split(r"\r\n?|\n", data.decode(json.detect_encoding(data), errors="replace"))
     numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
@@ -70,8 +74,6 @@ def _read_lines(path: str) -> list[tuple[int, str]]:
 
 
 def _parsed(line: str) -> Any:
-    from shardsat.base.files import parse_json
-
     try:
         return parse_json(line)
     except InputError as error:

@@ -9,6 +9,8 @@ class ExitStatus(IntEnum):
     BAD_INPUT = 2
     INFEASIBLE = 3
     NO_PLAN_IN_TIME = 4
+    INTERRUPTED = 130
+    PIPE_CLOSED = 141
 
 
 def status_of(plan_status: str) -> ExitStatus:

@@ -2,12 +2,13 @@
 
 import math
 import os
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
-from shardsat.base.errors import InputError, located, one_of, suggest, whole_number
+from shardsat.base.errors import InputError, located, suggest, whole_number
 from shardsat.base.files import FilePath, convert, read_json
 from shardsat.base.units import parse_bytes
 
@@ -97,7 +98,7 @@ class Hardware:
         if word in PRESETS:
             return PRESETS[word]
         if not os.path.exists(source):
-            raise InputError(f"hardware {str(source)!r} is neither a preset nor a file. {suggest(word, PRESETS)}")
+            return _by_product_name(str(source))
         with located(str(source)):
             return Hardware.from_json(read_json(source))
 
@@ -105,7 +106,7 @@ class Hardware:
     def from_json(data: object) -> "Hardware":
         """With `"base": PRESET`, the other keys override that preset's."""
         given = dict(convert(data, dict[str, Any]))
-        base = PRESETS[one_of(given.pop("base"), PRESETS, "preset")].to_json() if "base" in given else {}
+        base = _by_product_name(str(given.pop("base"))).to_json() if "base" in given else {}
         keys = [field.name for field in fields(Hardware)]
         for key in given:
             if key not in keys:
@@ -173,6 +174,27 @@ PRESETS = {
         _preset("tpu-v5p", 459e12, 95, 2.76e12, 8960, 90e9, 25e9 / 4, torus=True, torus_axes=3, torus_wraps_from=64),
     )
 }
+
+
+_SAYS_NOTHING = re.compile(r"nvidia|amd|google|cloud|instinct|geforce|tesla|[dh]gx|sxm\d?|hbm\d?e?|oam|gpu|tpu|nvl72")
+
+
+def _by_product_name(name: str) -> Hardware:
+    """As vendors and drivers write it: `A100-SXM4-40GB`, `NVIDIA H100 80GB HBM3`, `tpu_v5e`."""
+    text = re.sub(r"v5\W?lite(pod)?", "v5e", name.lower().replace("tpu", "tpu "))
+    capacity = re.search(r"(?<![a-z0-9])(\d{2,3}) ?(gi?b?\b|$)", text.replace("_", " ").strip())
+    words = re.findall(r"[a-z0-9]+", text.replace(capacity[0], "") if capacity else text)
+    chip = "".join(word for word in words if not _SAYS_NOTHING.fullmatch(word))
+    named = [each for each in PRESETS.values() if re.sub(r"tpu|-\d\d$|-", "", each.name) == chip]
+    for preset in named:  # Vendors round capacities, and count them in either unit.
+        if not capacity or abs(int(capacity[1]) * 2**30 / preset.memory_bytes - 1) < 0.1:
+            return preset
+    if named or {"pcie", "nvl"} & set(words):
+        raise InputError(
+            f"hardware {name!r} differs from the presets in its memory or its links. "
+            'Describe it in a hardware file, like {"base": "h100", "memory_bytes": "94GiB"}.'
+        )
+    raise InputError(f"hardware {name!r} is neither a preset nor a file. {suggest(name.strip().lower(), PRESETS)}")
 
 
 def nanoseconds(amount: int, per_second: float) -> int:

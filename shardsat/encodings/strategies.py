@@ -19,6 +19,7 @@ from shardsat.space.problem import Problem
 Arriving = tuple[tuple[str, ...], ...]
 
 _CACHE_SIZE = 4096
+_FEW_FACTORS = 8
 _cache: dict[tuple[Rule, Mesh, bool, Arriving], tuple[Layouts, ...]] = {}
 
 
@@ -90,4 +91,12 @@ def _with_sizes_that_matter(rule: Rule, mesh: Mesh) -> Rule:
         shared = math.gcd(size, mesh.devices)
         return size if shared == size else shared * (mesh.devices + 1)
 
-    return replace(rule, factors=tuple((factor, stand_in(size)) for factor, size in rule.factors))
+    # A whole factor that shares no dim constrains nothing, and a concat has one for each of thousands of operands.
+    shared = {factor for term in rule.operands + rule.results for dim in term if len(dim) > 1 for factor in dim}
+    idle = rule.whole - shared if len(rule.whole) > _FEW_FACTORS else frozenset()
+    operands, results = (
+        tuple(tuple(dim if idle.isdisjoint(dim) else () for dim in term) for term in side)
+        for side in (rule.operands, rule.results)
+    )
+    factors = tuple((factor, stand_in(size)) for factor, size in rule.factors if factor not in idle)
+    return replace(rule, operands=operands, results=results, factors=factors, whole=rule.whole - idle)

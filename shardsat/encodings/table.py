@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsat.base.deadline import Deadline
+from shardsat.base.deadline import Deadline, OutOfTime
 from shardsat.base.jit import Ints
 from shardsat.cost.model import Strategy
 from shardsat.cost.routes import Cargo
@@ -26,6 +26,17 @@ from shardsat.step.program import Pass
 
 # Compute comes first, since the search starts by taking the first point of a maximum for its highest.
 _COMPUTE, _TRAFFIC = range(2)
+# With its copies in the search, a cell takes about 40 bytes.
+MOST_CELLS = 80_000_000
+
+
+class TooLarge(OutOfTime):
+    """The tables of the moves would not fit in memory. Unless it is caught, it ends a search as the time limit does."""
+
+    def __init__(self, cells: int, least_cost: int) -> None:
+        super().__init__(f"the mesh's tables would have {cells:,} cells, too many for memory")
+        self.least_cost = least_cost
+        """Of the ops alone, which bounds the objective."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,11 +111,33 @@ class TableEncoding:
         self._at_step: dict[int, tuple[int, _OpTables]] = {}
         self._at_port: dict[int, tuple[int, _Options]] = {}
         self._add_nodes()
+        self._check_size()
         self._add_ops()
         self._add_moves()
         self._add_memory()
         self._add_ties()
         self.network: Network = self._builder.build(self._horizon, problem.memory_limit, self._maxima())
+
+    def _check_size(self) -> None:
+        problem, moves = self._problem, [move for rank in self._ranks for move in rank.moves]
+        pairs = {
+            (
+                self._at_port[move.source][1],
+                self._at_port[move.target][1],
+                problem.cargo_at(move.target),
+                problem.charge(move),
+            )
+            for move in moves
+        }
+        if (cells := sum(len(before.layouts) * len(after.layouts) for before, after, _, _ in pairs)) > MOST_CELLS:
+            steps, fastest = problem.schedule.program.steps, dict[int, int]()
+            for tables in self._op_tables.values():
+                fastest[id(tables)] = min((each.nanoseconds for each in tables.strategies), default=0)
+            compute = sum(
+                fastest[id(tables)] * problem.schedule.program.repeats(steps[index].phase)
+                for index, (_, tables) in self._at_step.items()
+            )
+            raise TooLarge(cells, compute * problem.weights[0] // len(self._ranks))
 
     def _maxima(self) -> tuple[range, ...]:
         if self._problem.objective == "memory":

@@ -83,7 +83,7 @@ def _load(model: str, sizes: Sizes, asked: dict[str, Any], rules: Rules) -> tupl
         keys = data.keys() if isinstance(data, dict) else set()
         if is_program(data):
             return import_saved(data, path.stem, rules, (asked["batch"], asked["seq"]), sizes.train), ("batch", "seq")
-        if keys & {"model_type", "architectures"}:
+        if keys & {"model_type", "architectures", "hidden_size", "vocab_size"}:
             return _from_config(data, sizes, rules), resizable
         if keys & {"_class_name", "_diffusers_version"}:
             raise InputError(

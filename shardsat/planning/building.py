@@ -51,8 +51,9 @@ def build_problem(
     graph, paddings = padded(graph, mesh.without(axis)) if options.pad else (graph, {})
     program = build_program(graph, mesh.devices, options, mesh.size(axis) if axis else 1)
     program.padded = paddings
-    note_changes(program)
-    return problem_on(build_schedule(program), router or router_for(mesh, hardware, options), options)
+    problem = problem_on(build_schedule(program), router or router_for(mesh, hardware, options), options)
+    note_changes(problem)
+    return problem
 
 
 def router_for(mesh: Mesh, hardware: Hardware, options: Options) -> Router:
@@ -116,7 +117,7 @@ def build_program(graph: Graph, devices: int, options: Options, ranks: int, uncu
     def unwritten(program: Program) -> set[str]:
         """A pin that can only mean tensors inside fused kernels asks for them to be saved after all."""
         inside = Kernels(program).unwritten if fused else set()
-        named = (saved_by(pin, program.types) for pin in parse_pins(options.pins))
+        named = saved_by(parse_pins(options.pins), program.types)
         return inside.difference(*(names for names in named if names <= inside))
 
     if options.train:
@@ -130,8 +131,16 @@ def build_program(graph: Graph, devices: int, options: Options, ranks: int, uncu
     return program
 
 
-def note_changes(program: Program) -> None:
-    """Where the step is not quite the model's own."""
+def note_changes(problem: Problem) -> None:
+    """Where the step is not quite the model's own, or the space not the usual one."""
+    program = problem.schedule.program
+    for name, _, pin in problem.widening_pins()[:1]:
+        warnings.warn(
+            f"pin '{pin}' widens the space: without it, {name!r} is never left partial. "
+            "The plan may cost less than the best one with no pin, since it leaves a reduction undone.",
+            Notice,
+            stacklevel=4,
+        )
     if program.own_statistics:
         message = f"{program.own_statistics[0]!r} depends on statistics of the batch. Each microbatch will use its own."
         warnings.warn(message, Notice, stacklevel=4)

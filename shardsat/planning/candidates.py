@@ -33,6 +33,10 @@ class Candidate(NamedTuple):
     def stage(self) -> Mesh:
         return self.mesh.without(self.pipeline)
 
+    def __str__(self) -> str:
+        counts = {"microbatches": self.microbatches, "chunks a rank": self.interleave}
+        return ", ".join([str(self.mesh), *(f"{count} {noun}" for noun, count in counts.items() if count > 1)])
+
     def options(self, asked: Options) -> Options:
         stages = asked.stages if self.ranks > 1 else None
         chosen = {"pipeline": self.pipeline, "microbatches": self.microbatches, "interleave": self.interleave}

@@ -3,8 +3,8 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,12 +19,13 @@ from shardsat.graph.graph import Graph
 from shardsat.planning.building import build_problem, router_for
 from shardsat.planning.by_ranks import plan_by_ranks, solve_rank
 from shardsat.planning.candidates import Candidate
+from shardsat.planning.narrowing import guided
+from shardsat.planning.result import Rival
 from shardsat.planning.sketches import Sketches
 from shardsat.planning.solving import Found, best_baseline, solve_table
 from shardsat.planning.stagings import Staging, Stagings
-from shardsat.sharding.layout import ABSENT, REDUCTIONS, Layout
+from shardsat.planning.summary import in_units
 from shardsat.sharding.mesh import Mesh
-from shardsat.sharding.tensor import TensorType
 from shardsat.sketch.family import Family
 from shardsat.sketch.guide import Guide
 from shardsat.solver.settings import Settings, within_gap
@@ -64,9 +65,13 @@ class Job:
     names_axes: bool
     """Whether a mesh's axes are to be named by what they do."""
     best: Planned | None = None
+    offers: list[Rival] = field(default_factory=list)
 
     def offer(self, planned: Planned) -> None:
-        problem, _, found, _ = planned
+        problem, options, found, recipe = planned
+        own = Candidate(problem.costs.cluster, None, int(options.microbatches), int(options.interleave))
+        cost = in_units(planned.cost, problem.objective)
+        self.offers.append(Rival(recipe or str(own), cost, found.price.peak, recipe is not None))
         if found.fits(problem) and (self.best is None or found.rank(problem) < self.best.found.rank(problem)):
             self.best = planned
 
@@ -77,8 +82,15 @@ class Job:
 
 
 class Contender:
-    def __init__(self, job: Job, candidate: Candidate, floor: float, sketch: tuple[Family, int] | None) -> None:
-        """`sketch` is its family, and its place among that one's interleavings."""
+    def __init__(
+        self,
+        job: Job,
+        candidate: Candidate,
+        floor: float,
+        sketch: tuple[Family, int] | None,
+        built: Problem | None = None,
+    ) -> None:
+        """`sketch` is its family, and its place among that one's interleavings. `built` is its only problem."""
         self.bound = floor
         self.effort = 0
         """Its next step: 0 and 1 plan in a narrow and a wider space, 2 and 3 are a short and a long full search."""
@@ -86,10 +98,10 @@ class Contender:
         self.refusal: InputError | None = None
         """Why the pins do not suit its mesh or its microbatches."""
         self._job = job
-        self._candidate = candidate
+        self.candidate = candidate
         self._sketch = sketch
         self._steps = self._run()
-        self._problem = functools.lru_cache(maxsize=1)(self._build)
+        self._problem = functools.lru_cache(maxsize=1)(lambda staging: built or self._build(staging))
         self._plans: dict[Staging, Found] = {}
 
     def advance(self) -> bool:
@@ -129,10 +141,10 @@ class Contender:
             yield from self._close(stagings, self._job.settings._replace(rounds=rounds))
 
     def _name_axes(self, names: list[str]) -> None:
-        mesh, pipeline, *_ = self._candidate
-        renamed = dict(zip(self._candidate.stage.splitting_axes, names, strict=True))
+        mesh, pipeline, *_ = self.candidate
+        renamed = dict(zip(self.candidate.stage.splitting_axes, names, strict=True))
         if pipeline not in names:
-            self._candidate = self._candidate._replace(
+            self.candidate = self.candidate._replace(
                 mesh=Mesh(
                     {renamed.get(axis, axis): mesh.size(axis) for axis in mesh.names if mesh.size(axis) > 1}
                     or {"dp": 1}
@@ -140,18 +152,18 @@ class Contender:
             )
 
     def _options(self, staging: Staging) -> Options:
-        options = self._candidate.options(self._job.options)
-        is_chosen = self._candidate.ranks > 1 and not options.stages
-        return replace(options, stages=stages_of(staging, self._candidate.interleave)) if is_chosen else options
+        options = self.candidate.options(self._job.options)
+        is_chosen = self.candidate.ranks > 1 and not options.stages
+        return replace(options, stages=stages_of(staging, self.candidate.interleave)) if is_chosen else options
 
     @functools.cached_property
     def _router(self) -> Router:
-        return router_for(self._candidate.mesh, self._job.hardware, self._candidate.options(self._job.options))
+        return router_for(self.candidate.mesh, self._job.hardware, self.candidate.options(self._job.options))
 
     def _build(self, staging: Staging) -> Problem:
         with warnings.catch_warnings(action="ignore", category=Notice):
             return build_problem(
-                self._job.graph, self._candidate.mesh, self._job.hardware, self._options(staging), self._router
+                self._job.graph, self.candidate.mesh, self._job.hardware, self._options(staging), self._router
             )
 
     def _offer(self, staging: Staging, problem: Problem, found: Found | None) -> None:
@@ -163,10 +175,10 @@ class Contender:
     def _inner_blocks(self, rank: int, layers: int) -> int:
         """The sketch counts the first and the last block apart, whether or not they are layers."""
         blocks = self._job.sketches.blocks
-        return layers - (rank == 0 and not blocks.opens) - (rank == self._candidate.ranks - 1 and not blocks.closes)
+        return layers - (rank == 0 and not blocks.opens) - (rank == self.candidate.ranks - 1 and not blocks.closes)
 
     def _liked(self) -> Staging:
-        (_, _, _, interleave), ranks, given = self._candidate, self._candidate.ranks, self._job.options.stages
+        (_, _, _, interleave), ranks, given = self.candidate, self.candidate.ranks, self._job.options.stages
         blocks = self._job.sketches.blocks
         if ranks == 1:
             return (blocks.layers,)
@@ -177,7 +189,7 @@ class Contender:
         return tuple(count - self._inner_blocks(rank, 0) for rank, count in enumerate(counts))
 
     def _stagings(self) -> Stagings:
-        ranks, blocks, interleave = self._candidate.ranks, self._job.sketches.blocks, self._candidate.interleave
+        ranks, blocks, interleave = self.candidate.ranks, self._job.sketches.blocks, self.candidate.interleave
         counts = np.arange(blocks.layers + 1)
         bounds: Floats = np.zeros((ranks, len(counts), len(counts)))
         if self._sketch and ranks > 1:
@@ -193,7 +205,7 @@ class Contender:
 
     def _learn(self, stagings: Stagings, staging: Staging, rank: int, cost: float) -> None:
         sketches = self._job.sketches
-        if sketches.has_equal_layers or (self._candidate.interleave == 1 and not sketches.shares_weights_widely):
+        if sketches.has_equal_layers or (self.candidate.interleave == 1 and not sketches.shares_weights_widely):
             stagings.raise_rank(staging, rank, cost, wherever_it_starts=sketches.has_equal_layers)
         stagings.raise_whole(staging, cost)
 
@@ -201,13 +213,13 @@ class Contender:
         """`hopes` takes the ranks' costs for bounds, which they are not, to choose the next staging to try."""
         job = self._job
         settings = job.settings._replace(gap=job.settings.gap * _SHARE_OF_GAP, rounds=0, report=None)
-        for _ in range(_MOST_STAGINGS_PLANNED if self._candidate.ranks > 1 else int(guide is not None)):
+        for _ in range(_MOST_STAGINGS_PLANNED if self.candidate.ranks > 1 else int(guide is not None)):
             hope, staging = hopes.cheapest()
             if max(hope, self.bound) >= job.cutoff:
                 return
             problem = self._problem(staging)
-            narrowing = Narrowing(_narrowed(problem, guide, strictly)) if guide else Narrowing()
-            if self._candidate.ranks == 1:
+            narrowing = guided(problem, guide, strictly) if guide else Narrowing()
+            if self.candidate.ranks == 1:
                 self._offer(staging, problem, solve_table(problem, settings, job.deadline, narrowing=narrowing).found)
                 return
             slowest = int(np.argmax(np.array(hopes.of_ranks(staging)) * (1 - 1e-6 * np.arange(len(staging)))))
@@ -253,19 +265,3 @@ class Contender:
             found, bound, infeasible = solve_table(problem, limited, job.deadline, known)
             self._offer(staging, problem, found)
             stagings.raise_whole(staging, math.inf if infeasible else bound)
-
-
-def _narrowed(problem: Problem, guide: Guide, strictly: bool) -> Callable[[str], frozenset[Layout] | None]:
-    @functools.cache
-    def kept(tensor: TensorType, is_weight: bool) -> frozenset[Layout] | None:
-        layouts = guide.kept(
-            tensor.shape, is_weight, problem.router.layouts(tensor, Deadline()), problem.mesh, strictly
-        )
-        if layouts is None:
-            return None
-        return frozenset(
-            [ABSENT, *(Layout.of(each.dims, each.partial, kind) for each in layouts for kind in REDUCTIONS)]
-        )
-
-    types, weights = problem.schedule.program.types, problem.weights_and_gradients
-    return functools.cache(lambda name: kept(types[name], name in weights))

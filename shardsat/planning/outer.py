@@ -19,8 +19,6 @@ from shardsat.sketch.resources import Multipliers
 
 # A contender's plan is expected to lie above its sketch's bound by this share of the gap.
 _EXPECTED_LOSS = 0.4
-# Until a sketch knows better, all of the memory is taken to be worth this share of a step.
-_WORTH_OF_MEMORY = 0.03
 # When this share of the time is gone, the best contender so far is planned.
 _PATIENCE = 0.6
 
@@ -61,7 +59,7 @@ class OuterSearch:
         self._opening = 0.0
         """The bound of what was taken from the heap, and is not back yet."""
         self._finished: set[Contender] = set()
-        self._hints: dict[tuple[int, int], Multipliers] = {}
+        self._hints: dict[tuple[int, int], Multipliers | None] = {}
         self._likenesses: dict[Mesh, Hashable] = {}
 
     @property
@@ -72,6 +70,17 @@ class OuterSearch:
     @property
     def _least_sketched(self) -> float:
         return self._heap[0][0] if self._heap else math.inf
+
+    def unplanned(self) -> Iterator[tuple[float, str]]:
+        """Each candidate that got no plan, or group of them, with its bound."""
+        yield from ((each.bound, str(each.candidate)) for each in self.contenders if not each.has_plan)
+        for bound, _, entry in self._heap:
+            if isinstance(entry, _Group):
+                first = entry.candidates[0]
+                yield bound, f"all meshes with {first.ranks} pipeline ranks and {first.microbatches} microbatches"
+            else:
+                chunks = entry.family.setting.shares.interleavings[entry.lowest]
+                yield bound, str(entry.candidate._replace(interleave=chunks))
 
     def run(self, report: Callable[[], None]) -> None:
         """Until the job's best plan is within its gap of the bound. Raises OutOfTime."""
@@ -150,12 +159,10 @@ class OuterSearch:
             yield _Sketched(candidate, family, list(range(len(group.interleavings))))
 
     def _refined(self, entry: _Sketched, enough: float) -> _Sketched:
-        family, limit = entry.family, self._job.options.memory
+        family, key = entry.family, (entry.candidate.ranks, entry.candidate.microbatches)
         while family.bounds[at := entry.lowest] < enough and not family.is_settled(at):
-            guess = _WORTH_OF_MEMORY * family.bounds[at] / limit if limit else 0.0
-            key = (entry.candidate.ranks, entry.candidate.microbatches)
-            family.refine(at, enough, self._hints.get(key) or Multipliers(guess), self._job.deadline)
-            self._hints[key] = family.multipliers or Multipliers(guess)
+            family.refine(at, enough, self._hints.get(key), self._job.deadline)
+            self._hints[key] = family.multipliers
         if family.bounds[at] < enough:
             entry.waiting.remove(at)
             candidate = entry.candidate._replace(interleave=family.setting.shares.interleavings[at])

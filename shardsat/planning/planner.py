@@ -1,6 +1,5 @@
 """The main job."""
 
-import contextlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +15,7 @@ from shardsat.graph.graph import Graph
 from shardsat.planning.building import build_problem, collecting_rarely, hardware_for
 from shardsat.planning.conflict import explain_infeasible
 from shardsat.planning.constrained import solve_constrained
+from shardsat.planning.head_start import from_head_start, needs_head_start
 from shardsat.planning.result import Plan, Reason
 from shardsat.planning.solving import (
     Solved,
@@ -152,7 +152,7 @@ def _search(
             "--encoding direct cannot choose what is recomputed. Leave it out, or give --recompute another value."
         )
     if constraints is None:
-        solved = _from_baseline(problem, encoding == "direct", settings, deadline)
+        solved = _from_baseline(problem, blank, settings, deadline)
     elif encoding == "direct" or (encoding == "auto" and is_small(problem)):
         solved = solve_direct(problem, settings, deadline, constraints=constraints)
     else:
@@ -168,9 +168,13 @@ def _search(
     return with_layouts(blank, problem, found, bound)
 
 
-def _from_baseline(problem: Problem, direct: bool, settings: Settings, deadline: Deadline) -> Solved:
+def _from_baseline(problem: Problem, blank: Plan, settings: Settings, deadline: Deadline) -> Solved:
+    direct = blank.options.encoding == "direct"
     baseline = None if "baseline" in settings.without else best_baseline(problem, deadline)
-    solved = (solve_direct if direct else solve_table)(problem, settings, deadline, baseline)
+    if not direct and not settings.without and needs_head_start(problem):
+        solved = from_head_start(blank, problem, baseline, settings, deadline)
+    else:
+        solved = (solve_direct if direct else solve_table)(problem, settings, deadline, baseline)
     if solved.infeasible and baseline:
         raise RuntimeError("the solver calls the problem infeasible, but a baseline fits")
     found = min(filter(None, (solved.found, baseline)), key=lambda each: each.rank(problem), default=None)
@@ -190,13 +194,13 @@ def _dump(problem: Problem, path: FilePath, deadline: Deadline) -> None:
     if problem.objective == "memory":
         raise InputError("the contest's format has no memory objective. Dump the network for time or bytes.")
     check_writable(path)
-    with contextlib.suppress(OutOfTime):
+    try:
         network = TableEncoding(problem, deadline).network
-        write_whole(path, contest_json(network.with_first_points_for_maxima(), problem.schedule.program.graph.name))
-        if network.maxima:
-            message = (
-                f"under --overlap auto, {path} is a relaxation in which compute hides all the traffic that it may."
-            )
-            warnings.warn(f"{message} Give a fixed share for the exact problem.", Notice, stacklevel=3)
+    except OutOfTime as error:
+        cause = str(error) or "time ran out before the network was built"
+        warnings.warn(f"{cause}, so {path} was not written.", Notice, stacklevel=3)
         return
-    warnings.warn(f"time ran out before the network was built, so {path} was not written.", Notice, stacklevel=3)
+    write_whole(path, contest_json(network.with_first_points_for_maxima(), problem.schedule.program.graph.name))
+    if network.maxima:
+        message = f"under --overlap auto, {path} is a relaxation in which compute hides all the traffic that it may."
+        warnings.warn(f"{message} Give a fixed share for the exact problem.", Notice, stacklevel=3)

@@ -74,6 +74,15 @@ class BestRecipe(msgspec.Struct, frozen=True):
     step_seconds: float
 
 
+class Rival(msgspec.Struct, frozen=True):
+    """A candidate of the search. With a peak it is a plan, and without one its `cost` is a bound that ruled it out."""
+
+    name: str
+    cost: int | float
+    peak_memory_bytes: int | None = None
+    is_recipe: bool = False
+
+
 class Searched(msgspec.Struct, frozen=True):
     """What the plan's bound covers, where the search chose the mesh, the interleaving or the microbatches."""
 
@@ -85,6 +94,10 @@ class Searched(msgspec.Struct, frozen=True):
     best_recipe: BestRecipe | None = None
     unrestricted_bound: float | None = None
     """With a target, the seconds that no plan is below, whether or not the target can run it."""
+    asked: dict[str, Any] = {}
+    """The options that the search chose for, as they were given."""
+    rivals: list[Rival] = []
+    """The plans that were priced, and the candidates with the lowest bounds."""
 
 
 class TensorBytes(msgspec.Struct, frozen=True):

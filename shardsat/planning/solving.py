@@ -1,16 +1,18 @@
 """Solving a problem by either encoding, from its best baseline, and breaking the ties that its objective leaves."""
 
 import math
+import warnings
 from dataclasses import replace
 from typing import NamedTuple
 
 from shardsat.base.deadline import Deadline, OutOfTime
-from shardsat.base.errors import InputError
+from shardsat.base.errors import InputError, Notice
 from shardsat.base.jit import Ints
 from shardsat.baselines.plans import Baselines
 from shardsat.encodings.choices import Constraints
 from shardsat.encodings.direct import DirectEncoding
-from shardsat.encodings.table import Narrowing, TableEncoding
+from shardsat.encodings.table import Narrowing, TableEncoding, TooLarge
+from shardsat.planning.narrowing import joining
 from shardsat.planning.readable import in_runs
 from shardsat.sharding.layout import Layout
 from shardsat.solver.cpsat import minimise
@@ -61,6 +63,8 @@ def solve_table(
 ) -> Solved:
     try:
         encoding = TableEncoding(problem, deadline, narrowing=narrowing)
+    except TooLarge as refusal:
+        return Solved(None) if narrowing else _solve_joined(problem, settings, deadline, start, refusal)
     except OutOfTime:
         return Solved(None)
     outcome = search_readably(problem, encoding, settings, deadline, encoding.choices(start.layouts) if start else None)
@@ -68,6 +72,27 @@ def solve_table(
         return Solved(None, outcome.bound, outcome.infeasible)
     layouts, variants = list(encoding.layouts(outcome.solution).values()), encoding.variants(outcome.solution)
     return Solved(checked(problem, layouts, variants, outcome.objective), outcome.bound)
+
+
+def _solve_joined(
+    problem: Problem, settings: Settings, deadline: Deadline, start: Found | None, refusal: TooLarge
+) -> Solved:
+    """Neighbouring axes act as one: in two groups, which is quick, and then in more. No bound of theirs is kept."""
+    warnings.warn(
+        f"{refusal}, so neighbouring axes are searched as one, and the bound counts compute alone. "
+        "For a closer bound, merge some axes of the mesh.",
+        Notice,
+        stacklevel=2,
+    )
+    axes, found, settings = (
+        problem.mesh.splitting_axes,
+        [start],
+        settings._replace(report=None, cutoff=math.inf, rounds=1),
+    )
+    for count in range(min(2, len(axes) - 1), len(axes)) if len(axes) > 1 else ():
+        groups = [axes[at * len(axes) // count : (at + 1) * len(axes) // count] for at in range(count)]
+        found.append(solve_table(problem, settings, deadline, narrowing=joining(problem, groups, deadline)).found)
+    return Solved(min(filter(None, found), key=lambda each: each.rank(problem), default=None), refusal.least_cost)
 
 
 def search_readably(

@@ -4,6 +4,8 @@ import contextlib
 import math
 from dataclasses import replace
 
+from msgspec import structs
+
 from shardsat.base.deadline import Deadline, OutOfTime
 from shardsat.base.errors import InputError
 from shardsat.baselines.recipe import Recipe
@@ -13,7 +15,7 @@ from shardsat.cost.hardware import Hardware
 from shardsat.graph.graph import Graph
 from shardsat.planning.recipe_search import Allowed, RecipeSearch
 from shardsat.planning.recipes import sizes_of
-from shardsat.planning.result import Plan, Reason, Searched
+from shardsat.planning.result import Plan, Reason
 from shardsat.planning.whole_job import WholeJob
 from shardsat.sharding.mesh import Mesh
 from shardsat.solver.settings import Settings
@@ -85,7 +87,9 @@ class TargetedJob(WholeJob):
         result, unrestricted = self._result(), None
         with contextlib.suppress(OutOfTime):
             unrestricted = self._search.first_bound() / 1e9 if job.best else None
-        searched = Searched(self._priced, self._priced, self._devices, None, unrestricted)
+        assert result.searched is not None
+        counts = {"candidates": self._priced, "planned": self._priced}
+        searched = structs.replace(result.searched, **counts, best_recipe=None, unrestricted_bound=unrestricted)
         return replace(result, searched=searched)
 
     def _priced_recipe(self, estimate: float, price: int) -> None:

@@ -1,6 +1,7 @@
 """Planning where more than the layouts is to be chosen: the mesh, the pipeline's stages, or the microbatches."""
 
 import contextlib
+import heapq
 import math
 import warnings
 from dataclasses import replace
@@ -8,6 +9,7 @@ from dataclasses import replace
 from shardsat.base.deadline import Deadline, OutOfTime
 from shardsat.base.errors import InputError, Notice
 from shardsat.cost.hardware import Hardware
+from shardsat.encodings.table import TooLarge
 from shardsat.graph.graph import Graph
 from shardsat.planning.building import note_changes, pipeline_axis
 from shardsat.planning.candidates import Candidate, Schedules, depths, meshes_of, microbatch_counts, schedules_of
@@ -16,7 +18,7 @@ from shardsat.planning.contender import Contender, Job, Planned
 from shardsat.planning.outer import OuterSearch
 from shardsat.planning.recipe_search import RecipeSearch
 from shardsat.planning.recipes import options_under, priced_recipe, sizes_of
-from shardsat.planning.result import BestRecipe, Plan, Reason, Searched
+from shardsat.planning.result import BestRecipe, Plan, Reason, Rival, Searched
 from shardsat.planning.sketches import Sketches
 from shardsat.planning.solving import best_baseline, solve_table
 from shardsat.planning.summary import in_units, with_layouts
@@ -30,6 +32,8 @@ from shardsat.step.stages import check_depth
 # No recipe's price was seen to be below its estimate by this much.
 ESTIMATES_ERROR = 0.01
 _MOST_MISFITS = 6
+_MOST_RIVALS = 400
+_CHOSEN = ("recompute", "microbatches", "pipeline", "interleave")
 
 
 def chooses_more_than_layouts(mesh: Mesh, options: Options) -> bool:
@@ -93,8 +97,12 @@ class WholeJob:
     def plan(self) -> Plan:
         job = self._job
         self._start()
-        with contextlib.suppress(OutOfTime):
+        try:
             self._search.run(self._report)
+        except TooLarge as refusal:
+            warnings.warn(f"{refusal}, so the search ends early. Merge some axes of the mesh.", Notice, stacklevel=3)
+        except OutOfTime:
+            pass
         refusals = [each.refusal for each in self._search.contenders]
         if refusals and all(refusals) and refusals[0]:
             raise refusals[0]
@@ -191,9 +199,18 @@ class WholeJob:
                 self._reported = now
 
     def _result(self) -> Plan:
-        job, bound = self._job, self._bound
+        job, bound, stages = self._job, self._bound, self._job.options.stages
         planned = sum(each.has_plan for each in self._search.contenders)
-        searched = Searched(self._search.candidates, planned, None if self._mesh else self._devices, self._best_recipe)
+        lowest = heapq.nsmallest(_MOST_RIVALS, (each for each in self._search.unplanned() if each[0] < math.inf))
+        bounded = [Rival(name, in_units(math.ceil(least), job.options.objective)) for least, name in lowest]
+        searched = Searched(
+            self._search.candidates,
+            planned,
+            None if self._mesh else self._devices,
+            self._best_recipe,
+            asked={name: getattr(job.options, name) for name in _CHOSEN} | {"stages": stages and list(stages)},
+            rivals=[*dict.fromkeys(job.offers), *bounded],
+        )
         if job.best is None:
             mesh = self._mesh or Mesh(dp=self._devices)
             blank = Plan(job.graph, mesh, job.hardware, job.options, "infeasible", 0.0, searched=searched)
@@ -203,7 +220,7 @@ class WholeJob:
                 else replace(blank, status="unknown", lower_bound=in_units(math.ceil(bound), job.options.objective))
             )
         problem, options, found, recipe = job.best
-        note_changes(problem.schedule.program)
+        note_changes(problem)
         options = replace(options, co_shard=problem.co_shard)
         blank = Plan(
             job.graph, problem.costs.cluster, job.hardware, options, "unknown", 0.0, recipe=recipe, searched=searched

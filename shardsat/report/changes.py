@@ -116,7 +116,10 @@ def _because(explanation: Explanation) -> str:
     if explanation.pin:
         return f"because the pin '{printable(explanation.pin)}' fixes it"
     if not others:
-        return "because no other layout divides it and connects to the ops around it"
+        return (
+            "because no other layout divides it and connects to the ops around it, "
+            "and only a pin can leave an input or an output partial"
+        )
     allowed = [each for each in others if each.fits]
     if allowed and allowed[0].extra_cost < 0:
         cause = (

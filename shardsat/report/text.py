@@ -80,7 +80,7 @@ def heading(plan: Plan) -> str:
     return ", ".join([printable(plan.graph.name), job, f"on {devices}{mesh}", *filter(remarks.get, remarks)])
 
 
-def objective_format(objective: str) -> Callable[[float], str]:
+def objective_format(objective: str) -> Callable[..., str]:
     return format_seconds if objective == "time" else format_bytes
 
 

@@ -16,6 +16,8 @@ REDUCTIONS = ("sum", "avg", "max", "min")
 
 _ABSENT = "absent"
 _TEXT = re.compile(r"\s*\[([^\[\]]*)\]((?:[\s,]*\w+\s*\([^()]*\))*)\s*")
+_SPEC = re.compile(r"\s*(?:(?:[\w.]*\b(?:P|PartitionSpec))?\((.*)\)|\[([^\[\]]*)\])\s*")
+_GROUP = re.compile(r"\(([^()]*)\)")
 _FORM = "Write a layout like [dp, -, tp], [dp*tp, -] or [dp, -] sum(tp)."
 
 
@@ -46,7 +48,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def parse(cls, given: "str | Layout | Mapping[str, Any]") -> "Layout":
-        """Read the text form, `[dp*tp, -] sum(pp)`, or the JSON form."""
+        """Read the text form, `[dp*tp, -] sum(pp)`, JAX's `P(("dp", "tp"), None)`, or the JSON form."""
         if isinstance(given, Layout):
             dims, partial = given.dims, [(axis, given.reduction) for axis in given.partial]
         elif isinstance(given, str):
@@ -127,8 +129,16 @@ def local_elements(tensor: TensorType, layout: Layout, mesh: Mesh) -> int:
     return 0 if layout.is_absent else tensor.elements // mesh.pieces(layout.split_axes)
 
 
+def _from_jax_spelling(text: str) -> str:
+    """`P(("dp", "tp"), None)` becomes `[dp*tp, None]`."""
+    if not (spec := _SPEC.fullmatch(text)):
+        return text
+    entries = re.sub(r"""["']""", "", spec[1] or spec[2] or "").strip().removesuffix(",")
+    return f"[{re.sub(_GROUP, lambda group: '*'.join(group[1].replace(',', ' ').split()) or '-', entries)}]"
+
+
 def _read_text(text: str) -> tuple[tuple[Axes, ...], list[tuple[str, str]]]:
-    match = _TEXT.fullmatch(text)
+    match = _TEXT.fullmatch(_from_jax_spelling(text))
     if not match:
         raise InputError(f"cannot read {text!r}. {_FORM}")
 
@@ -139,7 +149,7 @@ def _read_text(text: str) -> tuple[tuple[Axes, ...], list[tuple[str, str]]]:
         return axes
 
     entries = match[1].split(",") if match[1].strip() else []
-    dims = tuple(() if entry.strip() == "-" else axes_of(entry) for entry in entries)
+    dims = tuple(() if entry.strip() in ("-", "None") else axes_of(entry) for entry in entries)
     return dims, [
         (axis, word) for word, axes in re.findall(r"(\w+)\s*\(([^()]*)\)", match[2]) for axis in axes_of(axes)
     ]

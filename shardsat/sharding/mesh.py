@@ -68,11 +68,12 @@ def _pairs(axes: str | Mesh | Mapping[str, int] | Sequence[int]) -> Sequence[tup
         return [("m0", axes)]
     if not isinstance(axes, str):
         return [(f"m{index}", size) for index, size in enumerate(axes)]
-    if re.fullmatch(r"\s*\d{1,20}(\s*[xX\u00d7,]\s*\d{1,20})*\s*", axes):
-        return _pairs([int(size) for size in re.findall(r"\d+", axes)])
+    text = re.sub(r"""["']""", "", axes).strip().strip("()[]{}").strip().rstrip(",;")
+    if re.fullmatch(r"\d{1,20}(\s*[xX\u00d7*,]\s*\d{1,20})*", text):
+        return _pairs([int(size) for size in re.findall(r"\d+", text)])
     pairs = []
-    for part in axes.split(","):
-        match = re.fullmatch(r"\s*(\S+?)\s*=\s*(-?\d{1,20})\s*", part)
+    for part in re.split(r"\s*[,;]\s*|(?<=\d)\s+(?![\s=:])", text):
+        match = re.fullmatch(r"\s*(\S+?)\s*[=:]\s*(-?\d{1,20})\s*", part)
         if not match:
             raise InputError(f"cannot read {part.strip()!r}. Write the mesh like dp=8,tp=8 or 8x8.")
         pairs.append((match[1], int(match[2])))

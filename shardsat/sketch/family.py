@@ -22,6 +22,8 @@ from shardsat.space.options import Overlap
 
 _ROUNDOFF = 1e-9
 _MOST_STEPS = 14
+# Until a sketch knows better, all of the memory is taken to be worth this share of a step.
+_WORTH_OF_MEMORY = 0.03
 _FIRST_PENALTY, _PENALTY_GROWTH = 0.1, 4
 _SHORTEST_STRIDE, _LONGEST_STRIDE = 0.05, 0.8
 # Once the limit's worth of memory costs this many steps, it is asked whether anything fits at all.
@@ -78,9 +80,10 @@ class Family:
         """Whether the sketch has no more to give."""
         return next(self._open_seats(interleaving), None) is None
 
-    def refine(self, interleaving: int, enough: float, hint: Multipliers, deadline: Deadline) -> None:
+    def refine(self, interleaving: int, enough: float, hint: Multipliers | None, deadline: Deadline) -> None:
         """Raise one rank's bound under one interleaving, until it is enough or its multipliers are the best."""
-        self._optimise(next(self._open_seats(interleaving)), self.multipliers or hint, enough, deadline)
+        guess = Multipliers(_WORTH_OF_MEMORY * self.bounds[interleaving] / (self.setting.limit or math.inf))
+        self._optimise(next(self._open_seats(interleaving)), self.multipliers or hint or guess, enough, deadline)
 
     def _open_seats(self, interleaving: int) -> Iterator[Seat]:
         """The slowest rank, the first that has the most layers, and the two ends."""

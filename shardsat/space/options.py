@@ -98,6 +98,11 @@ def _target(name: str | None) -> str | None:
     return None if name is None else one_of(name, TARGET_NAMES, "target")
 
 
+def _optimizer(name: str) -> str:
+    """Weight decay takes no further state, and next to no time."""
+    return one_of(name, (*OPTIMIZERS, "adamw"), "optimizer").removesuffix("w")
+
+
 def _load(factor: float) -> float:
     if not 1 <= factor <= _MAX_EXPERT_LOAD:
         raise InputError(
@@ -128,7 +133,9 @@ def _overlap(given: float | str) -> Overlap:
 @dataclasses.dataclass(frozen=True)
 class Options:
     train: bool = option(False, bool, "Plan forward, backward and the optimizer's update.", required=True)
-    optimizer: str = choice("adam", OPTIMIZERS, "optimizer", "Whose state to hold in training.", required=True)
+    optimizer: str = option(
+        "adam", _optimizer, "Whose state to hold in training.", metavar="|".join(OPTIMIZERS), required=True
+    )
     recompute: Recompute = choice(
         None, get_args(Recompute), "way to recompute",
         "What the backward pass computes again: attention and the cheap ops, each whole block, or what the solver "

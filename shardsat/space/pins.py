@@ -1,6 +1,9 @@
 """From the user's pins, with their globs, to the ports that they fix."""
 
+import bisect
 import fnmatch
+import itertools
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -65,7 +68,8 @@ def resolve_pins(pins: list[Pin], schedule: Schedule, mesh: Mesh, pipeline: str 
         return {}
     program, ports, views = schedule.program, pinnable(schedule), schedule.program.views()
     ports |= {f"{view}:saved": _saved_port(schedule, views, view) for view in views if view in program.saved_views}
-    winners = {ports[name]: (name, pin) for pin in pins for name in _matches(pin, ports)}
+    names = _Names(ports)
+    winners = {ports[name]: (name, pin) for pin in pins for name in _matches(pin, names)}
     for copy, original in program.copies.items():
         for role in ("", *(f":{role}" for role in ROLES)):
             if ports.get(original + role) in winners and copy + role in ports:
@@ -87,14 +91,33 @@ def resolve_pins(pins: list[Pin], schedule: Schedule, mesh: Mesh, pipeline: str 
     return fixed
 
 
-def saved_by(pin: Pin, tensors: Iterable[str]) -> set[str]:
-    """The tensors whose saved copies a pin names."""
-    pattern, role = _split_role(pin.pattern)
-    return (
-        {name for name in tensors if name == pattern or fnmatch.fnmatchcase(name, pattern)}
-        if role == "saved"
-        else set()
-    )
+def saved_by(pins: list[Pin], tensors: Iterable[str]) -> list[set[str]]:
+    """For each pin of saved copies, their tensors."""
+    patterns = [pattern for pattern, role in (_split_role(pin.pattern) for pin in pins) if role == "saved"]
+    names = _Names(tensors if patterns else ())
+    return [set(names.matching(pattern)) for pattern in patterns]
+
+
+class _Names:
+    """Thousands of globs may meet tens of thousands of names, so each is tried only where its longest word occurs."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.all = list(names)
+        self._known, self._text = set(self.all), "".join(self.all)
+        self._ends = list(itertools.accumulate(map(len, self.all)))
+
+    def matching(self, pattern: str) -> list[str]:
+        """A glob stays within its role: `layers.*` does not match `layers.0.w:grad`."""
+        if pattern in self._known:
+            return [pattern]
+        word, role = max(re.split(r"[*?]|\[.*\]", pattern), key=len), _split_role(pattern)[1]
+        found, number = [], 0
+        while number < len(self.all) and (at := self._text.find(word, self._ends[number] - len(self.all[number]))) >= 0:
+            name = self.all[number := bisect.bisect(self._ends, at)]
+            if fnmatch.fnmatchcase(name, pattern) and _split_role(name)[1] == role:
+                found.append(name)
+            number += 1
+        return found
 
 
 def _saved_port(schedule: Schedule, views: dict[str, Step], tensor: str) -> int:
@@ -109,16 +132,12 @@ def _split_role(name: str) -> tuple[str, str]:
     return (tensor, role) if colon and role in ROLES else (name, "")
 
 
-def _matches(pin: Pin, names: Mapping[str, int]) -> list[str]:
-    """A glob stays within its role: `layers.*` does not match `layers.0.w:grad`."""
-    if pin.pattern in names:
-        return [pin.pattern]
-    role = _split_role(pin.pattern)[1]
-    candidates = [name for name in names if _split_role(name)[1] == role]
-    matches = [name for name in candidates if fnmatch.fnmatchcase(name, pin.pattern)]
-    if matches:
+def _matches(pin: Pin, names: _Names) -> list[str]:
+    if matches := names.matching(pin.pattern):
         return matches
-    if role and not any(_split_role(name)[1] for name in names):
+    role = _split_role(pin.pattern)[1]
+    candidates = [name for name in names.all if _split_role(name)[1] == role]
+    if role and not any(_split_role(name)[1] for name in names.all):
         raise InputError(f"pin '{pin}' matches no tensor: ':{role}' exists only in training. Add --train.")
     raise InputError(f"pin '{pin}' matches no tensor. {suggest(pin.pattern, candidates)}")
 

@@ -1,6 +1,6 @@
 """A planning problem, in the terms that both encodings read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -196,6 +196,16 @@ class Problem:
                 + (ABSENT,) * key[2]
             )
         return self._layout_lists[key]
+
+    def widening_pins(self) -> list[Fixed]:
+        """Those that ask for a partial layout which the search would not try."""
+        partial = {port: each for port, each in self.fixed.items() if each.layout.partial}
+        unpinned = replace(self, fixed={}).reductions if partial else {}
+        return [
+            each
+            for port, each in partial.items()
+            if port in self._boundary_ports or each.layout.reduction not in unpinned[self.schedule.ports[port].tensor]
+        ]
 
     def may_lack(self, port: int) -> bool:
         """Whether the tensor may be absent here, because what reads it may be."""

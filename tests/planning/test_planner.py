@@ -1,9 +1,12 @@
 """Pins, limits, ties and statuses, through the Python API."""
 
+import fnmatch
 import signal
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import shardsat
 from shardsat import Graph, InputError, Layout, Notice
@@ -11,7 +14,9 @@ from shardsat.base.deadline import Deadline
 from shardsat.planning import planner
 from shardsat.planning.solving import solve_table
 from shardsat.solver.settings import Settings
-from tests.support.problems import problem_of
+from shardsat.space.pins import Pin, saved_by
+from tests.support.plans import plan_of, small_model
+from tests.support.problems import TOY, problem_of
 
 MLP = Graph.load(Path(__file__).parents[1] / "data" / "mlp.json")
 
@@ -152,3 +157,35 @@ def test_hopeless_sizes_are_refused():
         shardsat.plan(graph, [2] * 8)
     with pytest.raises(InputError, match="Check the shapes and the hardware's rates"):
         shardsat.plan(graph, "2", hardware=shardsat.Hardware.from_json({"base": "h100", "flops": 1}))
+
+
+def test_tables_that_would_not_fit_narrow_the_space_and_keep_a_true_bound(monkeypatch):
+    graph, job = small_model("mlp"), {"train": True, "co_shard": True, "gap": 0, "threads": 1, "hardware": TOY}
+    best = shardsat.plan(graph, "2x2", **job)
+    monkeypatch.setattr("shardsat.encodings.table.MOST_CELLS", 0)
+    with pytest.warns(shardsat.Notice, match="too many for memory"):
+        narrowed = shardsat.plan(graph, "2x2", **job)
+    assert 0 < narrowed.lower_bound <= best.cost <= narrowed.cost
+    assert shardsat.verify(narrowed)
+
+
+@pytest.mark.parametrize("share", [1, 0.8])
+def test_a_head_start_keeps_the_optimum_within_its_bound(share, monkeypatch):
+    graph, job = small_model("mlp", layers=1), {"train": True, "co_shard": True, "overlap": 0}
+    job["memory"] = int(share * plan_of(graph, "2x2x2", **job).peak_memory_bytes)
+    plain = plan_of(graph, "2x2x2", **job)
+    monkeypatch.setattr("shardsat.planning.head_start._LEAST_PORTS", 0)
+    started = plan_of(graph, "2x2x2", **job)
+    assert started.lower_bound <= plain.cost and plain.lower_bound <= started.cost
+    assert started.fits and started.gap <= started.options.gap
+
+
+@given(st.lists(st.text("ab.*?[]!", min_size=1, max_size=5), min_size=1, unique=True), st.text("ab.*?[]!", max_size=6))
+def test_a_glob_matches_the_names_that_fnmatch_does(names, pattern):
+    expected = {pattern} if pattern in names else {name for name in names if fnmatch.fnmatchcase(name, pattern)}
+    assert saved_by([Pin(f"{pattern}:saved", shardsat.Layout(()))], names) == [expected]
+
+
+def test_many_operands_that_lie_alike_are_one_choice():
+    few, many = (shardsat.strategies("concat", [[4, 6]] * count, "2x2", axis=1) for count in (2, 300))
+    assert [(*each.inputs[-2:], *each.outputs) for each in many] == [(*each.inputs, *each.outputs) for each in few]

@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import json
+import math
 import random
 import tracemalloc
 
@@ -138,7 +139,7 @@ def test_every_spelling_of_a_file_gives_the_same_answer(run, monkeypatch, conten
         (TEXT.replace("[3, 9]", "[3]"), "nodes.intervals[1] has 1 entries"),
         (TEXT.replace("[2, 1]", "[3, 1]"), "edges.nodes[1] names node 3, but there are 3"),
         (TEXT.replace("[2, 1]", "[2, -1]"), "names node -1"),
-        (TEXT.replace("[2, 1]", "[2, 1, 0]"), "edges.nodes[1] lists 3 nodes"),
+        (TEXT.replace("[2, 1]", "[2, 1, 0]"), "one for each combination"),
         (TEXT.replace("[5, 0]", "[5, 0, 1]"), "edges.costs[1] has 3 entries. It needs 2"),
         (TEXT.replace(": 9}", ": -9}"), "usage_limit must be a whole number"),
         (TEXT.replace(": 9}", ': "9"}'), "usage_limit must be a whole number"),
@@ -185,8 +186,40 @@ def test_reading_takes_less_than_twice_the_file_even_if_no_table_repeats(tmp_pat
     path = tmp_path / "large.json"
     path.write_text(json.dumps({"problem": {"nodes": {"costs": [[0] * 40] * 2}, "edges": edges}}))
     tracemalloc.start()
-    network = read_problem(path, Deadline())
+    network = read_problem(path, Deadline()).network
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert network.tables[network.costs.table[-1]].T.ravel().tolist() == edges["costs"][-1]
     assert peak < 2 * path.stat().st_size
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_edges_of_many_nodes_reach_the_optimum(seed, tmp_path):
+    rng = random.Random(seed)
+    sizes = [rng.randint(1, 3) for _ in range(5)]
+
+    def numbers(count, choices=(*range(-9, 30), 10**18)):
+        return rng.choices(choices, k=count)
+
+    own, usages = [numbers(size) for size in sizes], [numbers(size, range(5)) for size in sizes]
+    ends = [rng.choices(range(5), k=rng.randint(2, 4)) for _ in range(4)]
+    tables = [numbers(math.prod(sizes[node] for node in each)) for each in ends]
+    limit = sum(map(min, usages)) + 3
+    nodes = {"costs": own, "usages": usages, "intervals": [[0, 1]] * 5}
+    problem = {"nodes": nodes, "edges": {"nodes": ends, "costs": tables}, "usage_limit": limit}
+    (tmp_path / "wide.json").write_text(json.dumps({"problem": problem}))
+
+    def cost(choice):
+        def cell(edge):
+            return list(itertools.product(*(range(sizes[node]) for node in edge))).index(
+                tuple(choice[at] for at in edge)
+            )
+
+        return sum(map(list.__getitem__, own, choice)) + sum(map(list.__getitem__, tables, map(cell, ends)))
+
+    fitting = [
+        each for each in itertools.product(*map(range, sizes)) if sum(map(list.__getitem__, usages, each)) <= limit
+    ]
+    found = shardsat.solve(tmp_path / "wide.json", threads=1)
+    assert found.lower_bound <= found.cost == cost(found.solution) == min(map(cost, fitting))
+    assert tuple(found.solution) in fitting

@@ -72,7 +72,7 @@ def test_two_commands_give_a_launch_script(cli, tmp_path):
     ],
 )
 def test_what_a_target_cannot_express_is_refused(recipe, target, lack, llama):
-    command = f"shardsat plan llama3-8b --layers 4 --train --devices 4 --batch 16 --seq 2048 --target {target}"
+    command = f"shardsat plan llama3-8b --batch 16 --seq 2048 --layers 4 --devices 4 --train --target {target}"
     with pytest.raises(InputError, match=f"(?s){lack}.*{command}"):
         shardsat.export(shardsat.estimate(llama, recipe, train=True), target)
     with pytest.raises(InputError, match=lack):

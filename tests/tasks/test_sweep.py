@@ -147,10 +147,12 @@ def test_dask_gives_the_local_table_even_when_a_worker_is_killed(local_table, tm
     with LocalCluster(n_workers=0, **local) as cluster, Client(cluster) as client:
         start = [sys.executable, "-m", "distributed.cli.dask_worker", cluster.scheduler_address, "--host", "127.0.0.1"]
         flags = ["--nthreads", "1", "--no-nanny", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+        command = [*COMMAND, "--scheduler", cluster.scheduler_address, "-o", tmp_path]
+        sweep = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        assert "has no workers" in sweep.stderr.readline()
         pair = [subprocess.Popen([*start, *flags], stderr=subprocess.DEVNULL) for _ in range(2)]
         try:
             client.wait_for_workers(2, timeout=120)
-            sweep = subprocess.Popen([*COMMAND, "--scheduler", cluster.scheduler_address, "-o", tmp_path])
             wait_for_points(tmp_path, 1, sweep)
             while not all(client.processing().values()):
                 assert sweep.poll() is None

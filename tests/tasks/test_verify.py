@@ -143,3 +143,10 @@ def test_miniatures_pass_legal_strategies_and_fail_without_their_partials(op, da
             if node.op in ("einsum", "matmul", "sum", "add") and strategy[-1].partial:
                 with pytest.raises(Mismatch):
                     miniature.check_strategy(node, (*strategy[:-1], Layout(strategy[-1].dims)), mesh, rng, op)
+
+
+def test_a_plan_for_very_many_devices_is_checked_on_shorter_axes():
+    graph = shardsat.load_model("gpt2", train=True, layers=1, batch=16384, seq=64)
+    verdict = shardsat.verify(plan_of(graph, "16384x6", train=True, co_shard=True, hardware="h100"))
+    assert verdict and sum("on a mesh with shorter axes" in line for line in verdict.checked) == 2
+    assert not [line for line in verdict.not_checked if line.startswith("numbers")]

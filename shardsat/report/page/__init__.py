@@ -12,9 +12,12 @@ from shardsat.planning.reopen import reopen
 from shardsat.planning.result import Plan
 from shardsat.report import comparison as comparison_text
 from shardsat.report import text
-from shardsat.report.page.charts import memory_chart, search_chart, time_shares
-from shardsat.report.page.tree import model_tree
+from shardsat.report.page.charts import memory_chart, rivals_chart, search_chart, time_shares
+from shardsat.report.page.launching import exports_of
+from shardsat.report.page.pipeline import timetable
+from shardsat.report.page.tree import model_tree, recomputed_rows
 from shardsat.space.price import price
+from shardsat.tasks.command import repeating_command, targeted_command
 from shardsat.tasks.compare.comparison import Comparison, beside_baselines
 
 
@@ -40,6 +43,12 @@ def html_report(subject: Plan | Comparison, *, baselines: bool = True) -> str:
         headline=comparison_text.headline(comparison) if comparison else [],
         time=time_shares(plan),
         memory=memory_chart(reopened.problem, priced),
+        timetable=timetable(reopened.problem, priced) if plan.pipeline else None,
+        candidates=rivals_chart(plan),
+        recomputed=recomputed_rows(plan, reopened.problem),
+        command=repeating_command(plan),
+        exports=exports_of(plan),
+        targeting=targeted_command(plan, "megatron"),
         search=search_chart(plan),
         model=model_tree(plan, reopened.problem),
         style=style,

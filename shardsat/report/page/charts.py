@@ -8,14 +8,19 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from shardsat.base.units import format_bytes
-from shardsat.planning.result import Plan
+from shardsat.planning.result import Plan, Rival
+from shardsat.report.folding import fold
 from shardsat.report.text import objective_format
 from shardsat.space.memory import Category
-from shardsat.space.price import Price
+from shardsat.space.price import Price, RankPrice
 from shardsat.space.problem import Problem
+from shardsat.step.program import Step
 
 WIDTH, HEIGHT = 440, 190
 _COLUMNS = 220
+_MOST_TENSORS = 5
+# Rivals that cost more than this many times the plan are off the chart.
+_FARTHEST = 3
 
 
 class Share(NamedTuple):
@@ -41,6 +46,21 @@ class Chart(NamedTuple):
     limit: float | None = None
 
 
+class Peak(NamedTuple):
+    x: float
+    y: float
+    where: str
+    tensors: list[tuple[str, str, int, int]]
+    """The largest that are alive: their folded name, category, count and bytes."""
+
+
+class Dot(NamedTuple):
+    kind: str
+    x: float
+    y: float
+    label: str
+
+
 def time_shares(plan: Plan) -> list[Share]:
     seconds: dict[str, float] = {"compute": plan.compute_seconds or 0}
     runs: Counter[str] = Counter()
@@ -58,7 +78,7 @@ def time_shares(plan: Plan) -> list[Share]:
     ]
 
 
-def memory_chart(problem: Problem, whole: Price) -> Chart:
+def memory_chart(problem: Problem, whole: Price) -> tuple[Chart, Peak]:
     """Of the fullest rank, stacked by category. Each column shows its highest point, so no peak is lost."""
     schedule, categories, price = problem.schedule, get_args(Category), whole.fullest
     rank = problem.ranks[whole.ranks.index(price)]
@@ -81,17 +101,55 @@ def memory_chart(problem: Problem, whole: Price) -> Chart:
         )
         for category, top in zip(categories, tops, strict=True)
     ]
-    starts: dict[str, int] = {}
+    running: dict[int, Step] = {}
     for index in rank.steps:
-        phase, slot = schedule.program.steps[index].phase, schedule.slots[index]
+        step, slot = schedule.program.steps[index], schedule.slots[index]
         if schedule.chunks[slot.ports[0]] == schedule.chunks[slot.ports[-1]]:
-            for point in rank.places(schedule.chunks[slot.ports[0]], phase, slot.point):
-                starts[phase] = min(point, starts.get(phase, point))
+            running |= dict.fromkeys(rank.places(schedule.chunks[slot.ports[0]], step.phase, slot.point), step)
+    starts = {running[point].phase: point for point in sorted(running, reverse=True)}
     marks = sorted((WIDTH * point / rank.horizon, str(phase)) for phase, point in starts.items())
-    unit = 1024 ** int(math.log(most, 1024))
-    return Chart(
-        series, _levels(0, most, format_bytes, unit), marks, HEIGHT * (1 - (limit or 0) / most) if shows_limit else None
+    levels = _levels(0, most, format_bytes, unit=1024 ** int(math.log(most, 1024)))
+    chart = Chart(series, levels, marks, HEIGHT * (1 - (limit or 0) / most) if shows_limit else None)
+    top = int(live.sum(axis=0).argmax())
+    nearest = running.get(min(running, key=lambda point: (abs(point - top), -point), default=-1))
+    where = (
+        f"in the {nearest.phase} pass, at the {nearest.node.op} that makes {nearest.node.outputs[0]}" if nearest else ""
     )
+    return chart, Peak(WIDTH * (top + 0.5) / rank.horizon, HEIGHT * (1 - price.peak / most), where, _largest(price))
+
+
+def _largest(price: RankPrice) -> list[tuple[str, str, int, int]]:
+    sizes: Counter[tuple[str, str]] = Counter()
+    for name, category, size in price.at_peak:
+        sizes[name, category] += size
+    folded = fold((name, (category, size)) for (name, category), size in sizes.items())
+    rows = [(name, category, count, count * size) for name, (category, size), count in folded]
+    return sorted(rows, key=lambda row: -row[3])[:_MOST_TENSORS]
+
+
+def rivals_chart(plan: Plan) -> tuple[Chart, list[Dot]] | None:
+    """Cost across and memory up. A candidate that only has a bound has no memory, and lies in a strip below."""
+    if not (plan.searched and plan.searched.rivals and plan.cost):
+        return None
+    show, limit = objective_format(plan.options.objective), plan.options.memory
+    own = Rival("this plan", plan.cost, plan.peak_memory_bytes)
+    rivals = [*(each for each in plan.searched.rivals if each.cost <= _FARTHEST * plan.cost), own]
+    lowest, highest = (extreme(each.cost for each in rivals) for extreme in (min, max))
+    lowest, highest = lowest - (margin := max(highest - lowest, plan.cost / 100) / 25), highest + margin
+    fullest = max(each.peak_memory_bytes or 0 for each in rivals)
+    shows_limit = limit is not None and limit <= 4 * fullest
+    most = 1.1 * max(1, fullest, (limit or 0) * shows_limit)
+
+    def dot(rival: Rival) -> Dot:
+        x, peak = WIDTH * (rival.cost - lowest) / (highest - lowest), rival.peak_memory_bytes
+        if peak is None:
+            return Dot("bounded", x, HEIGHT + 9, f"{rival.name}: at least {show(rival.cost)}")
+        kind = "best" if rival is own else "recipe" if rival.is_recipe else "planned"
+        return Dot(kind, x, HEIGHT * (1 - peak / most), f"{rival.name}: {show(rival.cost)}, {format_bytes(peak)}")
+
+    marks = [(WIDTH * (1 - y / HEIGHT), label) for y, label in _levels(lowest, highest, show)]
+    levels = _levels(0, most, format_bytes, unit=1024 ** int(math.log(most, 1024)))
+    return Chart([], levels, marks, HEIGHT * (1 - (limit or 0) / most) if shows_limit else None), list(map(dot, rivals))
 
 
 def search_chart(plan: Plan) -> Chart:
@@ -126,9 +184,12 @@ def _points(xs: Iterable[float], ys: Iterable[float]) -> str:
     return " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs, ys, strict=True))
 
 
-def _levels(lowest: float, highest: float, show: Callable[[float], str], unit: float = 1) -> list[tuple[float, str]]:
+def _levels(lowest: float, highest: float, show: Callable[..., str], unit: float = 1) -> list[tuple[float, str]]:
+    """The labels get as many digits as it takes to tell them apart."""
     rough = (highest - lowest) / unit / 5
     power = 10 ** math.floor(math.log10(rough))
     step = unit * power * next(each for each in (1, 2, 5, 10) if each * power >= rough)
-    values = (step * count for count in range(math.ceil(lowest / step), math.floor(highest / step) + 1))
-    return [(HEIGHT * (highest - value) / (highest - lowest), show(value)) for value in values]
+    values = [step * count for count in range(math.ceil(lowest / step), math.floor(highest / step) + 1)]
+    digits = next((each for each in range(2, 9) if len({show(value, each) for value in values}) == len(values)), 2)
+    labelled = {show(value, digits): value for value in values}
+    return [(HEIGHT * (highest - value) / (highest - lowest), label) for label, value in labelled.items()]

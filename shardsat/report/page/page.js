@@ -4,7 +4,8 @@ const model = JSON.parse(document.getElementById("data").textContent);
 const sizes = new Map(model.mesh);
 const tree = document.getElementById("tree");
 const MOST_MATCHES = 300;
-const MOST_CELLS = 32;
+const MOST_ROWS = 128;
+const MOST_COLUMNS = 32;
 
 function element(tag, text, className) {
   const made = document.createElement(tag);
@@ -28,36 +29,43 @@ function formatBytes(count) {
 
 // ---- The picture of one layout
 
-// A grid of numbered blocks. A large one shows its first rows and columns.
-function grid(rows, columns, blockAt, label) {
-  const [high, wide] = [Math.min(rows, MOST_CELLS), Math.min(columns, MOST_CELLS)];
-  const [height, width] = [Math.min(44, 168 / high), 288 / wide];
-  const picture = drawn("svg", { viewBox: `0 0 288 ${high * height}`, role: "img", "aria-label": label });
+// A grid of numbered blocks, which scrolls. Of a very large one it shows the part with the cell `around`.
+// With `isMesh`, the margins number the devices: a cell's is the sum of its row's and its column's.
+function grid(rows, columns, blockAt, label, around, isMesh) {
+  const [top, left] = [[Math.floor(around / columns), MOST_ROWS], [around % columns, MOST_COLUMNS]].map(([at, most]) => at - (at % most));
+  const [high, wide] = [Math.min(rows - top, MOST_ROWS), Math.min(columns - left, MOST_COLUMNS)];
+  const least = 7 * String(rows * columns - 1).length + 8;
+  const [side, head] = isMesh ? [least, 14] : [0, 0];
+  const [height, width] = [Math.max(15, Math.min(44, 168 / high)), Math.max(least, (280 - side) / wide)];
+  const picture = drawn("svg", { width: side + wide * width, height: head + high * height, role: "img", "aria-label": label });
+  const write = (text, x, y, className = "") => picture.appendChild(drawn("text", { x, y, class: className })).append(text);
   for (let row = 0; row < high; row++) {
+    const y = head + row * height;
+    if (isMesh) write((top + row) * columns, side / 2, y + height / 2, "quiet");
     for (let column = 0; column < wide; column++) {
-      const block = blockAt(row, column);
-      const cell = drawn("rect", { x: column * width, y: row * height, width, height, "data-block": block });
+      const [x, block] = [side + column * width, blockAt(top + row, left + column)];
+      const cell = picture.appendChild(drawn("rect", { x, y, width, height, "data-block": block }));
       cell.style.fill = `hsl(${(215 + block * 137.5) % 360} 55% var(--lightness))`;
-      picture.append(cell);
-      if (height >= 14 && width >= 8 * String(block).length + 4) {
-        const number = drawn("text", { x: (column + 0.5) * width, y: (row + 0.5) * height });
-        number.textContent = block;
-        picture.append(number);
-      }
+      write(block, x + width / 2, y + height / 2);
+      if (isMesh && !row) write(`+${left + column}`, x + width / 2, head / 2, "quiet");
     }
   }
-  const cut = high < rows || wide < columns ? ` (the first ${high} x ${wide} of ${rows} x ${columns})` : "";
-  return [element("p", label + cut, "quiet"), picture];
+  const cut = high < rows || wide < columns ? ` (${high} x ${wide} of ${rows} x ${columns}, around the chosen device)` : "";
+  const frame = element("div", undefined, "scroll");
+  frame.append(picture);
+  return [element("p", label + cut, "quiet"), frame];
 }
 
-function blockOn(layout, device) {
+function placeOf(device) {
   const place = new Map();
   for (const [axis, size] of [...model.mesh].reverse()) {
     place.set(axis, device % size);
     device = Math.floor(device / size);
   }
-  return layout.dims.flat().reduce((block, axis) => block * sizes.get(axis) + place.get(axis), 0);
+  return place;
 }
+
+const blockOn = (axes, place) => axes.reduce((block, axis) => block * sizes.get(axis) + place.get(axis), 0);
 
 function showPicture([name, , typeNumber, , layouts], role) {
   const [layout, type] = [model.layouts[layouts[role]], model.types[typeNumber]];
@@ -66,18 +74,30 @@ function showPicture([name, , typeNumber, , layouts], role) {
   const axes = model.mesh.map(([axis]) => axis);
   const across = counts.length ? counts.at(-1) : 1;
   const last = sizes.get(axes.at(-1));
-  const local = type.shape.map((size, dim) => size / counts[dim]).join(", ");
+  const local = type.shape.map((size, dim) => size / counts[dim]);
   const copies = pieces(axes) / blocks / pieces(layout.partial);
-  const facts = [`${blocks} block${blocks > 1 ? "s" : ""} of [${local}]`];
+  const facts = [`${blocks} block${blocks > 1 ? "s" : ""} of [${local.join(", ")}]`];
   if (layout.partial.length) facts.push(`each in ${pieces(layout.partial)} partial terms`);
   if (copies > 1) facts.push(`each on ${copies} devices`);
   const rowAxes = axes.length > 1 ? `${axes.slice(0, -1).join(", ")} down, ` : "";
-  document.getElementById("picture").replaceChildren(
-    element("h3", name),
-    element("p", `${model.roles[role]} ${layout.text}: ${facts.join(", ")}`),
-    ...grid(blocks / across, across, (row, column) => row * across + column, `The tensor, ${type.text}, last dim across`),
-    ...grid(pieces(axes) / last, last, (row, column) => blockOn(layout, row * last + column), `The mesh: ${rowAxes}${axes.at(-1)} across`),
-  );
+  const heldBy = (device) => blockOn(layout.dims.flat(), placeOf(device));
+
+  const [chooser, holding, grids] = [element("label", "Device "), element("p"), element("div")];
+  const input = chooser.appendChild(Object.assign(element("input"), { type: "number", min: 0, max: pieces(axes) - 1, value: 0 }));
+  function showDevice() {
+    const device = Math.min(Math.max(0, Math.floor(+input.value)), pieces(axes) - 1);
+    const place = placeOf(device);
+    const spans = layout.dims.map((own, dim) => `${blockOn(own, place) * local[dim]}:${(blockOn(own, place) + 1) * local[dim]}`);
+    holding.textContent = `At ${axes.map((axis) => `${axis}=${place.get(axis)}`).join(", ")}, it holds block ${heldBy(device)}: [${spans.join(", ")}]`;
+    grids.replaceChildren(
+      ...grid(blocks / across, across, (row, column) => row * across + column, `The tensor, ${type.text}, last dim across`, heldBy(device)),
+      ...grid(pieces(axes) / last, last, (row, column) => heldBy(row * last + column), `Each device's block: ${rowAxes}${axes.at(-1)} across`, device, true),
+    );
+  }
+  input.addEventListener("input", showDevice);
+  showDevice();
+  const heading = [element("h3", name), element("p", `${model.roles[role]} ${layout.text}: ${facts.join(", ")}`)];
+  document.getElementById("picture").replaceChildren(...heading, chooser, holding, grids);
 }
 
 // ---- The tree, whose folders are filled when they are first opened
@@ -149,16 +169,44 @@ const first = model.rows.reduce((best, row) => {
   return own[0] > other[0] || (own[0] === other[0] && own[1] > other[1]) ? row : best;
 });
 
+// ---- The search, which reads names and layouts as pins do
+
+const SUFFIXES = ["", ":grad", ":optimizer", ":saved"];
+const spelled = (layout) => layout.replace(/[\s'"]/g, "").replace(/\bNone\b/g, "-");
+
+function globTest(glob) {
+  const source = glob.replace(/\[(!?)([^\]]+)\]|[^\w]/g, (part, not, set) =>
+    set ? `[${not ? "^" : ""}${set.replace(/[\\^]/g, "\\$&")}]` : ({ "*": ".*", "?": "." })[part] ?? `\\${part}`);
+  try {
+    const pattern = new RegExp(`^${source.replace(/(\.\*)+/g, ".*")}$`);
+    return ([name]) => pattern.test(name);
+  } catch {
+    return () => false; // A range such as [9-0].
+  }
+}
+
+function wordsTest(text) {
+  const words = text.toLowerCase().split(/\s+/);
+  return ([name, , type, maker]) => words.every((word) => `${name} ${maker} ${model.types[type].text}`.toLowerCase().includes(word));
+}
+
 function search(query) {
-  const words = query.toLowerCase().split(/\s+/).filter(Boolean);
-  if (!words.length) return tree.replaceChildren(...contents(root, first[1], 0));
-  const matches = model.rows.filter(([name, , type, maker, layouts]) => {
-    const text = [name, maker, model.types[type].text, ...layouts.map((each) => model.layouts[each]?.text)].join(" ").toLowerCase();
-    return words.every((word) => text.includes(word));
-  });
-  const more = matches.length > MOST_MATCHES ? `, of which the first ${MOST_MATCHES} are shown` : "";
-  const rows = matches.slice(0, MOST_MATCHES).map((row) => tensorRow(row, row[0]));
-  return tree.replaceChildren(element("p", `${matches.length} found${more}`, "quiet"), ...rows);
+  if (!query.trim()) return tree.replaceChildren(...contents(root, first[1], 0));
+  const [, named, layout] = query.trim().match(/^(.*?)(?:(?:^|\s*=\s*|\s+)(\[[^\]]*\](?:\s*\w+\(.*\))?))?$/);
+  const role = Math.max(0, SUFFIXES.findLastIndex((suffix) => named.endsWith(suffix)));
+  const text = named.slice(0, named.length - SUFFIXES[role].length);
+  const isExact = model.rows.some(([name]) => name === text);
+  const isGlob = /[*?]|\.\[/.test(text);
+  const test = isExact ? ([name]) => name === text : isGlob ? globTest(text) : wordsTest(text);
+  const lies = (row, at) => row[4][at] !== null && (!layout || spelled(model.layouts[row[4][at]].text) === spelled(layout));
+  const alike = model.rows.filter(test);
+  const found = alike.filter((row) => lies(row, role));
+  const more = found.length > MOST_MATCHES ? `, of which the first ${MOST_MATCHES} are shown` : "";
+  const others = SUFFIXES.filter((suffix, at) => layout && !role && at && alike.some((row) => lies(row, at)));
+  const hint = others.length ? `. For other copies that lie so, put ${others.join(" or ")} before the layout` : "";
+  const rows = found.slice(0, MOST_MATCHES).map((row) => tensorRow(row, row[0]));
+  tree.replaceChildren(element("p", `${found.length} found${more}${hint}`, "quiet"), ...rows);
+  return rows[0]?.children[2 + role].click();
 }
 
 document.getElementById("columns").append(...["tensor", "type", ...model.roles].map((text) => element("span", text)));

@@ -4,11 +4,13 @@ import bisect
 from typing import Any
 
 from shardsat.graph.builder import ROLES
+from shardsat.planning.building import forward_pass
 from shardsat.planning.result import Plan
-from shardsat.sharding.layout import Layout
+from shardsat.report.folding import fold
+from shardsat.sharding.layout import Layout, local_elements
 from shardsat.sharding.tensor import TensorType
 from shardsat.space.problem import Problem
-from shardsat.step.layers import block_starts
+from shardsat.step.layers import pipeline_blocks
 
 
 def model_tree(plan: Plan, problem: Problem) -> dict[str, Any]:
@@ -27,11 +29,11 @@ def model_tree(plan: Plan, problem: Problem) -> dict[str, Any]:
 
     rows = [row(name, ["parameters", *name.split(".")[:-1]]) for name in graph.parameters]
     rows += [row(name, ["inputs"]) for name in graph.inputs]
-    starts = block_starts(program)
+    places = _places(plan)
     for index, (node, phase, _) in enumerate(program.steps):
         for name in node.outputs if phase == "forward" else ():
             rank = [f"rank {(bisect.bisect(program.chunk_starts, index) - 1) % program.pipeline.ranks}"]
-            inside = ["activations", *(rank if plan.pipeline else ()), f"block {bisect.bisect(starts, index) - 1}"]
+            inside = ["activations", *(rank if plan.pipeline else ()), places.get(name, "added by planning")]
             folders = ["outputs"] if name in graph.outputs else inside
             rows += [row(name, folders, node.op)] if name in plan.tensors else []
     return {
@@ -41,3 +43,29 @@ def model_tree(plan: Plan, problem: Problem) -> dict[str, Any]:
         "types": [{"text": str(each), "shape": each.shape, "bytes": each.nbytes} for each in types],
         "rows": rows,
     }
+
+
+def _places(plan: Plan) -> dict[str, str]:
+    """For each computed tensor, its layer, counted as the model and `--stages` count them."""
+    program = forward_pass(plan.graph, plan.mesh.devices, plan.options)
+    blocks = pipeline_blocks(program)
+    labels = [f"layer {number}" for number in range(blocks.layers)]
+    labels = ["before the layers"] * blocks.opens + labels + ["after the layers"] * blocks.closes
+    return {
+        name: labels[bisect.bisect(blocks.starts, index) - 1]
+        for index, step in enumerate(program.steps)
+        for name in step.node.outputs
+    }
+
+
+def recomputed_rows(plan: Plan, problem: Problem) -> list[tuple[str, str, int, int]]:
+    """Folded over the layers, the largest first: the name, its op, the count, and the bytes that one device remakes."""
+    program = problem.schedule.program
+    makers = {name: step.node.op for step in program.steps for name in step.node.outputs}
+
+    def described(name: str) -> tuple[str, int]:
+        tensor, layout = program.types[name], plan.tensors.get(name) or Layout.replicated(program.types[name].rank)
+        return makers.get(name, ""), local_elements(tensor, layout, problem.mesh) * tensor.item_bytes
+
+    folded = fold((name, described(name)) for name in plan.recomputed or () if name not in program.unwritten)
+    return sorted(((name, op, count, count * size) for name, (op, size), count in folded), key=lambda row: -row[3])

@@ -1,7 +1,8 @@
 """A contest file, checked, as a network."""
 
+import math
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,19 +16,43 @@ from shardsat.solver.network import FORBIDDEN, NO_NODE, Network, Terms, distinct
 _FORM = "See docs/solve.md for the form."
 
 
-def read_problem(path: FilePath, deadline: Deadline) -> Network:
+class Joint(NamedTuple):
+    """An edge of three or more nodes gets a node of its own, whose choices are those of all its nodes but the last.
+
+    For each of them that it misstates, it pays all that the edge could gain, so the least cost is unchanged.
+    """
+
+    node: int
+    members: list[int]
+
+
+class ContestProblem(NamedTuple):
+    network: Network
+    joints: list[Joint]
+    """Their nodes come after the file's own."""
+
+    def truthful(self, solution: Ints) -> Ints:
+        """With each joint as its members are."""
+        found = solution.copy()
+        for node, members in self.joints:
+            found[node] = np.ravel_multi_index(tuple(solution[members]), tuple(self.network.sizes[members]))
+        return found
+
+
+def read_problem(path: FilePath, deadline: Deadline) -> ContestProblem:
     """Its costs are the file's own, of any size and sign: `weighing` makes them fit for the search."""
     with located(str(path)):
         scanner = Scanner()
-        return _Reader(scanner).network(scanner.scan(path, deadline))
+        return _Reader(scanner).problem(scanner.scan(path, deadline))
 
 
 class _Reader:
     def __init__(self, scanner: Scanner) -> None:
         self._scanner = scanner
         self._tables: list[Ints] = []
+        self._joints: list[Joint] = []
 
-    def network(self, outline: Any) -> Network:
+    def problem(self, outline: Any) -> ContestProblem:
         self._numbers, self._starts = (np.asarray(each) for each in (self._scanner.numbers, self._scanner.starts))
         top = _record(outline, "the file", ("problem",))
         problem = _record(top["problem"], "problem", ("nodes", "edges"), ("name", "usage_limit"))
@@ -39,7 +64,7 @@ class _Reader:
         if (node := _first(sizes == 0)) is not None:
             raise InputError(f"nodes.costs[{node}] is empty. Give each node at least one strategy.")
         everyone, nobody = np.arange(len(sizes)), np.full(len(sizes), NO_NODE)
-        parts = (self._terms(everyone, nobody, own_costs), self._edges(problem["edges"]))
+        parts = (self._terms(everyone, nobody, own_costs), *self._edges(problem["edges"]))
         costs = Terms(*(np.concatenate(pair) for pair in zip(*parts, strict=True)))
 
         usages, intervals = np.zeros(0, dtype=np.int64), np.zeros((0, 2), dtype=np.int64)
@@ -58,15 +83,17 @@ class _Reader:
         first_usage_table = len(self._tables)
         held = self._terms(live, nobody[live], usages[live])
         limit = self._counted_limit(limit, held, first_usage_table)
-        return Network(sizes, self._tables, costs, held, points[::2], points[1::2], max(1, len(times)), limit)
+        sizes = np.append(sizes, [sizes[each.members].prod() for each in self._joints]).astype(np.int64)
+        network = Network(sizes, self._tables, costs, held, points[::2], points[1::2], max(1, len(times)), limit)
+        return ContestProblem(network, self._joints)
 
-    def _edges(self, value: Any) -> Terms:
+    def _edges(self, value: Any) -> list[Terms]:
         edges, count = _record(value, "edges", ("nodes", "costs")), len(self._sizes)
         ends = self._lists(edges["nodes"], "edges.nodes")
         tables = self._lists(edges["costs"], "edges.costs", ("edges.nodes", len(ends)))
         arity = self._lengths(ends)
-        if (edge := _first((arity < 1) | (arity > 2))) is not None:
-            raise InputError(f"edges.nodes[{edge}] lists {arity[edge]} nodes. An edge joins two, or has one alone.")
+        if (edge := _first(arity < 1)) is not None:
+            raise InputError(f"edges.nodes[{edge}] lists no nodes. Give it one or more.")
         named = self._numbers[spans(self._starts[ends], arity)]
         if (at := _first((named < 0) | (named >= count))) is not None:
             edge = int(np.searchsorted(np.cumsum(arity), at, side="right"))
@@ -75,9 +102,27 @@ class _Reader:
             )
         first = self._numbers[self._starts[ends]]
         second = np.where(arity == 2, self._numbers[self._starts[ends + 1] - 1], NO_NODE)
-        cells = self._sizes[first] * np.append(self._sizes, 1)[second]
-        self._expect_lengths(tables, cells, "edges.costs", "one for each pair of its nodes' strategies")
-        return self._terms(first, second, tables)
+        cells, is_wide = self._sizes[first] * np.append(self._sizes, 1)[second], arity > 2
+        wide = np.flatnonzero(is_wide).tolist()
+        members = {edge: self._numbers[self._starts[ends[edge]] :][: arity[edge]] for edge in wide}
+        for edge, own in members.items():
+            cells[edge] = min(math.prod(self._sizes[own].tolist()), FORBIDDEN)
+        self._expect_lengths(tables, cells, "edges.costs", "one for each combination of its nodes' strategies")
+        narrow = self._terms(first[~is_wide], second[~is_wide], tables[~is_wide])
+        return [narrow, *(self._joined(edge, own.tolist(), tables[edge]) for edge, own in members.items())]
+
+    def _joined(self, edge: int, nodes: list[int], costs: int) -> Terms:
+        table = self._numbers[self._starts[costs] : self._starts[costs + 1]].reshape(-1, self._sizes[nodes[-1]])
+        if (penalty := int(table.max()) - int(table.min())) >= 2**63:
+            raise InputError(f"edges.costs[{edge}] spans more than 2^63. Give the costs in a larger unit.")
+        members = [node for node in nodes[:-1] if self._sizes[node] > 1] or nodes[:1]
+        stated, first_table = np.unravel_index(np.arange(len(table)), tuple(self._sizes[members])), len(self._tables)
+        for node, own in zip(members, stated, strict=True):
+            self._tables.append(penalty * np.not_equal.outer(own, np.arange(self._sizes[node])))
+        self._tables.append(table)
+        self._joints.append(joint := Joint(len(self._sizes) + len(self._joints), members))
+        others = np.array([*members, nodes[-1]])
+        return Terms(np.full(len(others), joint.node), others, first_table + np.arange(len(others)))
 
     def _usages(self, value: Any) -> Ints:
         lists = self._lists(value, "nodes.usages", ("nodes.costs", len(self._sizes)))

@@ -9,7 +9,7 @@ import numpy as np
 from shardsat.base.deadline import Deadline, OutOfTime
 from shardsat.base.files import FilePath
 from shardsat.base.jit import Ints
-from shardsat.solver.iopddl.reader import read_problem
+from shardsat.solver.iopddl.reader import ContestProblem, read_problem
 from shardsat.solver.iopddl.weighing import Weighed, Weigher
 from shardsat.solver.network import Network
 from shardsat.solver.search import search
@@ -80,9 +80,10 @@ def solve(
 
 
 def _solve(
-    problem: Network, settings: Settings, deadline: Deadline, progress: Callable[[int | None, int], None] | None
+    contest: ContestProblem, settings: Settings, deadline: Deadline, progress: Callable[[int | None, int], None] | None
 ) -> Solution:
-    best = _leanest(problem)
+    problem = contest.network
+    best = contest.truthful(_leanest(problem))
     if problem.limit is not None and (peak := _peak(problem, best)) > problem.limit:
         reason = f"even with every node at its least usage the peak is over usage_limit, {problem.limit}."
         return Solution("infeasible", peak_usage=peak, reason=reason)
@@ -99,8 +100,8 @@ def _solve(
                 progress(None if now.cost is None else weighed.true_bound(now.cost), weighed.true_bound(now.bound))
 
         outcome = search(weighed.network, settings._replace(report=report), until, best)
-        if outcome.solution is not None and _cost(problem, outcome.solution) <= _cost(problem, best):
-            best = outcome.solution
+        if outcome.solution is not None:
+            best = min(contest.truthful(outcome.solution), best, key=lambda each: _cost(problem, each))
         return weighed.true_bound(weigher.huge if outcome.infeasible else outcome.bound)
 
     patient = deadline.until(lambda: not found and deadline.elapsed > _PATIENCE * deadline.seconds)
@@ -109,7 +110,8 @@ def _solve(
         bound = max(bound, attempt(weigher.paying(), deadline))
     cost = _cost(problem, best)
     peak_usage = None if problem.limit is None else _peak(problem, best)
-    return Solution("optimal" if bound == cost else "feasible", cost, bound, best.tolist(), peak_usage)
+    own = best[: len(best) - len(contest.joints)].tolist()
+    return Solution("optimal" if bound == cost else "feasible", cost, bound, own, peak_usage)
 
 
 def _leanest(problem: Network) -> Ints:

@@ -1,7 +1,6 @@
 """A plan as the frameworks see it: degrees, stages and a batch."""
 
 import contextlib
-import shlex
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,13 +10,12 @@ from shardsat.baselines.anatomy import batched_inputs
 from shardsat.baselines.recipe import Recipe, Sizes
 from shardsat.baselines.targets import TARGETS
 from shardsat.baselines.transformer import Transformer, transformer_of
-from shardsat.cost.hardware import PRESETS
-from shardsat.frontends import builtin, sizes
 from shardsat.planning.building import forward_pass
 from shardsat.planning.recipes import sizes_of
 from shardsat.planning.result import Plan
 from shardsat.space.options import Options
 from shardsat.step.layers import pipeline_blocks
+from shardsat.tasks.command import targeted_command
 from shardsat.tasks.estimate import estimate
 
 
@@ -119,7 +117,7 @@ def launch_of(plan: Plan, target: str) -> Launch:
             return launch
     raise InputError(
         f"{target} cannot express this plan. It has no {', and no '.join(lacks)}. "
-        f"For the best plan that it can run:\n  {_targeted_command(plan, divided, model, target)}"
+        f"For the best plan that it can run:\n  {targeted_command(plan, target)}"
     )
 
 
@@ -164,27 +162,3 @@ def _own_choices(plan: Plan, nearest: Plan | None) -> Iterator[str]:
         worse = f"takes {nearest.step_seconds / plan.step_seconds - 1:.2%} longer" if nearest.fits else "does not fit"
         instead = f" (the recipe most like them, {nearest.recipe}, {worse})"
     yield f"layouts that are chosen tensor by tensor{instead}"
-
-
-def _targeted_command(plan: Plan, divided: Sizes, model: Transformer | None, target: str) -> str:
-    words = ["shardsat", "plan", *_model_words(plan, divided, model), "--train", "--devices", str(plan.mesh.devices)]
-    words += ["--batch", str(divided.batch), "--seq", str(divided.seq)]
-    preset = plan.hardware.name if plan.hardware.name in PRESETS else None
-    words += ["--hardware", preset or "HARDWARE"] * (preset != "h100")
-    usual = Options.checked(plan.hardware, costs=plan.options.costs) if preset else None
-    if usual is None or plan.options.memory != usual.memory:
-        words += ["--memory", str(plan.options.memory).lower()]
-    words += ["--optimizer", plan.options.optimizer] * (plan.options.optimizer != "adam")
-    return shlex.join([*words, "--target", target, "-o", "targeted.json"])
-
-
-def _model_words(plan: Plan, divided: Sizes, model: Transformer | None) -> list[str]:
-    """A plan does not record where its model came from. A built-in one can be told by building it again."""
-    graph = plan.graph
-    if graph.name in builtin.BUILT_IN:
-        for layers in (None, model.layers if model else len(graph.parameters) // 2):
-            asked = sizes.Sizes(divided.batch, divided.seq, layers, "bf16", train=True)
-            with warnings.catch_warnings(action="ignore", category=Notice):
-                if builtin.built_in(graph.name, asked, {}).types == graph.types:
-                    return [graph.name, *["--layers", str(layers)] * bool(layers)]
-    return ["MODEL"]

@@ -4,10 +4,11 @@ import contextlib
 import multiprocessing
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
 
-from shardsat.base.errors import InputError
+from shardsat.base.errors import InputError, Notice
 from shardsat.base.extras import in_brief, require
 from shardsat.tasks.sweep.points import run_point
 
@@ -64,6 +65,9 @@ def dask_workers(address: str) -> Iterator[Runner]:
         ) from None
 
     def run(tasks: list[bytes]) -> Iterator[bytes]:
+        if tasks and not client.nthreads():
+            message = f"the scheduler has no workers, so the sweep waits for one. Start it with: dask worker {address}"
+            warnings.warn(message, Notice, stacklevel=2)
         for future in distributed.as_completed(client.map(run_point, tasks, pure=False), loop=client.loop):
             try:
                 yield future.result()

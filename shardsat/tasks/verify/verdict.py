@@ -13,7 +13,7 @@ from shardsat.planning.result import Plan
 from shardsat.runtime.kernels.foreign import lacks_kernel
 from shardsat.runtime.script import Script, write_script
 from shardsat.tasks.verify.figures import check_limit, check_price
-from shardsat.tasks.verify.miniature import check_moves, check_strategies
+from shardsat.tasks.verify.miniature import Tally, check_moves, check_strategies
 from shardsat.tasks.verify.samples import Mismatch
 from shardsat.tasks.verify.whole import check_whole_step, is_small_enough
 
@@ -68,11 +68,9 @@ def _checks(plan: Plan, rng: np.random.Generator) -> Iterator[tuple[bool, str]]:
     yield True, f"memory: {format_bytes(peak)}, {'with no limit' if limit is None else 'within ' + format_bytes(limit)}"
 
     script = write_script(reopened)
-    count, left_out = check_strategies(script, rng)
-    yield True, f"numbers: {count} distinct strategies give the unsharded results, at the smallest sizes that divide"
-    for line in left_out:
-        yield False, f"numbers of {line}"
-    yield True, f"numbers: {check_moves(script, rng)} distinct moves deliver their blocks, and send the priced bytes"
+    strategies = "distinct strategies give the unsharded results, at the smallest sizes that divide"
+    yield from _tallied(check_strategies(script, rng), strategies)
+    yield from _tallied(check_moves(script, rng), "distinct moves deliver their blocks, and send the priced bytes")
     if any(lacks_kernel(step.node) for step in script.program.steps):
         yield False, "whole step: some ops have no kernel"
     elif is_small_enough(script):
@@ -81,6 +79,12 @@ def _checks(plan: Plan, rng: np.random.Generator) -> Iterator[tuple[bool, str]]:
         yield False, "whole step: too large to simulate at full size"
     if plan.lower_bound is not None:
         yield False, "lower bound: it agrees with the cost and the gap, but only a new search could prove it again"
+
+
+def _tallied(tally: Tally, claim: str) -> Iterator[tuple[bool, str]]:
+    smaller = f"; {tally.on_fewer_devices} of them on a mesh with shorter axes" * bool(tally.on_fewer_devices)
+    yield True, f"numbers: {tally.run} {claim}{smaller}"
+    yield from ((False, f"numbers of {line}") for line in tally.left_out)
 
 
 def _whole_step(plan: Plan, script: Script, rng: np.random.Generator) -> Iterator[tuple[bool, str]]:

@@ -1,0 +1,78 @@
+"""The command line that asks for a plan's job again."""
+
+import contextlib
+import shlex
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from shardsat.base.errors import InputError, Notice
+from shardsat.base.units import format_bytes, parse_bytes
+from shardsat.baselines.transformer import transformer_of
+from shardsat.cost.hardware import PRESETS
+from shardsat.frontends.builtin import BUILT_IN, built_in
+from shardsat.frontends.sizes import Sizes
+from shardsat.planning.recipes import sizes_of
+from shardsat.planning.result import Plan
+from shardsat.space.options import DECLARED, Options
+
+# They say what the job is, where the other options say what to search.
+_OF_THE_JOB = ("train", "optimizer", "reduce_dtype", "costs", "overlap", "kernels", "expert_load", "memory")
+
+
+def repeating_command(plan: Plan) -> str:
+    """A plan does not say which files it came from, so MODEL and HARDWARE stand for those."""
+    searched, options = plan.searched, vars(plan.options) | (plan.searched.asked if plan.searched else {})
+    if plan.recipe and plan.lower_bound is None:
+        options = {name: options[name] for name in (*_OF_THE_JOB, "pins", "recompute", "microbatches")}
+        return _command("estimate", plan, ["--recipe", plan.recipe], options)
+    if searched and searched.devices:
+        return _command("plan", plan, ["--devices", str(searched.devices)], options)
+    return _command("plan", plan, ["--mesh", str(plan.mesh)], options)
+
+
+def targeted_command(plan: Plan, target: str) -> str:
+    options = {name: getattr(plan.options, name) for name in _OF_THE_JOB} | {"train": True, "target": target}
+    return f"{_command('plan', plan, ['--devices', str(plan.mesh.devices)], options)} -o targeted.json"
+
+
+def _command(verb: str, plan: Plan, where: list[str], options: dict[str, Any]) -> str:
+    chooses_mesh = where[0] == "--devices"
+    usual = Options.checked(plan.hardware, chooses_mesh, train=options["train"], costs=plan.options.costs)
+    defaults = vars(usual) | {"train": False, "costs": "measured", "threads": options.get("threads")}
+    preset = PRESETS.get(plan.hardware.name)
+    hardware = plan.hardware.name if preset and plan.hardware in (preset, preset.nominal()) else "HARDWARE"
+    words = ["shardsat", verb, *_model_words(plan), *where, *["--hardware", hardware] * (hardware != "h100")]
+    for name, value in options.items():
+        if value != defaults[name] and (DECLARED[name].help or name == "pins"):
+            words += _flag_words(name, value)
+    return shlex.join(words)
+
+
+def _flag_words(name: str, value: Any) -> Iterator[str]:
+    flag = "--pin" if name == "pins" else f"--{name.replace('_', '-')}"
+    if isinstance(value, bool):
+        yield flag if value else f"--no-{flag[2:]}"
+    elif name == "stages":
+        yield from (flag, "/".join(map(str, value)))
+    elif name == "memory" and value and parse_bytes(short := format_bytes(value).replace(".00", "")) == value:
+        yield from (flag, short.replace(" ", ""))
+    else:
+        for each in value if isinstance(value, list | tuple) else ["none" if value is None else value]:
+            yield from (flag, str(each))
+
+
+def _model_words(plan: Plan) -> list[str]:
+    """A built-in model is told by building it again."""
+    graph, sizes = plan.graph, sizes_of(plan.graph)
+    if sizes is None:
+        return ["MODEL"]
+    words, model = ["--batch", str(sizes.batch), "--seq", str(sizes.seq)], transformer_of(graph)
+    dtype = graph.types[graph.parameters[0]].dtype if graph.parameters else "bf16"
+    for layers in (None, model.layers if model else len(graph.parameters) // 2) if graph.name in BUILT_IN else ():
+        with warnings.catch_warnings(action="ignore", category=Notice), contextlib.suppress(InputError):
+            asked = Sizes.checked(sizes.batch, sizes.seq, layers, dtype, plan.options.train)
+            if built_in(graph.name, asked, {}).types == graph.types:
+                words += ["--layers", str(layers)] * bool(layers) + ["--dtype", dtype] * (dtype != "bf16")
+                return [graph.name, *words]
+    return ["MODEL", *words]
