@@ -1,5 +1,6 @@
 """The page's charts, as coordinates for its SVG."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -19,6 +20,7 @@ from shardsat.step.program import Step
 WIDTH, HEIGHT = 440, 190
 _COLUMNS = 220
 _MOST_TENSORS = 5
+_LABEL_WIDTH = 50
 # Rivals that cost more than this many times the plan are off the chart.
 _FARTHEST = 3
 
@@ -108,6 +110,7 @@ def memory_chart(problem: Problem, whole: Price) -> tuple[Chart, Peak]:
             running |= dict.fromkeys(rank.places(schedule.chunks[slot.ports[0]], step.phase, slot.point), step)
     starts = {running[point].phase: point for point in sorted(running, reverse=True)}
     marks = sorted((WIDTH * point / rank.horizon, str(phase)) for phase, point in starts.items())
+    marks = [own for own, (after, _) in itertools.pairwise([*marks, (math.inf, "")]) if after - own[0] > _LABEL_WIDTH]
     levels = _levels(0, most, format_bytes, unit=1024 ** int(math.log(most, 1024)))
     chart = Chart(series, levels, marks, HEIGHT * (1 - (limit or 0) / most) if shows_limit else None)
     top = int(live.sum(axis=0).argmax())
