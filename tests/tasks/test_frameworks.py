@@ -178,3 +178,8 @@ def test_a_transformers_sizes_are_read_off_its_graph(name):
     assert model.parameters == sum(graph.types[each].elements for each in graph.parameters)
     expected = (2, 16, 4, 4, 4, 64, 24, 8, False, True) if name == "gpt2" else (2, 16, 4, 2, 4, 24, 24, 0, True, False)
     assert (model[:10], model.experts) == (expected, 4 * (name == "mixtral"))
+
+
+def test_a_recipe_that_does_not_fit_is_exported_with_a_note(llama):
+    with pytest.warns(Notice, match="will run out of memory"):
+        assert "--num-layers 4" in shardsat.export(shardsat.estimate(llama, "dp=2", train=True, memory="9GiB"), "megatron")

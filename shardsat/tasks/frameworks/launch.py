@@ -97,28 +97,34 @@ def launch_of(plan: Plan, target: str) -> Launch:
     blocks = pipeline_blocks(forward_pass(plan.graph, plan.mesh.devices, plan.options))
     if not plan.graph.parameters or (divided := sizes_of(plan.graph, blocks)) is None:
         raise InputError(f"{target} splits a batch, and the model has no input with one. Export it --to dtensor.")
-    model, priced = transformer_of(plan.graph), plan if plan.recipe else _nearest_recipe(plan)
-    if plan.options.pins and plan.recipe:
-        lacks = ["pins"]
-    elif priced is None or not priced.fits or (priced.step_seconds or 0) > (plan.step_seconds or 0):
+    model, priced = transformer_of(plan.graph), plan if plan.recipe or plan.options.pins else _nearest_recipe(plan)
+    if plan.options.pins:
+        lacks = ["pins of single tensors"]
+    elif priced is None or (priced is not plan and not (priced.fits and (priced.cost or 0) <= plan.cost)):
         lacks = list(_own_choices(plan, priced))
     else:
         recipe = _settled(Recipe(str(priced.recipe)), priced.options, divided.batch)
         if not (lacks := list(TARGETS[target].faults(recipe, divided, model))):
-            launch = Launch(priced, target, recipe, divided, model)
-            own = sum(plan.graph.types[name].elements for name in plan.graph.parameters)
-            if model and TARGETS[target].builds_the_model and own != model.parameters:
-                launch.note(
-                    f"is told a plain transformer of {model.parameters:,} parameters, and the model has {own:,}. "
-                    "Add the settings for its other parts, such as further norms or shared experts."
-                )
-            if not priced.fits:
-                launch.note("will run out of memory under these settings: the recipe does not fit.")
+            _note_differences(launch := Launch(priced, target, recipe, divided, model), plan)
             return launch
     raise InputError(
         f"{target} cannot express this plan. It has no {', and no '.join(lacks)}. "
         f"For the best plan that it can run:\n  {targeted_command(plan, target)}"
     )
+
+
+def _note_differences(launch: Launch, asked: Plan) -> None:
+    model, graph = launch.model, asked.graph
+    own = sum(graph.types[name].elements for name in graph.parameters)
+    if model and TARGETS[launch.target].builds_the_model and own != model.parameters:
+        launch.note(
+            f"is told a plain transformer of {model.parameters:,} parameters, and the model has {own:,}. "
+            "Add the settings for its other parts, such as further norms or shared experts."
+        )
+    if launch.plan is not asked:
+        launch.note(f"gets the recipe {launch.plan.recipe}, which costs no more than the plan's own layouts.")
+    if not launch.plan.fits:
+        launch.note("will run out of memory under these settings: the recipe does not fit.")
 
 
 def _settled(recipe: Recipe, options: Options, batch: int) -> Recipe:
@@ -151,14 +157,14 @@ def _nearest_recipe(plan: Plan) -> Plan | None:
         for sp in (False, True)[:tp]:
             recipe = Recipe(dp=mesh.pieces(data), tp=tp, pp=pp, zero=zero, sp=sp)
             found.append(estimate(graph, recipe, hardware=plan.hardware, **keywords))
-    return min(found, key=lambda each: (not each.fits, each.step_seconds), default=None)
+    return min(found, key=lambda each: (not each.fits, each.cost), default=None)
 
 
 def _own_choices(plan: Plan, nearest: Plan | None) -> Iterator[str]:
     if plan.options.recompute == "auto" and plan.recomputed:
         yield f"way to recompute {len(plan.recomputed)} tensors that were chosen one by one"
     instead = ""
-    if nearest and nearest.step_seconds and plan.step_seconds:
-        worse = f"takes {nearest.step_seconds / plan.step_seconds - 1:.2%} longer" if nearest.fits else "does not fit"
+    if nearest and nearest.cost and plan.cost:
+        worse = f"costs {nearest.cost / plan.cost - 1:.2%} more" if nearest.fits else "does not fit"
         instead = f" (the recipe most like them, {nearest.recipe}, {worse})"
     yield f"layouts that are chosen tensor by tensor{instead}"
