@@ -10,7 +10,7 @@ demo: .venv/.core
 	$(BIN)/shardsat $(MAIN_JOB)
 
 test: lint browser
-	$(BIN)/pytest -q -rfEs -n 2 --dist loadgroup
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rfEs -n 2 --dist loadgroup
 
 # The report is tested in a real browser. Where none can be installed those tests are skipped, and under CI they fail.
 browser:
@@ -61,8 +61,9 @@ benchmark: .venv/.dev
 	$(BIN)/shardsat $(SMALL_JOB) > /dev/null
 	touch $@
 
+# Most modules of these packages are never imported, so they are not compiled ahead.
 # torch goes in first, at the tested version: left to itself, pip picks the newest CUDA build.
 .venv/.dev: .venv/.core
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[all,dev]'
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0
+	$(BIN)/pip install --quiet --no-compile --editable '.[all,dev]'
 	touch $@

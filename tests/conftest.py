@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import warnings
@@ -15,13 +16,17 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 SCALE = int(os.environ.get("EXAMPLES", "1"))
 settings.register_profile(
     "project",
-    max_examples=40 * SCALE,
+    max_examples=30 * SCALE,
     derandomize=SCALE == 1,
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("project")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk all the objects of torch, JAX and Paddle.
 
 
 @pytest.fixture

@@ -154,7 +154,7 @@ def test_flags_with_spaces_and_other_units_give_the_clean_result(cli):
         options(*(word for pair in zip(names, each, strict=True) for word in pair)) for each in (clean, loose)
     )
     assert first == second and first[0] == 0
-    for flag, value in (("--gap", "1,5"), ("--time-limit", "soon"), ("--batch", "1.5"), ("--memory", "40G")):
+    for flag, value in (("--gap", "1,5"), ("--time-limit", "soon"), ("--batch", "1.5"), ("--memory", "1,5GiB")):
         status, _, err = cli("plan", "mlp", "--mesh", "2", flag, value)
         assert (status, "Write it like" in err) == (2, True)
 

@@ -194,7 +194,7 @@ def test_the_other_commands_understand_stages(cli, tmp_path):
     assert "on rank 1 of the pipeline" in cli("explain", piped, "transformer.ln_f.weight")[1]
     assert cli("explain", piped, "transformer.wte.weight", "--instead", "[-, dp]")[0] == 0
     plan = Plan.load(piped)
-    assert "The pipeline's ranks" in shardsat.html_report(plan)
+    assert "The pipeline's schedule" in shardsat.html_report(plan)
     assert json.loads(shardsat.export(plan, "dtensor"))["ranks"]["transformer.wte.weight"] == [0, 1]
     for refused in (lambda: shardsat.export(plan, "jax"), lambda: shardsat.jax.parallelize(plan)):
         with pytest.raises(InputError, match="--pipeline none"):

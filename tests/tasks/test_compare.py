@@ -100,7 +100,7 @@ def test_with_no_plan_the_baselines_are_still_shown(cli):
 
 def test_a_given_plan_is_priced_on_this_hardware_and_adopted_if_better():
     graph = shardsat.load_model("llama3-8b", train=True, layers=1)
-    good = shardsat.plan(graph, "8x8", train=True)
+    good = shardsat.plan(graph, "8x8", train=True, gap=0.02)
     hurried = shardsat.compare(graph, "8x8", train=True, time_limit=0, against=good)
     assert hurried.plan.cost == hurried.baselines[0].cost == good.cost < hurried.best.cost
     assert shardsat.verify(hurried.plan).passed

@@ -57,7 +57,7 @@ def test_the_commands(plan, cli, tmp_path):
     assert changes["asked"]["pins"][1][-1] == f"{UP}=[dp, tp]"
     assert "[dp, tp]" in cli("diff", first, second)[1]
     assert "No tensor is held otherwise, and 0 ops" in cli("diff", first, first)[1]
-    status, out, _ = cli("explain", first, "block.0.active", "--instead", "[-, -, -] max(tp)")
+    status, out, _ = cli("explain", first, "block.0.active", "--instead", "[-, -, -] max(tp)", "--time-limit", "3")
     assert (status, "infeasible" in out) == (3, True)
     for layout, message in {"[dp*tp, -]": "--co-shard", "[zz, -]": "no axis 'zz'", "[-]": "rank"}.items():
         status, _, err = cli("explain", first, UP, "--instead", layout)

@@ -182,4 +182,6 @@ def test_a_transformers_sizes_are_read_off_its_graph(name):
 
 def test_a_recipe_that_does_not_fit_is_exported_with_a_note(llama):
     with pytest.warns(Notice, match="will run out of memory"):
-        assert "--num-layers 4" in shardsat.export(shardsat.estimate(llama, "dp=2", train=True, memory="9GiB"), "megatron")
+        assert "--num-layers 4" in shardsat.export(
+            shardsat.estimate(llama, "dp=2", train=True, memory="9GiB"), "megatron"
+        )

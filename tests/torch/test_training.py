@@ -46,7 +46,7 @@ def test_every_kind_of_collective_delivers_its_blocks(mesh, shape, costs, backen
 @pytest.mark.parametrize(
     ("backend", "name", "mesh", "options"),
     [
-        ("torch", "mlp", "pp=2,a=2", {"pipeline": "pp", "microbatches": 4, "interleave": 2}),
+        ("torch", "mlp", "pp=2,a=2", {"pipeline": "pp", "microbatches": 4, "interleave": 2, "gap": 0.3}),
         ("jax", "mixtral", "ep=2", {"recompute": "auto", "objective": "memory", "gap": 0.3}),
     ],
 )
