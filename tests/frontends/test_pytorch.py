@@ -398,3 +398,19 @@ def rotated(x, _):
 )
 def test_bags_scatters_rotations_and_norms_at_zero(function):
     assert_imports(Applying(function), sample(3, 4), torch.tensor([2, 1, 0, 0, 2, 1]))
+
+
+def test_tracing_leaves_no_value_of_its_own_on_the_module():
+    class Keeping(torch.nn.Linear):
+        extra = 0.0
+
+        def forward(self, x):
+            self.extra = (y := super().forward(x)).sum()
+            self.history.append(y)
+            return y
+
+    module = Keeping(4, 4)
+    module.history = []
+    with pytest.warns(Notice, match="leaves a value"):
+        shardsat.from_torch(module, [torch.ones(2, 4)])
+    assert (module.extra, module.history) == (0.0, [])

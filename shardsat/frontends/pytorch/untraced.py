@@ -8,6 +8,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -99,6 +100,17 @@ def _attributes_kept(module: Any, notes: list[str]) -> Iterator[None]:
         for part, attributes in saved:
             changed = {key: value for key, value in attributes.items() if isinstance(value, bool | int | float)}
             vars(part).update({key: value for key, value in changed.items() if not key.startswith("_")})
+            _drop_traced_values(vars(part), attributes)
+
+
+def _drop_traced_values(attributes: dict[str, Any], before: dict[str, Any]) -> None:
+    """A tensor of the trace has no values, and would break the next code that reads it."""
+    for key, value in list(attributes.items()):
+        if isinstance(value, list):
+            value[:] = [each for each in value if not is_fake(each)]
+        elif any(map(is_fake, value if isinstance(value, tuple) else [value])):
+            del attributes[key]
+            attributes.update({key: before[key]} if key in before else {})
 
 
 def _is_a_librarys(module: Any, path: str) -> bool:
