@@ -4,6 +4,9 @@ FRAMEWORKS := .venv/frameworks
 MAIN_JOB := plan llama3-70b --train --devices 512 --batch 512 --seq 8192
 SMALL_JOB := plan llama3-8b --layers 8 --train --devices 8 --batch 32 --seq 4096 --memory 24GiB
 
+# Packages are compiled as they are first imported, and the many processes of the tests must find that work done.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test browser lint wheel benchmark frameworks
 
 demo: .venv/.core

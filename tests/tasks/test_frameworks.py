@@ -112,9 +112,9 @@ python pretrain_gpt.py ${ARGS[@]} $MORE
 """
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_megatron_script_is_priced_as_it_stands(encoding, cli, tmp_path):
-    (tmp_path / "run.sh").write_text(SCRIPT, encoding, newline="\r\n")
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\r"), ("utf-8-sig", "\n"), ("utf-16", "\r\n")])
+def test_a_megatron_script_is_priced_as_it_stands(encoding, newline, cli, tmp_path):
+    (tmp_path / "run.sh").write_text(SCRIPT, encoding, newline=newline)
     status, out, err = cli("estimate", *SMALL, "--recipe", tmp_path / "run.sh", "--json")
     plan = shardsat.Plan.from_json(json.loads(out))
     assert (status, Recipe(plan.recipe)) == (0, Recipe("dp=2,tp=2,pp=2,sp,zero=1,micro_batch=1,stages=1/1/1/1"))
@@ -143,7 +143,7 @@ def test_megatrons_other_ways_to_give_stages(flags, stages, tmp_path):
 
 def test_a_deepspeed_config_with_auto_values(llama, tmp_path):
     zero = {"stage": 3, "offload_optimizer": {"device": "cpu", "pin_memory": True}, "reduce_bucket_size": "auto"}
-    config = {"train_batch_size": "auto", "gradient_accumulation_steps": 2, "zero_optimization": zero}
+    config = {"train_batch_size": "auto", "gradient_accumulation_steps": "2", "zero_optimization": zero}
     (tmp_path / "ds.json").write_text(json.dumps(config))
     with pytest.warns(Notice, match=r"not modelled: zero_optimization.offload_optimizer.device\.$"):
         assert shardsat.estimate(llama, tmp_path / "ds.json", devices=4).recipe == "dp=4,zero=3,micro_batch=2"

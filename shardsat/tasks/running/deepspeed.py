@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shardsat.base.errors import InputError, whole_number
+from shardsat.base.errors import InputError, located, whole_number
+from shardsat.base.units import parse_count
 from shardsat.tasks.running.job import RunningJob
 
 _BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
@@ -26,7 +27,10 @@ def read_config(config: Mapping[str, Any]) -> RunningJob:
 
     def count(key: str, least: int = 1) -> int | None:
         """transformers fills in "auto" from its own arguments."""
-        return None if (value := left.pop(key, None)) in (None, "auto") else whole_number(value, key, least)
+        if (value := left.pop(key, None)) in (None, "auto"):
+            return None
+        with located(key):
+            return whole_number(parse_count(value) if isinstance(value, str) else value, "it", least)
 
     batch, micro_batch, steps = map(count, _BATCH)
     zero = count("zero_optimization.stage", 0) or int(left.pop("zero_optimization", None) is True)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardsat.base.errors import InputError, Notice, located
-from shardsat.base.files import FilePath, parse_json, read_text
+from shardsat.base.files import FilePath, convert, parse_json, read_text
 from shardsat.baselines.recipe import Recipe
 from shardsat.baselines.transformer import transformer_of
 from shardsat.graph.graph import Graph
@@ -32,7 +32,9 @@ def read_job(path: FilePath) -> RunningJob:
     with located(str(path)):
         if len(text := read_text(path)) > _MOST_CHARACTERS:
             raise InputError("the file is over 1 MiB, and settings take far less. Check the path.")
-        return read_config(parse_json(text)) if text.lstrip().startswith("{") else read_flags(text)
+        if text.lstrip().startswith("{") or str(path).lower().endswith(".json"):
+            return read_config(convert(parse_json(text), dict[str, Any]))
+        return read_flags(text)
 
 
 def as_recipe(

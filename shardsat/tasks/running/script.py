@@ -14,7 +14,7 @@ class Script:
     """Variables that are set plainly, to a default or to a product are followed. Nothing else is worked out."""
 
     def __init__(self, text: str) -> None:
-        code = re.sub(r"(?<!\S)#(?! WORLD_SIZE=\d+\s*$).*", "", text.replace("\r", ""), flags=re.MULTILINE)
+        code = re.sub(r"(?<!\S)#(?! WORLD_SIZE=\d+\s*$).*", "", "\n".join(text.splitlines()), flags=re.MULTILINE)
         self._variables: dict[str, list[str]] = {}
         for name, value in _ASSIGNMENT.findall(code):
             if (value := self._expanded(value)) not in self._variables.setdefault(name, []):
