@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+_GRACE_SECONDS = 0.3
+
 
 class OutOfTime(Exception):
     """Unwinds work that the deadline cut short. It never reaches the user."""
@@ -33,6 +35,11 @@ class Deadline:
     @property
     def remaining(self) -> float:
         return 0.0 if self.interrupted or self._ended() else max(0.0, self.seconds - self.elapsed)
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether even work that gives the first plan should stop. A limit of 0 asks for just that work, all of it."""
+        return self.interrupted or (self.seconds > 0 and self.elapsed > self.seconds + _GRACE_SECONDS)
 
     def check(self) -> None:
         if self.remaining <= 0:

@@ -1,6 +1,7 @@
 """The strategy that the baseline gives one op: Paddle's if the constraints accept it, or else the nearest legal one."""
 
 import bisect
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ from shardsat.rules.ops.definition import Node, Signature
 from shardsat.sharding.layout import Layout, Layouts
 from shardsat.sharding.moves import reachable
 from shardsat.space.problem import Problem
+
+_FEW_AXES = 3
 
 
 class Choice(NamedTuple):
@@ -48,14 +51,14 @@ class Chooser:
         return self._nearest(node, arriving, possible) if possible else None
 
     def _is_legal(self, node: Node, strategy: Layouts) -> bool:
-        """While there is time, by the list that the search needs anyway. After that, by one solve."""
+        """On few axes and while there is time, by the list that the search needs anyway. Otherwise by one solve."""
         problem, rule = self._problem, node.signature.rule
-        try:
-            listed = present_layouts(problem, node, self._deadline)
-        except OutOfTime:
-            return bool(completions(rule, problem.mesh, problem.co_shard, strategy))
-        at = bisect.bisect_left(listed, strategy)
-        return listed[at : at + 1] == (strategy,)
+        if len(problem.mesh.splitting_axes) <= _FEW_AXES:
+            with contextlib.suppress(OutOfTime):
+                listed = present_layouts(problem, node, self._deadline)
+                at = bisect.bisect_left(listed, strategy)
+                return listed[at : at + 1] == (strategy,)
+        return bool(completions(rule, problem.mesh, problem.co_shard, strategy))
 
     def _answer(self, node: Node, policy: Policy, arriving: Layouts, like: Layout | None) -> Layouts | None:
         try:

@@ -74,10 +74,12 @@ class Baselines:
             if phase == "update"
         ]
 
-    def unaided(self) -> Iterator[GreedyPlan]:
-        """From every start in the plan space that needs no sight of another plan."""
+    def unaided(self, enough: Callable[[], bool] = lambda: False) -> Iterator[GreedyPlan]:
+        """From every start in the plan space that needs no sight of another plan, until there have been `enough`."""
         for recompute in ("none", "selective", "block") if self._problem.schedule.program.optional else ("none",):
             for roles in standard_roles(self._problem.mesh, self.anatomy.experts):
+                if enough():
+                    return
                 if self._problem.co_shard or not roles.needs_co_sharding:
                     yield from self.from_roles(roles, recompute=recompute)
             name = ("pins" if self._pinned else "replicated") + _RECOMPUTING[recompute]

@@ -36,7 +36,7 @@ def op_layouts(problem: Problem, node: Node, deadline: Deadline) -> tuple[Layout
 
 def present_layouts(problem: Problem, node: Node, deadline: Deadline) -> tuple[Layouts, ...]:
     for tensor in node.signature.operands + node.signature.results:
-        problem.router.layouts(tensor, deadline)  # Refuses a hopeless number before CP-SAT starts to list them.
+        problem.router.listed(tensor)  # Refuses a hopeless number before CP-SAT starts to list them.
     return legal_layouts(node.signature.rule, problem.mesh, problem.co_shard, problem.arriving(node), deadline)
 
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from shardsat.base.deadline import Deadline, OutOfTime
 from shardsat.base.jit import Ints
 from shardsat.cost.model import Strategy
 from shardsat.cost.routes import Cargo
+from shardsat.cost.symmetry import Symmetry
 from shardsat.encodings.strategies import op_layouts
 from shardsat.rules.ops.definition import Node
 from shardsat.sharding.layout import Layout, local_elements
@@ -33,10 +34,14 @@ MOST_CELLS = 80_000_000
 class TooLarge(OutOfTime):
     """The tables of the moves would not fit in memory. Unless it is caught, it ends a search as the time limit does."""
 
-    def __init__(self, cells: int, least_cost: int) -> None:
-        super().__init__(f"the mesh's tables would have {cells:,} cells, too many for memory")
-        self.least_cost = least_cost
-        """Of the ops alone, which bounds the objective."""
+    def __init__(self, cells: int) -> None:
+        super().__init__(f"the mesh's tables would have over {cells:,} cells, too many for memory")
+
+
+def rough_cells(problem: Problem) -> int:
+    """Known before any strategy is listed: one table for each type of tensor. There are usually a few times as many."""
+    lists = map(problem.router.listed, set(problem.schedule.program.types.values()))
+    return sum((len(each) if problem.co_shard else int((each.lengths < 2).all(axis=1).sum())) ** 2 for each in lists)
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,12 +98,23 @@ class TableEncoding:
 
     One rank's time is a cost, plus a maximum for each window. For several, the objective is one maximum, with a point
     for each rank and each way to choose the longer stream of every window.
+
+    With a `symmetry` it is a relaxation, whose choices are orbits. Its layouts are canonical ones, and form no plan.
     """
 
     def __init__(
-        self, problem: Problem, deadline: Deadline, ranks: Sequence[Rank] = (), narrowing: Narrowing | None = None
+        self,
+        problem: Problem,
+        deadline: Deadline,
+        ranks: Sequence[Rank] = (),
+        narrowing: Narrowing | None = None,
+        symmetry: Symmetry | None = None,
     ) -> None:
         self._problem = problem
+        self._symmetry = symmetry
+        cells = 0 if narrowing else rough_cells(problem) // (symmetry.order if symmetry else 1) ** 2
+        if cells > MOST_CELLS:
+            raise TooLarge(cells)
         self._narrowing = narrowing = narrowing or Narrowing()
         self._pinned = {**narrowing.pinned, **{port: each.layout for port, each in problem.fixed.items()}}
         self._deadline = deadline
@@ -130,14 +146,7 @@ class TableEncoding:
             for move in moves
         }
         if (cells := sum(len(before.layouts) * len(after.layouts) for before, after, _, _ in pairs)) > MOST_CELLS:
-            steps, fastest = problem.schedule.program.steps, dict[int, int]()
-            for tables in self._op_tables.values():
-                fastest[id(tables)] = min((each.nanoseconds for each in tables.strategies), default=0)
-            compute = sum(
-                fastest[id(tables)] * problem.schedule.program.repeats(steps[index].phase)
-                for index, (_, tables) in self._at_step.items()
-            )
-            raise TooLarge(cells, compute * problem.weights[0] // len(self._ranks))
+            raise TooLarge(cells)
 
     def _maxima(self) -> tuple[range, ...]:
         if self._problem.objective == "memory":
@@ -207,7 +216,8 @@ class TableEncoding:
         # The problem keeps its long lists, so their identity tells them apart.
         key = (tensor, layouts if len(layouts) == 1 else id(layouts), allowed)
         if key not in lists:
-            lists[key] = self._options(tensor, tuple(each for each in layouts if allowed is None or each in allowed))
+            kept = (each for each in layouts if (allowed is None or each in allowed) and self._is_choice((each,)))
+            lists[key] = self._options(tensor, tuple(kept))
         self._at_port[port] = (self._builder.add_node(len(lists[key].layouts)), lists[key])
 
     def _add_op(self, index: int) -> None:
@@ -229,7 +239,7 @@ class TableEncoding:
         strategies = [
             strategy
             for layouts in op_layouts(problem, node, self._deadline)
-            if all(layouts[at] in own for at, own in limits)
+            if all(layouts[at] in own for at, own in limits) and self._is_choice(layouts)
             for strategy in problem.costs.strategies(node.signature, layouts)
         ]
         options = [
@@ -288,18 +298,24 @@ class TableEncoding:
                     phase = schedule.program.steps[index].phase
                     self._add_scratch(place, (node, NO_NODE), tables.scratch, slot.ports[0], phase, slot.point)
 
+    def _is_choice(self, layouts: tuple[Layout, ...]) -> bool:
+        return self._symmetry is None or self._symmetry.is_canonical(layouts)
+
     def _options(self, tensor: TensorType, layouts: tuple[Layout, ...]) -> _Options:
+        if self._symmetry:
+            layouts = tuple(map(self._symmetry.canonical, layouts))
         return self._interned.setdefault((tensor, layouts), _Options(tensor, layouts, self._problem.mesh))
 
     def _add_moves(self) -> None:
         problem = self._problem
         tables: dict[tuple[_Options, _Options, Cargo, Charge], tuple[_Timed, int]] = {}
+        table_of = partial(self._symmetry.table, problem.router) if self._symmetry else problem.router.table
         for place, rank in enumerate(self._ranks):
             for move in rank.moves:
                 (first, before), (second, after) = self._at_port[move.source], self._at_port[move.target]
                 cargo, charge = problem.cargo_at(move.target), problem.charge(move)
                 if (key := (before, after, cargo, charge)) not in tables:
-                    prices = problem.router.table(cargo, before.layouts, after.layouts, self._deadline)
+                    prices = table_of(cargo, before.layouts, after.layouts, self._deadline)
                     cost = np.where(prices.possible, problem.move_costs(prices, charge), FORBIDDEN)
                     tables[key] = self._timed(cost, prices.nanoseconds, charge), self._builder.add_table(prices.scratch)
                 timed, scratch = tables[key]

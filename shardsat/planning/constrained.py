@@ -12,6 +12,7 @@ from ortools.sat.python.cp_model import CpModel, IntVar, LinearExpr
 
 from shardsat.base.deadline import Deadline, OutOfTime
 from shardsat.encodings.choices import Constraints, add_constraints
+from shardsat.planning.large_meshes import solve_mesh
 from shardsat.planning.solving import Found, Solved, solve_table
 from shardsat.sharding.layout import Layout
 from shardsat.solver.cpsat import minimise
@@ -32,7 +33,7 @@ def solve_constrained(problem: Problem, constraints: Constraints, settings: Sett
 
     add_constraints(constraints, model, problem, literals_at)
     settings = settings._replace(report=None)
-    free = solve_table(problem, settings, deadline)
+    free = solve_mesh(problem, settings, deadline, Solved(None))
     if free.found is None:
         return free
     model.minimize(

@@ -19,10 +19,11 @@ from shardsat.graph.graph import Graph
 from shardsat.planning.building import build_problem, router_for
 from shardsat.planning.by_ranks import plan_by_ranks, solve_rank
 from shardsat.planning.candidates import Candidate
+from shardsat.planning.large_meshes import solve_mesh
 from shardsat.planning.narrowing import guided
 from shardsat.planning.result import Rival
 from shardsat.planning.sketches import Sketches
-from shardsat.planning.solving import Found, best_baseline, solve_table
+from shardsat.planning.solving import Found, Solved, best_baseline, solve_table
 from shardsat.planning.stagings import Staging, Stagings
 from shardsat.planning.summary import in_units
 from shardsat.sharding.mesh import Mesh
@@ -262,6 +263,6 @@ class Contender:
                 )
                 self._offer(staging, problem, planned.found)
                 continue
-            found, bound, infeasible = solve_table(problem, limited, job.deadline, known)
+            found, bound, infeasible = solve_mesh(problem, limited, job.deadline, Solved(known))
             self._offer(staging, problem, found)
             stagings.raise_whole(staging, math.inf if infeasible else bound)

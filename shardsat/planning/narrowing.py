@@ -1,11 +1,12 @@
 """Parts of a problem's space that are small enough to search."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 
-from shardsat.base.deadline import Deadline
+from shardsat.cost.symmetry import Symmetry
 from shardsat.encodings.table import Narrowing
-from shardsat.sharding.layout import ABSENT, REDUCTIONS, Axes, Layout
+from shardsat.sharding.layout import ABSENT, REDUCTIONS, Layout
 from shardsat.sharding.tensor import TensorType
 from shardsat.sketch.guide import Guide
 from shardsat.space.problem import Problem
@@ -15,26 +16,19 @@ def guided(problem: Problem, guide: Guide, strictly: bool) -> Narrowing:
     """The layouts that a sketch's solutions used."""
 
     def kept(tensor: TensorType, is_weight: bool) -> Iterable[Layout] | None:
-        return guide.kept(tensor.shape, is_weight, problem.router.layouts(tensor, Deadline()), problem.mesh, strictly)
+        return guide.kept(tensor.shape, is_weight, problem.router.listed(tensor).layouts, problem.mesh, strictly)
 
     return _narrowing(problem, kept)
 
 
-def joining(problem: Problem, groups: Sequence[Axes], deadline: Deadline) -> Narrowing:
-    """The layouts in which each group of axes acts as one axis."""
-    group_of = {axis: group for group in groups for axis in group}
-
-    def is_joined(axes: Axes) -> bool:
-        return axes == sum(dict.fromkeys(map(group_of.__getitem__, axes)), ())
-
-    def kept(tensor: TensorType, _: bool) -> Iterable[Layout]:
-        for layout in problem.router.layouts(tensor, deadline):
-            if all(map(is_joined, layout.dims)) and all(
-                {*group_of[axis]} <= {*layout.partial} for axis in layout.partial
-            ):
-                yield layout
-
-    return _narrowing(problem, kept)
+def within_orbits(problem: Problem, layouts: Mapping[int, Layout], symmetry: Symmetry) -> Narrowing:
+    """What swaps make of the layouts, given by port, that any tensor of the same type has. And the whole one."""
+    used: dict[tuple[TensorType, bool], set[Layout]] = defaultdict(set)
+    for port, layout in layouts.items():
+        name = problem.schedule.ports[port].tensor
+        if not layout.is_absent:
+            used[problem.type_at(port), name in problem.weights_and_gradients].update(symmetry.orbit(layout))
+    return _narrowing(problem, lambda tensor, is_weight: {Layout.replicated(tensor.rank), *used[tensor, is_weight]})
 
 
 def _narrowing(problem: Problem, kept: Callable[[TensorType, bool], Iterable[Layout] | None]) -> Narrowing:

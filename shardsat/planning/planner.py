@@ -15,7 +15,8 @@ from shardsat.graph.graph import Graph
 from shardsat.planning.building import build_problem, collecting_rarely, hardware_for
 from shardsat.planning.conflict import explain_infeasible
 from shardsat.planning.constrained import solve_constrained
-from shardsat.planning.head_start import from_head_start, needs_head_start
+from shardsat.planning.head_start import head_start, needs_head_start
+from shardsat.planning.large_meshes import early_start, solve_mesh
 from shardsat.planning.result import Plan, Reason
 from shardsat.planning.solving import (
     Solved,
@@ -162,7 +163,8 @@ def _search(
         return replace(blank, status="infeasible")
     if problem.tie_layers and found:  # The plan's own bound and gap are those of the untied problem.
         blank = replace(blank, tied_lower_bound=in_units(bound, problem.objective))
-        bound = solve_table(replace(problem, tie_layers=False), settings._replace(report=None), deadline, found).bound
+        untied = replace(problem, tie_layers=False)
+        bound = solve_mesh(untied, settings._replace(report=None), deadline, Solved(found)).bound
     if found is None:
         return replace(blank, lower_bound=in_units(0 if problem.tie_layers else bound, problem.objective))
     return with_layouts(blank, problem, found, bound)
@@ -170,11 +172,14 @@ def _search(
 
 def _from_baseline(problem: Problem, blank: Plan, settings: Settings, deadline: Deadline) -> Solved:
     direct = blank.options.encoding == "direct"
-    baseline = None if "baseline" in settings.without else best_baseline(problem, deadline)
-    if not direct and not settings.without and needs_head_start(problem):
-        solved = from_head_start(blank, problem, baseline, settings, deadline)
+    known = Solved(None) if direct else early_start(problem, settings, deadline)
+    baseline = None if "baseline" in settings.without else best_baseline(problem, deadline, known.found)
+    if direct:
+        solved = solve_direct(problem, settings, deadline, baseline)
+    elif not settings.without and needs_head_start(problem):
+        solved = solve_mesh(problem, settings, deadline, head_start(blank, problem, baseline, settings, deadline))
     else:
-        solved = (solve_direct if direct else solve_table)(problem, settings, deadline, baseline)
+        solved = solve_mesh(problem, settings, deadline, known._replace(found=baseline))
     if solved.infeasible and baseline:
         raise RuntimeError("the solver calls the problem infeasible, but a baseline fits")
     found = min(filter(None, (solved.found, baseline)), key=lambda each: each.rank(problem), default=None)

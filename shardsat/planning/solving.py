@@ -11,8 +11,7 @@ from shardsat.base.jit import Ints
 from shardsat.baselines.plans import Baselines
 from shardsat.encodings.choices import Constraints
 from shardsat.encodings.direct import DirectEncoding
-from shardsat.encodings.table import Narrowing, TableEncoding, TooLarge
-from shardsat.planning.narrowing import joining
+from shardsat.encodings.table import Narrowing, TableEncoding
 from shardsat.planning.readable import in_runs
 from shardsat.sharding.layout import Layout
 from shardsat.solver.cpsat import minimise
@@ -43,14 +42,23 @@ class Solved(NamedTuple):
     infeasible: bool = False
 
 
-def best_baseline(problem: Problem, deadline: Deadline) -> Found | None:
-    """Of those that fit. Only the ones that could still win are priced."""
-    best, baselines = None, Baselines(problem, deadline)
-    for greedy in baselines.unaided():
+def best_baseline(problem: Problem, deadline: Deadline, rival: Found | None = None) -> Found | None:
+    """Of those that fit, or the `rival` if it is better. Only the ones that could still win are priced."""
+    best, baselines = rival, Baselines(problem, deadline)
+    baselines.ceiling = rival.price.cost(problem.objective) if rival else math.inf
+
+    def is_too_late() -> bool:
+        if late := best is not None and deadline.is_overdue:
+            warnings.warn("time ran out before all the greedy baselines were tried.", Notice, stacklevel=2)
+        return late
+
+    for greedy in baselines.unaided(is_too_late):
         if greedy.least_cost <= baselines.ceiling:
             found = Found(greedy.layouts, price(problem, greedy.layouts))
             if found.fits(problem) and (best is None or found.rank(problem) < best.rank(problem)):
                 best, baselines.ceiling = found, found.price.cost(problem.objective)
+        if is_too_late():
+            break
     return best
 
 
@@ -61,38 +69,22 @@ def solve_table(
     start: Found | None = None,
     narrowing: Narrowing | None = None,
 ) -> Solved:
+    """Finds nothing if the tables are too large."""
     try:
         encoding = TableEncoding(problem, deadline, narrowing=narrowing)
-    except TooLarge as refusal:
-        return Solved(None) if narrowing else _solve_joined(problem, settings, deadline, start, refusal)
     except OutOfTime:
         return Solved(None)
+    return search_table(problem, encoding, settings, deadline, start)
+
+
+def search_table(
+    problem: Problem, encoding: TableEncoding, settings: Settings, deadline: Deadline, start: Found | None
+) -> Solved:
     outcome = search_readably(problem, encoding, settings, deadline, encoding.choices(start.layouts) if start else None)
     if outcome.solution is None:
         return Solved(None, outcome.bound, outcome.infeasible)
     layouts, variants = list(encoding.layouts(outcome.solution).values()), encoding.variants(outcome.solution)
     return Solved(checked(problem, layouts, variants, outcome.objective), outcome.bound)
-
-
-def _solve_joined(
-    problem: Problem, settings: Settings, deadline: Deadline, start: Found | None, refusal: TooLarge
-) -> Solved:
-    """Neighbouring axes act as one: in two groups, which is quick, and then in more. No bound of theirs is kept."""
-    warnings.warn(
-        f"{refusal}, so neighbouring axes are searched as one, and the bound counts compute alone. "
-        "For a closer bound, merge some axes of the mesh.",
-        Notice,
-        stacklevel=2,
-    )
-    axes, found, settings = (
-        problem.mesh.splitting_axes,
-        [start],
-        settings._replace(report=None, cutoff=math.inf, rounds=1),
-    )
-    for count in range(min(2, len(axes) - 1), len(axes)) if len(axes) > 1 else ():
-        groups = [axes[at * len(axes) // count : (at + 1) * len(axes) // count] for at in range(count)]
-        found.append(solve_table(problem, settings, deadline, narrowing=joining(problem, groups, deadline)).found)
-    return Solved(min(filter(None, found), key=lambda each: each.rank(problem), default=None), refusal.least_cost)
 
 
 def search_readably(

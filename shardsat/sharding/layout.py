@@ -1,7 +1,7 @@
 """How a tensor lies on a mesh."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -153,22 +153,3 @@ def _read_text(text: str) -> tuple[tuple[Axes, ...], list[tuple[str, str]]]:
     return dims, [
         (axis, word) for word, axes in re.findall(r"(\w+)\s*\(([^()]*)\)", match[2]) for axis in axes_of(axes)
     ]
-
-
-def all_layouts(shape: Shape, mesh: Mesh, reductions: tuple[str, ...]) -> Iterator[Layout]:
-    """Every even layout of a shape, co-sharded ones too, partial by any of `reductions`. Replicated comes first."""
-
-    def extend(layout: Layout, axes: Axes) -> Iterator[Layout]:
-        if not axes:
-            yield layout
-            return
-        axis, later = axes[0], axes[1:]
-        yield from extend(layout, later)
-        for dim, present in enumerate(layout.dims):
-            if shape[dim] % mesh.pieces((*present, axis)) == 0:
-                for position in range(len(present), -1, -1):
-                    yield from extend(layout.with_dim(dim, (*present[:position], axis, *present[position:])), later)
-        for reduction in (layout.reduction,) if layout.partial else reductions:
-            yield from extend(Layout.of(layout.dims, (*layout.partial, axis), reduction), later)
-
-    return extend(Layout.replicated(len(shape)), mesh.splitting_axes)

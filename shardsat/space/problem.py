@@ -186,10 +186,11 @@ class Problem:
         name = self.schedule.ports[port].tensor
         key = (self.type_at(port), () if port in self._boundary_ports else self.reductions[name], self.may_lack(port))
         if key not in self._layout_lists:
+            deadline.check()
             self._layout_lists[key] = (
                 tuple(
                     layout._replace(reduction=reduction)
-                    for layout in self.router.layouts(key[0], deadline)
+                    for layout in self.router.listed(key[0]).layouts
                     if self.co_shard or not layout.is_co_sharded
                     for reduction in (key[1] if layout.partial else ("sum",))
                 )

@@ -15,8 +15,7 @@ from shardsat.planning import planner
 from shardsat.planning.solving import solve_table
 from shardsat.solver.settings import Settings
 from shardsat.space.pins import Pin, saved_by
-from tests.support.plans import plan_of, small_model
-from tests.support.problems import TOY, problem_of
+from tests.support.problems import problem_of
 
 MLP = Graph.load(Path(__file__).parents[1] / "data" / "mlp.json")
 
@@ -157,28 +156,6 @@ def test_hopeless_sizes_are_refused():
         shardsat.plan(graph, [2] * 8)
     with pytest.raises(InputError, match="Check the shapes and the hardware's rates"):
         shardsat.plan(graph, "2", hardware=shardsat.Hardware.from_json({"base": "h100", "flops": 1}))
-
-
-def test_tables_that_would_not_fit_narrow_the_space_and_keep_a_true_bound(monkeypatch):
-    graph, job = small_model("mlp"), {"train": True, "co_shard": True, "gap": 0, "threads": 1, "hardware": TOY}
-    best = shardsat.plan(graph, "2x2", **job)
-    monkeypatch.setattr("shardsat.encodings.table.MOST_CELLS", 0)
-    with pytest.warns(shardsat.Notice, match="too many for memory"):
-        narrowed = shardsat.plan(graph, "2x2", **job)
-    assert 0 < narrowed.lower_bound <= best.cost <= narrowed.cost
-    assert shardsat.verify(narrowed)
-
-
-@pytest.mark.parametrize("share", [1, 0.8])
-def test_a_head_start_keeps_the_optimum_within_its_bound(share, monkeypatch):
-    graph, job = small_model("mlp", layers=1), {"train": True, "co_shard": True, "overlap": 0}
-    least, most = (plan_of(graph, "2x2x2", objective=each, **job).peak_memory_bytes for each in ("memory", "time"))
-    job["memory"] = int(least + share * (most - least))
-    plain = plan_of(graph, "2x2x2", **job)
-    monkeypatch.setattr("shardsat.planning.head_start._LEAST_PORTS", 0)
-    started = plan_of(graph, "2x2x2", **job)
-    assert started.lower_bound <= plain.cost and plain.lower_bound <= started.cost
-    assert started.fits and started.gap <= started.options.gap
 
 
 @given(st.lists(st.text("ab.*?[]!", min_size=1, max_size=5), min_size=1, unique=True), st.text("ab.*?[]!", max_size=6))

@@ -78,7 +78,7 @@ class Judge:
         """The legal answer that costs least. The greedy one wins a tie."""
         mesh, given = self._case.mesh, self._even_given
         for name in given:  # Refuses a hopeless number of layouts before CP-SAT starts to list them.
-            _router(mesh, hardware).layouts(self.types[name], Deadline())
+            _router(mesh, hardware).listed(self.types[name])
         kinds = tuple(sorted({"sum", *(layout.reduction for layout in given.values())}))
 
         @functools.cache
