@@ -20,6 +20,7 @@ from shardsat.solver.settings import Tolerance
 
 _MAX_STEPS = 40
 _PENALTY_GROWTH = 4
+_POOREST_START = 16
 # About a second. A proof or a leaner tie is worth no more once the gap is met.
 _POLISH_WORK = 1e9
 # What each exact elimination of a coarse copy may take.
@@ -67,13 +68,17 @@ class LagrangianDual:
         bound, solution = self.relaxation.solve(by_term, (), incumbent.preferred, Tolerance(0.25, _ROUGH))
         if bound < math.inf and (first := incumbent.offer(solution)):
             incumbent.raise_bound(bound)
-            self._scale = max(1, first.objective)
-            self._penalty = self._scale / max(1, network.limit or first.peak) / _PENALTY_GROWTH
+            self._rescale(first.objective, first.peak)
             as_guessed = first.objective == first.cost + sum(int(first.profile[row.points[0]]) for row in self.rows)
             if incumbent.fits(first) and as_guessed and not network.memory.in_objective:
                 bound = max(bound, self._solve_exactly(first, by_term))
         incumbent.raise_bound(bound)
         return DualPoint(bound, multipliers, [])
+
+    def _rescale(self, objective: float, peak: int) -> None:
+        if objective >= self._scale:
+            self._scale = objective
+            self._penalty = objective / max(1, self._network.limit or peak) / _PENALTY_GROWTH
 
     def tighten(self) -> None:
         """From now on, where message passing leaves a gap, close it from coarse to fine."""
@@ -100,6 +105,8 @@ class LagrangianDual:
         incumbent = self._incumbent
         bound, best_multipliers = best.bound, best.multipliers
         damped, rough = bool(restrictions), True
+        if incumbent.best:  # With memory free, the optimum can be next to nothing, as it is in bytes sent.
+            self._rescale(incumbent.to_beat / _POOREST_START, incumbent.best.peak)
         for _ in range(_MAX_STEPS):
             known = [seen for seen in incumbent.seen if _obeys(seen, restrictions)]
             master = solve_master(self._network, self.rows, known, self._penalty, self._scale, self._deadline)
