@@ -27,6 +27,7 @@ INSTANCES = {
     "N": (180, 199470115118),
     "P": (240, 651833115436),
     "R": (240, 351826900528),
+    "S": (240, 1511377982),
 }
 OTHER_LIMIT = 300
 QUICK_LIMIT = 10
@@ -64,7 +65,7 @@ def measure(problem: Path, limit: float, published: int | None) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", help="default: the nine whose records are listed here")
+    parser.add_argument("names", nargs="*", help="default: the ten whose records are listed here")
     parser.add_argument("--quick", action="store_true", help=f"at most {QUICK_LIMIT} s each")
     args = parser.parse_args()
     columns = (

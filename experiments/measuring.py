@@ -25,6 +25,7 @@ class Job(NamedTuple):
     layers: int | None = None
     gap: float = GAP
     costs: str = "measured"
+    overlap: float | None = None
 
     def __str__(self) -> str:
         notes = [f"{self.layers} layers"] * bool(self.layers) + ["no co-shard"] * (not self.co_shard)
@@ -33,6 +34,10 @@ class Job(NamedTuple):
 
     def graph(self) -> shardsat.Graph:
         return shardsat.load_model(self.model, train=True, batch=self.batch, seq=self.seq, layers=self.layers)
+
+    def options(self) -> dict[str, Any]:
+        names = ("memory", "co_shard", "gap", "costs", "overlap")
+        return {"train": True} | {name: getattr(self, name) for name in names}
 
 
 TINY = Job("mlp", "2x2", seq=512)
@@ -44,6 +49,7 @@ class Measured(NamedTuple):
     cost: float | None = None
     bound: float | None = None
     peak_mib: int = 0
+    status: str = ""
 
     @property
     def gap(self) -> float | None:
@@ -58,9 +64,7 @@ MEASURED_COLUMNS = ("Seconds", "Step, ms", "Gap", "Process, MiB")
 
 
 def run_plan(job: Job) -> Measured:
-    plan = shardsat.plan(
-        job.graph(), job.mesh, train=True, memory=job.memory, co_shard=job.co_shard, gap=job.gap, costs=job.costs
-    )
+    plan = shardsat.plan(job.graph(), job.mesh, **job.options())
     return Measured(plan.search_seconds, plan.cost and plan.cost * 1e9, plan.lower_bound and plan.lower_bound * 1e9)
 
 

@@ -18,8 +18,8 @@ from shardsat.solver.search import search
 from shardsat.solver.settings import Settings
 from shardsat.space.options import Options
 
-# Under peak costs nothing overlaps, so all the solvers get the same network.
-RACES = [job._replace(costs="peak") for job in (Job(layers=2), Job(), Job(memory="20GiB"))]
+# Overlap puts maxima in the objective, which not every peer can take.
+RACES = [job._replace(overlap=0) for job in (Job(layers=2), Job(), Job(memory="20GiB"))]
 QUICK = [TINY._replace(memory="1.1GiB", costs="peak")]
 PEERS = {"HiGHS": peers.run_highs, "CP-SAT": peers.run_cpsat, "toulbar2": peers.run_toulbar2}
 # For building a peer's model, and for a peer that overruns its time limit.
@@ -30,7 +30,7 @@ WATCHED_POINTS = 4
 def task_of(job: Job) -> peers.Task:
     """Parallel terms are added up. A limit is watched only at a few points: those where shardsat's plan is fullest."""
     hardware = Hardware.load("h100")
-    options = Options.checked(hardware, train=True, memory=job.memory, co_shard=job.co_shard, costs=job.costs)
+    options = Options.checked(hardware, **job.options())
     problem = build_problem(job.graph(), Mesh(job.mesh), hardware, options)
     network = merge_terms(keep_possible_peaks(TableEncoding(problem, Deadline()).network)[0], Deadline())
     solution, cost, *_ = search(network, Settings(GAP), Deadline())

@@ -41,6 +41,11 @@ def test_the_speed_benchmark_reaches_the_gap():
     assert len(gaps) == 3 and max(gaps) <= 0.1
 
 
+def test_the_benchmark_of_hard_jobs_proves_its_small_one():
+    heading, job = rows("hard_jobs.py")
+    assert job[heading.index("Gap")] in ("optimal", "0.00%")
+
+
 def test_the_contest_benchmark_believes_the_scorer(tmp_path):
     problem = {"nodes": {"costs": [[3, 1], [2, 7]]}, "edges": {"nodes": [[0, 1]], "costs": [[0, 0, 9, 0]]}}
     (tmp_path / "two.json").write_text(json.dumps({"problem": problem}))
