@@ -6,7 +6,7 @@ Each runs once, in a fresh process with 6 GB of address space.
 import argparse
 import resource
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ class HardJob(NamedTuple):
     graph: Callable[[], shardsat.Graph]
     mesh: str
     time_limit: float
-    options: dict[str, Any] = {}
+    options: Mapping[str, Any] = {}
 
 
 def model(name: str = "llama3-8b", **sizes: Any) -> Callable[[], shardsat.Graph]:

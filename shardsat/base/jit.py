@@ -58,10 +58,19 @@ class _Cache(caching.FunctionCache):  # type: ignore[misc]
 @functools.cache
 def _digest(module: str) -> bytes:
     """Of a module's source and that of all our modules that it imports, since helpers and constants are compiled in."""
+    sources, pending = {}, [module]
+    while pending:
+        if (name := pending.pop()) in sys.modules and name not in sources:
+            sources[name], imported = _source_and_imports(name)
+            pending += imported
+    return hashlib.sha256(b"".join(sources[name] for name in sorted(sources))).digest()
+
+
+@functools.cache
+def _source_and_imports(module: str) -> tuple[bytes, list[str]]:
     source = Path(str(sys.modules[module].__file__)).read_bytes()
-    imports = re.findall(r"^from (shardsat[\w.]*) import (.*)", source.decode(), re.MULTILINE)
-    names = [name for parent, own in imports for name in (parent, *(f"{parent}.{each}" for each in own.split(", ")))]
-    return hashlib.sha256(source + b"".join(_digest(name) for name in names if name in sys.modules)).digest()
+    lines = re.findall(r"^from (shardsat[\w.]*) import (.*)", source.decode(), re.MULTILINE)
+    return source, [name for parent, own in lines for name in (parent, *(f"{parent}.{at}" for at in own.split(", ")))]
 
 
 class _Announcer(event.Listener):  # type: ignore[misc]

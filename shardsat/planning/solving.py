@@ -22,6 +22,7 @@ from shardsat.space.problem import Problem
 
 _SMALL = 1500
 _LEAN_GAP = _PRICE_OF_RUNS = 0.001
+_WORTH_A_BASELINE = 0.01
 
 
 class Found(NamedTuple):
@@ -138,7 +139,7 @@ def leanest_plan(problem: Problem, settings: Settings, deadline: Deadline) -> So
     if is_small(problem):
         return solve_table(problem, settings._replace(gap=0, report=None), deadline)
     solved = solve_table(problem, settings._replace(gap=_LEAN_GAP, rounds=0, report=None), deadline)
-    if solved.found and solved.bound < (1 - _LEAN_GAP) * solved.found.price.peak:
+    if solved.found and solved.bound < (1 - _WORTH_A_BASELINE) * solved.found.price.peak:
         candidates = filter(None, (solved.found, best_baseline(problem, deadline)))
         return solved._replace(found=min(candidates, key=lambda each: each.rank(problem)))
     return solved

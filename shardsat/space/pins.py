@@ -2,6 +2,7 @@
 
 import bisect
 import fnmatch
+import functools
 import itertools
 import re
 from collections.abc import Iterable, Mapping
@@ -99,23 +100,26 @@ def saved_by(pins: list[Pin], tensors: Iterable[str]) -> list[set[str]]:
 
 
 class _Names:
-    """Thousands of globs may meet tens of thousands of names, so each is tried only where its longest word occurs."""
+    """Thousands of globs may meet tens of thousands of names, so each is tried only where all its words occur."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self.all = list(names)
         self._known, self._text = set(self.all), "".join(self.all)
         self._ends = list(itertools.accumulate(map(len, self.all)))
+        self._with_word = functools.cache(self._numbers_with)
 
     def matching(self, pattern: str) -> list[str]:
         """A glob stays within its role: `layers.*` does not match `layers.0.w:grad`."""
         if pattern in self._known:
             return [pattern]
-        word, role = max(re.split(r"[*?]|\[.*\]", pattern), key=len), _split_role(pattern)[1]
-        found, number = [], 0
+        rarest, *others = sorted(map(self._with_word, re.split(r"[*?]|\[.*\]", pattern)), key=len)
+        names, role = (self.all[number] for number in sorted(rarest.intersection(*others))), _split_role(pattern)[1]
+        return [name for name in names if fnmatch.fnmatchcase(name, pattern) and _split_role(name)[1] == role]
+
+    def _numbers_with(self, word: str) -> set[int]:
+        found, number = set(), 0
         while number < len(self.all) and (at := self._text.find(word, self._ends[number] - len(self.all[number]))) >= 0:
-            name = self.all[number := bisect.bisect(self._ends, at)]
-            if fnmatch.fnmatchcase(name, pattern) and _split_role(name)[1] == role:
-                found.append(name)
+            found.add(number := bisect.bisect(self._ends, at))
             number += 1
         return found
 

@@ -64,7 +64,7 @@ def test_a_closed_output_loses_no_plan(tmp_path):
 
 
 def test_the_cache_survives_damage_and_sees_a_change_to_a_helper(tmp_path):
-    (tmp_path / "helper.py").write_text("STEP = 1\n")
+    (tmp_path / "helper.py").write_text("STEP = 1\nfrom shardsat.helper import STEP\n")  # Imports may form a cycle.
     (tmp_path / "own.py").write_text(
         "from shardsat.base.jit import kernel\nfrom shardsat.helper import STEP\n"
         "@kernel\ndef more(x):\n    return x + STEP\n"

@@ -70,7 +70,8 @@ class LagrangianDual:
             incumbent.raise_bound(bound)
             self._rescale(first.objective, first.peak)
             as_guessed = first.objective == first.cost + sum(int(first.profile[row.points[0]]) for row in self.rows)
-            if incumbent.fits(first) and as_guessed and not network.memory.in_objective:
+            any_will_do = incumbent.settings.gap == 1
+            if incumbent.fits(first) and as_guessed and not (network.memory.in_objective or any_will_do):
                 bound = max(bound, self._solve_exactly(first, by_term))
         incumbent.raise_bound(bound)
         return DualPoint(bound, multipliers, [])
