@@ -13,7 +13,7 @@ import shardsat
 
 STEPS = (
     "baseline", "presolve", "messages", "folding", "beam", "swaps", "wildcards", "tilting", "branching", "cp-sat",
-    "exploring",
+    "exploring", "repairing",
 )  # fmt: skip
 GAP = 0.001
 PLAN_SECONDS, CONTEST_SECONDS = 10, 20

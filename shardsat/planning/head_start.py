@@ -10,7 +10,7 @@ from shardsat.planning.result import Plan
 from shardsat.planning.sketches import Sketches
 from shardsat.planning.solving import Found, Solved
 from shardsat.sketch.states import MOST_AXES
-from shardsat.solver.settings import Progress, Settings
+from shardsat.solver.settings import Settings
 from shardsat.space.problem import Problem
 
 # Below this, the full search is about as quick.
@@ -34,8 +34,6 @@ def head_start(blank: Plan, problem: Problem, baseline: Found | None, settings: 
         ((candidate, family),) = sketches.families([Candidate(blank.mesh, None, int(options.microbatches))], [1])
         while (bound := family.bounds[0]) < job.cutoff and not family.is_settled(0):
             family.refine(0, job.cutoff, None, deadline)
-        contender = Contender(job, candidate, bound, (family, 0), problem)
-        while bound < job.cutoff and contender.effort < 2 and contender.advance():
-            if settings.report:
-                settings.report(Progress(job.best.cost if job.best else None, math.ceil(bound)))
+        if bound < job.cutoff:
+            Contender(job, candidate, bound, (family, 0), problem).advance()
     return Solved(job.best.found if job.best else None, 0 if bound == math.inf else math.ceil(bound), bound == math.inf)

@@ -1,7 +1,6 @@
 """The search: presolve, and then one of these lists of steps, until the gap is met."""
 
 import contextlib
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from shardsat.solver.hubs.explorer import can_explore, has_many_hubs
 from shardsat.solver.incumbent import Incumbent
 from shardsat.solver.network import Network
 from shardsat.solver.presolve.reductions import Infeasible, Presolved, presolve
-from shardsat.solver.settings import Settings
+from shardsat.solver.settings import Outcome, Settings
 from shardsat.solver.state import State
 from shardsat.solver.steps import (
     Step,
@@ -44,13 +43,6 @@ MANY_HUBS = (offer_start, explore_until(gap=1e-4), relax, *TIGHTENING, in_turns(
 
 CP_SAT_ALONE = (offer_start, solve_whole)
 """For experiments."""
-
-
-class Outcome(NamedTuple):
-    solution: Ints | None
-    objective: int | None
-    bound: int
-    infeasible: bool = False
 
 
 def search(network: Network, settings: Settings, deadline: Deadline, start: Ints | None = None) -> Outcome:
@@ -86,7 +78,7 @@ def _presolve_and_search(network: Network, settings: Settings, deadline: Deadlin
     except OutOfTime:
         return Outcome(None, None, 0)
     incumbent = Incumbent(presolved.network, settings)
-    state = State(incumbent, deadline, None if start is None else presolved.nearest(start))
+    state = State(incumbent, deadline, None if start is None else presolved.nearest(start), search)
     with contextlib.suppress(OutOfTime), state.running():
         for step in steps_for(presolved.network, settings.without):
             step(state)

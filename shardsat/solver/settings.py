@@ -5,6 +5,9 @@ import os
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shardsat.base.errors import InputError, one_of, whole_number
 
 _DEFAULT_MAX_THREADS = 8
@@ -19,6 +22,7 @@ STEPS = (
     "wildcards",
     "tilting",
     "exploring",
+    "repairing",
     "branching",
     "cp-sat",
 )
@@ -52,6 +56,13 @@ class Settings(NamedTuple):
     without: frozenset[str] = frozenset()
     cutoff: float = math.inf
     """A bound this high ends the search, since the caller has no use for a solution that costs so much."""
+
+
+class Outcome(NamedTuple):
+    solution: NDArray[np.int64] | None
+    objective: int | None
+    bound: int
+    infeasible: bool = False
 
 
 def within_gap(cost: int, gap: float) -> int:

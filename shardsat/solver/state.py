@@ -12,6 +12,7 @@ from shardsat.solver.dual.branching import Tree
 from shardsat.solver.dual.master_lp import Combination
 from shardsat.solver.dual.multipliers import DualPoint, LagrangianDual
 from shardsat.solver.hubs.explorer import Explorer
+from shardsat.solver.hubs.repairing import Search
 from shardsat.solver.improve.neighbourhood import Neighbourhoods
 from shardsat.solver.improve.recombination import Recombiner
 from shardsat.solver.incumbent import Incumbent
@@ -25,7 +26,9 @@ class State:
     combination: Combination
     """The master LP's latest solution, at the root or at the tree's lowest leaf."""
 
-    def __init__(self, incumbent: Incumbent, deadline: Deadline, start: Ints | None) -> None:
+    def __init__(self, incumbent: Incumbent, deadline: Deadline, start: Ints | None, search: Search) -> None:
+        """`search` is the whole search, which the explorer runs on parts of the network."""
+        self._search = search
         self.incumbent = incumbent
         self.start = start
         self.effort = 1
@@ -60,7 +63,7 @@ class State:
     @cached_property
     def explorer(self) -> Explorer:
         """From now on, every further thread explores too."""
-        explorer, self.is_exploring = Explorer(self.incumbent, self.deadline), True
+        explorer, self.is_exploring = Explorer(self.incumbent, self._search, self.deadline), True
         self._helpers = [self._pool.submit(self._help, explorer) for _ in range(self.incumbent.settings.threads - 1)]
         return explorer
 

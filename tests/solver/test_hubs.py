@@ -13,6 +13,7 @@ from shardsat.solver.dual.core import sweep_both_ways
 from shardsat.solver.hubs.annealer import Annealer
 from shardsat.solver.hubs.explorer import Explorer
 from shardsat.solver.hubs.field import Field
+from shardsat.solver.hubs.repairing import Repairer
 from shardsat.solver.incumbent import Incumbent
 from shardsat.solver.network import NO_NODE, NetworkBuilder
 from shardsat.solver.presolve.merging import merge_terms
@@ -76,7 +77,7 @@ def test_exploring_alone_finds_the_optimum_and_never_overstates_the_bound(case):
     assume(case.optimum is not None)
     reports = []
     incumbent = Incumbent(merge_terms(case.network, Deadline()), Settings(report=reports.append))
-    Explorer(incumbent, Deadline()).explore(range(40), lambda: incumbent.done)
+    Explorer(incumbent, search, Deadline()).explore(range(40), lambda: incumbent.done)
     assert case.objective_of(incumbent.best.solution) == incumbent.best.cost == case.optimum
     assert max(report.bound for report in reports) <= case.optimum
 
@@ -100,6 +101,19 @@ def hubs_and_spokes(seed, hubs=40, spokes=300, size=4):
             least = (least[:, :, None] + triple).min(axis=0)
         totals.append(least[first_two])
     return builder.build(1, None), min(totals)
+
+
+def test_repairs_mend_a_spoilt_region():
+    network, _ = hubs_and_spokes(seed=2, hubs=40, spokes=120)
+    good = search(network, Settings(rounds=0, without=frozenset(["exploring"])), Deadline())
+    spoilt, annealer, incumbent = good.solution.copy(), Annealer(network, Deadline()), Incumbent(network, Settings())
+    spoilt[80:100] = (spoilt[80:100] + 1) % 4
+    assert incumbent.offer(spoilt).cost > 1.05 * good.objective
+    annealer.cool(np.geomspace(20, 0.5, 30), momentum=0.5)
+    repairer = Repairer(incumbent, annealer, search, Deadline())
+    for seed in range(8):
+        repairer.repair(np.random.default_rng(seed))
+    assert good.bound <= incumbent.best.cost <= 1.005 * good.objective
 
 
 @pytest.mark.parametrize("threads", [1, 2])

@@ -70,7 +70,7 @@ class Annealer:
     def likeliest(self, cells: int) -> list[Ints]:
         """For each node, those of its choices that the messages favour, so that the edges keep about `cells` cells."""
         field = self.field
-        starts, beliefs = field.starts[:-1], self._beliefs()[: field.starts[-1]]
+        starts, beliefs = field.starts[:-1], self.beliefs()[: field.starts[-1]]
         excess = (beliefs - np.minimum.reduceat(beliefs, starts).repeat(field.sizes)) / field.chains.repeat(field.sizes)
         levels = np.sort(excess[excess < np.inf])
 
@@ -125,7 +125,7 @@ class Annealer:
         sweeping = self._roundings * abs(priced) + sweep_magnitude(field.own, field.nodes, field.links, messages)
         return float(priced - rebate - ROUNDOFF * (2 * pricing + sweeping))
 
-    def _beliefs(self) -> Floats:
+    def beliefs(self) -> Floats:
         """Each choice's priced cost plus all that the messages say of it."""
         field, beliefs = self.field, np.zeros_like(self.field.own)
         kernels.gather_beliefs(beliefs, field.own, field.nodes, field.links, field.messages)
@@ -139,7 +139,7 @@ class Annealer:
     def _update_multipliers(self, temperature: float) -> None:
         """With the messages held still. A step that lowers the smoothed bound is taken back and damped."""
         field = self.field
-        temperatures, beliefs = temperature * field.chains, self._beliefs()
+        temperatures, beliefs = temperature * field.chains, self.beliefs()
         level = marginals.soften(self.marginals, beliefs, field.starts, temperatures)
         if not len(self._holdings):
             return

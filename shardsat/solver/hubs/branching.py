@@ -1,6 +1,7 @@
 """Branch and bound on the smoothed relaxation: a node in doubt keeps one part of its choices or the other."""
 
 import itertools
+import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -28,12 +29,14 @@ class Leaf(NamedTuple):
 
 
 class SoftTree:
-    """One thread may branch while others read the leaves."""
+    """Several threads may branch, each on its own leaf. A leaf stays in the tree until its children are bounded."""
 
     def __init__(self, incumbent: Incumbent, root: Annealer, steps: int) -> None:
         self._incumbent = incumbent
         self._root = root
         self._steps = steps
+        self._lock = threading.Lock()
+        self._taken: set[int] = set()
         self._serial = itertools.count()
         self._gains, self._tries = np.ones((2, len(root.field.sizes)))
         self.leaves = [self._leaf(root, incumbent.bound, np.zeros(0, dtype=np.int64))]
@@ -48,9 +51,12 @@ class SoftTree:
         return annealer
 
     def branch(self) -> float:
-        """Split the leaf with the lowest bound. Returns the share of its gap that this closed, on average."""
-        if not self.leaves or (parent := self.leaves[0]).split is None:
-            return 0.0
+        """Split the lowest leaf that no thread has taken. Returns the share of its gap that this closed, on average."""
+        with self._lock:
+            parent = next((leaf for leaf in self.leaves if leaf.serial not in self._taken), None)
+            if parent is None or parent.split is None:
+                return 0.0
+            self._taken.add(parent.serial)
         incumbent, (node, *parts) = self._incumbent, parent.split
         children = []
         for part in parts:
@@ -62,8 +68,10 @@ class SoftTree:
         gains = [min(1.0, (child.bound - parent.bound) / gap) + 1e-4 for child in children]
         self._gains[node] += 50 * (gains[0] * gains[1]) ** 0.5
         self._tries[node] = 2 * self._tries[node] if min(gains) < 1e-3 else self._tries[node] + 1
-        self.leaves = sorted(leaf for leaf in self.leaves[1:] + children if leaf.bound <= incumbent.to_beat - 1)
-        incumbent.raise_bound(self.leaves[0].bound if self.leaves else np.inf)
+        with self._lock:
+            others = [leaf for leaf in self.leaves if leaf is not parent]
+            self.leaves = sorted(leaf for leaf in others + children if leaf.bound <= incumbent.to_beat - 1)
+            incumbent.raise_bound(self.leaves[0].bound if self.leaves else np.inf)
         return sum(gains) / 2
 
     def _leaf(self, annealer: Annealer, bound: float, barred: Ints) -> Leaf:

@@ -1,6 +1,7 @@
-"""What a thread does on a hard network, move after move: cool, branch, dive, or mix the best dive's solutions."""
+"""What a thread does on a hard network, move after move: cool, branch, dive, mix or repair."""
 
 import contextlib
+import functools
 import itertools
 import math
 import threading
@@ -13,6 +14,7 @@ from shardsat.solver.hubs.annealer import Annealer, can_anneal
 from shardsat.solver.hubs.branching import SoftTree
 from shardsat.solver.hubs.diving import HUB_DEGREE, Dive
 from shardsat.solver.hubs.mixing import Mixer
+from shardsat.solver.hubs.repairing import Repairer, Search
 from shardsat.solver.incumbent import Candidate, Incumbent
 from shardsat.solver.network import Network
 from shardsat.solver.presolve.reductions import Infeasible
@@ -39,6 +41,10 @@ _FEW_HUBS, _MANY_HUBS = 8, 32
 # CP-SAT takes a smaller network whole in its first turn.
 _LEAST_CELLS = 8_000
 _IDLE_BATCHES = 2
+# Dives give way to repairs and branching once this many in a row have failed, or with this share of the time left.
+_IDLE_DIVES, _LATE = 12, 0.25
+_SHARE_OF_LATE_DIVES = 0.1
+_REGIONS, _IDLE_REPAIRS, _WORTH_REPAIRING = 4, 16, 0.002
 
 
 def can_explore(network: Network) -> bool:
@@ -50,16 +56,17 @@ def has_many_hubs(network: Network) -> bool:
 
 
 class Explorer:
-    """Several threads may explore at once. One at a time works on the bound, and the others look for solutions."""
+    """Several threads may explore at once. One works on the bound, and the others help it once their dives fail."""
 
-    def __init__(self, incumbent: Incumbent, deadline: Deadline) -> None:
+    def __init__(self, incumbent: Incumbent, search: Search, deadline: Deadline) -> None:
+        self._search = search
         self._incumbent = incumbent
         self._deadline = deadline
         self._cooling = Annealer(incumbent.network, deadline)
         affordable = _CELLS_PER_SECOND * min(max(deadline.seconds, _SHORTEST_PLAN), _LONGEST_PLAN)
         self._care = float(np.clip(affordable / max(1, self._cooling.field.cells), _LEAST_CARE, 1))
         self._steps = round(_STEPS * self._care)
-        self._stage = self._next_branching = 0
+        self._stage = self._next_branching = self._idle_dives = self._idle_repairs = 0
         self._pause = 1
         self._root: Annealer | None = None
         """Cool enough to dive from, and still warm enough to change its mind."""
@@ -78,13 +85,38 @@ class Explorer:
                     self._raise_bound(move)
                 finally:
                     self._bounding.release()
+            elif self._are_dives_spent and rng.random() > _SHARE_OF_LATE_DIVES:
+                self._repair_or_branch(rng)
             elif move % _MOVES_PER_MIXING == 0 and self._best_mixer and self._mixing.acquire(blocking=False):
                 try:
                     self._best_mixer.mix(self._incumbent, rng)
                 finally:
                     self._mixing.release()
             else:
+                self._idle_dives += 1
                 self._dive(rng)
+
+    @property
+    def _are_dives_spent(self) -> bool:
+        """A repaired solution is hard for a dive to beat, even from better hubs. So repairs come late."""
+        is_late = self._deadline.remaining < _LATE * self._deadline.seconds
+        return bool(self._tree and self._guide) and (is_late or self._idle_dives >= _IDLE_DIVES)
+
+    def _repair_or_branch(self, rng: np.random.Generator) -> None:
+        """Repairs get rarer while they gain little."""
+        incumbent, without = self._incumbent, self._incumbent.settings.without
+        if "repairing" not in without and rng.random() * self._idle_repairs < _IDLE_REPAIRS:
+            for _ in range(_REGIONS):
+                before = incumbent.to_beat
+                self._repairer.repair(rng)
+                has_gained = before - incumbent.to_beat > _WORTH_REPAIRING * (before - incumbent.bound)
+                self._idle_repairs = 0 if has_gained else self._idle_repairs + 1
+        elif self._tree and "branching" not in without:
+            self._tree.branch()
+
+    @functools.cached_property
+    def _repairer(self) -> Repairer:
+        return Repairer(self._incumbent, self._cooling, self._search, self._deadline)
 
     @property
     def _unit(self) -> float:
@@ -155,7 +187,7 @@ class Explorer:
         while idle < _IDLE_BATCHES:
             mixer.mix(incumbent, rng)
             if mixer.cost <= incumbent.to_beat:
-                self._best_mixer = mixer
+                self._best_mixer, self._idle_dives = mixer, 0
                 return
             idle += not earlier - mixer.cost > (mixer.cost - incumbent.to_beat) / 4
             earlier = mixer.cost

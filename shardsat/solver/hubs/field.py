@@ -51,6 +51,11 @@ class Field:
         twin.costs, twin.messages, twin.fixed = self.costs.copy(), self.messages.copy(), self.fixed.copy()
         return twin
 
+    def neighbours(self, node: int) -> list[int]:
+        first, end = self.nodes[node, [kernels.LINKS, kernels.LINKS_END]]
+        found: list[int] = self.links[first:end, kernels.NEIGHBOUR].tolist()
+        return found
+
     def sweep(self, temperature: float, messages: Floats | None = None) -> float:
         messages = self.messages if messages is None else messages
         return self.constant + sweep_both_ways(self.pool, self.own, self.nodes, self.links, messages, temperature)
@@ -63,19 +68,19 @@ class Field:
         places = spans(self.starts[nodes], self.sizes[nodes])
         self.costs[places[others[places]]] = np.inf
         neighbours = self.links[:, kernels.NEIGHBOUR]
-        gone, other_gone = self.fixed[self._owners] != FREE, self.fixed[neighbours] != FREE
-        handing = gone & (~other_gone | (self._owners < neighbours))
+        gone, other_gone = self.fixed[self.owners] != FREE, self.fixed[neighbours] != FREE
+        handing = gone & (~other_gone | (self.owners < neighbours))
         links = self.links[handing]
-        rows = links[:, kernels.TABLE] + self.fixed[self._owners[handing]] * links[:, kernels.WIDTH]
+        rows = links[:, kernels.TABLE] + self.fixed[self.owners[handing]] * links[:, kernels.WIDTH]
         self._add_costs(links[:, kernels.NEIGHBOUR_OWN], rows, links[:, kernels.WIDTH])
-        self._link(self._owners[~gone & ~other_gone], self.links[~gone & ~other_gone])
+        self._link(self.owners[~gone & ~other_gone], self.links[~gone & ~other_gone])
 
     def _add_costs(self, places: Ints, rows: Ints, lengths: Ints) -> None:
         additions = np.column_stack([places, rows, lengths, np.zeros_like(rows)])
         kernels.add_tables(self.costs, self.pool, additions, np.ones(1))
 
     def _link(self, owners: Ints, links: Ints) -> None:
-        self._owners, self.links = owners, links
+        self.owners, self.links = owners, links
         bounds = np.searchsorted(owners, np.arange(len(self.sizes) + 1))
         earlier = np.bincount(owners[links[:, kernels.NEIGHBOUR] < owners], minlength=len(self.sizes))
         self.nodes = np.column_stack([self.starts[:-1], self.sizes, bounds[:-1], bounds[:-1] + earlier, bounds[1:]])
