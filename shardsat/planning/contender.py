@@ -83,15 +83,8 @@ class Job:
 
 
 class Contender:
-    def __init__(
-        self,
-        job: Job,
-        candidate: Candidate,
-        floor: float,
-        sketch: tuple[Family, int] | None,
-        built: Problem | None = None,
-    ) -> None:
-        """`sketch` is its family, and its place among that one's interleavings. `built` is its only problem."""
+    def __init__(self, job: Job, candidate: Candidate, floor: float, sketch: tuple[Family, int] | None) -> None:
+        """`sketch` is its family, and its place among that one's interleavings."""
         self.bound = floor
         self.effort = 0
         """Its next step: 0 and 1 plan in a narrow and a wider space, 2 and 3 are a short and a long full search."""
@@ -102,7 +95,7 @@ class Contender:
         self.candidate = candidate
         self._sketch = sketch
         self._steps = self._run()
-        self._problem = functools.lru_cache(maxsize=1)(lambda staging: built or self._build(staging))
+        self._problem = functools.lru_cache(maxsize=1)(self._build)
         self._plans: dict[Staging, Found] = {}
 
     def advance(self) -> bool:

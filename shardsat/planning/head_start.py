@@ -4,13 +4,14 @@ import contextlib
 import math
 
 from shardsat.base.deadline import Deadline, OutOfTime
+from shardsat.encodings.table import TableEncoding
 from shardsat.planning.candidates import Candidate
-from shardsat.planning.contender import Contender, Job, Planned
+from shardsat.planning.narrowing import guided
 from shardsat.planning.result import Plan
 from shardsat.planning.sketches import Sketches
-from shardsat.planning.solving import Found, Solved
+from shardsat.planning.solving import Found, Hints, Solved, search_readably, solved_by
 from shardsat.sketch.states import MOST_AXES
-from shardsat.solver.settings import Settings
+from shardsat.solver.settings import Settings, within_gap
 from shardsat.space.problem import Problem
 
 # Below this, the full search is about as quick.
@@ -23,17 +24,23 @@ def needs_head_start(problem: Problem) -> bool:
     return is_large and problem.co_shard and problem.objective == "time" and not (problem.fixed or problem.tie_layers)
 
 
-def head_start(blank: Plan, problem: Problem, baseline: Found | None, settings: Settings, deadline: Deadline) -> Solved:
+def head_start(
+    blank: Plan, problem: Problem, baseline: Found | None, settings: Settings, deadline: Deadline
+) -> tuple[Solved, Hints]:
     """The plan is the best among the layouts that the sketch used. The bound holds for all."""
-    options = blank.options
-    sketches = Sketches(blank.graph, blank.hardware, options, blank.mesh.devices)
-    job = Job(blank.graph, blank.hardware, options, settings, deadline, sketches, names_axes=False)
-    job.best, bound = baseline and Planned(problem, options, baseline), 0.0
+    sketches = Sketches(blank.graph, blank.hardware, blank.options, blank.mesh.devices)
+    enough = within_gap(baseline.price.time, settings.gap) if baseline else math.inf
+    plans, bound, hints = [baseline], 0.0, []
     with contextlib.suppress(OutOfTime):
         deadline.check()
-        ((candidate, family),) = sketches.families([Candidate(blank.mesh, None, int(options.microbatches))], [1])
-        while (bound := family.bounds[0]) < job.cutoff and not family.is_settled(0):
-            family.refine(0, job.cutoff, None, deadline)
-        if bound < job.cutoff:
-            Contender(job, candidate, bound, (family, 0), problem).advance()
-    return Solved(job.best.found if job.best else None, 0 if bound == math.inf else math.ceil(bound), bound == math.inf)
+        ((_, family),) = sketches.families([Candidate(blank.mesh, None, int(blank.options.microbatches))], [1])
+        while (bound := family.bounds[0]) < enough and not family.is_settled(0):
+            family.refine(0, enough, None, deadline)
+        if bound < enough and (guide := family.guide(0)):
+            encoding = TableEncoding(problem, deadline, narrowing=guided(problem, guide, strictly=True))
+            brief = settings._replace(gap=settings.gap / 2, rounds=0, report=None)
+            outcome = search_readably(problem, encoding, brief, deadline)
+            plans.append(solved_by(problem, encoding, outcome).found)
+            hints = list(map(encoding.layouts, outcome.recent())) if deadline.remaining else []
+    best = min(filter(None, plans), key=lambda each: each.rank(problem), default=None)
+    return Solved(best, 0 if bound == math.inf else math.ceil(bound), bound == math.inf), hints

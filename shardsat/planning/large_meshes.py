@@ -10,7 +10,7 @@ from shardsat.cost.symmetry import Symmetry
 from shardsat.encodings.table import TableEncoding, TooLarge, rough_cells
 from shardsat.planning.joining import plan_joined
 from shardsat.planning.narrowing import within_orbits
-from shardsat.planning.solving import Found, Solved, search_table, solve_table
+from shardsat.planning.solving import Found, Hints, Solved, search_table, solve_table
 from shardsat.solver.search import search
 from shardsat.solver.settings import Progress, Settings, within_gap
 from shardsat.space.problem import Problem
@@ -20,11 +20,11 @@ _MANY_CELLS = 1_000_000
 _MANY_AXES = 4
 
 
-def solve_mesh(problem: Problem, settings: Settings, deadline: Deadline, known: Solved) -> Solved:
+def solve_mesh(problem: Problem, settings: Settings, deadline: Deadline, known: Solved, hints: Hints = ()) -> Solved:
     """From a plan and a bound that are `known` already."""
     mesh_search = _MeshSearch(problem, settings, deadline, known)
     with contextlib.suppress(OutOfTime):
-        mesh_search.run()
+        mesh_search.run(hints)
     return mesh_search.best
 
 
@@ -57,8 +57,9 @@ class _MeshSearch:
         """The least that has been seen, also by a search that is still running."""
         self._deadline = deadline.until(self._is_met) if known.bound else deadline
 
-    def run(self) -> None:
+    def run(self, hints: Hints) -> None:
         problem = self._problem
+        self._keep(self.best)
         self._deadline.check()
         pinned = {axis for each in problem.fixed.values() for axis in (*each.layout.split_axes, *each.layout.partial)}
         symmetry = Symmetry(())
@@ -77,7 +78,7 @@ class _MeshSearch:
             self._through_orbits(symmetry, rounds=2)
         else:
             settings = self._settings._replace(report=self._report)
-            self._keep(search_table(problem, encoding, settings, self._deadline, self.best.found))
+            self._keep(search_table(problem, encoding, settings, self._deadline, self.best.found, hints))
 
     def _through_orbits(self, symmetry: Symmetry, rounds: int) -> None:
         """The network of orbits gives a bound. The plan is then looked for in the orbits that its solution used."""

@@ -177,7 +177,7 @@ def _from_baseline(problem: Problem, blank: Plan, settings: Settings, deadline: 
     if direct:
         solved = solve_direct(problem, settings, deadline, baseline)
     elif not settings.without and needs_head_start(problem):
-        solved = solve_mesh(problem, settings, deadline, head_start(blank, problem, baseline, settings, deadline))
+        solved = solve_mesh(problem, settings, deadline, *head_start(blank, problem, baseline, settings, deadline))
     else:
         solved = solve_mesh(problem, settings, deadline, known._replace(found=baseline))
     if solved.infeasible and baseline:

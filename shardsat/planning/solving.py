@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,6 +20,9 @@ from shardsat.solver.search import search
 from shardsat.solver.settings import Outcome, Settings
 from shardsat.space.price import Price, price
 from shardsat.space.problem import Problem
+
+Hints = Sequence[Mapping[int, Layout]]
+"""Plans, fitting or not, that show a search what memory and traffic are worth."""
 
 _SMALL = 1500
 _LEAN_GAP = _PRICE_OF_RUNS = 0.001
@@ -79,9 +83,19 @@ def solve_table(
 
 
 def search_table(
-    problem: Problem, encoding: TableEncoding, settings: Settings, deadline: Deadline, start: Found | None
+    problem: Problem,
+    encoding: TableEncoding,
+    settings: Settings,
+    deadline: Deadline,
+    start: Found | None,
+    hints: Hints = (),
 ) -> Solved:
-    outcome = search_readably(problem, encoding, settings, deadline, encoding.choices(start.layouts) if start else None)
+    chosen = encoding.choices(start.layouts) if start else None
+    outcome = search_readably(problem, encoding, settings, deadline, chosen, list(map(encoding.choices, hints)))
+    return solved_by(problem, encoding, outcome)
+
+
+def solved_by(problem: Problem, encoding: TableEncoding, outcome: Outcome) -> Solved:
     if outcome.solution is None:
         return Solved(None, outcome.bound, outcome.infeasible)
     layouts, variants = list(encoding.layouts(outcome.solution).values()), encoding.variants(outcome.solution)
@@ -89,10 +103,15 @@ def search_table(
 
 
 def search_readably(
-    problem: Problem, encoding: TableEncoding, settings: Settings, deadline: Deadline, start: Ints | None = None
+    problem: Problem,
+    encoding: TableEncoding,
+    settings: Settings,
+    deadline: Deadline,
+    start: Ints | None = None,
+    hints: Sequence[Ints] = (),
 ) -> Outcome:
     """A plan whose layers lie in runs may cost a little more, while it stays within the gap."""
-    outcome = search(encoding.network, settings, deadline, start)
+    outcome = search(encoding.network, settings, deadline, start, hints)
     if outcome.solution is None or outcome.objective is None:
         return outcome
     room = 0 if outcome.bound == outcome.objective else int(outcome.bound * (1 + min(settings.gap, _PRICE_OF_RUNS)))

@@ -1,6 +1,7 @@
 """The search: presolve, and then one of these lists of steps, until the gap is met."""
 
 import contextlib
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -44,10 +45,14 @@ MANY_HUBS = (offer_start, explore_until(gap=1e-4), relax, *TIGHTENING, in_turns(
 CP_SAT_ALONE = (offer_start, solve_whole)
 """For experiments."""
 
+_RECENT = 30
 
-def search(network: Network, settings: Settings, deadline: Deadline, start: Ints | None = None) -> Outcome:
+
+def search(
+    network: Network, settings: Settings, deadline: Deadline, start: Ints | None = None, hints: Sequence[Ints] = ()
+) -> Outcome:
     """Runs until the gap is met, infeasibility is proved, or time is up. Never worse than a `start` that fits."""
-    outcome = _presolve_and_search(network, settings, deadline, start)
+    outcome = _presolve_and_search(network, settings, deadline, [*hints, *([] if start is None else [start])])
     if start is None:
         return outcome
     # Presolve may have dropped the start's choices, or time may have run out before they were looked at.
@@ -67,7 +72,7 @@ def steps_for(network: Network, without: frozenset[str]) -> tuple[Step, ...]:
     return MANY_HUBS if has_many_hubs(network) else FEW_HUBS
 
 
-def _presolve_and_search(network: Network, settings: Settings, deadline: Deadline, start: Ints | None) -> Outcome:
+def _presolve_and_search(network: Network, settings: Settings, deadline: Deadline, starts: list[Ints]) -> Outcome:
     try:
         if "presolve" in settings.without and network.sizes.all():
             presolved = Presolved(network, [], np.arange(network.points))
@@ -78,7 +83,7 @@ def _presolve_and_search(network: Network, settings: Settings, deadline: Deadlin
     except OutOfTime:
         return Outcome(None, None, 0)
     incumbent = Incumbent(presolved.network, settings)
-    state = State(incumbent, deadline, None if start is None else presolved.nearest(start), search)
+    state = State(incumbent, deadline, list(map(presolved.nearest, starts)), search)
     with contextlib.suppress(OutOfTime), state.running():
         for step in steps_for(presolved.network, settings.without):
             step(state)
@@ -86,4 +91,6 @@ def _presolve_and_search(network: Network, settings: Settings, deadline: Deadlin
                 break
     if incumbent.best is None:
         return Outcome(None, None, incumbent.bound, infeasible=incumbent.bound >= incumbent.to_beat)
-    return Outcome(presolved.lift(incumbent.best.solution), incumbent.to_beat, min(incumbent.bound, incumbent.to_beat))
+    seen = [each.solution for each in incumbent.seen[-_RECENT:]]
+    best, bound = presolved.lift(incumbent.best.solution), min(incumbent.bound, incumbent.to_beat)
+    return Outcome(best, incumbent.to_beat, bound, recent=lambda: list(map(presolved.lift, seen)))

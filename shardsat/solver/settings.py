@@ -63,6 +63,8 @@ class Outcome(NamedTuple):
     objective: int | None
     bound: int
     infeasible: bool = False
+    recent: Callable[[], list[NDArray[np.int64]]] = list
+    """The last solutions that it saw, fitting or not. As hints, they lead a like search straight to its multipliers."""
 
 
 def within_gap(cost: int, gap: float) -> int:

@@ -26,11 +26,11 @@ class State:
     combination: Combination
     """The master LP's latest solution, at the root or at the tree's lowest leaf."""
 
-    def __init__(self, incumbent: Incumbent, deadline: Deadline, start: Ints | None, search: Search) -> None:
+    def __init__(self, incumbent: Incumbent, deadline: Deadline, starts: list[Ints], search: Search) -> None:
         """`search` is the whole search, which the explorer runs on parts of the network."""
         self._search = search
         self.incumbent = incumbent
-        self.start = start
+        self.starts = starts
         self.effort = 1
         """Doubles with each round of the steps that take turns."""
         self._pool = ThreadPoolExecutor(incumbent.settings.threads)

@@ -24,8 +24,8 @@ _MOST_RANKED_CELLS = 100_000_000
 
 
 def offer_start(state: State) -> None:
-    if state.start is not None:
-        state.incumbent.offer(state.start)
+    for start in state.starts:
+        state.incumbent.offer(start)
 
 
 def relax(state: State) -> None:
