@@ -18,6 +18,7 @@ from shardsat.space.problem import Problem
 # With fewer cells than this, the whole tables are about as quick.
 _MANY_CELLS = 1_000_000
 _MANY_AXES = 4
+_FEW_PORTS, _FEW_CELLS = 20_000, 100_000
 
 
 def solve_mesh(problem: Problem, settings: Settings, deadline: Deadline, known: Solved, hints: Hints = ()) -> Solved:
@@ -26,6 +27,11 @@ def solve_mesh(problem: Problem, settings: Settings, deadline: Deadline, known: 
     with contextlib.suppress(OutOfTime):
         mesh_search.run(hints)
     return mesh_search.best
+
+
+def is_quick(problem: Problem) -> bool:
+    """Whether its tables and its first relaxation take about a second at most."""
+    return len(problem.schedule.ports) <= _FEW_PORTS and rough_cells(problem) <= _FEW_CELLS
 
 
 def early_start(problem: Problem, settings: Settings, deadline: Deadline) -> Solved:

@@ -1,7 +1,8 @@
 """The main job."""
 
+import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from shardsat.base.deadline import Deadline, OutOfTime
@@ -16,9 +17,10 @@ from shardsat.planning.building import build_problem, collecting_rarely, hardwar
 from shardsat.planning.conflict import explain_infeasible
 from shardsat.planning.constrained import solve_constrained
 from shardsat.planning.head_start import head_start, needs_head_start
-from shardsat.planning.large_meshes import early_start, solve_mesh
+from shardsat.planning.large_meshes import early_start, is_quick, solve_mesh
 from shardsat.planning.result import Plan, Reason
 from shardsat.planning.solving import (
+    Found,
     Solved,
     best_baseline,
     break_ties,
@@ -30,6 +32,7 @@ from shardsat.planning.solving import (
 from shardsat.planning.summary import in_units, warn_of_stalls, with_layouts
 from shardsat.planning.targeted import TargetedJob
 from shardsat.planning.whole_job import WholeJob, chooses_more_than_layouts
+from shardsat.sharding.layout import Layout
 from shardsat.sharding.mesh import MAX_DEVICES, Mesh
 from shardsat.solver.iopddl.writer import contest_json
 from shardsat.solver.settings import Progress, Settings
@@ -38,6 +41,8 @@ from shardsat.space.pins import GivenPins
 from shardsat.space.problem import Problem
 
 _MAX_HISTORY = 200
+# With this much time, a quick search goes ahead of the baselines, since a proof makes them needless.
+_AMPLE_SECONDS = 8
 
 
 def plan(
@@ -173,16 +178,28 @@ def _search(
 def _from_baseline(problem: Problem, blank: Plan, settings: Settings, deadline: Deadline) -> Solved:
     direct = blank.options.encoding == "direct"
     known = Solved(None) if direct else early_start(problem, settings, deadline)
-    baseline = None if "baseline" in settings.without else best_baseline(problem, deadline, known.found)
+
+    @functools.cache
+    def baseline() -> Found | None:
+        return None if "baseline" in settings.without else best_baseline(problem, deadline, known.found)
+
+    def on_demand() -> Iterator[list[Layout]]:
+        if found := baseline():
+            yield found.layouts
+
     if direct:
-        solved = solve_direct(problem, settings, deadline, baseline)
+        solved = solve_direct(problem, settings, deadline, baseline())
     elif not settings.without and needs_head_start(problem):
-        solved = solve_mesh(problem, settings, deadline, *head_start(blank, problem, baseline, settings, deadline))
+        solved = solve_mesh(problem, settings, deadline, *head_start(blank, problem, baseline(), settings, deadline))
+    elif is_quick(problem) and deadline.remaining > _AMPLE_SECONDS:
+        solved = solve_mesh(problem, settings, deadline, known, on_demand())
     else:
-        solved = solve_mesh(problem, settings, deadline, known._replace(found=baseline))
-    if solved.infeasible and baseline:
+        solved = solve_mesh(problem, settings, deadline, known._replace(found=baseline()))
+    if solved.infeasible and baseline():
         raise RuntimeError("the solver calls the problem infeasible, but a baseline fits")
-    found = min(filter(None, (solved.found, baseline)), key=lambda each: each.rank(problem), default=None)
+    found = solved.found
+    if found is None or solved.bound < found.price.weighed(problem):
+        found = min(filter(None, (found, baseline())), key=lambda each: each.rank(problem), default=None)
     if found and (direct or problem.objective != "time"):  # The table search breaks ties in time as it goes.
         found = break_ties(problem, found, settings, deadline)
     return solved._replace(found=found)

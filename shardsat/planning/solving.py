@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from shardsat.solver.settings import Outcome, Settings
 from shardsat.space.price import Price, price
 from shardsat.space.problem import Problem
 
-Hints = Sequence[Mapping[int, Layout]]
+Hints = Iterable[Sequence[Layout] | Mapping[int, Layout]]
 """Plans, fitting or not, that show a search what memory and traffic are worth."""
 
 _SMALL = 1500
@@ -91,7 +91,7 @@ def search_table(
     hints: Hints = (),
 ) -> Solved:
     chosen = encoding.choices(start.layouts) if start else None
-    outcome = search_readably(problem, encoding, settings, deadline, chosen, list(map(encoding.choices, hints)))
+    outcome = search_readably(problem, encoding, settings, deadline, chosen, map(encoding.choices, hints))
     return solved_by(problem, encoding, outcome)
 
 
@@ -108,7 +108,7 @@ def search_readably(
     settings: Settings,
     deadline: Deadline,
     start: Ints | None = None,
-    hints: Sequence[Ints] = (),
+    hints: Iterable[Ints] = (),
 ) -> Outcome:
     """A plan whose layers lie in runs may cost a little more, while it stays within the gap."""
     outcome = search(encoding.network, settings, deadline, start, hints)

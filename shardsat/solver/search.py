@@ -1,7 +1,8 @@
 """The search: presolve, and then one of these lists of steps, until the gap is met."""
 
 import contextlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -49,10 +50,15 @@ _RECENT = 30
 
 
 def search(
-    network: Network, settings: Settings, deadline: Deadline, start: Ints | None = None, hints: Sequence[Ints] = ()
+    network: Network, settings: Settings, deadline: Deadline, start: Ints | None = None, hints: Iterable[Ints] = ()
 ) -> Outcome:
-    """Runs until the gap is met, infeasibility is proved, or time is up. Never worse than a `start` that fits."""
-    outcome = _presolve_and_search(network, settings, deadline, [*hints, *([] if start is None else [start])])
+    """Runs until the gap is met, infeasibility is proved, or time is up. Never worse than a `start` that fits.
+
+    `hints` are further solutions. They are read only if the first relaxation leaves a gap.
+    """
+    outcome = _presolve_and_search(
+        network, settings, deadline, itertools.chain(hints, [] if start is None else [start])
+    )
     if start is None:
         return outcome
     # Presolve may have dropped the start's choices, or time may have run out before they were looked at.
@@ -72,7 +78,7 @@ def steps_for(network: Network, without: frozenset[str]) -> tuple[Step, ...]:
     return MANY_HUBS if has_many_hubs(network) else FEW_HUBS
 
 
-def _presolve_and_search(network: Network, settings: Settings, deadline: Deadline, starts: list[Ints]) -> Outcome:
+def _presolve_and_search(network: Network, settings: Settings, deadline: Deadline, starts: Iterable[Ints]) -> Outcome:
     try:
         if "presolve" in settings.without and network.sizes.all():
             presolved = Presolved(network, [], np.arange(network.points))
@@ -83,7 +89,7 @@ def _presolve_and_search(network: Network, settings: Settings, deadline: Deadlin
     except OutOfTime:
         return Outcome(None, None, 0)
     incumbent = Incumbent(presolved.network, settings)
-    state = State(incumbent, deadline, list(map(presolved.nearest, starts)), search)
+    state = State(incumbent, deadline, map(presolved.nearest, starts), search)
     with contextlib.suppress(OutOfTime), state.running():
         for step in steps_for(presolved.network, settings.without):
             step(state)

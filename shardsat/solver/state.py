@@ -1,7 +1,7 @@
 """What the steps of one search share."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
@@ -26,7 +26,7 @@ class State:
     combination: Combination
     """The master LP's latest solution, at the root or at the tree's lowest leaf."""
 
-    def __init__(self, incumbent: Incumbent, deadline: Deadline, starts: list[Ints], search: Search) -> None:
+    def __init__(self, incumbent: Incumbent, deadline: Deadline, starts: Iterable[Ints], search: Search) -> None:
         """`search` is the whole search, which the explorer runs on parts of the network."""
         self._search = search
         self.incumbent = incumbent
