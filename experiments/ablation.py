@@ -7,6 +7,7 @@ import functools
 import multiprocessing
 from pathlib import Path
 
+from hard_jobs import residual_blocks
 from study import arguments, plot_bars, write_table
 
 import shardsat
@@ -25,21 +26,12 @@ def llama(**sizes: int) -> shardsat.Graph:
     return shardsat.load_model("llama3-8b", train=True, **{"batch": 32, "seq": 4096} | sizes)
 
 
-def residual_blocks(count: int) -> shardsat.Graph:
-    graph = shardsat.Graph()
-    x = graph.input("x", [512, 1024])
-    for block in range(count):
-        x = graph.op("add", x, graph.op("relu", graph.op("matmul", x, graph.parameter(f"w{block}", [1024, 1024]))))
-    graph.output(x)
-    return graph
-
-
 JOBS = {
-    "2 layers": (lambda: llama(layers=2), {"mesh": "8x8", "memory": "5.1GiB"}),
-    "1 layer": (lambda: llama(layers=1), {"mesh": "4x4x4", "memory": "4.7GiB"}),
+    "2 layers": (lambda: llama(layers=2), {"mesh": "8x8", "memory": "2.85GiB"}),
+    "1 layer": (lambda: llama(layers=1), {"mesh": "4x4x4", "memory": "2.13GiB"}),
     "bytes": (llama, {"mesh": "8x8", "objective": "bytes"}),
     "long": (lambda: llama(batch=64, seq=8192), {"mesh": "8x8"}),
-    "too tight": (lambda: llama(batch=64, seq=8192), {"mesh": "8x8", "memory": "50GiB"}),
+    "too tight": (lambda: llama(batch=64, seq=8192), {"mesh": "8x8", "memory": "34GiB"}),
     "seam": (lambda: residual_blocks(100), {"mesh": "2x4", "memory": "500MB", "co_shard": False}),
 }
 QUICK = {"seam": (lambda: residual_blocks(2), {"mesh": "4", "memory": "30MB"})}
@@ -50,7 +42,7 @@ Outcome = tuple[float, float | None, float | None, str]
 
 def run_plan(name: str, without: list[str], quick: bool, seed: int) -> Outcome:
     graph, options = (QUICK if quick else JOBS)[name]
-    options = {"train": True, "costs": "peak", "co_shard": True, "threads": 1, "gap": GAP, "diagnose": False} | options
+    options = {"train": True, "co_shard": True, "threads": 1, "gap": GAP, "diagnose": False} | options
     plan = shardsat.plan(graph(), without=without, time_limit=PLAN_SECONDS, seed=seed, **options)
     return plan.search_seconds, plan.cost, plan.gap, plan.status
 

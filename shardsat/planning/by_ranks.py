@@ -11,8 +11,9 @@ from shardsat.planning.solving import Found, search_readably
 from shardsat.rules.ops.definition import Trait
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.tensor import TensorType
+from shardsat.solver.incumbent import Outcome
 from shardsat.solver.search import search
-from shardsat.solver.settings import Outcome, Settings
+from shardsat.solver.settings import Settings
 from shardsat.space.price import Price, RankPrice, price_rank
 from shardsat.space.problem import Problem, Tie
 from shardsat.space.ranks import Rank

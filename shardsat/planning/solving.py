@@ -16,8 +16,9 @@ from shardsat.encodings.table import Narrowing, TableEncoding
 from shardsat.planning.readable import in_runs
 from shardsat.sharding.layout import Layout
 from shardsat.solver.cpsat import minimise
+from shardsat.solver.incumbent import Outcome
 from shardsat.solver.search import search
-from shardsat.solver.settings import Outcome, Settings
+from shardsat.solver.settings import Settings
 from shardsat.space.price import Price, price
 from shardsat.space.problem import Problem
 

@@ -2,8 +2,9 @@
 
 import math
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,15 @@ class Candidate:
     peak: int
     """Of memory."""
     objective: int
+
+
+class Outcome(NamedTuple):
+    solution: Ints | None
+    objective: int | None
+    bound: int
+    infeasible: bool = False
+    recent: Callable[[], list[Ints]] = list
+    """The last solutions that it saw, fitting or not. As hints, they lead a like search straight to its multipliers."""
 
 
 class Incumbent:

@@ -9,10 +9,10 @@ import numpy as np
 from shardsat.base.deadline import Deadline, OutOfTime
 from shardsat.base.jit import Ints
 from shardsat.solver.hubs.explorer import can_explore, has_many_hubs
-from shardsat.solver.incumbent import Incumbent
+from shardsat.solver.incumbent import Incumbent, Outcome
 from shardsat.solver.network import Network
 from shardsat.solver.presolve.reductions import Infeasible, Presolved, presolve
-from shardsat.solver.settings import Outcome, Settings
+from shardsat.solver.settings import Settings
 from shardsat.solver.state import State
 from shardsat.solver.steps import (
     Step,

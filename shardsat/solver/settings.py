@@ -1,12 +1,9 @@
-"""How hard to search, and what a search hands back."""
+"""How hard to search, and what a search reports as it goes."""
 
 import math
 import os
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from shardsat.base.errors import InputError, one_of, whole_number
 
@@ -56,15 +53,6 @@ class Settings(NamedTuple):
     without: frozenset[str] = frozenset()
     cutoff: float = math.inf
     """A bound this high ends the search, since the caller has no use for a solution that costs so much."""
-
-
-class Outcome(NamedTuple):
-    solution: NDArray[np.int64] | None
-    objective: int | None
-    bound: int
-    infeasible: bool = False
-    recent: Callable[[], list[NDArray[np.int64]]] = list
-    """The last solutions that it saw, fitting or not. As hints, they lead a like search straight to its multipliers."""
 
 
 def within_gap(cost: int, gap: float) -> int:

@@ -9,10 +9,10 @@ from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Floats, Ints
 from shardsat.solver.dual import kernels
 from shardsat.solver.hubs.annealer import Annealer
-from shardsat.solver.incumbent import Incumbent
+from shardsat.solver.incumbent import Incumbent, Outcome
 from shardsat.solver.network import Network
 from shardsat.solver.presolve.reductions import presolve
-from shardsat.solver.settings import Outcome, Settings
+from shardsat.solver.settings import Settings
 
 Search = Callable[[Network, Settings, Deadline, Ints], Outcome]
 
