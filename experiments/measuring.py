@@ -57,7 +57,7 @@ class Measured(NamedTuple):
 
     def __str__(self) -> str:
         result = "none | -" if self.gap is None or not self.cost else f"{self.cost / 1e6:.2f} | {self.gap:.3%}"
-        return f"{self.seconds:.1f} | {result} | {self.peak_mib}"
+        return f"{self.seconds:.3g} | {result} | {self.peak_mib}"
 
 
 MEASURED_COLUMNS = ("Seconds", "Step, ms", "Gap", "Process, MiB")

@@ -62,7 +62,7 @@ def main() -> None:
             theirs = fresh(peer, task, args.cutoff, patience=args.cutoff + GRACE_SECONDS)
             finished = theirs.gap is not None and theirs.gap <= GAP * 1.001
             theirs = theirs if finished else theirs._replace(seconds=min(theirs.seconds, args.cutoff))
-            ratios = (f"{'' if finished else 'over '}{theirs.seconds / each.seconds:.1f}x" for each in ours)
+            ratios = (f"{'' if finished else 'over '}{theirs.seconds / each.seconds:.3g}x" for each in ours)
             print(f"{blank} {name} | {theirs} | {' | '.join(ratios)} |", flush=True)
 
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
-from ortools.sat.python.cp_model import INFEASIBLE, CpModel, CpSolver, IntVar, LinearExpr
+from ortools.sat.python.cp_model import CpModel, IntVar, LinearExpr
 
 from shardsat.base.deadline import Deadline
 from shardsat.cost.model import Strategy
@@ -12,6 +12,7 @@ from shardsat.encodings.choices import Constraints, add_constraints
 from shardsat.encodings.constraints import encode_rule, spell_layout
 from shardsat.encodings.strategies import op_strategies
 from shardsat.sharding.layout import Layout, Layouts, local_elements
+from shardsat.solver.cpsat import unsatisfiable_core
 from shardsat.solver.network import check_total
 from shardsat.space.memory import ALWAYS
 from shardsat.space.overlap import Charge
@@ -70,17 +71,8 @@ class DirectEncoding:
         literals = {fixed.pin: self.model.new_bool_var("") for fixed in self._problem.fixed.values()}
         for port, fixed in self._problem.fixed.items():
             self.model.add_implication(literals[fixed.pin], self._ports[port][fixed.layout])
-        self.model.proto.clear_objective()  # With one, CP-SAT blames every assumption.
-        self.model.add_assumptions(literals.values())
-        solver = CpSolver()
-        solver.parameters.num_workers = 1
-        solver.parameters.max_deterministic_time = _CORE_EFFORT
-        solver.parameters.max_time_in_seconds = self._deadline.remaining
-        solver.parameters.catch_sigint_signal = False
-        if solver.solve(self.model) != INFEASIBLE:
-            return None
-        needed = set(solver.sufficient_assumptions_for_infeasibility())
-        return {pin for pin, literal in literals.items() if literal.index in needed}
+        needed = unsatisfiable_core(self.model, list(literals.values()), self._deadline, _CORE_EFFORT)
+        return None if needed is None else {pin for pin, literal in literals.items() if literal.index in needed}
 
     def objective(self, values: Sequence[int]) -> int:
         return sum(values[variable.index] * weight for variable, weight in self._objective)

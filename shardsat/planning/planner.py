@@ -198,7 +198,7 @@ def _from_baseline(problem: Problem, blank: Plan, settings: Settings, deadline: 
     if solved.infeasible and baseline():
         raise RuntimeError("the solver calls the problem infeasible, but a baseline fits")
     found = solved.found
-    if found is None or solved.bound < found.price.weighed(problem):
+    if found is None or solved.bound < found.price.weighed(problem) or baseline.cache_info().currsize:
         found = min(filter(None, (found, baseline())), key=lambda each: each.rank(problem), default=None)
     if found and (direct or problem.objective != "time"):  # The table search breaks ties in time as it goes.
         found = break_ties(problem, found, settings, deadline)

@@ -46,6 +46,21 @@ def all_solutions(model: cp_model.CpModel, deadline: Deadline) -> list[list[int]
     return solutions
 
 
+def unsatisfiable_core(
+    model: cp_model.CpModel, assumptions: list[cp_model.IntVar], deadline: Deadline, effort: float
+) -> set[int] | None:
+    """The indices of assumptions that cannot all hold, if that is proved within `effort`."""
+    model.proto.clear_objective()  # With one, CP-SAT blames every assumption.
+    model.add_assumptions(assumptions)
+    solver = cp_model.CpSolver()
+    solver.parameters.num_workers = 1
+    solver.parameters.max_deterministic_time = effort
+    solver.parameters.cp_model_presolve = False  # It can tighten wide bounds step by step, far past any time limit.
+    if _run(solver, model, deadline) != cp_model.INFEASIBLE:
+        return None
+    return set(solver.sufficient_assumptions_for_infeasibility())
+
+
 def minimise(
     model: cp_model.CpModel,
     settings: Settings,

@@ -4,6 +4,7 @@ Under torchrun this process is one of the ranks. Otherwise a fresh interpreter r
 for each device: they then share one import of torch, and nothing of the caller's.
 """
 
+import gc
 import os
 import pickle
 import socket
@@ -65,15 +66,22 @@ def _run_in_job(script: Script, arrays: Mapping[str, Array], floats: str | None,
                 f"the job has {distributed.get_world_size()} processes and the plan {script.cluster.devices} devices. "
                 "Start one process for each device."
             )
-        kind = "cuda" if "nccl" in distributed.get_backend() else "cpu"
-        device_mesh = init_device_mesh(kind, script.cluster.sizes, mesh_dim_names=script.cluster.names)
-        cluster = Cluster(script, device_mesh)
-        if script.pipeline:
-            return _run_stages(Stages(script, cluster, floats), arrays, draw)
-        return run_rank(script, Rank(script, cluster, floats), arrays, draw)
+        results = _run_on_mesh(script, arrays, floats, draw)
+        distributed.barrier()
+        return results
     finally:
         if started_here:
+            # A group that is still referred to keeps its threads, which abort a Python that is exiting.
+            gc.collect()
             distributed.destroy_process_group()
+
+
+def _run_on_mesh(script: Script, arrays: Mapping[str, Array], floats: str | None, draw: int) -> dict[str, Array]:
+    kind = "cuda" if "nccl" in distributed.get_backend() else "cpu"
+    cluster = Cluster(script, init_device_mesh(kind, script.cluster.sizes, mesh_dim_names=script.cluster.names))
+    if script.pipeline:
+        return _run_stages(Stages(script, cluster, floats), arrays, draw)
+    return run_rank(script, Rank(script, cluster, floats), arrays, draw)
 
 
 def run_rank(script: Script, rank: Rank, arrays: Mapping[str, Array], draw: int) -> dict[str, Array]:

@@ -23,6 +23,8 @@ _PENALTY_GROWTH = 4
 _POOREST_START = 16
 # About a second. A proof or a leaner tie is worth no more once the gap is met.
 _POLISH_WORK = 1e9
+# Among ties, a byte that is held at the peak counts as this many more.
+_WEIGHT_OF_PEAK = 8.0
 # What each exact elimination of a coarse copy may take.
 _COARSE_CELLS = 200_000_000
 # While the multipliers are still far off, a relaxation is solved to this share of its value.
@@ -95,8 +97,11 @@ class LagrangianDual:
             incumbent.raise_bound(bound)
             if incumbent.done:
                 break
+        network = self._network
+        fullest = network.memory.point_of(first.profile)
+        weights = 1 + _WEIGHT_OF_PEAK * ((network.starts <= fullest) & (fullest < network.ends))
         # All of these multipliers together are worth less than one unit of cost.
-        tie_breaking = by_term + 0.5 / max(1, first.usages.sum())
+        tie_breaking = by_term + 0.5 * weights / max(1.0, float(weights @ first.usages))
         _, leanest = self.relaxation.solve(tie_breaking, (), solution, Tolerance(1e-6, work=_POLISH_WORK / 4))
         incumbent.offer(leanest)
         return bound
