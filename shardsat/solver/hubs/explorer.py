@@ -98,9 +98,13 @@ class Explorer:
 
     @property
     def _are_dives_spent(self) -> bool:
-        """A repaired solution is hard for a dive to beat, even from better hubs. So repairs come late."""
+        """A repaired solution is hard for a dive to beat, even from better hubs. So repairs come late.
+
+        Among few hubs they come last, since they would only hold up CP-SAT, which can reach a proof there.
+        """
         is_late = self._deadline.remaining < _LATE * self._deadline.seconds
-        return bool(self._tree and self._guide) and (is_late or self._idle_dives >= _IDLE_DIVES)
+        are_idle = self._idle_dives >= _IDLE_DIVES and has_many_hubs(self._incumbent.network)
+        return bool(self._tree and self._guide) and (is_late or are_idle)
 
     def _repair_or_branch(self, rng: np.random.Generator) -> None:
         """Repairs get rarer while they gain little."""
