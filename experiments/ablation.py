@@ -32,7 +32,7 @@ JOBS = {
     "bytes": (llama, {"mesh": "8x8", "objective": "bytes"}),
     "long": (lambda: llama(batch=64, seq=8192), {"mesh": "8x8"}),
     "too tight": (lambda: llama(batch=64, seq=8192), {"mesh": "8x8", "memory": "34GiB"}),
-    "seam": (lambda: residual_blocks(100), {"mesh": "2x4", "memory": "500MB", "co_shard": False}),
+    "seam": (lambda: residual_blocks(100), {"mesh": "2x4", "memory": "500MB", "co_shard": False, "costs": "peak"}),
 }
 QUICK = {"seam": (lambda: residual_blocks(2), {"mesh": "4", "memory": "30MB"})}
 

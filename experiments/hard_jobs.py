@@ -18,7 +18,7 @@ ADDRESS_SPACE = 6 * 10**9
 
 
 class HardJob(NamedTuple):
-    """A training step with Adam on the `h100` preset, with `--co-shard`."""
+    """A training step with Adam on the `h100` preset, by default with `--co-shard`."""
 
     title: str
     graph: Callable[[], shardsat.Graph]
@@ -77,7 +77,14 @@ JOBS = [
     HardJob("llama3-8b, `--objective bytes`", model(**BATCH), "8x8", 10, {"objective": "bytes"}),
     HardJob("llama3-8b, 64 x 8192", model(batch=64, seq=8192), "8x8", 10),
     HardJob("llama3-8b, 64 x 8192, 34GiB", model(batch=64, seq=8192), "8x8", 10, {"memory": "34GiB"}),
-    HardJob("1,000 residual blocks, 5GB", partial(residual_blocks, 1000), "2x4", 20, {"memory": "5GB"}),
+    HardJob("1,000 residual blocks, 3.1GB", partial(residual_blocks, 1000), "2x4", 20, {"memory": "3.1GB"}),
+    HardJob(
+        "the same, 5GB, `--costs peak`, no co-shard",
+        partial(residual_blocks, 1000),
+        "2x4",
+        20,
+        {"memory": "5GB", "costs": "peak", "co_shard": False},
+    ),
 ]
 QUICK = [HardJob("40 matmuls into one concat", partial(concatenated, 40), "2x2", 60)]
 
@@ -85,7 +92,8 @@ QUICK = [HardJob("40 matmuls into one concat", partial(concatenated, 40), "2x2",
 def run(job: HardJob) -> Measured:
     resource.setrlimit(resource.RLIMIT_AS, (ADDRESS_SPACE, ADDRESS_SPACE))
     warnings.simplefilter("ignore", shardsat.Notice)
-    plan = shardsat.plan(job.graph(), job.mesh, train=True, co_shard=True, time_limit=job.time_limit, **job.options)
+    options = {"train": True, "co_shard": True, "time_limit": job.time_limit, **job.options}
+    plan = shardsat.plan(job.graph(), job.mesh, **options)
     return Measured(plan.search_seconds, plan.cost, plan.lower_bound, status=plan.status)
 
 

@@ -51,7 +51,7 @@ def main() -> None:
         comparison = shardsat.compare(graph, mesh, train=True, co_shard=True, seed=given.seed)
         plan = comparison.plan
         (replicated, fits), (sharded, _) = (recipe_ms(comparison, each) for each in ("data parallel", "fully sharded"))
-        experts = [op.operands[3] for op in plan.ops if op.op == "experts"]
+        experts = [op.results[0] for op in plan.ops if op.op == "dispatch"]
         rows.append(
             {
                 "model": name,

@@ -101,6 +101,13 @@ def test_only_as_many_layers_as_the_limit_needs_take_the_lean_strategy():
     assert solved.found.price.time < 1.01 * solved.bound
 
 
+def test_the_price_of_memory_is_found_where_the_free_optimum_sends_nothing():
+    graph, hardware = shardsat.load_model("llama3-8b", train=True, layers=2, seq=4096), shardsat.Hardware.load("h100")
+    problem = problem_of(graph, shardsat.Mesh("8"), hardware=hardware, train=True, objective="bytes", memory="24GiB")
+    solved = solve_table(problem, Settings(gap=0.01, rounds=0), Deadline())
+    assert 2**30 < solved.found.price.bytes_sent < 1.5 * solved.bound
+
+
 @pytest.mark.parametrize("encoding", ["table", "direct"])
 def test_time_may_run_out_anywhere_and_is_never_called_infeasible(encoding, monkeypatch):
     graph = shardsat.load_model("mlp", layers=2)

@@ -70,7 +70,7 @@ class LagrangianDual:
         bound, solution = self.relaxation.solve(by_term, (), incumbent.preferred, Tolerance(0.25, _ROUGH))
         if bound < math.inf and (first := incumbent.offer(solution)):
             incumbent.raise_bound(bound)
-            self._rescale(first.objective, first.peak)
+            self._rescale(max(1, first.objective), first.peak)
             as_guessed = first.objective == first.cost + sum(int(first.profile[row.points[0]]) for row in self.rows)
             any_will_do = incumbent.settings.gap == 1
             if incumbent.fits(first) and as_guessed and not (network.memory.in_objective or any_will_do):
@@ -130,6 +130,7 @@ class LagrangianDual:
             if found > bound:
                 bound, best_multipliers = found, multipliers
                 if not restrictions:
+                    self._scale = max(self._scale, bound)
                     incumbent.raise_bound(bound)
             is_new = candidate is not None and candidate not in known
             if not (is_new or damped or capped):
