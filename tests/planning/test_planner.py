@@ -102,10 +102,11 @@ def test_only_as_many_layers_as_the_limit_needs_take_the_lean_strategy():
 
 
 def test_the_price_of_memory_is_found_where_the_free_optimum_sends_nothing():
-    graph, hardware = shardsat.load_model("llama3-8b", train=True, layers=2, seq=4096), shardsat.Hardware.load("h100")
-    problem = problem_of(graph, shardsat.Mesh("8"), hardware=hardware, train=True, objective="bytes", memory="24GiB")
-    solved = solve_table(problem, Settings(gap=0.01, rounds=0), Deadline())
-    assert 2**30 < solved.found.price.bytes_sent < 1.5 * solved.bound
+    graph, hardware = shardsat.load_model("llama3-8b", train=True, seq=4096), shardsat.Hardware.load("h100")
+    job = {"train": True, "objective": "bytes", "memory": "72GiB", "costs": "measured"}
+    problem = problem_of(graph, shardsat.Mesh("8x8"), hardware=hardware, **job)
+    solved = solve_table(problem, Settings(gap=0.2, rounds=0), Deadline())
+    assert 2**30 < solved.found.price.bytes_sent <= solved.bound / 0.8
 
 
 @pytest.mark.parametrize("encoding", ["table", "direct"])
