@@ -13,7 +13,7 @@ from ortools.sat.python.cp_model import CpModel, IntVar, LinearExpr
 from shardsat.base.deadline import Deadline, OutOfTime
 from shardsat.encodings.choices import Constraints, add_constraints
 from shardsat.planning.large_meshes import solve_mesh
-from shardsat.planning.solving import Found, Solved, solve_table
+from shardsat.planning.solving import Found, Solved, best_of, solve_table
 from shardsat.sharding.layout import Layout
 from shardsat.solver.cpsat import minimise
 from shardsat.solver.settings import Settings
@@ -59,5 +59,5 @@ def solve_constrained(problem: Problem, constraints: Constraints, settings: Sett
         fixed = {port: Fixed("", layout, Pin("", layout)) for port, layout in chosen.items()}
         tried = solve_table(replace(problem, fixed=fixed | problem.fixed), settings, deadline)
         least_tried = least_tried if tried.infeasible else min(least_tried, tried.bound)
-        best = min(filter(None, (best, tried.found)), key=lambda each: each.rank(problem), default=None)
+        best = best_of(problem, best, tried.found)
     return Solved(best, free.bound)

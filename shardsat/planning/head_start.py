@@ -9,7 +9,7 @@ from shardsat.planning.candidates import Candidate
 from shardsat.planning.narrowing import guided
 from shardsat.planning.result import Plan
 from shardsat.planning.sketches import Sketches
-from shardsat.planning.solving import Found, Hints, Solved, search_readably, solved_by
+from shardsat.planning.solving import Found, Hints, Solved, best_of, search_readably, solved_by
 from shardsat.sketch.states import MOST_AXES
 from shardsat.solver.settings import Settings, within_gap
 from shardsat.space.problem import Problem
@@ -30,7 +30,7 @@ def head_start(
     """The plan is the best among the layouts that the sketch used. The bound holds for all."""
     sketches = Sketches(blank.graph, blank.hardware, blank.options, blank.mesh.devices)
     enough = within_gap(baseline.price.time, settings.gap) if baseline else math.inf
-    plans, bound, hints = [baseline], 0.0, []
+    best, bound, hints = baseline, 0.0, []
     with contextlib.suppress(OutOfTime):
         deadline.check()
         ((_, family),) = sketches.families([Candidate(blank.mesh, None, int(blank.options.microbatches))], [1])
@@ -40,7 +40,6 @@ def head_start(
             encoding = TableEncoding(problem, deadline, narrowing=guided(problem, guide, strictly=True))
             brief = settings._replace(gap=settings.gap / 2, rounds=0, report=None)
             outcome = search_readably(problem, encoding, brief, deadline)
-            plans.append(solved_by(problem, encoding, outcome).found)
+            best = best_of(problem, baseline, solved_by(problem, encoding, outcome).found)
             hints = list(map(encoding.layouts, outcome.recent())) if deadline.remaining else []
-    best = min(filter(None, plans), key=lambda each: each.rank(problem), default=None)
     return Solved(best, 0 if bound == math.inf else math.ceil(bound), bound == math.inf), hints

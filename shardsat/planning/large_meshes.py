@@ -10,7 +10,7 @@ from shardsat.cost.symmetry import Symmetry
 from shardsat.encodings.table import TableEncoding, TooLarge, rough_cells
 from shardsat.planning.joining import plan_joined
 from shardsat.planning.narrowing import within_orbits
-from shardsat.planning.solving import Found, Hints, Solved, search_table, solve_table
+from shardsat.planning.solving import Hints, Solved, best_of, search_table, solve_table
 from shardsat.solver.search import search
 from shardsat.solver.settings import Progress, Settings, within_gap
 from shardsat.space.problem import Problem
@@ -57,9 +57,8 @@ class _MeshSearch:
     def __init__(self, problem: Problem, settings: Settings, deadline: Deadline, known: Solved) -> None:
         self._problem = problem
         self._settings = settings
-        self._quiet = settings._replace(report=None)
         self.best = known
-        self._cost = known.found.price.weighed(problem) if known.found else None
+        self._cost: int | None = None
         """The least that has been seen, also by a search that is still running."""
         self._deadline = deadline.until(self._is_met) if known.bound else deadline
 
@@ -90,7 +89,8 @@ class _MeshSearch:
         """The network of orbits gives a bound. The plan is then looked for in the orbits that its solution used."""
         if symmetry.order == 1:
             return
-        problem, settings = self._problem, self._quiet._replace(gap=self._settings.gap / 2, rounds=rounds)
+        problem = self._problem
+        settings = self._settings._replace(gap=self._settings.gap / 2, rounds=rounds, report=None)
         try:
             encoding = TableEncoding(problem, self._deadline, symmetry=symmetry)
         except TooLarge:
@@ -103,8 +103,7 @@ class _MeshSearch:
             self._keep(Solved(solve_table(problem, settings, self._deadline, narrowing=narrowing).found))
 
     def _keep(self, new: Solved) -> None:
-        plans: list[Found] = list(filter(None, (new.found, self.best.found)))
-        found = min(plans, key=lambda each: each.rank(self._problem), default=None)
+        found = best_of(self._problem, new.found, self.best.found)
         self.best = Solved(found, max(self.best.bound, new.bound), new.infeasible or self.best.infeasible)
         self._report(Progress(found.price.weighed(self._problem) if found else None, 0))
 

@@ -23,6 +23,7 @@ from shardsat.planning.solving import (
     Found,
     Solved,
     best_baseline,
+    best_of,
     break_ties,
     has_direct_encoding,
     is_small,
@@ -199,7 +200,7 @@ def _from_baseline(problem: Problem, blank: Plan, settings: Settings, deadline: 
         raise RuntimeError("the solver calls the problem infeasible, but a baseline fits")
     found = solved.found
     if found is None or solved.bound < found.price.weighed(problem) or baseline.cache_info().currsize:
-        found = min(filter(None, (found, baseline())), key=lambda each: each.rank(problem), default=None)
+        found = best_of(problem, found, baseline())
     if found and (direct or problem.objective != "time"):  # The table search breaks ties in time as it goes.
         found = break_ties(problem, found, settings, deadline)
     return solved._replace(found=found)

@@ -48,6 +48,11 @@ class Solved(NamedTuple):
     infeasible: bool = False
 
 
+def best_of(problem: Problem, *plans: Found | None) -> Found | None:
+    """The earlier one wins a tie."""
+    return min(filter(None, plans), key=lambda each: each.rank(problem), default=None)
+
+
 def best_baseline(problem: Problem, deadline: Deadline, rival: Found | None = None) -> Found | None:
     """Of those that fit, or the `rival` if it is better. Only the ones that could still win are priced."""
     best, baselines = rival, Baselines(problem, deadline)
@@ -68,19 +73,13 @@ def best_baseline(problem: Problem, deadline: Deadline, rival: Found | None = No
     return best
 
 
-def solve_table(
-    problem: Problem,
-    settings: Settings,
-    deadline: Deadline,
-    start: Found | None = None,
-    narrowing: Narrowing | None = None,
-) -> Solved:
+def solve_table(problem: Problem, settings: Settings, deadline: Deadline, narrowing: Narrowing | None = None) -> Solved:
     """Finds nothing if the tables are too large."""
     try:
         encoding = TableEncoding(problem, deadline, narrowing=narrowing)
     except OutOfTime:
         return Solved(None)
-    return search_table(problem, encoding, settings, deadline, start)
+    return search_table(problem, encoding, settings, deadline, None)
 
 
 def search_table(
@@ -160,8 +159,7 @@ def leanest_plan(problem: Problem, settings: Settings, deadline: Deadline) -> So
         return solve_table(problem, settings._replace(gap=0, report=None), deadline)
     solved = solve_table(problem, settings._replace(gap=_LEAN_GAP, rounds=0, report=None), deadline)
     if solved.found and solved.bound < (1 - _WORTH_A_BASELINE) * solved.found.price.peak:
-        candidates = filter(None, (solved.found, best_baseline(problem, deadline)))
-        return solved._replace(found=min(candidates, key=lambda each: each.rank(problem)))
+        return solved._replace(found=best_of(problem, solved.found, best_baseline(problem, deadline)))
     return solved
 
 
