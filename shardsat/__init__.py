@@ -8,14 +8,14 @@ from shardsat.base.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from shardsat.base.errors import InputError, Notice
-    from shardsat.baselines.paddle.forms import from_dims_mapping, from_placements, to_dims_mapping, to_placements
-    from shardsat.baselines.recipe import Recipe
     from shardsat.cost.hardware import Hardware
     from shardsat.encodings.choices import Choice
     from shardsat.frontends.load import from_jax, from_paddle, from_torch, load_model
     from shardsat.graph.graph import Graph
+    from shardsat.greedy.paddle.forms import from_dims_mapping, from_placements, to_dims_mapping, to_placements
     from shardsat.planning.planner import plan
-    from shardsat.planning.result import Plan
+    from shardsat.plans.plan import Plan
+    from shardsat.recipes.recipe import Recipe
     from shardsat.report.calibration import describe_calibration, plot_calibration
     from shardsat.report.changes import describe_difference, describe_explanation
     from shardsat.report.comparison import describe_comparison
@@ -105,8 +105,8 @@ _HOMES = {
     "Layout": "sharding.layout",
     "Mesh": "sharding.mesh",
     "Notice": "base.errors",
-    "Plan": "planning.result",
-    "Recipe": "baselines.recipe",
+    "Plan": "plans.plan",
+    "Recipe": "recipes.recipe",
     "Run": "tasks.run",
     "Solution": "solver.iopddl.solve",
     "Sweep": "tasks.sweep.result",
@@ -124,10 +124,10 @@ _HOMES = {
     "estimate": "tasks.estimate",
     "explain": "tasks.explain",
     "export": "tasks.export",
-    "from_dims_mapping": "baselines.paddle.forms",
+    "from_dims_mapping": "greedy.paddle.forms",
     "from_jax": "frontends.load",
     "from_paddle": "frontends.load",
-    "from_placements": "baselines.paddle.forms",
+    "from_placements": "greedy.paddle.forms",
     "from_torch": "frontends.load",
     "html_report": "report.page",
     "infer": "tasks.infer.inference",
@@ -140,8 +140,8 @@ _HOMES = {
     "solve": "solver.iopddl.solve",
     "strategies": "tasks.strategies",
     "sweep": "tasks.sweep.sweep",
-    "to_dims_mapping": "baselines.paddle.forms",
-    "to_placements": "baselines.paddle.forms",
+    "to_dims_mapping": "greedy.paddle.forms",
+    "to_placements": "greedy.paddle.forms",
     "verify": "tasks.verify.verdict",
 }
 _BACK_ENDS = ("jax", "torch")

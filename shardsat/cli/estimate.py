@@ -29,7 +29,7 @@ def estimate_command(
     full: Annotated[bool, Option("--full", help="List every weight, even past one screen.")] = False,
 ) -> None:
     """Price your own layout for MODEL, with no search."""
-    from shardsat.baselines.recipe import Recipe
+    from shardsat.recipes.recipe import Recipe
     from shardsat.report.text import describe
     from shardsat.tasks.estimate import estimate
     from shardsat.tasks.running.file import as_recipe, is_file, read_job

@@ -31,7 +31,7 @@ def explain_command(
 
     from shardsat.base.errors import InputError
     from shardsat.base.files import check_writable
-    from shardsat.planning.result import Plan
+    from shardsat.plans.plan import Plan
     from shardsat.report.changes import describe_explanation
     from shardsat.report.progress import progress_line
     from shardsat.tasks.explain import explain
@@ -59,7 +59,7 @@ def diff_command(
     """Show how two plans differ in their options, figures, layouts and collectives."""
     import json
 
-    from shardsat.planning.result import Plan
+    from shardsat.plans.plan import Plan
     from shardsat.report.changes import describe_difference
     from shardsat.tasks.diff import diff
 

@@ -30,7 +30,7 @@ def export_command(
 ) -> None:
     """Write a plan as a framework's settings, or as placements by parameter name."""
     from shardsat.base.files import check_writable, write_whole
-    from shardsat.planning.result import Plan
+    from shardsat.plans.plan import Plan
     from shardsat.tasks.export import export, forms_of
 
     if output is not None:

@@ -20,7 +20,7 @@ from shardsat.space.pins import Pin, parse_pins
 
 if TYPE_CHECKING:
     from shardsat.graph.graph import Graph
-    from shardsat.planning.result import Plan
+    from shardsat.plans.plan import Plan
 
 Result = TypeVar("Result")
 

@@ -14,7 +14,7 @@ def report_command(
 ) -> None:
     """Write one self-contained page about a plan, beside the greedy baselines."""
     from shardsat.base.files import check_writable, write_whole
-    from shardsat.planning.result import Plan
+    from shardsat.plans.plan import Plan
     from shardsat.report.page import html_report
     from shardsat.report.progress import progress_line
 

@@ -19,7 +19,7 @@ def run_command(
     from shardsat.base.errors import located
     from shardsat.base.files import check_writable
     from shardsat.base.units import format_bytes
-    from shardsat.planning.result import Plan
+    from shardsat.plans.plan import Plan
     from shardsat.runtime.arrays import read_arrays, write_arrays
     from shardsat.tasks.run import run
 

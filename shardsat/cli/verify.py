@@ -18,7 +18,7 @@ def verify_command(
     import json
 
     from shardsat.base.errors import located
-    from shardsat.planning.result import Plan
+    from shardsat.plans.plan import Plan
     from shardsat.report.progress import progress_line
     from shardsat.tasks.verify.verdict import verify
 

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from shardsat.base.errors import InputError
 from shardsat.jax.shard import JaxLibrary, Shard
-from shardsat.planning.result import Plan
+from shardsat.plans.plan import Plan
 from shardsat.runtime.arrays import check_arrays
 from shardsat.runtime.batches import merged, share_of, stacked
 from shardsat.runtime.evaluate import counts_of

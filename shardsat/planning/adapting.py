@@ -13,16 +13,16 @@ from shardsat.base.errors import InputError, Notice
 from shardsat.base.units import format_bytes
 from shardsat.encodings.table import Narrowing
 from shardsat.graph.graph import Graph
+from shardsat.pipeline.passes import can_interleave
 from shardsat.planning.building import build_problem
-from shardsat.planning.by_ranks import plan_by_ranks
+from shardsat.planning.mesh.by_ranks import plan_by_ranks
+from shardsat.planning.mesh.solving import Found, solve_table
 from shardsat.planning.reopen import Reopened
-from shardsat.planning.result import Plan
-from shardsat.planning.solving import Found, solve_table
+from shardsat.plans.plan import Plan
 from shardsat.sharding.layout import ABSENT, Layout
 from shardsat.sharding.mesh import divisors
 from shardsat.solver.settings import Settings
 from shardsat.space.options import Options
-from shardsat.space.passes import can_interleave
 from shardsat.space.pins import Fixed, Pin, pinnable
 from shardsat.space.problem import Problem
 

@@ -13,10 +13,10 @@ from shardsat.cost.model import CostModel
 from shardsat.cost.peak import PeakCosts
 from shardsat.cost.routes import Router
 from shardsat.graph.graph import Graph
+from shardsat.pipeline.passes import check_microbatches
 from shardsat.sharding.mesh import Mesh
 from shardsat.space.memory import memory_terms
 from shardsat.space.options import Costs, Options
-from shardsat.space.passes import check_microbatches
 from shardsat.space.pins import parse_pins, resolve_pins, saved_by
 from shardsat.space.problem import Problem
 from shardsat.space.timeline import Schedule, build_schedule

@@ -14,12 +14,13 @@ from shardsat.encodings.choices import Constraints
 from shardsat.encodings.table import TableEncoding
 from shardsat.graph.graph import Graph
 from shardsat.planning.building import build_problem, collecting_rarely, hardware_for
-from shardsat.planning.conflict import explain_infeasible
-from shardsat.planning.constrained import solve_constrained
-from shardsat.planning.head_start import head_start, needs_head_start
-from shardsat.planning.large_meshes import early_start, is_quick, solve_mesh
-from shardsat.planning.result import Plan, Reason
-from shardsat.planning.solving import (
+from shardsat.planning.job.head_start import head_start, needs_head_start
+from shardsat.planning.job.targeted import TargetedJob
+from shardsat.planning.job.whole_job import WholeJob, chooses_more_than_layouts
+from shardsat.planning.mesh.conflict import explain_infeasible
+from shardsat.planning.mesh.constrained import solve_constrained
+from shardsat.planning.mesh.search import early_start, is_quick, solve_mesh
+from shardsat.planning.mesh.solving import (
     Found,
     Solved,
     best_baseline,
@@ -31,8 +32,7 @@ from shardsat.planning.solving import (
     solve_table,
 )
 from shardsat.planning.summary import in_units, warn_of_stalls, with_layouts
-from shardsat.planning.targeted import TargetedJob
-from shardsat.planning.whole_job import WholeJob, chooses_more_than_layouts
+from shardsat.plans.plan import Plan, Reason
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.mesh import MAX_DEVICES, Mesh
 from shardsat.solver.iopddl.writer import contest_json

@@ -7,13 +7,13 @@ from typing import Any
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, Notice
-from shardsat.baselines.anatomy import batched_inputs
-from shardsat.baselines.plans import Baselines
-from shardsat.baselines.recipe import Recipe, Sizes
 from shardsat.cost.hardware import Hardware
 from shardsat.graph.graph import Graph
+from shardsat.greedy.anatomy import batched_inputs
+from shardsat.greedy.plans import Baselines
 from shardsat.planning.building import build_problem
-from shardsat.planning.solving import Found
+from shardsat.planning.mesh.solving import Found
+from shardsat.recipes.recipe import Recipe, Sizes
 from shardsat.rules.ops.definition import Trait
 from shardsat.space.options import Options
 from shardsat.space.price import price

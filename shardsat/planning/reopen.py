@@ -11,7 +11,7 @@ from shardsat.base.errors import InputError, Notice
 from shardsat.encodings.strategies import legal_layouts, with_absences
 from shardsat.graph.file import attrs_to_json
 from shardsat.planning.building import build_problem
-from shardsat.planning.result import Plan, PlannedOp
+from shardsat.plans.plan import Plan, PlannedOp
 from shardsat.rules.ops.definition import Trait
 from shardsat.sharding.layout import ABSENT, Layout
 from shardsat.sharding.moves import reachable

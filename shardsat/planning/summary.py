@@ -9,8 +9,8 @@ from shardsat.base.errors import Notice
 from shardsat.base.units import format_seconds
 from shardsat.cost.model import Traffic
 from shardsat.graph.file import attrs_to_json
-from shardsat.planning.result import Plan, PlannedCollective, PlannedOp, PlannedPipeline, PlannedStage
-from shardsat.planning.solving import Found
+from shardsat.planning.mesh.solving import Found
+from shardsat.plans.plan import Plan, PlannedCollective, PlannedOp, PlannedPipeline, PlannedStage
 from shardsat.sharding.layout import Axes, Layout
 from shardsat.space.options import Objective
 from shardsat.space.pins import pinnable

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import astuple
 
 from shardsat.base.units import format_bytes, format_seconds
-from shardsat.planning.result import Plan
+from shardsat.plans.plan import Plan
 from shardsat.report.tables import printable, table
 from shardsat.report.text import (
     describe,

@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from shardsat.baselines.anatomy import batched_inputs
+from shardsat.greedy.anatomy import batched_inputs
 from shardsat.planning.building import forward_pass
-from shardsat.planning.result import Plan, PlannedOp
+from shardsat.plans.plan import Plan, PlannedOp
 from shardsat.report.folding import ranges
 from shardsat.rules.ops import OPS
 from shardsat.rules.ops.definition import Trait

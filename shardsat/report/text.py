@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from shardsat.base.units import format_bytes, format_seconds
-from shardsat.planning.result import Plan, PlannedCollective, Reason
+from shardsat.plans.plan import Plan, PlannedCollective, Reason
 from shardsat.report.folding import fold
 from shardsat.report.strategy import strategy_lines
 from shardsat.report.tables import printable, table

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardsat.pipeline.passes import Action, replay
 from shardsat.runtime.batches import microbatches_of, put_together
 from shardsat.runtime.evaluate import counts_of
 from shardsat.runtime.instructions import execute
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script
 from shardsat.runtime.simulator import Sharded, Simulator, Watcher
-from shardsat.space.passes import Action, replay
 
 
 class Simulated(NamedTuple):

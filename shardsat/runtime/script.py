@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardsat.base.errors import InputError
 from shardsat.cost.routes import Hop
 from shardsat.planning.reopen import Reopened, Unsound, reopen
-from shardsat.planning.result import Plan
+from shardsat.plans.plan import Plan
 from shardsat.rules.ops.definition import Trait
 from shardsat.runtime.batches import over_microbatches
 from shardsat.runtime.instructions import Compute, Devices, Instruction, Transfer, Value, execute

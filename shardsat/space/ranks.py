@@ -8,8 +8,8 @@ import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from shardsat.pipeline.passes import moments
 from shardsat.space.memory import Holding
-from shardsat.space.passes import moments
 from shardsat.space.timeline import Move, Schedule
 from shardsat.step.program import Pass
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from shardsat.space.passes import Action, replay
+from shardsat.pipeline.passes import Action, replay
 from shardsat.space.price import Price
 from shardsat.space.problem import Problem
 from shardsat.step.program import Pass

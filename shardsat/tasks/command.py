@@ -8,12 +8,12 @@ from typing import Any
 
 from shardsat.base.errors import InputError, Notice
 from shardsat.base.units import format_bytes, parse_bytes
-from shardsat.baselines.transformer import transformer_of
 from shardsat.cost.hardware import PRESETS
 from shardsat.frontends.builtin import BUILT_IN, built_in
 from shardsat.frontends.sizes import Sizes
 from shardsat.planning.recipes import sizes_of
-from shardsat.planning.result import Plan
+from shardsat.plans.plan import Plan
+from shardsat.recipes.transformer import transformer_of
 from shardsat.space.options import DECLARED, Options
 
 # They say what the job is, where the other options say what to search.

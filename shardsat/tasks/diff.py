@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from shardsat.planning.reopen import need_layouts
-from shardsat.planning.result import Plan
+from shardsat.plans.plan import Plan
 
 Pair = tuple[Any, Any]
 

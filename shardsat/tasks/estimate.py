@@ -6,15 +6,15 @@ from typing import Any
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, suggest, whole_number
 from shardsat.base.files import FilePath
-from shardsat.baselines.recipe import Recipe
-from shardsat.baselines.targets import TARGETS
-from shardsat.baselines.transformer import transformer_of
 from shardsat.cost.hardware import Hardware
 from shardsat.graph.graph import Graph
 from shardsat.planning.building import collecting_rarely, forward_pass, hardware_for
 from shardsat.planning.recipes import options_under, priced_recipe, sizes_of
-from shardsat.planning.result import Plan
 from shardsat.planning.summary import warn_of_stalls, with_layouts
+from shardsat.plans.plan import Plan
+from shardsat.recipes.recipe import Recipe
+from shardsat.recipes.targets import TARGETS
+from shardsat.recipes.transformer import transformer_of
 from shardsat.space.options import KEYWORDS, Options
 from shardsat.step.layers import pipeline_blocks
 from shardsat.tasks.running.file import as_recipe

@@ -9,8 +9,8 @@ from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, suggest
 from shardsat.planning.planner import plan as make_plan
 from shardsat.planning.reopen import Reopened, reopen
-from shardsat.planning.result import Plan, PlannedCollective, PlannedOp
 from shardsat.planning.summary import in_units
+from shardsat.plans.plan import Plan, PlannedCollective, PlannedOp
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.moves import reachable
 from shardsat.space.pins import GivenLayout, pinnable

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from shardsat.base.errors import InputError, located, one_of
-from shardsat.planning.result import Plan
+from shardsat.plans.plan import Plan
 from shardsat.runtime.blocks import stride_of
 from shardsat.runtime.script import Script, script_of
 from shardsat.sharding.layout import Layout

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardsat.base.errors import InputError, one_of
-from shardsat.planning.result import Plan
+from shardsat.plans.plan import Plan
 from shardsat.runtime.arrays import check_arrays
 from shardsat.runtime.kernels.library import LONG_NAMES, Array
 from shardsat.runtime.padding import with_padding, without_padding

@@ -10,7 +10,7 @@ import torch
 from shardsat.base.errors import InputError, Notice, suggest
 from shardsat.graph.builder import Returned
 from shardsat.graph.graph import Graph
-from shardsat.planning.result import Plan
+from shardsat.plans.plan import Plan
 from shardsat.runtime.batches import whole_type
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script, sound, write_script

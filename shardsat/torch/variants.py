@@ -18,7 +18,7 @@ from shardsat.frontends.pytorch.capture import import_module
 from shardsat.graph.graph import Graph
 from shardsat.planning.adapting import adapted
 from shardsat.planning.reopen import Reopened
-from shardsat.planning.result import Plan
+from shardsat.plans.plan import Plan
 from shardsat.runtime.kernels.library import LONG_NAMES
 from shardsat.runtime.script import Script, write_script
 from shardsat.step.microbatches import microbatch_of

@@ -10,7 +10,7 @@ from shardsat import Mesh
 from shardsat.base.deadline import Deadline
 from shardsat.encodings.strategies import legal_layouts
 from shardsat.encodings.table import TableEncoding
-from shardsat.planning.solving import solve_table
+from shardsat.planning.mesh.solving import solve_table
 from shardsat.sharding.layout import REDUCTIONS
 from shardsat.solver.network import FORBIDDEN
 from shardsat.solver.settings import STEPS, Settings

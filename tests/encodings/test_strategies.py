@@ -8,7 +8,7 @@ from shardsat import Graph, Mesh
 from shardsat.base.deadline import Deadline
 from shardsat.cost.model import PLAIN, Strategy
 from shardsat.cost.peak import PeakCosts
-from shardsat.planning.solving import solve_direct, solve_table
+from shardsat.planning.mesh.solving import solve_direct, solve_table
 from shardsat.solver.settings import Settings
 from tests.support.problems import TOY, problem_of
 

@@ -13,8 +13,8 @@ from shardsat.base.deadline import Deadline
 from shardsat.cost.routes import Cargo
 from shardsat.cost.symmetry import Symmetry
 from shardsat.encodings.table import TableEncoding
-from shardsat.planning.joining import plan_joined
-from shardsat.planning.large_meshes import even_compute
+from shardsat.planning.mesh.joining import plan_joined
+from shardsat.planning.mesh.search import even_compute
 from shardsat.sharding.tensor import TensorType
 from shardsat.solver.search import search
 from shardsat.solver.settings import Settings
@@ -63,8 +63,8 @@ def test_going_through_orbits_keeps_the_optimum(data):
     options |= {"hardware": ONE_NODE, "gap": 0}
     plain = plan_of(graph, mesh, **options)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("shardsat.planning.large_meshes._MANY_CELLS", 0)
-        patch.setattr("shardsat.planning.large_meshes._MANY_AXES", 3)
+        patch.setattr("shardsat.planning.mesh.search._MANY_CELLS", 0)
+        patch.setattr("shardsat.planning.mesh.search._MANY_AXES", 3)
         other = plan_of(graph, mesh, **options)
     assert (other.status, other.cost) == (plain.status, plain.cost)
 
@@ -105,7 +105,7 @@ def test_a_head_start_keeps_the_optimum_within_its_bound(share, monkeypatch):
     least, most = (plan_of(graph, "2x2x2", objective=each, **job).peak_memory_bytes for each in ("memory", "time"))
     job["memory"] = int(least + share * (most - least))
     plain = plan_of(graph, "2x2x2", **job)
-    monkeypatch.setattr("shardsat.planning.head_start._LEAST_PORTS", 0)
+    monkeypatch.setattr("shardsat.planning.job.head_start._LEAST_PORTS", 0)
     started = plan_of(graph, "2x2x2", **job)
     assert started.lower_bound <= plain.cost and plain.lower_bound <= started.cost
     assert started.fits and started.gap <= started.options.gap

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import shardsat
 from shardsat import InputError, Mesh, Notice, Recipe
 from shardsat.base.deadline import Deadline
-from shardsat.planning.whole_job import WholeJob
+from shardsat.planning.job.whole_job import WholeJob
 from shardsat.solver.settings import Settings
 from shardsat.space.options import Options
 from tests.oracles import brute_force

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import shardsat
 from shardsat import InputError, Notice, Plan
+from shardsat.pipeline import passes
 from shardsat.planning.reopen import reopen
 from shardsat.report.folding import ranges
-from shardsat.space import passes
 from shardsat.space.price import price
 from shardsat.space.replay import replayed
 from tests.oracles import schedules

@@ -12,7 +12,7 @@ import shardsat
 from shardsat import Graph, InputError, Layout, Notice
 from shardsat.base.deadline import Deadline
 from shardsat.planning import planner
-from shardsat.planning.solving import solve_table
+from shardsat.planning.mesh.solving import solve_table
 from shardsat.solver.settings import Settings
 from shardsat.space.pins import Pin, saved_by
 from tests.support.problems import problem_of

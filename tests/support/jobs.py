@@ -5,9 +5,9 @@ import random
 import warnings
 
 import shardsat
-from shardsat.baselines.targets import TARGETS
-from shardsat.baselines.transformer import transformer_of
 from shardsat.planning.recipes import sizes_of
+from shardsat.recipes.targets import TARGETS
+from shardsat.recipes.transformer import transformer_of
 
 
 def random_model(seed, experts=False):

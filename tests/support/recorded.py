@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 
 from shardsat import from_dims_mapping
-from shardsat.baselines.paddle.rules import Answer
+from shardsat.greedy.paddle.rules import Answer
 from shardsat.tasks.infer.cases import read_case
 from shardsat.tasks.infer.judgement import Judge
 

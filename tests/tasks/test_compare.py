@@ -9,8 +9,8 @@ import pytest
 
 import shardsat
 from shardsat import Graph, InputError
+from shardsat.planning.mesh.solving import Found
 from shardsat.planning.reopen import reopen
-from shardsat.planning.solving import Found
 from shardsat.space.price import price
 from shardsat.tasks.compare.losses import accounts
 from shardsat.tasks.infer import inference

@@ -11,7 +11,7 @@ import pytest
 
 import shardsat
 from shardsat import InputError
-from shardsat.planning.candidates import mesh_shapes
+from shardsat.planning.job.candidates import mesh_shapes
 from shardsat.tasks.sweep import workers
 from tests.support.plans import small_model
 from tests.support.problems import TOY

@@ -9,7 +9,7 @@ import jinja2
 
 from shardsat.base.units import format_bytes, format_seconds
 from shardsat.planning.reopen import reopen
-from shardsat.planning.result import Plan
+from shardsat.plans.plan import Plan
 from shardsat.report import comparison as comparison_text
 from shardsat.report import text
 from shardsat.report.page.charts import memory_chart, rivals_chart, search_chart, time_shares

@@ -5,7 +5,7 @@ import warnings
 from typing import NamedTuple
 
 from shardsat.base.errors import InputError, Notice
-from shardsat.planning.result import Plan
+from shardsat.plans.plan import Plan
 from shardsat.space.options import TARGET_NAMES
 from shardsat.tasks.export import export
 

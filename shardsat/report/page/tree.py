@@ -5,7 +5,7 @@ from typing import Any
 
 from shardsat.graph.builder import ROLES
 from shardsat.planning.building import forward_pass
-from shardsat.planning.result import Plan
+from shardsat.plans.plan import Plan
 from shardsat.report.folding import fold
 from shardsat.sharding.layout import Layout, local_elements
 from shardsat.sharding.tensor import TensorType

@@ -11,16 +11,16 @@ from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, Notice, located
 from shardsat.base.files import FilePath
 from shardsat.base.notebook import ShownInNotebook
-from shardsat.baselines.plans import Baselines, GreedyPlan, keeps_pins_and_ties
-from shardsat.baselines.recipe import Recipe
-from shardsat.baselines.roles import standard_roles
 from shardsat.graph.graph import Graph
+from shardsat.greedy.plans import Baselines, GreedyPlan, keeps_pins_and_ties
+from shardsat.greedy.roles import standard_roles
 from shardsat.planning.building import build_problem
+from shardsat.planning.mesh.solving import Found
 from shardsat.planning.planner import mesh_or_devices, plan
 from shardsat.planning.reopen import reopen
-from shardsat.planning.result import Plan
-from shardsat.planning.solving import Found
 from shardsat.planning.summary import from_units, in_units, with_layouts
+from shardsat.plans.plan import Plan
+from shardsat.recipes.recipe import Recipe
 from shardsat.sharding.mesh import Mesh
 from shardsat.space.options import KEYWORDS, Options
 from shardsat.space.price import price

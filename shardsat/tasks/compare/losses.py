@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from shardsat.planning.solving import Found
+from shardsat.planning.mesh.solving import Found
 from shardsat.planning.summary import in_units
 from shardsat.rules.ops.definition import Node, Signature
 from shardsat.sharding.layout import Layout

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from shardsat.base.errors import InputError, Notice
-from shardsat.baselines.anatomy import batched_inputs
-from shardsat.baselines.recipe import Recipe, Sizes
-from shardsat.baselines.targets import TARGETS
-from shardsat.baselines.transformer import Transformer, transformer_of
+from shardsat.greedy.anatomy import batched_inputs
 from shardsat.planning.building import forward_pass
 from shardsat.planning.recipes import sizes_of
-from shardsat.planning.result import Plan
+from shardsat.plans.plan import Plan
+from shardsat.recipes.recipe import Recipe, Sizes
+from shardsat.recipes.targets import TARGETS
+from shardsat.recipes.transformer import Transformer, transformer_of
 from shardsat.space.options import Options
 from shardsat.step.layers import pipeline_blocks
 from shardsat.tasks.command import targeted_command

@@ -1,6 +1,6 @@
 """A plan as Megatron-LM's flags."""
 
-from shardsat.baselines.targets import context_way
+from shardsat.recipes.targets import context_way
 from shardsat.tasks.frameworks.launch import Launch
 from shardsat.tasks.frameworks.shell import Flags, flags_text, launch_script
 

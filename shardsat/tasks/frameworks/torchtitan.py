@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from shardsat.baselines.transformer import Transformer
+from shardsat.recipes.transformer import Transformer
 from shardsat.tasks.frameworks.launch import Launch
 from shardsat.tasks.frameworks.shell import Flags, flags_text, launch_script
 

@@ -6,7 +6,7 @@ import msgspec
 
 from shardsat.base.errors import InputError, located, one_of
 from shardsat.base.files import convert
-from shardsat.baselines.paddle.forms import from_dims_mapping, from_placements
+from shardsat.greedy.paddle.forms import from_dims_mapping, from_placements
 from shardsat.rules.ops.definition import Node
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.mesh import Mesh

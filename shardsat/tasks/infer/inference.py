@@ -6,11 +6,11 @@ from typing import Any
 
 from shardsat.base.errors import InputError
 from shardsat.base.files import FilePath
-from shardsat.baselines.paddle import rules
-from shardsat.baselines.paddle.forms import to_dims_mapping, to_placements
-from shardsat.baselines.paddle.merges import Refusal, local_shape
-from shardsat.baselines.paddle.rules import Answer
 from shardsat.cost.hardware import Hardware
+from shardsat.greedy.paddle import rules
+from shardsat.greedy.paddle.forms import to_dims_mapping, to_placements
+from shardsat.greedy.paddle.merges import Refusal, local_shape
+from shardsat.greedy.paddle.rules import Answer
 from shardsat.sharding.layout import Layout
 from shardsat.tasks.infer.cases import Case, read_case
 from shardsat.tasks.infer.judgement import Judge

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, located
-from shardsat.baselines.paddle.rules import Answer
 from shardsat.cost.hardware import Hardware
 from shardsat.cost.peak import PeakCosts
 from shardsat.cost.routes import Cargo, Router
 from shardsat.encodings.strategies import completions, legal_layouts
 from shardsat.graph.graph import Graph
+from shardsat.greedy.paddle.rules import Answer
 from shardsat.rules.ops import OPS
 from shardsat.rules.ops.definition import Node
 from shardsat.sharding.layout import Layout, Layouts

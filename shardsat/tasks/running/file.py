@@ -8,10 +8,10 @@ from typing import Any
 
 from shardsat.base.errors import InputError, Notice, located
 from shardsat.base.files import FilePath, convert, parse_json, read_text
-from shardsat.baselines.recipe import Recipe
-from shardsat.baselines.transformer import transformer_of
 from shardsat.graph.graph import Graph
 from shardsat.planning.recipes import sizes_of
+from shardsat.recipes.recipe import Recipe
+from shardsat.recipes.transformer import transformer_of
 from shardsat.space.options import DEFAULTS
 from shardsat.tasks.running.deepspeed import read_config
 from shardsat.tasks.running.job import RunningJob

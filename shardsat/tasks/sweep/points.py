@@ -13,9 +13,9 @@ from shardsat.base.errors import InputError, Notice
 from shardsat.base.version import __version__
 from shardsat.cost.hardware import Hardware
 from shardsat.graph.graph import Graph
+from shardsat.planning.job.whole_job import WholeJob
 from shardsat.planning.planner import plan
 from shardsat.planning.summary import from_units
-from shardsat.planning.whole_job import WholeJob
 from shardsat.sharding.mesh import Mesh
 from shardsat.solver.settings import Settings
 from shardsat.space.options import KEYWORDS, Options

@@ -10,7 +10,7 @@ import msgspec
 
 from shardsat.base.errors import located
 from shardsat.base.files import FilePath, check_format, convert, read_json, write_json, write_whole
-from shardsat.planning.result import Plan
+from shardsat.plans.plan import Plan
 from shardsat.tasks.sweep.points import Point
 
 FORMAT = "shardsat.sweep/1"

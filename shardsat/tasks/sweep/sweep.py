@@ -17,8 +17,8 @@ from shardsat.base.files import FilePath
 from shardsat.cost.hardware import Hardware
 from shardsat.graph.graph import Graph
 from shardsat.planning.building import build_problem, forward_pass, hardware_for, pipeline_axis
-from shardsat.planning.candidates import depths, meshes_of
-from shardsat.planning.result import Plan
+from shardsat.planning.job.candidates import depths, meshes_of
+from shardsat.plans.plan import Plan
 from shardsat.sharding.mesh import MAX_DEVICES, Mesh
 from shardsat.solver.settings import checked_threads
 from shardsat.space.options import KEYWORDS, Options, memory_limit

@@ -3,10 +3,10 @@
 import itertools
 import math
 
+from shardsat.planning.mesh.solving import Found
 from shardsat.planning.reopen import Reopened
-from shardsat.planning.result import Plan
-from shardsat.planning.solving import Found
 from shardsat.planning.summary import with_layouts
+from shardsat.plans.plan import Plan
 from shardsat.space.price import price
 from shardsat.tasks.verify.samples import Mismatch
 

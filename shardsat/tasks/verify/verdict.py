@@ -9,7 +9,7 @@ import numpy as np
 from shardsat.base.errors import whole_number
 from shardsat.base.units import format_bytes
 from shardsat.planning.reopen import Unsound, reopen
-from shardsat.planning.result import Plan
+from shardsat.plans.plan import Plan
 from shardsat.runtime.kernels.foreign import lacks_kernel
 from shardsat.runtime.script import Script, write_script
 from shardsat.tasks.verify.figures import check_limit, check_price

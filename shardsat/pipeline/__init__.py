@@ -1,0 +1,1 @@
+"""The schedules of pipelines. They know numbers only, and no graphs."""

@@ -1,0 +1,1 @@
+"""The search over candidates: meshes, pipelines, microbatches and recipes."""

@@ -1,0 +1,1 @@
+"""Planning the layouts on one mesh."""

@@ -1,0 +1,136 @@
+"""Solving a pipeline's problem one rank at a time: with its cuts free for a bound, and with them tied for a plan."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from shardsat.base.deadline import Deadline
+from shardsat.encodings.table import Narrowing, TableEncoding
+from shardsat.planning.mesh.solving import Found, search_readably
+from shardsat.rules.ops.definition import Trait
+from shardsat.sharding.layout import Layout
+from shardsat.sharding.tensor import TensorType
+from shardsat.solver.incumbent import Outcome
+from shardsat.solver.search import search
+from shardsat.solver.settings import Settings
+from shardsat.space.price import Price, RankPrice, price_rank
+from shardsat.space.problem import Problem, Tie
+from shardsat.space.ranks import Rank
+
+
+class RankByRank(NamedTuple):
+    found: Found | None
+    costs: dict[int, float]
+    """By rank. The last is infinite if it got no plan, and then the ranks that were to follow are missing."""
+
+
+def solve_rank(problem: Problem, rank: int, settings: Settings, deadline: Deadline) -> Outcome:
+    return search(TableEncoding(problem, deadline, [problem.ranks[rank]]).network, settings, deadline)
+
+
+def plan_by_ranks(
+    problem: Problem, first: int, narrowing: Narrowing, settings: Settings, deadline: Deadline
+) -> RankByRank:
+    """Tensors of one type cross all cuts alike, as rank `first` would have them. Equal ranks share a solution."""
+    planner = _Planner(problem, narrowing, settings, deadline)
+    prices: dict[int, RankPrice] = {}
+    for number in dict.fromkeys([first, *range(len(problem.ranks))]):
+        if (priced := planner.plan(problem.ranks[number])) is None:
+            return RankByRank(
+                None, {rank: each.weighed(problem) for rank, each in prices.items()} | {number: float("inf")}
+            )
+        prices[number] = priced
+    layouts = [planner.layouts[port] for port in range(len(problem.schedule.ports))]
+    found = Found(layouts, Price([prices[number] for number in sorted(prices)]))
+    return RankByRank(found, {rank: each.weighed(problem) for rank, each in prices.items()})
+
+
+class _Solution(NamedTuple):
+    layouts: list[Layout]
+    """In the order of the rank's ports."""
+    variants: list[str]
+
+
+class _Planner:
+    def __init__(self, problem: Problem, narrowing: Narrowing, settings: Settings, deadline: Deadline) -> None:
+        self.layouts: dict[int, Layout] = {}
+        self._problem = problem
+        self._narrowing = narrowing
+        self._settings = settings
+        self._deadline = deadline
+        self._solutions: dict[Hashable, list[_Solution]] = defaultdict(list)
+        self._dearest = 0
+        self._crossing: dict[TensorType, list[int]] = defaultdict(list)
+        """The ports at which activations leave for the next chunk."""
+        for step, slot in zip(problem.schedule.program.steps, problem.schedule.slots, strict=True):
+            if step.node.has(Trait.SENDS) and step.phase == "forward":
+                self._crossing[step.node.signature.operands[0]].append(slot.operands[0])
+
+    def plan(self, rank: Rank) -> RankPrice | None:
+        slots = self._problem.schedule.slots
+        ports = sorted({*rank.free_ports, *(port for index in rank.steps for port in slots[index].ports)})
+        narrowing, known = self._at_the_cuts(set(ports)), self._solutions[self._likeness(rank, ports)]
+        for solution in reversed(known):
+            priced = self._priced(rank, ports, solution, narrowing)
+            if priced and priced.weighed(self._problem) <= self._dearest:
+                break
+        else:
+            if (solved := self._solve(rank, narrowing)) is None:
+                return None
+            known.append(solution := solved)
+            if (priced := self._priced(rank, ports, solution, narrowing)) is None:
+                raise RuntimeError(f"the solver's plan for rank {rank.number} breaks its limit or its cuts")
+        self.layouts.update(zip(ports, solution.layouts, strict=True))
+        self._dearest = max(self._dearest, priced.weighed(self._problem))
+        return priced
+
+    def _solve(self, rank: Rank, narrowing: Narrowing) -> _Solution | None:
+        encoding = TableEncoding(self._problem, self._deadline, [rank], narrowing)
+        solution = search_readably(self._problem, encoding, self._settings, self._deadline).solution
+        if solution is None:
+            return None
+        variants = encoding.variants(solution)
+        return _Solution(list(encoding.layouts(solution).values()), [variants[index] for index in rank.steps])
+
+    def _priced(self, rank: Rank, ports: list[int], solution: _Solution, narrowing: Narrowing) -> RankPrice | None:
+        """None if it does not fit, or does not meet the ranks that have their plans."""
+        problem, layouts = self._problem, dict(zip(ports, solution.layouts, strict=True))
+        ties = (tie for tie in (*problem.ties, *narrowing.ties) if tie.first in layouts and tie.second in layouts)
+        if any(layouts[tie.second] != tie.wanted(layouts[tie.first]) for tie in ties):
+            return None
+        if any(layouts[port] != layout for port, layout in narrowing.pinned.items()):
+            return None
+        priced = price_rank(problem, rank, layouts, dict(zip(rank.steps, solution.variants, strict=True)))
+        return priced if priced.peak <= (problem.memory_limit or priced.peak) else None
+
+    def _at_the_cuts(self, ports: set[int]) -> Narrowing:
+        pinned, ties = {port: self.layouts[port] for port in ports & self.layouts.keys()}, []
+        for crossing in self._crossing.values():
+            own = [port for port in crossing if port in ports]
+            decided = next((self.layouts[port] for port in crossing if port in self.layouts), None)
+            if decided:
+                pinned |= dict.fromkeys(own, decided)
+            else:  # A tensor that is tied to itself so is not partial.
+                ties += [Tie(*pair, reduced=True) for pair in itertools.pairwise([*own[:1], *own])]
+        for tie in self._problem.ties:
+            for own_port, other in (tie[:2], tie[1::-1]):
+                if own_port in ports and other not in ports and other in self.layouts:
+                    pinned[own_port] = self.layouts[other]
+        return self._narrowing._replace(pinned=pinned, ties=ties)
+
+    def _likeness(self, rank: Rank, ports: Sequence[int]) -> Hashable:
+        """Equal for ranks on which the same layouts, port by port, are legal."""
+        problem, schedule = self._problem, self._problem.schedule
+        places, optional = {port: place for place, port in enumerate(ports)}, schedule.program.optional
+        steps = ((schedule.program.steps[index].node, schedule.slots[index]) for index in rank.steps)
+        choices = (problem.port_layouts(port, self._deadline) for port in rank.free_ports)
+        return (
+            tuple(
+                (node.signature, problem.arriving(node), node.outputs[0] in optional, places[slot.ports[0]])
+                for node, slot in steps
+            ),
+            tuple((places[move.source], places[move.target]) for move in rank.moves),
+            tuple(each if len(each) == 1 else id(each) for each in choices),
+            tuple((places[port], each.layout) for port, each in problem.fixed.items() if port in places),
+        )

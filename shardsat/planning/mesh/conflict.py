@@ -1,0 +1,143 @@
+"""Why a problem has no plan: a minimal set of the user's pins and limits, and what would make room."""
+
+import contextlib
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from msgspec import structs
+
+from shardsat.base.deadline import Deadline, OutOfTime
+from shardsat.base.errors import InputError, Notice
+from shardsat.encodings.direct import DirectEncoding
+from shardsat.planning.building import build_problem
+from shardsat.planning.mesh.solving import Found, best_baseline, is_small, leanest_plan, solve_table
+from shardsat.plans.plan import Plan, Reason, Remedy, TensorBytes
+from shardsat.sharding.mesh import Mesh
+from shardsat.solver.settings import Settings
+from shardsat.space.pins import Pin, parse_pins, resolve_pins
+from shardsat.space.problem import Problem
+
+_LARGEST_TENSORS = 5
+_LEAST_SAVING = 0.02
+_TIED = "tie_layers"
+
+Member = Pin | str
+
+
+def explain_infeasible(asked: Plan, problem: Problem, settings: Settings, deadline: Deadline) -> Reason:
+    """The conflict is always a proved one. Where time runs out, it may name more than it needs to, and says so."""
+    finder = _Finder(problem, parse_pins(asked.options.pins), settings._replace(report=None), deadline)
+    leanest = leanest_plan(problem, settings, deadline)
+    members = finder.shrink(memory_is_cause=not leanest.infeasible)
+    reason = Reason([str(member) for member in members], minimal=finder.all_decided)
+    if leanest.found is None or finder.limit not in members:
+        return reason
+    reason = with_leanest(reason, leanest.found, max(leanest.bound, (problem.memory_limit or 0) + 1))
+    return structs.replace(reason, remedies=list(_remedies(asked, leanest.found.price.peak, settings, deadline)))
+
+
+def with_leanest(reason: Reason, leanest: Found, bound: int) -> Reason:
+    sizes: Counter[str] = Counter()
+    for name, _, size in leanest.price.fullest.at_peak:
+        sizes[name] += size
+    return structs.replace(
+        reason,
+        least_memory_bytes=leanest.price.peak,
+        least_memory_bound=bound,
+        largest_tensors=[TensorBytes(name, size) for name, size in sizes.most_common(_LARGEST_TENSORS)],
+        fullest_rank=leanest.price.ranks.index(leanest.price.fullest) if len(leanest.price.ranks) > 1 else None,
+    )
+
+
+class _Finder:
+    def __init__(self, problem: Problem, pins: list[Pin], settings: Settings, deadline: Deadline) -> None:
+        self._problem = problem
+        self._pins = list(dict.fromkeys(pins[::-1]))[::-1]
+        self._settings = settings if is_small(problem) else settings._replace(rounds=2)
+        self._deadline = deadline
+        self.limit = f"memory={problem.memory_limit}"
+        self.all_decided = True
+
+    def shrink(self, memory_is_cause: bool) -> list[Member]:
+        problem = self._problem
+        members: list[Member] = [*self._pins, *[_TIED] * problem.tie_layers]
+        members += [self.limit] * (memory_is_cause and problem.memory_limit is not None)
+        # A pin that makes an input partial allows plans too, so dropping it early could make up a new conflict.
+        allowing = [pin for pin in self._pins if pin.layout.partial]
+        if is_small(problem) and (core := self._core(members)) is not None:
+            kept = [member for member in members if member in core or member in allowing]
+            members = kept if self._is_infeasible(kept) else members
+        members = self._drop(members, lambda member: member not in allowing and member != self.limit)
+        # Dropping a pin can uncover an earlier one, so one pass may not be enough.
+        while True:
+            self.all_decided, before = True, members
+            members = self._drop(members, lambda member: member != self.limit or bool(allowing), batch=1)
+            if members == before:
+                return members
+
+    def _drop(self, members: list[Member], may_go: Callable[[Member], bool], batch: int | None = None) -> list[Member]:
+        """In ever smaller batches, for as long as the rest is still proved infeasible."""
+        size = batch or len(members)
+        while size > (0 if batch else 1):
+            loose = [member for member in members if may_go(member)]
+            for dropped in [loose[start : start + size] for start in range(0, len(loose), size)]:
+                rest = [member for member in members if member not in dropped]
+                members = rest if self._is_infeasible(rest) else members
+            size //= 2
+        return members
+
+    def _with(self, members: list[Member]) -> Problem:
+        problem, pins = self._problem, [member for member in members if isinstance(member, Pin)]
+        return replace(
+            problem,
+            fixed=resolve_pins(pins, problem.schedule, problem.mesh),
+            memory_limit=problem.memory_limit if self.limit in members else None,
+            tie_layers=_TIED in members,
+        )
+
+    def _is_infeasible(self, members: list[Member]) -> bool:
+        try:
+            solved = solve_table(self._with(members), self._settings._replace(gap=1), self._deadline)
+        except InputError:  # A glob that does not fit a tensor, now that the later pin for that one is gone.
+            return False
+        self.all_decided &= solved.infeasible or solved.found is not None
+        return solved.infeasible
+
+    def _core(self, members: list[Member]) -> list[Member] | None:
+        """CP-SAT's own account of which assumptions it needed."""
+        with contextlib.suppress(OutOfTime, InputError):
+            core = DirectEncoding(self._with(members), self._deadline, loose=True).core()
+            if core is not None:
+                return [member for member in members if not isinstance(member, Pin) or member in core]
+        return None
+
+
+def _remedies(asked: Plan, least: int, settings: Settings, deadline: Deadline) -> Iterator[Remedy]:
+    """Each is tried, and listed if it saves memory."""
+    options, mesh = asked.options, asked.mesh
+    doubled = Mesh({axis: size * 2 if axis == mesh.names[0] else size for axis, size in mesh.to_json().items()})
+    trials: list[tuple[str, Mesh, dict[str, Any], bool]] = [
+        ("--recompute block", mesh, {"recompute": "block"}, options.train and options.recompute == "none"),
+        (f"--mesh {doubled}", doubled, {}, True),
+        ("--co-shard", mesh, {"co_shard": True}, not options.co_shard and len(mesh.splitting_axes) > 1),
+    ]
+    for change, on, changes, applies in trials:
+        found = None
+        if applies and deadline.remaining:
+            with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore", category=Notice):
+                changed = replace(options, **changes)
+                problem = build_problem(asked.graph, on, asked.hardware, changed)
+                found = _lean_enough(problem, settings, deadline)
+        if found and (found.fits(problem) or found.price.peak < (1 - _LEAST_SAVING) * least):
+            yield Remedy(change, found.price.peak, found.fits(problem))
+
+
+def _lean_enough(problem: Problem, settings: Settings, deadline: Deadline) -> Found | None:
+    """A plan that fits, or else a lean one. The very leanest of a large graph would take too long to find."""
+    if is_small(problem):
+        return leanest_plan(problem, settings, deadline).found
+    fitting = solve_table(problem, settings._replace(gap=1, rounds=0, report=None), deadline).found
+    return fitting or best_baseline(replace(problem, objective="memory", memory_limit=None), deadline)

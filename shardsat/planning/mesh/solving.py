@@ -1,0 +1,196 @@
+"""Solving a problem by either encoding, from its best baseline, and breaking the ties that its objective leaves."""
+
+import math
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from shardsat.base.deadline import Deadline, OutOfTime
+from shardsat.base.errors import InputError, Notice
+from shardsat.base.jit import Ints
+from shardsat.encodings.choices import Constraints
+from shardsat.encodings.direct import DirectEncoding
+from shardsat.encodings.table import Narrowing, TableEncoding
+from shardsat.greedy.plans import Baselines
+from shardsat.planning.mesh.readable import in_runs
+from shardsat.sharding.layout import Layout
+from shardsat.solver.cpsat import minimise
+from shardsat.solver.incumbent import Outcome
+from shardsat.solver.search import search
+from shardsat.solver.settings import Settings
+from shardsat.space.price import Price, price
+from shardsat.space.problem import Problem
+
+Hints = Iterable[Sequence[Layout] | Mapping[int, Layout]]
+"""Plans, fitting or not, that show a search what memory and traffic are worth."""
+
+_SMALL = 1500
+_LEAN_GAP = _PRICE_OF_RUNS = 0.001
+_WORTH_A_BASELINE = 0.01
+
+
+class Found(NamedTuple):
+    layouts: list[Layout]
+    price: Price
+
+    def rank(self, problem: Problem) -> tuple[int, int, int]:
+        """Lower is better: by the objective, then by time, then by memory."""
+        return self.price.cost(problem.objective), self.price.time, self.price.peak
+
+    def fits(self, problem: Problem) -> bool:
+        return problem.memory_limit is None or self.price.peak <= problem.memory_limit
+
+
+class Solved(NamedTuple):
+    found: Found | None
+    bound: int = 0
+    infeasible: bool = False
+
+
+def best_of(problem: Problem, *plans: Found | None) -> Found | None:
+    """The earlier one wins a tie."""
+    return min(filter(None, plans), key=lambda each: each.rank(problem), default=None)
+
+
+def best_baseline(problem: Problem, deadline: Deadline, rival: Found | None = None) -> Found | None:
+    """Of those that fit, or the `rival` if it is better. Only the ones that could still win are priced."""
+    best, baselines = rival, Baselines(problem, deadline)
+    baselines.ceiling = rival.price.cost(problem.objective) if rival else math.inf
+
+    def is_too_late() -> bool:
+        if late := best is not None and deadline.is_overdue:
+            warnings.warn("time ran out before all the greedy baselines were tried.", Notice, stacklevel=2)
+        return late
+
+    for greedy in baselines.unaided(is_too_late):
+        if greedy.least_cost <= baselines.ceiling:
+            found = Found(greedy.layouts, price(problem, greedy.layouts))
+            if found.fits(problem) and (best is None or found.rank(problem) < best.rank(problem)):
+                best, baselines.ceiling = found, found.price.cost(problem.objective)
+        if is_too_late():
+            break
+    return best
+
+
+def solve_table(problem: Problem, settings: Settings, deadline: Deadline, narrowing: Narrowing | None = None) -> Solved:
+    """Finds nothing if the tables are too large."""
+    try:
+        encoding = TableEncoding(problem, deadline, narrowing=narrowing)
+    except OutOfTime:
+        return Solved(None)
+    return search_table(problem, encoding, settings, deadline, None)
+
+
+def search_table(
+    problem: Problem,
+    encoding: TableEncoding,
+    settings: Settings,
+    deadline: Deadline,
+    start: Found | None,
+    hints: Hints = (),
+) -> Solved:
+    chosen = encoding.choices(start.layouts) if start else None
+    outcome = search_readably(problem, encoding, settings, deadline, chosen, map(encoding.choices, hints))
+    return solved_by(problem, encoding, outcome)
+
+
+def solved_by(problem: Problem, encoding: TableEncoding, outcome: Outcome) -> Solved:
+    if outcome.solution is None:
+        return Solved(None, outcome.bound, outcome.infeasible)
+    layouts, variants = list(encoding.layouts(outcome.solution).values()), encoding.variants(outcome.solution)
+    return Solved(checked(problem, layouts, variants, outcome.objective), outcome.bound)
+
+
+def search_readably(
+    problem: Problem,
+    encoding: TableEncoding,
+    settings: Settings,
+    deadline: Deadline,
+    start: Ints | None = None,
+    hints: Iterable[Ints] = (),
+) -> Outcome:
+    """A plan whose layers lie in runs may cost a little more, while it stays within the gap."""
+    outcome = search(encoding.network, settings, deadline, start, hints)
+    if outcome.solution is None or outcome.objective is None:
+        return outcome
+    room = 0 if outcome.bound == outcome.objective else int(outcome.bound * (1 + min(settings.gap, _PRICE_OF_RUNS)))
+    solution, objective = in_runs(encoding, problem.schedule, outcome.solution, max(room, outcome.objective))
+    return outcome._replace(solution=solution, objective=objective)
+
+
+def has_direct_encoding(problem: Problem) -> bool:
+    return len(problem.ranks) == 1 and not problem.schedule.program.optional
+
+
+def is_small(problem: Problem) -> bool:
+    """Whether one CP-SAT model can hold it."""
+    return (
+        has_direct_encoding(problem) and len(problem.schedule.ports) << 2 * len(problem.mesh.splitting_axes) <= _SMALL
+    )
+
+
+def solve_direct(
+    problem: Problem,
+    settings: Settings,
+    deadline: Deadline,
+    start: Found | None = None,
+    constraints: Constraints | None = None,
+) -> Solved:
+    try:
+        encoding = DirectEncoding(problem, deadline)
+        if constraints:
+            encoding.constrain(constraints)
+        if start:
+            encoding.hint(start.layouts)
+        values, bound = minimise(encoding.model, settings, deadline, report=settings.report)
+    except OutOfTime:
+        return Solved(None)
+    if values is None:
+        return Solved(None, infeasible=bound == math.inf)
+    found = checked(problem, encoding.layouts(values), encoding.variants(values), encoding.objective(values))
+    return Solved(found, max(0, int(bound)))
+
+
+def leanest_plan(problem: Problem, settings: Settings, deadline: Deadline) -> Solved:
+    """The least memory under the problem's pins: proved for a small graph, and by one short search for a large one."""
+    problem = replace(problem, objective="memory", memory_limit=None)
+    if is_small(problem):
+        return solve_table(problem, settings._replace(gap=0, report=None), deadline)
+    solved = solve_table(problem, settings._replace(gap=_LEAN_GAP, rounds=0, report=None), deadline)
+    if solved.found and solved.bound < (1 - _WORTH_A_BASELINE) * solved.found.price.peak:
+        return solved._replace(found=best_of(problem, solved.found, best_baseline(problem, deadline)))
+    return solved
+
+
+def checked(problem: Problem, layouts: list[Layout], variants: dict[int, str], claimed: int | None) -> Found:
+    """No plan leaves here unless the separate pricing agrees with the solver."""
+    priced = price(problem, layouts, variants)
+    # A search for least memory that was cut short may claim more than its plan needs.
+    agrees = priced.peak <= (claimed or 0) if problem.objective == "memory" else priced.weighed(problem) == claimed
+    if not agrees or priced.peak > (problem.memory_limit or math.inf):
+        raise RuntimeError(
+            f"the solver claims {claimed}, but its plan prices at {priced.weighed(problem)}, peak {priced.peak}"
+        )
+    return Found(layouts, priced)
+
+
+def break_ties(problem: Problem, found: Found, settings: Settings, deadline: Deadline) -> Found:
+    """A short second search for a plan as good by the objective, with less time and then less memory."""
+    first = found.price
+    settings = settings._replace(rounds=1, report=None)
+    if problem.objective == "memory":
+        second = replace(problem, objective="time", memory_limit=first.peak)
+    elif problem.objective == "bytes":
+        # A byte should outweigh any time, as far as sums cannot overflow and floats still tell two times apart.
+        dearest = sum(problem.type_at(move.target).nbytes for move in problem.schedule.moves) * len(problem.mesh.names)
+        dearest *= problem.schedule.program.microbatches
+        weight = max(1, min(first.time + 1, 2**50 // max(1, first.bytes_sent), 2**57 // max(1, dearest)))
+        second = replace(problem, byte_weight=weight)
+    else:
+        second, settings = problem, settings._replace(rounds=0)
+    try:
+        other = solve_table(second, settings, deadline).found or found
+    except InputError:  # The second problem's costs can be too large to sum where the first one's were not.
+        return found
+    return min(found, other, key=lambda each: each.rank(problem))

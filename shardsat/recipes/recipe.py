@@ -1,0 +1,242 @@
+"""A layout as engineers say it: `dp=16,tp=8,zero=1,sp`."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from shardsat.base.errors import InputError, located, one_of, whole_number
+from shardsat.base.units import parse_count
+from shardsat.greedy.roles import Roles, Storage
+from shardsat.pipeline.passes import can_interleave
+from shardsat.sharding.mesh import MAX_DEVICES, Mesh, divisors
+from shardsat.space.options import parse_stages
+from shardsat.step.program import Recompute
+
+_SWITCHES = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_SWITCHED = ("sp", "whole_vocab")
+_OTHER_NAMES = {
+    **{f"{word}_parallel": f"{word[0]}p" for word in ("data", "tensor", "pipeline", "context", "expert", "sequence")},
+    "mp": "tp",
+    "vpp": "interleave",
+    "mbs": "micro_batch",
+    "microbatch": "micro_batch",
+}
+_CONTEXT_WAYS = ("heads", "keys")
+
+
+class Sizes(NamedTuple):
+    """The sizes that a recipe has to divide."""
+
+    batch: int
+    seq: int
+    key_heads: int
+    """The greatest common divisor of all the attentions' counts, and 0 if there is no attention."""
+    experts: int = 0
+    """The same for experts."""
+    blocks: int = MAX_DEVICES
+    """How many chunks a pipeline can have."""
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Recipe:
+    """`Recipe("dp=16,tp=8,zero=1,sp")`, or `Recipe(dp=16, tp=8, zero=1, sp=True)`."""
+
+    dp: int = 1
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    ep: int = 1
+    """The experts are split over this many of the other devices: those of dp first, and then all of cp or of tp."""
+    zero: int = 0
+    zero_group: int | None = None
+    """The devices that ZeRO shards over. By default all `dp * cp`; fewer is hybrid sharding."""
+    sp: bool = False
+    micro_batch: int | None = None
+    """Sequences for each replica and pass. By default all of its share."""
+    recompute: Recompute | None = None
+    interleave: int = 1
+    stages: tuple[int, ...] | None = None
+    """The layers in each chunk. By default they are as even as possible."""
+    cp_by: str | None = None
+    """`keys` gathers attention's keys. `heads` swaps positions for heads, and is the default where they divide."""
+    whole_vocab: bool = False
+    """Whether tensor parallelism leaves the embedding, the output layer and the loss whole."""
+
+    def __init__(self, text: "str | Recipe" = "", /, **named: Any) -> None:
+        with located(f"recipe {text or named!r}"):
+            for key, value in {**_entries(str(text)), **named}.items():
+                key = one_of(key, _KEYS, "key")
+                if value is not None:
+                    object.__setattr__(self, key, _value(key, value))
+            if self.devices > MAX_DEVICES:
+                raise InputError(f"it has {self.devices} devices, and may have at most {MAX_DEVICES}.")
+            self._check_zero_group()
+            if self.pp == 1 and (self.interleave > 1 or len(self.stages or ()) > 1):
+                raise InputError(f"{'stages' if self.stages else 'interleave'} needs a pipeline. Add pp=2 or more.")
+            if self.stages and self.interleave == 1 and len(self.stages) % self.pp == 0:
+                object.__setattr__(self, "interleave", len(self.stages) // self.pp)
+
+    def _check_zero_group(self) -> None:
+        allowed = [self.cp * count for count in divisors(self.dp)]
+        if self.zero_group not in (None, *allowed):
+            nearest = min(allowed, key=lambda each: _distance(each, self.zero_group or 1))
+            raise InputError(
+                f"zero_group is {self.zero_group}, and must be cp={self.cp} times a divisor of dp={self.dp}. "
+                f"The nearest that is, is zero_group={nearest}."
+            )
+        if self.zero_group and not self.zero:
+            raise InputError(f"zero_group is {self.zero_group}, but nothing is sharded. Add zero=1, 2 or 3.")
+
+    @property
+    def devices(self) -> int:
+        return self.dp * self.cp * self.tp * self.pp
+
+    @property
+    def mesh(self) -> Mesh:
+        """The data-parallel devices are `replica`, which hybrid sharding has, `dp` and `ep` together."""
+        experts = math.gcd(self.ep, self._shards)
+        data = {"replica": self.dp // self._shards, "dp": self._shards // experts, "ep": experts}
+        sizes = {"pp": self.pp, **data, "cp": self.cp, "tp": self.tp}
+        return Mesh({axis: size for axis, size in sizes.items() if size > 1} or {"dp": 1})
+
+    @property
+    def _shards(self) -> int:
+        return (self.zero_group or self.dp * self.cp) // self.cp
+
+    @property
+    def _expert_axes(self) -> tuple[str, ...] | None:
+        """None if no axes make up `ep` devices."""
+        further = {self.cp * self.tp: ("cp", "tp"), self.tp: ("tp",), self.cp: ("cp",), 1: ()}
+        axes = further.get(self.ep // math.gcd(self.ep, self._shards))
+        return None if axes is None else self._axes("ep", *axes)
+
+    @property
+    def roles(self) -> Roles:
+        tensor, data = self._axes("tp"), self._axes("replica", "dp", "ep")
+        named = {"context": self._axes("cp"), "experts": self._expert_axes or ()}
+        manner = {"gathers_keys": self.cp_by == "keys", "whole_vocabulary": self.whole_vocab}
+        return Roles(data, tensor, self.sp and bool(tensor), True, **named, **manner)  # type: ignore[arg-type]
+
+    @property
+    def splits_experts_over_tp(self) -> bool:
+        return self.tp > 1 and "tp" in (self._expert_axes or ())
+
+    @property
+    def storage(self) -> Storage:
+        """Megatron-LM's sequence parallelism saves a layer's inputs split, and gathers them again."""
+        return Storage(self.zero, self._axes("dp", "ep", "cp"), regathers=self.roles.sequence)
+
+    def _axes(self, *wanted: str) -> tuple[str, ...]:
+        return tuple(axis for axis in self.mesh.splitting_axes if axis in wanted)
+
+    def microbatches(self, batch: int) -> int:
+        return batch // self.dp // self.micro_batch if self.micro_batch else 1
+
+    def check(self, sizes: Sizes, devices: int | None = None) -> None:
+        """Raises InputError, with the nearest recipe that would work, unless this one divides the sizes."""
+        if devices is not None and devices != self.devices:
+            degrees = {"dp": self.dp, "cp": self.cp, "tp": self.tp} | ({"pp": self.pp} if self.pp > 1 else {})
+            product = f"{' x '.join(degrees)} is {' x '.join(map(str, degrees.values()))} = {self.devices}"
+            fault = f"{product}, and there are {devices} devices"
+        elif (fault := next(self.faults(sizes), "")) == "":
+            return
+        nearest = self._nearest(sizes, devices or self.devices)
+        remedy = f"The nearest that works is '{nearest}'." if nearest else "None works on this many devices: use fewer."
+        raise InputError(f"recipe '{self}': {fault}. {remedy}")
+
+    def faults(self, sizes: Sizes) -> Iterator[str]:
+        if sizes.key_heads % self.tp:
+            yield f"tp={self.tp} does not divide the {sizes.key_heads} key heads"
+        if sizes.batch % self.dp:
+            yield f"dp={self.dp} does not divide the batch of {sizes.batch}"
+        if sizes.seq % (pieces := self.cp * (self.tp if self.sp else 1)):
+            yield f"the sequence of {sizes.seq} does not divide into {'cp x tp' if self.sp else 'cp'} = {pieces} pieces"
+        if self.micro_batch and sizes.batch // self.dp % self.micro_batch:
+            yield f"micro_batch={self.micro_batch} does not divide a replica's {sizes.batch // self.dp} sequences"
+        if self.cp_by == "heads" and sizes.key_heads % (self.cp * self.tp):
+            yield f"cp x tp = {self.cp * self.tp} does not divide the {sizes.key_heads} key heads"
+        if self.ep > 1 and not sizes.experts:
+            yield f"ep={self.ep} splits experts, and the model has none"
+        if sizes.experts % self.ep:
+            yield f"ep={self.ep} does not divide the {sizes.experts} experts"
+        if self._expert_axes is None:
+            yield f"ep={self.ep} is not a divisor of the {self._shards} data-parallel devices, times cp, tp, both or 1"
+        if self.pp * self.interleave > sizes.blocks:
+            yield f"pp x interleave is {self.pp * self.interleave}, and the model has only {sizes.blocks} blocks to cut"
+        if (
+            self.interleave > 1
+            and self.micro_batch
+            and not can_interleave(self.pp, count := self.microbatches(sizes.batch))
+        ):
+            yield f"interleaving needs a multiple of pp={self.pp} microbatches, and there are {count}"
+
+    def _nearest(self, sizes: Sizes, devices: int) -> "Recipe | None":
+        """On that many devices. It keeps tp, cp and pp as well as it can."""
+        options = []
+        for pp in divisors(devices) if self.pp > 1 else [1]:
+            for tp in divisors(devices // pp):
+                for cp in divisors(devices // pp // tp):
+                    option = self._with_degrees(sizes, devices // pp // tp // cp, tp, cp, pp)
+                    options += [] if any(option.faults(sizes)) else [option]
+
+        def distance(other: Recipe) -> float:
+            return sum(_distance(getattr(other, key), getattr(self, key)) for key in ("tp", "cp", "pp"))
+
+        return min(options, key=distance, default=None)
+
+    def _with_degrees(self, sizes: Sizes, dp: int, tp: int, cp: int, pp: int) -> "Recipe":
+        shares = divisors(max(1, sizes.batch // dp))
+        micro_batch = self.micro_batch and min(shares, key=lambda size: _distance(size, self.micro_batch or 1))
+        group = self.zero_group and cp * math.gcd(dp, self.zero_group // self.cp)
+        interleaves = 1 < pp <= sizes.blocks / self.interleave and can_interleave(pp, shares[-1] // (micro_batch or 1))
+        changed: dict[str, Any] = {"dp": dp, "tp": tp, "cp": cp, "pp": pp, "micro_batch": micro_batch}
+        changed |= {"zero_group": group, "ep": math.gcd(self.ep, sizes.experts or 1, (group or dp * cp) // cp)}
+        changed |= {} if interleaves and pp == self.pp else {"interleave": 1, "stages": None}
+        return Recipe(**vars(self) | changed)
+
+    def __str__(self) -> str:
+        given = {
+            each.name: value for each in dataclasses.fields(self) if (value := getattr(self, each.name)) != each.default
+        }
+        given |= {"stages": "/".join(map(str, self.stages))} if self.stages else {}
+        return ",".join(key if value is True else f"{key}={value}" for key, value in given.items()) or "dp=1"
+
+
+_KEYS = [each.name for each in dataclasses.fields(Recipe)]
+
+
+def _entries(text: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for entry in (
+        re.split(r"[,;+\s]+", re.sub(r"\s*[=:]\s*", "=", text.lower().strip().strip(",;"))) if text.strip() else ()
+    ):
+        joined = re.fullmatch(r"([a-z]+)-?(\d+)", entry)
+        key, equals, value = (joined[1], "=", joined[2]) if joined else entry.partition("=")
+        key = re.sub(r"_(size|degree|stage)$", "", key.replace("-", "_")).replace("_model_", "_")
+        if (key := _OTHER_NAMES.get(key, key)) in found:
+            raise InputError(f"{key} appears twice. Give it once.")
+        if not equals and key not in _SWITCHED:
+            raise InputError(f"cannot read {entry!r}. Write a recipe like dp=16,tp=8,zero=1,sp.")
+        found[key] = value if equals else "true"
+    return found
+
+
+def _value(key: str, given: Any) -> Any:
+    if key in _SWITCHED:
+        return _SWITCHES[one_of(given, _SWITCHES, f"value of {key}")]
+    if key == "stages":
+        return parse_stages(given)
+    if key == "cp_by":
+        return one_of(given, _CONTEXT_WAYS, "way to split attention")
+    if key == "recompute":
+        word = one_of(given, ["none", "selective", "block", "full"], "way to recompute")
+        return "block" if word == "full" else word
+    with located(key):
+        number = parse_count(given) if isinstance(given, str) else given
+    return whole_number(number, key, least=0, most=3) if key == "zero" else whole_number(number, key, most=MAX_DEVICES)
+
+
+def _distance(one: int, other: int) -> float:
+    return abs(math.log(one / other))

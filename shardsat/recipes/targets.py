@@ -1,0 +1,109 @@
+"""What each training framework can run, as recipes. docs/frameworks.md gives the reasons."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from shardsat.recipes.recipe import Recipe, Sizes
+from shardsat.recipes.transformer import Transformer
+from shardsat.step.program import Recompute
+
+
+class Target(NamedTuple):
+    release: str
+    zero: tuple[int, ...]
+    """The stages of ZeRO, with no pipeline."""
+    hybrid: tuple[int, ...] = ()
+    """Those that can shard over fewer than all data-parallel devices."""
+    zero_in_pipelines: tuple[int, ...] = ()
+    """With none, it has no pipelines."""
+    zero_with_tp: tuple[int, ...] = (0, 1, 2, 3)
+    zero_with_cp: tuple[int, ...] = ()
+    zero_with_ep: tuple[int, ...] = ()
+    zero_with_accumulation: tuple[int, ...] = (0, 1, 2, 3)
+    """Those that work as they are priced, with several microbatches and no pipeline."""
+    recompute: tuple[Recompute, ...] = ("none", "block")
+    rough_recompute: tuple[Recompute, ...] = ()
+    """Those of them in which it keeps more than is priced. A search never chooses one, but a user may."""
+    cp_by: tuple[str, ...] = ()
+    has_sp: bool = False
+    splits_vocabulary: bool = True
+    interleaves: bool = False
+    has_stages_without_layers: bool = False
+    ties_across_stages: bool = True
+    fills_its_pipeline: bool = False
+    """Whether it needs as many microbatches as ranks."""
+    splits_an_expert: bool = True
+    """Whether tensor parallelism can split each expert while expert parallelism shares them out."""
+    needs_sp_for_experts: bool = False
+    builds_the_model: bool = False
+    """Whether it is told a transformer's sizes, where the others are given a model."""
+
+    def faults(self, recipe: Recipe, sizes: Sizes, model: Transformer | None) -> Iterator[str]:
+        """What it cannot express. Each completes "it has no ..."."""
+        _, tp, pp, cp, ep, zero = (getattr(recipe, key) for key in ("dp", "tp", "pp", "cp", "ep", "zero"))
+        microbatches, shards = recipe.microbatches(sizes.batch), recipe.zero_group or recipe.dp * cp
+        zero = zero if shards > 1 else 0
+        together = {
+            "": (pp == 1, self.zero),
+            "pipelines": (pp > 1, self.zero_in_pipelines),
+            "tensor parallelism": (tp > 1, self.zero_with_tp),
+            "context parallelism": (cp > 1, self.zero_with_cp),
+            "expert parallelism": (ep > 1, self.zero_with_ep),
+            "hybrid sharding": (zero and shards < recipe.dp * cp, self.hybrid),
+            "microbatches": (microbatches > 1 == pp, self.zero_with_accumulation),
+        }
+        for what, (is_used, stages) in together.items():
+            if is_used and zero not in stages:
+                yield " with ".join(filter(None, (f"zero={zero}" * bool(stages), what)))
+        yield from (what for what, is_missing in self._lacks(recipe, sizes, model).items() if is_missing)
+
+    def _lacks(self, recipe: Recipe, sizes: Sizes, model: Transformer | None) -> Mapping[str, object]:
+        tp, pp, cp, way = recipe.tp, recipe.pp, recipe.cp, context_way(recipe, sizes)
+        return {
+            "model but a transformer with fused attention": self.builds_the_model and model is None,
+            f"{recipe.recompute} recomputation": (recipe.recompute or "none") not in self.recompute,
+            f"context parallelism by {way}": cp > 1 and self.cp_by and way not in self.cp_by,
+            "sequence that 2 x cp x tp does not divide": cp > 1 and sizes.seq % (2 * cp * tp),
+            "sequence parallelism": recipe.sp and tp > 1 and not self.has_sp,
+            f"{'whole' if recipe.whole_vocab else 'split'} vocabulary under tensor parallelism": tp > 1
+            and recipe.whole_vocab == self.splits_vocabulary,
+            "interleaving": recipe.interleave > 1 and self.zero_in_pipelines and not self.interleaves,
+            "stage without a layer": pp > 1
+            and not self.has_stages_without_layers
+            and (0 in (recipe.stages or ()) or (model and pp > model.layers)),
+            "tied embeddings in a pipeline": pp > 1 and model and model.tied and not self.ties_across_stages,
+            "pipeline with fewer microbatches than ranks": self.fills_its_pipeline
+            and recipe.microbatches(sizes.batch) < pp,
+            "experts that tensor parallelism splits": sizes.experts
+            and recipe.ep > 1 < tp
+            and not (self.splits_an_expert or recipe.splits_experts_over_tp),
+            "experts under tensor parallelism without sp": sizes.experts
+            and self.needs_sp_for_experts
+            and tp > 1
+            and not recipe.sp,
+        }
+
+
+def context_way(recipe: Recipe, sizes: Sizes) -> str:
+    return recipe.cp_by or ("keys" if sizes.key_heads % (recipe.cp * recipe.tp) else "heads")
+
+
+TARGETS = {
+    "megatron": Target(
+        "megatron-core 0.21.0",
+        zero=(0, 1, 2, 3), hybrid=(1,), zero_in_pipelines=(0, 1), zero_with_cp=(0, 1, 2, 3), zero_with_ep=(0, 1),
+        recompute=("none", "selective", "block"), rough_recompute=("selective",), cp_by=("heads", "keys"), has_sp=True,
+        interleaves=True, has_stages_without_layers=True, needs_sp_for_experts=True, builds_the_model=True,
+    ),
+    "torchtitan": Target(
+        "torchtitan 0.3.0",
+        zero=(0, 2, 3), hybrid=(1, 2, 3), zero_in_pipelines=(0, 1), zero_with_cp=(1, 2, 3), zero_with_ep=(1, 2, 3),
+        zero_with_accumulation=(3,), cp_by=("keys",), has_sp=True, interleaves=True, has_stages_without_layers=True,
+        ties_across_stages=False, fills_its_pipeline=True, splits_an_expert=False, builds_the_model=True,
+    ),
+    "deepspeed": Target("deepspeed 0.20.3", zero=(0, 1, 2, 3), zero_with_tp=(0, 1, 2), splits_vocabulary=False),
+    "transformers": Target("transformers 5.27.1", zero=(0, 3), hybrid=(3,), splits_vocabulary=False),
+    "paddle-parallelize": Target(
+        "paddlepaddle 3.3.1", zero=(0, 1, 2, 3), zero_in_pipelines=(0, 1), recompute=("none",), fills_its_pipeline=True
+    ),
+}  # fmt: skip

@@ -1,0 +1,157 @@
+"""What a sketch's solutions suggest for the real problem: which layouts to look at, and what to call the axes."""
+
+import functools
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from shardsat.relaxation.blocks import Solved
+from shardsat.relaxation.networks import Networks
+from shardsat.relaxation.skeleton import Form, Op
+from shardsat.relaxation.states import FIRST_CLASS, Classes, digits
+from shardsat.rules.ops.definition import Trait
+from shardsat.sharding.layout import Axes, Layout
+from shardsat.sharding.mesh import Mesh
+from shardsat.sharding.tensor import Shape
+
+# Padding makes no dim this many times as long.
+_MOST_GROWTH = 2
+_WHOLE, _PARTS = "whole sequences", "parts of sequences"
+
+
+class Guide:
+    def __init__(self, networks: Networks, solutions: list[list[Solved]]) -> None:
+        self._networks = networks
+        self._first = solutions[0]
+        self._states: dict[tuple[Shape, bool], dict[Classes, set[int]]] = defaultdict(lambda: defaultdict(set))
+        for solved in solutions:
+            for kind, own in enumerate(solved):
+                for _, forms, states in self._choices(kind, own):
+                    for form, state in zip(forms, states, strict=True):
+                        self._states[form.tensor.shape, form.is_weight][form.classes].add(state)
+
+    def _choices(self, kind: int, solved: Solved) -> Iterator[tuple[Op | None, tuple[Form, ...], list[int]]]:
+        network, vertices = self._networks.by_kind[kind], self._networks.skeleton.kinds[kind].vertices
+        for vertex, ports, choice in zip(network.vertices, network.ports, solved.solution.tolist(), strict=True):
+            op, form, _ = vertices[vertex]
+            yield op, op.forms if op else (form,) if form else (), ports[:, choice].tolist()
+
+    def kept(
+        self, shape: Shape, is_weight: bool, layouts: list[Layout], mesh: Mesh, strictly: bool
+    ) -> list[Layout] | None:
+        """Those whose states some tensor of this shape had, and the whole one. None if the sketch has no such tensor.
+
+        A state stands for many layouts that tie, and a search would mix them up. `strictly` keeps one or two of them.
+        """
+        shapes = [shape] if (shape, is_weight) in self._states else self._unpadded(shape, is_weight)
+        known = [pair for each in shapes for pair in self._states[each, is_weight].items()]
+        if not known:
+            return None
+        found = {Layout.replicated(len(shape))}
+        for classes, states in known:
+            is_in_order = self._order_test(shape, classes, states, mesh) if strictly else bool
+            found.update(
+                each for each in layouts if classes.state_of(each, mesh.splitting_axes) in states and is_in_order(each)
+            )
+        return [each for each in layouts if each in found]
+
+    def _order_test(self, shape: Shape, classes: Classes, states: set[int], mesh: Mesh) -> Callable[[Layout], bool]:
+        """An axis that splits tokens always takes the same dim, the first that has room for it."""
+        names = mesh.splitting_axes
+        for_tokens, for_others = ([names[axis] for axis in order] for order in self._orders)
+        homes: dict[int, Axes] = {dim: () for dim, own in enumerate(classes.of_dims) if own == 0 and classes.has_tokens}
+        for axis in for_tokens:
+            if (
+                dim := next((dim for dim in homes if shape[dim] % mesh.pieces((*homes[dim], axis)) == 0), None)
+            ) is not None:
+                homes[dim] += (axis,)
+        own_orders = [
+            [names[axis] for axis in self._best_order(self._nestings(classes, own, states), self._orders[1])]
+            for own in range(classes.number)
+        ]
+
+        def is_in_order(layout: Layout) -> bool:
+            return all(
+                any(axes == tuple(axis for axis in order if axis in axes) for order in orders)
+                for dim, axes in enumerate(layout.dims)
+                if axes
+                for orders in [[homes[dim]] if dim in homes else [for_others, own_orders[classes.of_dims[dim]]]]
+            )
+
+        return is_in_order
+
+    def _nestings(self, classes: Classes, own: int, states: set[int]) -> Counter[tuple[int, int]]:
+        """How often one axis stays on a class while another comes and goes. That is cheap only for a major one."""
+        on_class = digits(classes.number, self._networks.axes)[sorted(states)] == FIRST_CLASS + own
+        sets = {frozenset(np.flatnonzero(row).tolist()) for row in on_class}
+        return Counter(
+            pair for few in sets for many in sets if few < many for pair in itertools.product(few, many - few)
+        )
+
+    @staticmethod
+    def _best_order(wishes: Mapping[tuple[int, int], float], usual: Sequence[int]) -> Sequence[int]:
+        orders = itertools.permutations(usual)
+        return max(orders, key=lambda order: sum(wishes.get(pair, 0) for pair in itertools.combinations(order, 2)))
+
+    @functools.cached_property
+    def _orders(self) -> tuple[Sequence[int], Sequence[int]]:
+        """Of the axes, major first: on tokens, where those that leave sequences whole come first, and on other dims."""
+        wishes = (defaultdict[tuple[int, int], float](float), defaultdict[tuple[int, int], float](float))
+        for (shape, _), by_classes in self._states.items():
+            for classes, states in by_classes.items():
+                for own in range(classes.number):
+                    for pair, count in self._nestings(classes, own, states).items():
+                        wishes[not (own == 0 and classes.has_tokens)][pair] += count * math.prod(shape)
+        for_tokens, for_others = (self._best_order(each, range(self._networks.axes)) for each in wishes)
+        return sorted(for_tokens, key=lambda axis: self._votes[axis][_PARTS] > self._votes[axis][_WHOLE]), for_others
+
+    def _unpadded(self, shape: Shape, is_weight: bool) -> list[Shape]:
+        return [
+            other
+            for other, is_other_weight in self._states
+            if (len(other), is_other_weight) == (len(shape), is_weight)
+            and all(size <= padded < _MOST_GROWTH * size for size, padded in zip(other, shape, strict=True))
+        ]
+
+    @functools.cached_property
+    def _votes(self) -> list[Counter[str]]:
+        """For each axis, the FLOPs of the first solution by what it splits in them."""
+        axes, counts = self._networks.axes, Counter(self._networks.skeleton.blocks)
+        votes: list[Counter[str]] = [Counter() for _ in range(axes)]
+        for kind, solved in enumerate(self._first):
+            for op, forms, states in self._choices(kind, solved):
+                if op and not op.is_optional:
+                    by_port = [
+                        digits(form.classes.number, axes)[state] for form, state in zip(forms, states, strict=True)
+                    ]
+                    for own, ports in zip(votes, np.transpose(by_port).tolist(), strict=True):
+                        own[_role(op, ports)] += op.signature.flops * counts[kind]
+        return votes
+
+    def axis_names(self) -> list[str]:
+        """For each splitting axis, what it mostly does: dp, tp, cp or ep. Equal ones are numbered."""
+        roles = [_name(each) for each in self._votes]
+        return [f"{role}{roles[:at].count(role)}" if roles.count(role) > 1 else role for at, role in enumerate(roles)]
+
+
+def _role(op: Op, ports: list[int]) -> str:
+    """`ports` has one axis's digit for each of the op's ports."""
+    on_tokens = [digit == FIRST_CLASS and form.classes.has_tokens for form, digit in zip(op.forms, ports, strict=True)]
+    if op.signature.scores:
+        return _WHOLE if all(on_tokens[:3]) else _PARTS
+    if not (op.traits & Trait.PRODUCT and any(form.is_weight for form in op.forms)):
+        return ""
+    if all(digit >= FIRST_CLASS for digit in ports):
+        return "experts"
+    return "tokens" if any(on_tokens) else "weights"
+
+
+def _name(votes: Counter[str]) -> str:
+    if votes["experts"] > votes["tokens"] + votes["weights"]:
+        return "ep"
+    if votes["weights"] > votes["tokens"]:
+        return "tp"
+    return "cp" if votes[_PARTS] > votes[_WHOLE] else "dp"

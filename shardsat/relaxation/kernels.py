@@ -1,0 +1,234 @@
+"""The compiled loops of the sketch: shortest moves, message passing, and reading off a solution.
+
+Every table is square, and no detour through a third state is cheaper than its direct entry.
+"""
+
+import numpy as np
+
+from shardsat.base.jit import Floats, Ints, kernel
+from shardsat.relaxation.states import FIRST_CLASS, PARTIAL
+from shardsat.solver.dual.simd import LANES, filled, lesser, load, store
+
+# The columns of a node, of a link, which is an edge as one of its nodes sees it, and of a term of a node's own cost.
+OWN, CHOICES, LINKS, LATER_LINKS, LINKS_END = range(5)
+NEIGHBOUR, STATES, THEIR_STATES, TABLE, WIDTH, RESOURCE, INCOMING, OUTGOING = range(8)
+TERM_NODE, TERM_STATES, TERM_VALUES, TERM_RESOURCE = range(4)
+
+
+@kernel
+def shortest_moves(hops: Ints, digits: Ints, sizes: Ints, prices: Floats, permute: int, out: Floats) -> None:
+    """Fills `out` with the table of moves, and then its transpose. `prices` is by collective, group and splits."""
+    count, axes = digits.shape
+    table = out[: count * count].reshape(count, count)
+    table[:] = np.inf
+    for source, target, collective, group, before in hops:
+        table[source, target] = min(table[source, target], prices[collective, group, before])
+    blocks = np.ones((count, 4), dtype=np.int64)
+    for state in range(count):
+        for axis in range(axes):
+            if digits[state, axis] >= FIRST_CLASS:
+                blocks[state, digits[state, axis] - FIRST_CLASS] *= sizes[axis]
+            elif digits[state, axis] == PARTIAL:
+                blocks[state, 3] += 1 << axis
+    for source in range(count - 1):
+        for target in range(count - 1):
+            one, other = blocks[source], blocks[target]
+            if one[0] == other[0] and one[1] == other[1] and one[2] == other[2] and one[3] == other[3]:
+                group = before = 0
+                for axis in range(axes):
+                    group += int(digits[source, axis] != digits[target, axis]) << axis
+                    before += int(digits[source, axis] >= FIRST_CLASS) << axis
+                table[source, target] = min(table[source, target], prices[permute, group, before]) if group else 0.0
+    stride = (count + LANES - 1) // LANES * LANES
+    padded = np.full((count, stride), np.inf)
+    padded[:, :count] = table
+    cells = padded.reshape(-1)
+    for middle in range(count - 1):
+        for source in range(count - 1):
+            first = cells[source * stride + middle]
+            if first < np.inf:
+                for at in range(0, stride, LANES):
+                    through = load(cells, middle * stride + at) + first
+                    store(cells, source * stride + at, lesser(through, load(cells, source * stride + at)))
+    for source in range(count):
+        for target in range(count):
+            least = padded[source, target] if target < count - 1 else 0.0
+            out[source * count + target] = out[(count + target) * count + source] = least
+
+
+@kernel
+def copy_sizes(sizes: Floats, out: Floats) -> None:
+    """Fills `out` with the table of a target's size, if it lies otherwise than its source, and then its transpose."""
+    count = len(sizes)
+    for source in range(count):
+        out[source * count : (source + 1) * count] = sizes
+        out[(count + source) * count : (count + source + 1) * count] = sizes[source]
+        out[source * count + source] = out[(count + source) * count + source] = 0.0
+
+
+@kernel
+def own_costs(
+    nodes: Ints, terms: Ints, scales: Floats, states: Ints, values: Floats, prices: Floats, own: Floats
+) -> None:
+    for at in range(len(terms)):
+        node, first, start, resource = terms[at]
+        price, place = prices[resource] * scales[at], nodes[node, OWN]
+        for choice in range(nodes[node, CHOICES]):
+            own[place + choice] += price * values[start + states[first + choice]]
+
+
+@kernel
+def pass_messages(
+    nodes: Ints, links: Ints, states: Ints, tables: Floats, prices: Floats, own: Floats, messages: Floats,
+    inner: int, most: float, sweeps: int,
+) -> tuple[float, float]:  # fmt: skip
+    """TRW-S. Returns a bound without the last nodes, and one with them. No entry counts for more than `most`.
+
+    Nodes from `inner` on are left out of the bound: any solution costs at least that, plus what reaches those nodes
+    from the others. An edge among them only guides the messages.
+    """
+    widest = max(nodes[:, CHOICES].max(), links[:, WIDTH].max() if len(links) else 0) + LANES
+    belief, gathered, rows = np.empty(widest), np.empty(widest), np.empty(widest, dtype=np.int64)
+    total = outer = 0.0
+    for sweep in range(2 * sweeps):
+        upward, total, outer = sweep % 2 == 1, 0.0, 0.0
+        for at in range(len(nodes)):
+            node = at if upward else len(nodes) - 1 - at
+            first, later, end = nodes[node, LINKS], nodes[node, LATER_LINKS], nodes[node, LINKS_END]
+            low, high = (later, end) if upward else (first, later)
+            if low == high and not upward:
+                continue
+            choices, share = nodes[node, CHOICES], 1.0 / max(1, later - first, end - later)
+            gained = (1.0 - share * (high - low)) * _believe(belief, own, nodes, node, links, states, messages)
+            for link in range(low, high):
+                _gather(gathered, belief, choices, share, links, link, states, messages)
+                gained += _send(gathered, links, link, tables, prices[links[link, RESOURCE]], most, messages, rows)
+            total += gained
+            outer += gained * (node >= inner)
+    return total - outer, total
+
+
+@kernel
+def _believe(belief: Floats, own: Floats, nodes: Ints, node: int, links: Ints, states: Ints, messages: Floats) -> float:
+    """Returns the least."""
+    choices, start, least = np.uint64(nodes[node, CHOICES]), np.uint64(nodes[node, OWN]), np.inf
+    for choice in range(choices):
+        belief[choice] = own[start + choice]
+    for link in range(nodes[node, LINKS], nodes[node, LINKS_END]):
+        mine, incoming = np.uint64(links[link, STATES]), links[link, INCOMING]
+        for choice in range(choices):
+            belief[choice] += messages[np.uint64(incoming + states[mine + choice])]
+    for choice in range(choices):
+        least = min(least, belief[choice])
+    return least
+
+
+@kernel
+def _gather(
+    gathered: Floats, belief: Floats, choices: int, share: float, links: Ints, link: int, states: Ints, messages: Floats
+) -> None:
+    """From the node's choices to the states of its port on this link."""
+    mine = np.uint64(links[link, STATES])
+    for state in range(0, links[link, WIDTH], LANES):
+        store(gathered, state, filled(np.inf))
+    for choice in range(np.uint64(choices)):
+        at = np.uint64(states[mine + choice])
+        gathered[at] = min(gathered[at], belief[choice])
+    for state in range(0, links[link, WIDTH], LANES):
+        store(gathered, state, load(gathered, state) * share - load(messages, links[link, INCOMING] + state))
+
+
+@kernel
+def _send(
+    gathered: Floats, links: Ints, link: int, tables: Floats, price: float, most: float, messages: Floats, rows: Ints
+) -> float:
+    """A state that the best one reaches for no more than its own cost can be passed over."""
+    width, table, out = links[link, WIDTH], links[link, TABLE], links[link, OUTGOING]
+    best, least, height = 0, np.inf, 1
+    for state in range(width):
+        if gathered[np.uint64(state)] < least:
+            best, least = state, gathered[np.uint64(state)]
+    rows[0] = best
+    for state in range(width):
+        rows[np.uint64(height)] = state
+        height += gathered[np.uint64(state)] - least < min(
+            most, price * tables[np.uint64(table + best * width + state)]
+        )
+    for state in range(0, width, LANES):
+        cheapest = filled(most)
+        for row in range(np.uint64(height)):
+            extra = gathered[np.uint64(rows[row])] - least
+            cheapest = lesser(load(tables, table + rows[row] * width + state) * price + extra, cheapest)
+        store(messages, out + state, cheapest)
+    return least
+
+
+@kernel
+def decode(
+    nodes: Ints, links: Ints, states: Ints, tables: Floats, prices: Floats, own: Floats, messages: Floats,
+    order: Ints, most: float, solution: Ints,
+) -> None:  # fmt: skip
+    """Node by node, given those before it."""
+    belief, given = np.empty(nodes[:, CHOICES].max()), messages.copy()
+    for node in order:
+        _choose(belief, nodes, links, states, tables, prices, own, given, node, most, solution)
+
+
+@kernel
+def improve(
+    nodes: Ints, links: Ints, states: Ints, tables: Floats, prices: Floats, own: Floats, messages: Floats,
+    forest: Ints, most: float, solution: Ints,
+) -> None:  # fmt: skip
+    """The best choices for a forest's nodes, given all others. Its rows are nodes, top down, with their links up."""
+    widest = max(nodes[:, CHOICES].max(), links[:, WIDTH].max() if len(links) else 0) + LANES
+    belief, gathered, rows = np.empty(widest), np.empty(widest), np.empty(widest, dtype=np.int64)
+    given, is_free = np.zeros_like(messages), np.zeros(len(nodes), dtype=np.bool_)
+    is_free[forest[:, 0]] = True
+    for node in range(len(nodes)):
+        if not is_free[node]:
+            _announce(nodes, links, states, tables, prices, given, node, solution[node], most)
+    for node, up in forest[::-1]:
+        if up >= 0:
+            _believe(belief, own, nodes, node, links, states, given)
+            _gather(gathered, belief, nodes[node, CHOICES], 1.0, links, up, states, given)
+            _send(gathered, links, up, tables, prices[links[up, RESOURCE]], most, given, rows)
+    for node in forest[:, 0]:
+        _choose(belief, nodes, links, states, tables, prices, own, given, node, most, solution)
+
+
+@kernel
+def _choose(
+    belief: Floats, nodes: Ints, links: Ints, states: Ints, tables: Floats, prices: Floats, own: Floats,
+    messages: Floats, node: int, most: float, solution: Ints,
+) -> None:  # fmt: skip
+    _believe(belief, own, nodes, node, links, states, messages)
+    solution[node] = belief[: nodes[node, CHOICES]].argmin()
+    _announce(nodes, links, states, tables, prices, messages, node, solution[node], most)
+
+
+@kernel
+def _announce(
+    nodes: Ints, links: Ints, states: Ints, tables: Floats, prices: Floats, messages: Floats, node: int, choice: int,
+    most: float,
+) -> None:  # fmt: skip
+    """The messages of a node that has made its choice."""
+    for link in range(nodes[node, LINKS], nodes[node, LINKS_END]):
+        width, price = links[link, WIDTH], prices[links[link, RESOURCE]]
+        row = links[link, TABLE] + states[links[link, STATES] + choice] * width
+        for state in range(0, width, LANES):
+            store(messages, links[link, OUTGOING] + state, lesser(load(tables, row + state) * price, filled(most)))
+
+
+@kernel
+def add_usage(
+    nodes: Ints, links: Ints, states: Ints, tables: Floats, terms: Ints, scales: Floats, values: Floats,
+    solution: Ints, usage: Floats,
+) -> None:  # fmt: skip
+    for at in range(len(terms)):
+        node, first, start, resource = terms[at]
+        usage[resource] += scales[at] * values[start + states[first + solution[node]]]
+    for node in range(len(nodes)):
+        for link in range(nodes[node, LATER_LINKS], nodes[node, LINKS_END]):
+            mine = states[links[link, STATES] + solution[node]]
+            theirs = states[links[link, THEIR_STATES] + solution[links[link, NEIGHBOUR]]]
+            usage[links[link, RESOURCE]] += tables[links[link, TABLE] + mine * links[link, WIDTH] + theirs]

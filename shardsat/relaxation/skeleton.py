@@ -1,0 +1,303 @@
+"""A step as blocks that can be bounded one by one, whatever the mesh. Equal blocks are one kind.
+
+Leaving a term out only lowers the bound. So whatever a cut of the pipeline could change, or move to another rank, is
+left out: what is made of constants for other blocks, and tensors that do more than pass to the next block.
+"""
+
+import bisect
+import itertools
+from collections import defaultdict
+from typing import NamedTuple
+
+from shardsat.relaxation import resources
+from shardsat.relaxation.states import Classes, Splittable, classes_of
+from shardsat.rules.ops import OPS
+from shardsat.rules.ops.definition import Signature, Trait
+from shardsat.sharding.tensor import TensorType
+from shardsat.space.memory import ALWAYS, Holding, memory_terms
+from shardsat.space.problem import Problem
+from shardsat.step.cutting import locally_made, readers
+from shardsat.step.layers import layer_borders
+from shardsat.step.program import Program
+
+
+class Form(NamedTuple):
+    """All that matters of a tensor."""
+
+    tensor: TensorType
+    classes: Classes
+    is_weight: bool
+    """Or a weight's gradient."""
+
+
+class Op(NamedTuple):
+    signature: Signature
+    forms: tuple[Form, ...]
+    carried: tuple[bool, ...]
+    is_optional: bool
+    traits: Trait
+
+    @property
+    def chooses(self) -> bool:
+        return bool(self.traits & Trait.CHOOSES)
+
+
+class Vertex(NamedTuple):
+    """An op, a free port, or a border: where a tensor passes to a neighbouring block."""
+
+    op: Op | None
+    form: Form | None
+    resource: int | None = None
+    """What the op's time counts as. With none it is free."""
+
+
+class End(NamedTuple):
+    vertex: int
+    port: int = 0
+
+
+class Edge(NamedTuple):
+    """A move; or, with `item_bytes`, memory that the target needs if it lies otherwise than the source."""
+
+    source: End
+    target: End
+    form: Form
+    resource: int
+    item_bytes: int = 0
+
+
+class Kind(NamedTuple):
+    vertices: tuple[Vertex, ...]
+    edges: tuple[Edge, ...]
+    held: tuple[tuple[End, Form, int, int], ...]
+    """Memory, each with its bytes an element and its resource."""
+    borders: tuple[tuple[tuple[int, bool], ...], ...]
+    """With the block before and with the one after: each vertex, and whether its tensor leaves there."""
+
+
+class Skeleton(NamedTuple):
+    kinds: list[Kind]
+    blocks: list[int]
+    """The kind of each block of the whole model."""
+    terms: int
+    """No rank has more ops and moves."""
+    splittable: Splittable
+
+
+def skeleton_of(problem: Problem, repeats: dict[str, int], splittable: Splittable) -> Skeleton:
+    """`problem` has one rank. `repeats` is that of its shortened graph."""
+    numbers: dict[Kind, int] = {}
+    kinds = [numbers.setdefault(each, len(numbers)) for each in _Splitter(problem, splittable).kinds()]
+    blocks = [kinds[block] for block in stretched(problem.schedule.program, repeats)]
+    terms = 2 * len(problem.schedule.ports) * max(repeats.values(), default=1)
+    return Skeleton(list(numbers), blocks, terms, splittable)
+
+
+def starts_of(program: Program) -> list[int]:
+    """The forward steps at which the sketch's blocks start."""
+    forward = sum(step.phase == "forward" for step in program.steps)
+    return sorted({*(program.borders or layer_borders(program))} - {forward} | {0})
+
+
+def stretched(program: Program, repeats: dict[str, int]) -> list[int]:
+    """For each block of the whole model, the block of the shortened one that stands for it."""
+    starts = starts_of(program)
+    made = ((name, step.origin) for step in program.steps for name in step.node.outputs)
+    times = {bisect.bisect(starts, origin) - 1: repeats[name] for name, origin in made if name in repeats}
+    return [block for block in range(len(starts)) for _ in range(times.get(block, 1))]
+
+
+class _Draft:
+    def __init__(self) -> None:
+        self.vertices: list[Vertex] = []
+        self.edges: list[Edge] = []
+        self.held: list[tuple[End, Form, int, int]] = []
+        self.borders: tuple[list[tuple[int, bool]], ...] = ([], [])
+
+    def add(self, vertex: Vertex) -> int:
+        self.vertices.append(vertex)
+        return len(self.vertices) - 1
+
+    def finished(self) -> Kind:
+        """A free port that holds no memory and only passes a tensor on gains nothing over the direct move."""
+        needed = {end.vertex for end, *_ in self.held} | {vertex for side in self.borders for vertex, _ in side}
+        around: dict[int, list[Edge]] = defaultdict(list)
+        for edge in self.edges:
+            around[edge.source.vertex].append(edge)
+            around[edge.target.vertex].append(edge)
+        gone = set()
+        for at, vertex in enumerate(self.vertices):
+            own = around[at]
+            entering, leaving = ([edge for edge in own if edge[side].vertex == at] for side in (1, 0))  # type: ignore[union-attr]
+            is_chain = len(entering) == len(leaving) == 1 and entering[0][2:] == leaving[0][2:]
+            if vertex.op or at in needed or any(edge.item_bytes for edge in own) or not (is_chain or len(own) < 2):
+                continue
+            gone.add(at)
+            for edge in own:
+                other = edge.source if edge.target.vertex == at else edge.target
+                around[other.vertex].remove(edge)
+                if is_chain:
+                    around[other.vertex].append(entering[0]._replace(target=leaving[0].target))
+        number = {old: new for new, old in enumerate(at for at in range(len(self.vertices)) if at not in gone)}
+
+        def moved(end: End) -> End:
+            return End(number[end.vertex], end.port)
+
+        edges = [edge for at in number for edge in around[at] if edge.source.vertex == at]
+        return Kind(
+            tuple(self.vertices[at] for at in number),
+            tuple(edge._replace(source=moved(edge.source), target=moved(edge.target)) for edge in edges),
+            tuple((moved(end), *rest) for end, *rest in self.held),  # type: ignore[misc]
+            tuple(tuple((number[vertex], leaves) for vertex, leaves in side) for side in self.borders),
+        )
+
+
+class _Splitter:
+    def __init__(self, problem: Problem, splittable: Splittable) -> None:
+        self._problem = problem
+        self._schedule = schedule = problem.schedule
+        program = schedule.program
+        self._starts = starts_of(program)
+        self._blocks = [self.block_at(port.origin) for port in schedule.ports]
+        classes, weights = classes_of(program, splittable), problem.weights_and_gradients
+        self._forms = {name: Form(tensor, classes[name], name in weights) for name, tensor in program.types.items()}
+        self._find_what_to_leave_out()
+        self._drafts = [_Draft() for _ in self._starts]
+        self._ends: dict[int, End] = {}
+
+    def block_at(self, origin: int) -> int:
+        return bisect.bisect(self._starts, origin) - 1
+
+    def kinds(self) -> list[Kind]:
+        self._add_vertices()
+        self._add_moves()
+        self._add_memory()
+        return [draft.finished() for draft in self._drafts]
+
+    def _find_what_to_leave_out(self) -> None:
+        program, made, used = self._schedule.program, dict[str, int](), defaultdict(set)
+        for (name, role, _), block in zip(self._schedule.ports, self._blocks, strict=True):
+            if role in ("result", "held"):
+                made[name] = block
+            else:
+                used[name].add(block)
+        local, weights = locally_made(program), program.weight_like()
+        forward = (step for step in program.steps if step.phase == "forward")
+        running = zip(forward, readers(program, self._starts, local)[1], strict=True)
+        self._free = {step.node.outputs[0] for step, blocks in running if blocks != {self.block_at(step.origin)}}
+        """The first results of the ops whose time is left out."""
+        self._loose = {name for name in local - weights if used[name] - {made[name]}}
+        self._loose |= {name for node, _, _ in program.steps if node.outputs[0] in self._free for name in node.outputs}
+        """The tensors whose moves and memory are."""
+        if not program.has_stages:
+            self._free, self._loose = self._free - weights, self._loose - weights
+            return
+        passing = {name for name, blocks in used.items() if blocks in ({made[name] - 1}, {made[name] + 1})}
+        wandering = {name for name, blocks in used.items() if blocks != {made[name]} and blocks} - passing
+        self._loose |= wandering - set(program.graph.parameters)
+        self._loose |= {f"{name}:grad" for name in wandering - weights}
+        for node, phase, _ in reversed(program.steps):
+            is_shared_term = any(
+                name in wandering or (name in passing and self._forms[name].is_weight) for name in node.inputs
+            )
+            gathers = node.has(Trait.GATHERS_TERMS) and (is_shared_term or node.outputs[0] in self._loose)
+            if phase == "backward" and gathers:
+                self._free.add(node.outputs[0])
+                self._loose.update(node.inputs)
+
+    def _add_vertices(self) -> None:
+        schedule, program = self._schedule, self._schedule.program
+        steps = [
+            (step.origin, slot.ports[0], at)
+            for at, (step, slot) in enumerate(zip(program.steps, schedule.slots, strict=True))
+        ]
+        ports = [(schedule.ports[port].origin, port, -1) for port in schedule.stages.values()]
+        for _, port, at in sorted(steps + ports):
+            draft = self._drafts[self._blocks[port]]
+            if at < 0:
+                self._ends[port] = End(draft.add(Vertex(None, self._forms[schedule.ports[port].tensor])))
+            elif not self._is_needless(at):
+                vertex = draft.add(self._op_vertex(at))
+                self._ends.update((own, End(vertex, place)) for place, own in enumerate(schedule.slots[at].ports))
+
+    def _is_needless(self, index: int) -> bool:
+        node = self._schedule.program.steps[index].node
+        return node.outputs[0] in self._free or (node.signature.is_view and node.inputs[0] in self._loose)
+
+    def _op_vertex(self, index: int) -> Vertex:
+        problem, program = self._problem, self._schedule.program
+        node, phase, _ = program.steps[index]
+        forms = tuple(self._forms[name] for name in node.inputs + node.outputs)
+        arriving = problem.arriving(node)
+        carried = tuple(all(arriving[at] for at in group) for group in node.signature.rule.linear)
+        op = Op(node.signature, forms, carried, node.outputs[0] in program.optional, OPS[node.op].traits)
+        return Vertex(op, None, resources.COMPUTE[phase])
+
+    def _add_moves(self) -> None:
+        schedule = self._schedule
+        moves = [
+            move
+            for move in schedule.moves
+            if schedule.ports[move.source].tensor not in self._loose and {move.source, move.target} <= self._ends.keys()
+        ]
+        abroad: dict[int, set[int]] = defaultdict(set)
+        for source, target, _, _ in moves:
+            abroad[source] |= {self._blocks[target]} - {self._blocks[source]}
+        copies = {
+            (port, block): self._copy(port, block, is_joined=len(blocks) == 1)
+            for port, blocks in sorted(abroad.items())
+            for block in sorted(blocks)
+        }
+        for source, target, phase, _ in moves:
+            (name, role, _), block = schedule.ports[target], self._blocks[target]
+            form, start = self._forms[name], copies.get((source, block)) or self._ends[source]
+            resource = resources.of_weights_move(phase, role) if form.is_weight else resources.MOVES
+            self._drafts[block].edges.append(Edge(start, self._ends[target], form, resource))
+
+    def _copy(self, port: int, block: int, is_joined: bool) -> End:
+        """A port as another block sees it. That block is free to choose its state, unless both get a border."""
+        own, form = self._blocks[port], self._forms[self._schedule.ports[port].tensor]
+        copy = self._drafts[block].add(Vertex(None, form))
+        if is_joined and abs(block - own) == 1 and not form.is_weight and not self._problem.may_lack(port):
+            border = self._drafts[own].add(Vertex(None, form))
+            self._drafts[own].edges.append(Edge(self._ends[port], End(border), form, resources.MOVES))
+            self._drafts[own].borders[block > own].append((border, True))
+            self._drafts[block].borders[own > block].append((copy, False))
+        return End(copy)
+
+    def _add_memory(self) -> None:
+        """At one point: where the last block holds most, while all others hold what they saved."""
+        schedule, last = self._schedule, len(self._starts) - 1
+        holdings = [
+            each
+            for each in memory_terms(schedule)
+            if each.port in self._ends and schedule.ports[each.port].tensor not in self._loose
+        ]
+        point = self._fullest_point([each for each in holdings if self._blocks[each.port] == last])
+        for port, twin, start, end, category, item_bytes in holdings:
+            block, form = self._blocks[port], self._forms[schedule.ports[port].tensor]
+            is_saved = start <= schedule.seed_point < end and schedule.program.trained
+            is_resident = category in ("weights", "gradients", "optimizer")
+            if not start <= point < end or not (is_resident or is_saved or block == last):
+                continue
+            resource = resources.RESIDENT if is_resident or block == last else resources.STASH
+            if twin == ALWAYS:
+                self._drafts[block].held.append((self._ends[port], form, item_bytes, resource))
+            elif self._blocks[twin] == block and twin in self._ends:
+                self._drafts[block].edges.append(Edge(self._ends[twin], self._ends[port], form, resource, item_bytes))
+
+    def _fullest_point(self, holdings: list[Holding]) -> int:
+        schedule, last = self._schedule, len(self._starts) - 1
+        changes = [0] * (schedule.horizon + 1)
+        for port, twin, start, end, _, item_bytes in holdings:
+            form = self._forms[schedule.ports[port].tensor]
+            size = form.tensor.elements * item_bytes * (twin == ALWAYS and not form.is_weight)
+            changes[start] += size
+            changes[end] -= size
+        live = list(itertools.accumulate(changes))
+        own = (
+            slot.point
+            for step, slot in zip(schedule.program.steps, schedule.slots, strict=True)
+            if step.phase != "update" and self.block_at(step.origin) == last
+        )
+        return max(own, key=live.__getitem__, default=0)
