@@ -14,6 +14,7 @@ from shardsat.base.units import parse_bytes
 
 # About 400 days. Sums of such costs are checked again where they are formed.
 MAX_NANOSECONDS = 2**55
+_MOST_TORUS_AXES = 64
 
 
 _RATES = ("flops", "memory_bandwidth", "node_bandwidth", "network_bandwidth")
@@ -72,6 +73,7 @@ class Hardware:
     def __post_init__(self) -> None:
         for key in ("memory_bytes", "devices_per_node", "torus_axes", "torus_wraps_from"):
             object.__setattr__(self, key, whole_number(getattr(self, key), key))
+        whole_number(self.torus_axes, "torus_axes", most=_MOST_TORUS_AXES)
         whole_number(self.attention_ramp, "attention_ramp", least=0)
         if self.nominal_memory_bytes is not None:
             whole_number(self.nominal_memory_bytes, "nominal_memory_bytes")

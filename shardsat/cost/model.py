@@ -71,6 +71,12 @@ class CostModel(ABC):
     def kernel_time(self, signature: Signature, work: Work) -> Any:
         """In whole nanoseconds. It never falls as the bytes grow."""
 
+    def even_time(self, signature: Signature, devices: int) -> int:
+        """No strategy is quicker: the op is split over all devices, and attention by whole sequences."""
+        tensors = zip(signature.operands + signature.results, signature.traffic, strict=True)
+        touched = sum(tensor.elements // devices * size for tensor, size in tensors)
+        return int(self.kernel_time(signature, Work(devices, touched)))
+
     def between_stages(self, node: Node, local_bytes: int) -> Traffic:
         """What an op's exchange with other stages takes, on each side that has a part in it.
 

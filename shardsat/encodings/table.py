@@ -21,12 +21,11 @@ from shardsat.sharding.tensor import TensorType
 from shardsat.solver.network import FORBIDDEN, NO_NODE, Network, NetworkBuilder
 from shardsat.space.memory import ALWAYS
 from shardsat.space.overlap import Charge
+from shardsat.space.paths import Part, Stream
 from shardsat.space.problem import Problem, Tie
 from shardsat.space.ranks import Rank
 from shardsat.step.program import Pass
 
-# Compute comes first, since the search starts by taking the first point of a maximum for its highest.
-_COMPUTE, _TRAFFIC = range(2)
 # With its copies in the search, a cell takes about 40 bytes.
 MOST_CELLS = 80_000_000
 
@@ -62,14 +61,14 @@ class _Options:
         return np.equal.outer([numbers[layout] for layout in self.layouts], theirs).astype(np.int64)
 
 
-class _Timed(NamedTuple):
-    """The tables of an op's or a move's cost, by their numbers."""
+@dataclass(frozen=True, eq=False)
+class _Spending:
+    """What an op or a move takes under each choice."""
 
-    ordinary: int
-    forbidding: int | None
-    """Where there are several ranks, what is forbidden has a table of its own."""
-    in_windows: list[tuple[int, int]]
-    """Each with its window."""
+    cost: Ints
+    """What it adds to a lone rank's objective outside any window, or FORBIDDEN."""
+    times: tuple[tuple[Ints, Charge], ...]
+    """The nanoseconds of one run, with how they count. Only the first can have windows."""
 
 
 class _OpTables(NamedTuple):
@@ -79,7 +78,7 @@ class _OpTables(NamedTuple):
     options: list[_Options]
     """For each of the op's ports."""
     scratch: int
-    timed: dict[bool, _Timed]
+    spending: dict[bool, _Spending]
     """For a rank that has its first operand, and for one that only gets its result."""
 
 
@@ -96,8 +95,8 @@ class Narrowing(NamedTuple):
 class TableEncoding:
     """Of some ranks, and by default of all. With one of several, the layouts at its cuts are free.
 
-    One rank's time is a cost, plus a maximum for each window. For several, the objective is one maximum, with a point
-    for each rank and each way to choose the longer stream of every window.
+    One rank's time is a cost, plus a maximum for each window. For several, the objective is one maximum. For time
+    it has a point for each of the problem's paths, and for bytes one for each rank.
 
     With a `symmetry` it is a relaxation, whose choices are orbits. Its layouts are canonical ones, and form no plan.
     """
@@ -121,7 +120,11 @@ class TableEncoding:
         self._ranks = ranks = ranks or problem.ranks
         *self._starts, self._horizon = itertools.accumulate((rank.horizon for rank in ranks), initial=0)
         self._windows = len(problem.minimised_windows)
+        self._paths = problem.paths if len(ranks) > 1 and problem.objective == "time" else ()
         self._builder = NetworkBuilder()
+        self._cost_tables = cache(self._tabulate_cost)
+        self._path_table = cache(self._tabulate_on_path)
+        self._path_runs = cache(self._runs_of_weights)
         self._interned: dict[Hashable, _Options] = {}
         self._op_tables: dict[Hashable, _OpTables] = {}
         self._at_step: dict[int, tuple[int, _OpTables]] = {}
@@ -152,7 +155,7 @@ class TableEncoding:
         if self._problem.objective == "memory":
             return (range(self._horizon),)
         if len(self._ranks) > 1:
-            return (range(self._horizon, self._horizon + (len(self._ranks) << self._windows)),)
+            return (range(self._horizon, self._horizon + len(self._paths or self._ranks)),)
         return tuple(range(at, at + 2) for at in range(self._horizon, self._horizon + 2 * self._windows, 2))
 
     def layouts(self, solution: Ints) -> dict[int, Layout]:
@@ -248,54 +251,65 @@ class TableEncoding:
         ]
         times, charge = _column(each.nanoseconds for each in strategies), problem.op_charge(phase)
         cost, (per_nanosecond, per_byte) = charge.exposed(times) * problem.weights[0], problem.weights
-        sending = 0 * cost
+        sending, runs = 0 * cost, [(times, charge)]
         if node.signature.peers:
             sent, exposed = [problem.sent_by(node, each) for each in strategies], problem.exposed_charge(phase)
-            cost = cost + exposed.exposed(_column(each.nanoseconds for each in sent)) * per_nanosecond
+            runs.append((_column(each.nanoseconds for each in sent), exposed))
+            cost = cost + exposed.exposed(runs[-1][0]) * per_nanosecond
             sending = _column(each.bytes_sent for each in sent) * exposed.repeats * per_byte
-        timed = {
-            sends: self._timed(cost + sending * sends, times, charge) for sends in {True, not node.signature.peers}
-        }
+        spending = {sends: _Spending(cost + sending * sends, tuple(runs)) for sends in {True, not node.signature.peers}}
         scratch = self._builder.add_table(_column(each.scratch_bytes for each in strategies))
-        return _OpTables(strategies, options, scratch, timed)
+        return _OpTables(strategies, options, scratch, spending)
 
-    def _timed(self, cost: Ints, nanoseconds: Ints, charge: Charge) -> _Timed:
-        add = self._builder.add_table
-        in_windows = [(add(load), window) for window, load in charge.loads(nanoseconds)] if self._windows else []
-        if len(self._ranks) == 1:
-            return _Timed(add(cost), None, in_windows)
-        forbidden = cost >= FORBIDDEN
-        return _Timed(add(cost * ~forbidden), add(FORBIDDEN * forbidden), in_windows)
-
-    def _add_time(self, place: int, first: int, second: int, timed: _Timed, stream: int) -> None:
+    def _add_spending(self, place: int, first: int, second: int, spending: _Spending, part: Part) -> None:
         """`place` is the rank's among those that are encoded."""
-        builder, windows = self._builder, self._windows
-        if timed.forbidding is None:
-            builder.add_cost(first, second, timed.ordinary)
-            for table, window in timed.in_windows:
-                builder.add_usage(first, second, table, at := self._horizon + 2 * window + stream, at + 1)
-            return
-        builder.add_cost(first, second, timed.forbidding)
-        if self._problem.objective != "memory":
-            start, stop = (self._horizon + (each << windows) for each in (place, place + 1))
-            builder.add_usage(first, second, timed.ordinary, start, stop)
-            for table, window in timed.in_windows:  # Bit `window` of a point's number says which stream it has.
-                for at in range(start + (stream << window), stop, 2 << window):
-                    builder.add_usage(first, second, table, at, at + (1 << window))
+        builder, (cost, usages) = self._builder, self._cost_tables(spending, part.stream is not Stream.COMPUTE)
+        builder.add_cost(first, second, cost)
+        for table, point in usages:
+            builder.add_usage(first, second, table, at := self._horizon + place + point, at + 1)
+        for weights, start, stop in self._path_runs(part) if self._paths else ():
+            builder.add_usage(first, second, self._path_table(spending, *weights), start, stop)
+
+    def _tabulate_cost(self, spending: _Spending, is_traffic: bool) -> tuple[int, list[tuple[int, int]]]:
+        """The cost's table, and those that go into maxima, each with its point."""
+        add, forbidden, (nanoseconds, charge) = self._builder.add_table, spending.cost >= FORBIDDEN, spending.times[0]
+        if len(self._ranks) > 1:
+            by_rank = [(add(spending.cost * ~forbidden), 0)] if self._problem.objective == "bytes" else []
+            return add(FORBIDDEN * forbidden), by_rank
+        # Compute comes first, since the search starts by taking the first point of a maximum for its highest.
+        loads = charge.loads(nanoseconds) if self._windows else []
+        return add(spending.cost), [(add(load), 2 * window + is_traffic) for window, load in loads]
+
+    def _runs_of_weights(self, part: Part) -> list[tuple[tuple[int, int], int, int]]:
+        """The stretches of the paths' points over which a time counts alike, each after its weights."""
+        runs, start = [], self._horizon
+        for weights, run in itertools.groupby(path.weights(part) for path in self._paths):
+            runs.append((weights, start, start := start + len(list(run))))
+        return [run for run in runs if any(run[0])]
+
+    def _tabulate_on_path(self, spending: _Spending, ordinary: int, in_windows: int) -> int:
+        total = sum(
+            (times - beside) * ordinary + beside * (in_windows if charge.windows else 0)
+            for times, charge in spending.times
+            for beside in [charge.beside(times)]
+        )
+        return self._builder.add_table(np.where(spending.cost < FORBIDDEN, total, 0))
 
     def _add_scratch(self, place: int, ends: tuple[int, int], table: int, port: int, phase: Pass, point: int) -> None:
         for at in self._ranks[place].places(self._problem.schedule.chunks[port], phase, point):
             self._builder.add_usage(*ends, table, self._starts[place] + at, self._starts[place] + at + 1)
 
     def _add_ops(self) -> None:
-        schedule, count = self._problem.schedule, len(self._problem.ranks)
+        problem, schedule = self._problem, self._problem.schedule
         for place, rank in enumerate(self._ranks):
             for index in rank.steps:
                 (node, tables), slot = self._at_step[index], schedule.slots[index]
-                has_operand = schedule.chunks[slot.ports[0]] % count == rank.number
-                self._add_time(place, node, NO_NODE, tables.timed[has_operand], _COMPUTE)
+                chunk, phase = problem.chunk_on(rank, index), schedule.program.steps[index].phase
+                has_operand = chunk == schedule.chunks[slot.ports[0]]
+                self._add_spending(
+                    place, node, NO_NODE, tables.spending[has_operand], Part(chunk, phase, Stream.COMPUTE)
+                )
                 if has_operand:
-                    phase = schedule.program.steps[index].phase
                     self._add_scratch(place, (node, NO_NODE), tables.scratch, slot.ports[0], phase, slot.point)
 
     def _is_choice(self, layouts: tuple[Layout, ...]) -> bool:
@@ -308,7 +322,7 @@ class TableEncoding:
 
     def _add_moves(self) -> None:
         problem = self._problem
-        tables: dict[tuple[_Options, _Options, Cargo, Charge], tuple[_Timed, int]] = {}
+        tables: dict[tuple[_Options, _Options, Cargo, Charge], tuple[_Spending, int]] = {}
         table_of = partial(self._symmetry.table, problem.router) if self._symmetry else problem.router.table
         for place, rank in enumerate(self._ranks):
             for move in rank.moves:
@@ -317,9 +331,12 @@ class TableEncoding:
                 if (key := (before, after, cargo, charge)) not in tables:
                     prices = table_of(cargo, before.layouts, after.layouts, self._deadline)
                     cost = np.where(prices.possible, problem.move_costs(prices, charge), FORBIDDEN)
-                    tables[key] = self._timed(cost, prices.nanoseconds, charge), self._builder.add_table(prices.scratch)
-                timed, scratch = tables[key]
-                self._add_time(place, first, second, timed, _TRAFFIC)
+                    tables[key] = (
+                        _Spending(cost, ((prices.nanoseconds, charge),)),
+                        self._builder.add_table(prices.scratch),
+                    )
+                spending, scratch = tables[key]
+                self._add_spending(place, first, second, spending, problem.part_of(move))
                 self._add_scratch(place, (first, second), scratch, move.target, move.phase, move.point)
 
     def _add_memory(self) -> None:

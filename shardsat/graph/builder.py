@@ -68,6 +68,8 @@ class GraphBuilder:
         self.returns: Returned = None
         self.writes: dict[str, str] = {}
         """For each input that the model overwrites, such as a running mean, the output that is its new value."""
+        self.names_number_layers = True
+        """Whether weights with names like `layers.3.w` tell the layers. If not, only repeats of ops do."""
 
     def input(self, name: str, shape: Sequence[int], dtype: str = "bf16", requires_grad: bool = False) -> str:
         with located(f"input {name!r}"):

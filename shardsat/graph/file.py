@@ -39,6 +39,7 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
     rules: dict[str, str] = {}
     returns: Any = None
     writes: dict[str, str] = {}
+    names_number_layers: bool = True
     name: str = "graph"
     format: str = FORMAT
 
@@ -66,6 +67,7 @@ def graph_to_json(graph: GraphBuilder) -> dict[str, Any]:
         "outputs": list(graph.outputs),
         **({} if graph.returns is None else {"returns": graph.returns}),
         **({"writes": dict(graph.writes)} if graph.writes else {}),
+        **({} if graph.names_number_layers else {"names_number_layers": False}),
     }
 
 
@@ -83,7 +85,7 @@ def fill_from_json(graph: GraphBuilder, data: object, rules: Mapping[str, str]) 
     check_format(data, FORMAT)
     file = convert(data, _File)
     check_op_count(len(file.ops))
-    graph.name = file.name
+    graph.name, graph.names_number_layers = file.name, file.names_number_layers
     for name, entry in file.inputs.items():
         source = _read(entry, _Source, f"input {name!r}")
         graph.input(name, source.shape, source.dtype, bool(source.requires_grad))

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shardsat.base.deadline import Deadline
-from shardsat.greedy.anatomy import Anatomy, Spreader
 from shardsat.greedy.choices import Chooser
 from shardsat.greedy.local_costs import IMPOSSIBLE, LocalCosts
 from shardsat.greedy.roles import Roles, Storage, name_of, standard_roles, standard_storages
 from shardsat.greedy.staging import Stager
+from shardsat.greedy.starts import Spreader, Starts
 from shardsat.greedy.walk import Start, Walker
 from shardsat.rules.ops.definition import Trait
 from shardsat.sharding.layout import Layout
@@ -58,7 +58,7 @@ class Baselines:
         self._costs = LocalCosts(problem)
         self._walker = Walker(problem, Chooser(problem, self._costs, deadline))
         self._stager = Stager(problem, self._costs)
-        self.anatomy = Anatomy(problem)
+        self.starts = Starts(problem)
         self._pinned = {port: fixed.layout for port, fixed in problem.fixed.items()}
         schedule, program = problem.schedule, problem.schedule.program
         tied = [schedule.ports[port].tensor for port in problem.seed_tie or ()]
@@ -77,7 +77,7 @@ class Baselines:
     def unaided(self, enough: Callable[[], bool] = lambda: False) -> Iterator[GreedyPlan]:
         """From every start in the plan space that needs no sight of another plan, until there have been `enough`."""
         for recompute in ("none", "selective", "block") if self._problem.schedule.program.optional else ("none",):
-            for roles in standard_roles(self._problem.mesh, self.anatomy.experts):
+            for roles in standard_roles(self._problem.mesh, self.starts.weights.queued_experts):
                 if enough():
                     return
                 if self._problem.co_shard or not roles.needs_co_sharding:
@@ -99,7 +99,7 @@ class Baselines:
             name_of(roles, each) + _RECOMPUTING[recompute]: _Style(self._zero(each), each.regathers)
             for each in storages
         }
-        return self._plans(self.anatomy.start(roles)._replace(remade=self._remade(recompute)), styles)
+        return self._plans(self.starts.start(roles)._replace(remade=self._remade(recompute)), styles)
 
     def _remade(self, recompute: str) -> frozenset[str]:
         program = self._problem.schedule.program

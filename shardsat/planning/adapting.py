@@ -13,7 +13,7 @@ from shardsat.base.errors import InputError, Notice
 from shardsat.base.units import format_bytes
 from shardsat.encodings.table import Narrowing
 from shardsat.graph.graph import Graph
-from shardsat.pipeline.passes import can_interleave
+from shardsat.pipeline.one_f_one_b import can_interleave
 from shardsat.planning.building import build_problem
 from shardsat.planning.mesh.by_ranks import plan_by_ranks
 from shardsat.planning.mesh.solving import Found, solve_table
@@ -25,6 +25,7 @@ from shardsat.solver.settings import Settings
 from shardsat.space.options import Options
 from shardsat.space.pins import Fixed, Pin, pinnable
 from shardsat.space.problem import Problem
+from shardsat.step.batch import batch_size
 
 _QUICK = Settings(gap=0.01, rounds=0)
 
@@ -66,10 +67,7 @@ def _options(plan: Plan, graph: Graph, train: bool) -> Options:
         passes = {} if train else {"recompute": "none", "reduce_dtype": None}
         return replace(options, train=train, microbatches=1, **passes)  # type: ignore[arg-type]
     ranks, chunks, most = plan.pipeline.ranks, plan.pipeline.interleave, plan.pipeline.microbatches
-    batch, planned = (
-        next((each.types[name].shape[0] for name in each.inputs if each.types[name].rank), 1)
-        for each in (graph, plan.graph)
-    )
+    batch, planned = batch_size(graph), batch_size(plan.graph)
     counts = [count for count in divisors(batch) if chunks == 1 or can_interleave(ranks, count)]
     small_enough = (count for count in counts if batch // count <= planned // most)
     return replace(options, microbatches=next(small_enough, counts[-1]))
@@ -77,8 +75,8 @@ def _options(plan: Plan, graph: Graph, train: bool) -> Options:
 
 def _solved(problem: Problem, narrowing: Narrowing) -> Found | None:
     if len(problem.ranks) > 1:
-        return plan_by_ranks(problem, 0, narrowing, _QUICK, Deadline()).found
-    return solve_table(problem, _QUICK, Deadline(), narrowing=narrowing).found
+        return plan_by_ranks(problem, narrowing, _QUICK, Deadline())
+    return solve_table(problem, _QUICK, Deadline(), narrowing).found
 
 
 def _allowed(plan: Reopened, problem: Problem) -> Callable[[str], frozenset[Layout]]:

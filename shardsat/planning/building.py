@@ -1,6 +1,7 @@
 """From a graph and checked options to the problem that the encodings read."""
 
 import contextlib
+import functools
 import gc
 import warnings
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from shardsat.cost.model import CostModel
 from shardsat.cost.peak import PeakCosts
 from shardsat.cost.routes import Router
 from shardsat.graph.graph import Graph
-from shardsat.pipeline.passes import check_microbatches
+from shardsat.pipeline.one_f_one_b import check_microbatches
 from shardsat.sharding.mesh import Mesh
 from shardsat.space.memory import memory_terms
 from shardsat.space.options import Costs, Options
@@ -25,8 +26,9 @@ from shardsat.step.experts import with_queues
 from shardsat.step.fusion import Kernels, fuse
 from shardsat.step.layers import layer_borders, pipeline_blocks
 from shardsat.step.padding import padded
+from shardsat.step.partition import even_stages
 from shardsat.step.program import Pipeline, Program, forward_program
-from shardsat.step.stages import even_stages
+from shardsat.step.structure import ModelStructure
 from shardsat.step.training import training_program
 
 COST_MODELS: dict[Costs, type[CostModel]] = {"measured": MeasuredCosts, "peak": PeakCosts}
@@ -97,6 +99,10 @@ def pipeline_axis(mesh: Mesh, options: Options) -> str | None:
 
 def forward_pass(graph: Graph, devices: int, options: Options) -> Program:
     return forward_program(with_queues(graph, devices, options.expert_load, lower=options.experts == "all-to-all"))
+
+
+def structure_of(graph: Graph, devices: int, options: Options) -> ModelStructure:
+    return ModelStructure(graph, functools.partial(forward_pass, devices=devices, options=options))
 
 
 def build_program(graph: Graph, devices: int, options: Options, ranks: int, uncut: bool = False) -> Program:

@@ -14,25 +14,24 @@ from shardsat.encodings.choices import Constraints
 from shardsat.encodings.table import TableEncoding
 from shardsat.graph.graph import Graph
 from shardsat.planning.building import build_problem, collecting_rarely, hardware_for
-from shardsat.planning.job.head_start import head_start, needs_head_start
-from shardsat.planning.job.targeted import TargetedJob
-from shardsat.planning.job.whole_job import WholeJob, chooses_more_than_layouts
+from shardsat.planning.job.candidates import PIPELINE_AXIS
+from shardsat.planning.job.search import JobSearch, chooses_more_than_layouts
 from shardsat.planning.mesh.conflict import explain_infeasible
 from shardsat.planning.mesh.constrained import solve_constrained
-from shardsat.planning.mesh.search import early_start, is_quick, solve_mesh
+from shardsat.planning.mesh.objectives import break_ties
+from shardsat.planning.mesh.search import early_start, is_quick, solve_again, solve_mesh
 from shardsat.planning.mesh.solving import (
     Found,
     Solved,
     best_baseline,
     best_of,
-    break_ties,
     has_direct_encoding,
     is_small,
     solve_direct,
-    solve_table,
 )
-from shardsat.planning.summary import in_units, warn_of_stalls, with_layouts
+from shardsat.planning.summary import in_units, with_layouts
 from shardsat.plans.plan import Plan, Reason
+from shardsat.relaxation.states import MOST_AXES
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.mesh import MAX_DEVICES, Mesh
 from shardsat.solver.iopddl.writer import contest_json
@@ -44,6 +43,7 @@ from shardsat.space.problem import Problem
 _MAX_HISTORY = 200
 # With this much time, a quick search goes ahead of the baselines, since a proof makes them needless.
 _AMPLE_SECONDS = 8
+_MANY_PORTS = 2000
 
 
 def plan(
@@ -100,7 +100,7 @@ def plan(
     options = Options.checked(
         hardware, isinstance(where, int) or bool(target), **given, constrained=constraints is not None
     )
-    hardware = hardware_for(hardware, options.costs)
+    hardware, options = hardware_for(hardware, options.costs), with_named_pipeline(where, options)
     deadline = Deadline(options.time_limit)
     history: list[tuple[float | None, float]] = []
 
@@ -116,7 +116,7 @@ def plan(
                 raise InputError(
                     "--dump-network writes one problem. Give one mesh with no pipeline, and a number of microbatches."
                 )
-            job = (TargetedJob if target else WholeJob)(graph, where, hardware, options, settings, deadline)
+            job = JobSearch(graph, where, hardware, options, settings, deadline)
             result = job.plan()
             if result.status == "infeasible" and diagnose:
                 result = replace(result, reason=job.reason())
@@ -128,15 +128,22 @@ def plan(
             result = _search(problem, blank, constraints, settings, deadline)
             if result.status == "infeasible" and diagnose:
                 result = replace(result, reason=_reason(problem, blank, settings, deadline))
-    warn_of_stalls(result)
-    if "pp" in result.mesh.splitting_axes and result.options.pipeline is None:
-        message = "the axis 'pp' splits tensors like any other. For a pipeline, add --pipeline pp."
-        warnings.warn(message, Notice, stacklevel=2)
     if (result.hidden_seconds or 0) > (result.compute_seconds or 0):
         hidden, compute = (format_seconds(each or 0) for each in (result.hidden_seconds, result.compute_seconds))
         warnings.warn(f"--overlap hides {hidden} of traffic behind only {compute} of compute.", Notice, stacklevel=2)
     thinned = history[:: len(history) // _MAX_HISTORY + 1]
     return replace(result, search_seconds=deadline.elapsed, interrupted=deadline.interrupted, history=thinned)
+
+
+def with_named_pipeline(where: Mesh | int, options: Options) -> Options:
+    """An axis called `pp` holds a pipeline, unless the options say otherwise."""
+    if not (isinstance(where, Mesh) and PIPELINE_AXIS in where.splitting_axes) or options.pipeline or options.target:
+        return options
+    if not options.train:
+        raise InputError(
+            f"the axis {PIPELINE_AXIS!r} holds a pipeline, which is for training. Add --train, or rename it."
+        )
+    return replace(options, pipeline=PIPELINE_AXIS)
 
 
 def mesh_or_devices(mesh: Mesh | str | Mapping[str, int] | Sequence[int] | None, devices: int | None) -> Mesh | int:
@@ -190,8 +197,12 @@ def _from_baseline(problem: Problem, blank: Plan, settings: Settings, deadline: 
 
     if direct:
         solved = solve_direct(problem, settings, deadline, baseline())
-    elif not settings.without and needs_head_start(problem):
-        solved = solve_mesh(problem, settings, deadline, *head_start(blank, problem, baseline(), settings, deadline))
+    elif not settings.without and _needs_warm_start(problem):
+        options = replace(blank.options, encoding="auto", pipeline=None)
+        warm = JobSearch(
+            blank.graph, blank.mesh, blank.hardware, options, settings._replace(report=None), deadline
+        ).warm_start(problem, baseline())
+        solved = solve_mesh(problem, settings, deadline, warm)
     elif is_quick(problem) and deadline.remaining > _AMPLE_SECONDS:
         solved = solve_mesh(problem, settings, deadline, known, on_demand())
     else:
@@ -206,8 +217,14 @@ def _from_baseline(problem: Problem, blank: Plan, settings: Settings, deadline: 
     return solved._replace(found=found)
 
 
+def _needs_warm_start(problem: Problem) -> bool:
+    """Its whole tables take long to build. The relaxation knows nothing of pins and ties."""
+    is_large = len(problem.mesh.splitting_axes) == MOST_AXES and len(problem.schedule.ports) >= _MANY_PORTS
+    return is_large and problem.co_shard and problem.objective == "time" and not (problem.fixed or problem.tie_layers)
+
+
 def _reason(problem: Problem, blank: Plan, settings: Settings, deadline: Deadline) -> Reason:
-    if blank.options.constrained and not solve_table(problem, Settings(gap=1), deadline).infeasible:
+    if blank.options.constrained and not solve_again(problem, Settings(gap=1), deadline).infeasible:
         limit = [] if problem.memory_limit is None else [f"memory={problem.memory_limit}"]
         return Reason(["constraints", *blank.options.pins, *limit], minimal=False)
     return explain_infeasible(blank, problem, settings, deadline)

@@ -9,31 +9,15 @@ from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, Notice
 from shardsat.cost.hardware import Hardware
 from shardsat.graph.graph import Graph
-from shardsat.greedy.anatomy import batched_inputs
 from shardsat.greedy.plans import Baselines
 from shardsat.planning.building import build_problem
 from shardsat.planning.mesh.solving import Found
-from shardsat.recipes.recipe import Recipe, Sizes
-from shardsat.rules.ops.definition import Trait
+from shardsat.recipes.recipe import Recipe
 from shardsat.space.options import Options
 from shardsat.space.price import price
 from shardsat.space.problem import Problem
-from shardsat.step.layers import Blocks
 
 _UNSAID = {"recompute": "none", "microbatches": 1, "interleave": 1, "stages": None, "pipeline": None}
-
-
-def sizes_of(graph: Graph, blocks: Blocks | None = None) -> Sizes | None:
-    """None if the model has no batch."""
-    batched = batched_inputs(graph)
-    if not batched:
-        return None
-    name, dims = next(iter(batched.items()))
-    shape = graph.types[name].shape
-    heads = (node.signature.operands[1].shape[2] for node in graph.nodes if node.has(Trait.ATTENTION))
-    experts = (node.signature.index_range or 0 for node in graph.nodes if node.has(Trait.EXPERTS | Trait.ROUTES))
-    sizes = Sizes(shape[0], shape[1] if len(dims) > 1 else 1, math.gcd(*heads), math.gcd(*experts))
-    return sizes._replace(blocks=len(blocks.starts)) if blocks else sizes
 
 
 def options_under(recipe: Recipe, options: Options, batch: int) -> Options:
@@ -68,7 +52,7 @@ def priced_recipe(graph: Graph, recipe: Recipe, hardware: Hardware, options: Opt
     maker = Baselines(problem, Deadline(0))
     if (greedy := next(maker.from_roles(recipe.roles, [recipe.storage]), None)) is None:
         raise InputError(f"the recipe '{recipe}' cannot keep the pins, or --tie-layers. Leave them out, or use plan.")
-    if whole := maker.anatomy.unsplit_weights(recipe.roles):
+    if whole := maker.starts.unsplit_weights(recipe.roles):
         message = (
             f"tp={recipe.tp} does not divide {len(whole)} of the weights, such as {whole[0]!r}, so they stay whole."
         )

@@ -1,25 +1,19 @@
 """A solved problem, in the names and units that users read."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from shardsat.base.errors import Notice
-from shardsat.base.units import format_seconds
 from shardsat.cost.model import Traffic
 from shardsat.graph.file import attrs_to_json
 from shardsat.planning.mesh.solving import Found
-from shardsat.plans.plan import Plan, PlannedCollective, PlannedOp, PlannedPipeline, PlannedStage
+from shardsat.plans.plan import Plan, PlannedChunk, PlannedCollective, PlannedOp, PlannedPipeline, PlannedStage
 from shardsat.sharding.layout import Axes, Layout
 from shardsat.space.options import Objective
 from shardsat.space.pins import pinnable
 from shardsat.space.problem import Problem
-from shardsat.space.replay import replayed
+from shardsat.step.partition import layers_by_rank
 from shardsat.step.program import Pass
-from shardsat.step.stages import layers_by_rank
-
-_NOTED_STALL = 0.02
 
 
 def in_units(amount: int, objective: Objective) -> int | float:
@@ -101,26 +95,22 @@ def _collectives(
 def _pipeline(problem: Problem, found: Found) -> PlannedPipeline:
     program, price = problem.schedule.program, found.price
     stages = [
-        PlannedStage(rank, layers, (own.compute + own.communication) / 1e9, own.peak)
+        PlannedStage(rank, layers, own.busy / 1e9, own.peak, own.update / 1e9)
         for rank, (layers, own) in enumerate(zip(layers_by_rank(program.pipeline), price.ranks, strict=True))
     ]
-    ranks, interleave, _ = program.pipeline
+    chunks = [
+        PlannedChunk(price.pipeline.owner(chunk), layers, forward / 1e9, backward / 1e9)
+        for chunk, (layers, (forward, backward)) in enumerate(
+            zip(program.pipeline.stages, price.times.passes.tolist(), strict=True)
+        )
+    ]
     return PlannedPipeline(
         axis=str(problem.costs.pipeline),
-        ranks=ranks,
-        interleave=interleave,
+        ranks=price.pipeline.ranks,
+        interleave=price.pipeline.interleave,
         microbatches=program.microbatches,
-        bubble_seconds=price.slowest.bubble / 1e9,
+        bubble_seconds=(price.time - price.slowest.busy) / 1e9,
         stages=stages,
-        replayed_seconds=round(replayed(problem, price).nanoseconds) / 1e9,
+        schedule=price.pipeline.name,
+        chunks=chunks,
     )
-
-
-def warn_of_stalls(plan: Plan) -> None:
-    """The step's formula takes it that no rank waits but at the start and the end."""
-    if plan.pipeline and plan.pipeline.replayed_seconds > (1 + _NOTED_STALL) * (plan.step_seconds or 0):
-        replayed, priced = (format_seconds(each or 0) for each in (plan.pipeline.replayed_seconds, plan.step_seconds))
-        message = (
-            f"the pipeline's chunks are uneven, so ranks stall: pass by pass a step takes {replayed}, not {priced}."
-        )
-        warnings.warn(message, Notice, stacklevel=3)

@@ -55,6 +55,21 @@ class PlannedStage(msgspec.Struct, frozen=True):
     layers: int
     seconds: float
     peak_memory_bytes: int
+    update_seconds: float | None
+    """All that it does once a step. None in a plan of an earlier revision of the prices, which did not say."""
+
+
+class PlannedChunk(msgspec.Struct, frozen=True):
+    """The times are for one microbatch."""
+
+    rank: int
+    layers: int
+    forward_seconds: float
+    backward_seconds: float
+    weight_seconds: float = 0.0
+    """Of the weights' gradients, where the schedule runs them apart from the backward pass."""
+    send_seconds: float = 0.0
+    """How long the next chunk waits after a pass. A send that keeps its two ranks busy is part of their passes."""
 
 
 class PlannedPipeline(msgspec.Struct, frozen=True):
@@ -65,13 +80,16 @@ class PlannedPipeline(msgspec.Struct, frozen=True):
     bubble_seconds: float
     """How long the slowest rank waits in a step."""
     stages: list[PlannedStage]
-    replayed_seconds: float
-    """The step's time if each pass starts as soon as its rank is free and its input is there."""
+    schedule: str
+    chunks: list[PlannedChunk]
+    """In the model's order. There are none in a plan of an earlier revision of the prices."""
 
 
 class BestRecipe(msgspec.Struct, frozen=True):
     recipe: str
     step_seconds: float
+    proved: bool
+    """Whether no recipe is over 0.5% faster. If not, time ran out, and it is the best that was found."""
 
 
 class Rival(msgspec.Struct, frozen=True):

@@ -1,18 +1,20 @@
 """A layout as engineers say it: `dp=16,tp=8,zero=1,sp`."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardsat.base.errors import InputError, located, one_of, whole_number
 from shardsat.base.units import parse_count
 from shardsat.greedy.roles import Roles, Storage
-from shardsat.pipeline.passes import can_interleave
+from shardsat.pipeline.one_f_one_b import can_interleave
 from shardsat.sharding.mesh import MAX_DEVICES, Mesh, divisors
 from shardsat.space.options import parse_stages
 from shardsat.step.program import Recompute
+from shardsat.step.structure import ModelStructure
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _SWITCHED = ("sp", "whole_vocab")
@@ -24,19 +26,7 @@ _OTHER_NAMES = {
     "microbatch": "micro_batch",
 }
 _CONTEXT_WAYS = ("heads", "keys")
-
-
-class Sizes(NamedTuple):
-    """The sizes that a recipe has to divide."""
-
-    batch: int
-    seq: int
-    key_heads: int
-    """The greatest common divisor of all the attentions' counts, and 0 if there is no attention."""
-    experts: int = 0
-    """The same for experts."""
-    blocks: int = MAX_DEVICES
-    """How many chunks a pipeline can have."""
+STAGE_AXES = ("replica", "dp", "ep", "cp", "tp")
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -93,35 +83,45 @@ class Recipe:
     def devices(self) -> int:
         return self.dp * self.cp * self.tp * self.pp
 
-    @property
-    def mesh(self) -> Mesh:
-        """The data-parallel devices are `replica`, which hybrid sharding has, `dp` and `ep` together."""
-        experts = math.gcd(self.ep, self._shards)
-        data = {"replica": self.dp // self._shards, "dp": self._shards // experts, "ep": experts}
-        sizes = {"pp": self.pp, **data, "cp": self.cp, "tp": self.tp}
-        return Mesh({axis: size for axis, size in sizes.items() if size > 1} or {"dp": 1})
+    def changed(self, **values: Any) -> "Recipe":
+        """A copy with other values, which are taken as they are."""
+        other = object.__new__(Recipe)
+        vars(other).update(vars(self), **values)
+        return other
 
     @property
-    def _shards(self) -> int:
+    def shards(self) -> int:
+        """How many of the data-parallel devices ZeRO shards over."""
         return (self.zero_group or self.dp * self.cp) // self.cp
 
     @property
-    def _expert_axes(self) -> tuple[str, ...] | None:
+    def stage_sizes(self) -> dict[str, int]:
+        """The data-parallel devices are `replica`, which hybrid sharding has, `dp` and `ep` together."""
+        shards = self.shards
+        experts = math.gcd(self.ep, shards)
+        return dict(zip(STAGE_AXES, (self.dp // shards, shards // experts, experts, self.cp, self.tp), strict=True))
+
+    @property
+    def mesh(self) -> Mesh:
+        return _mesh_of(self.pp, *self.stage_sizes.values())
+
+    @property
+    def expert_axes(self) -> tuple[str, ...] | None:
         """None if no axes make up `ep` devices."""
         further = {self.cp * self.tp: ("cp", "tp"), self.tp: ("tp",), self.cp: ("cp",), 1: ()}
-        axes = further.get(self.ep // math.gcd(self.ep, self._shards))
+        axes = further.get(self.ep // math.gcd(self.ep, self.shards))
         return None if axes is None else self._axes("ep", *axes)
 
     @property
     def roles(self) -> Roles:
         tensor, data = self._axes("tp"), self._axes("replica", "dp", "ep")
-        named = {"context": self._axes("cp"), "experts": self._expert_axes or ()}
+        named = {"context": self._axes("cp"), "experts": self.expert_axes or ()}
         manner = {"gathers_keys": self.cp_by == "keys", "whole_vocabulary": self.whole_vocab}
         return Roles(data, tensor, self.sp and bool(tensor), True, **named, **manner)  # type: ignore[arg-type]
 
     @property
     def splits_experts_over_tp(self) -> bool:
-        return self.tp > 1 and "tp" in (self._expert_axes or ())
+        return self.tp > 1 and "tp" in (self.expert_axes or ())
 
     @property
     def storage(self) -> Storage:
@@ -134,65 +134,66 @@ class Recipe:
     def microbatches(self, batch: int) -> int:
         return batch // self.dp // self.micro_batch if self.micro_batch else 1
 
-    def check(self, sizes: Sizes, devices: int | None = None) -> None:
+    def check(self, model: ModelStructure, devices: int | None = None) -> None:
         """Raises InputError, with the nearest recipe that would work, unless this one divides the sizes."""
         if devices is not None and devices != self.devices:
             degrees = {"dp": self.dp, "cp": self.cp, "tp": self.tp} | ({"pp": self.pp} if self.pp > 1 else {})
             product = f"{' x '.join(degrees)} is {' x '.join(map(str, degrees.values()))} = {self.devices}"
             fault = f"{product}, and there are {devices} devices"
-        elif (fault := next(self.faults(sizes), "")) == "":
+        elif (fault := next(self.faults(model), "")) == "":
             return
-        nearest = self._nearest(sizes, devices or self.devices)
+        nearest = self._nearest(model, devices or self.devices)
         remedy = f"The nearest that works is '{nearest}'." if nearest else "None works on this many devices: use fewer."
         raise InputError(f"recipe '{self}': {fault}. {remedy}")
 
-    def faults(self, sizes: Sizes) -> Iterator[str]:
-        if sizes.key_heads % self.tp:
-            yield f"tp={self.tp} does not divide the {sizes.key_heads} key heads"
-        if sizes.batch % self.dp:
-            yield f"dp={self.dp} does not divide the batch of {sizes.batch}"
-        if sizes.seq % (pieces := self.cp * (self.tp if self.sp else 1)):
-            yield f"the sequence of {sizes.seq} does not divide into {'cp x tp' if self.sp else 'cp'} = {pieces} pieces"
-        if self.micro_batch and sizes.batch // self.dp % self.micro_batch:
-            yield f"micro_batch={self.micro_batch} does not divide a replica's {sizes.batch // self.dp} sequences"
-        if self.cp_by == "heads" and sizes.key_heads % (self.cp * self.tp):
-            yield f"cp x tp = {self.cp * self.tp} does not divide the {sizes.key_heads} key heads"
-        if self.ep > 1 and not sizes.experts:
+    def faults(self, model: ModelStructure) -> Iterator[str]:
+        if model.key_heads % self.tp:
+            yield f"tp={self.tp} does not divide the {model.key_heads} key heads"
+        if model.batch % self.dp:
+            yield f"dp={self.dp} does not divide the batch of {model.batch}"
+        if model.seq % (pieces := self.cp * (self.tp if self.sp else 1)):
+            yield f"the sequence of {model.seq} does not divide into {'cp x tp' if self.sp else 'cp'} = {pieces} pieces"
+        if self.micro_batch and model.batch // self.dp % self.micro_batch:
+            yield f"micro_batch={self.micro_batch} does not divide a replica's {model.batch // self.dp} sequences"
+        if self.cp_by == "heads" and model.key_heads % (self.cp * self.tp):
+            yield f"cp x tp = {self.cp * self.tp} does not divide the {model.key_heads} key heads"
+        if self.ep > 1 and not model.experts:
             yield f"ep={self.ep} splits experts, and the model has none"
-        if sizes.experts % self.ep:
-            yield f"ep={self.ep} does not divide the {sizes.experts} experts"
-        if self._expert_axes is None:
-            yield f"ep={self.ep} is not a divisor of the {self._shards} data-parallel devices, times cp, tp, both or 1"
-        if self.pp * self.interleave > sizes.blocks:
-            yield f"pp x interleave is {self.pp * self.interleave}, and the model has only {sizes.blocks} blocks to cut"
+        if model.experts % self.ep:
+            yield f"ep={self.ep} does not divide the {model.experts} experts"
+        if self.expert_axes is None:
+            yield f"ep={self.ep} is not a divisor of the {self.shards} data-parallel devices, times cp, tp, both or 1"
+        if self.pp > 1 and self.pp * self.interleave > (blocks := len(model.blocks.starts)):
+            yield f"pp x interleave is {self.pp * self.interleave}, and the model has only {blocks} blocks to cut"
         if (
             self.interleave > 1
             and self.micro_batch
-            and not can_interleave(self.pp, count := self.microbatches(sizes.batch))
+            and not can_interleave(self.pp, count := self.microbatches(model.batch))
         ):
             yield f"interleaving needs a multiple of pp={self.pp} microbatches, and there are {count}"
 
-    def _nearest(self, sizes: Sizes, devices: int) -> "Recipe | None":
+    def _nearest(self, model: ModelStructure, devices: int) -> "Recipe | None":
         """On that many devices. It keeps tp, cp and pp as well as it can."""
         options = []
         for pp in divisors(devices) if self.pp > 1 else [1]:
             for tp in divisors(devices // pp):
                 for cp in divisors(devices // pp // tp):
-                    option = self._with_degrees(sizes, devices // pp // tp // cp, tp, cp, pp)
-                    options += [] if any(option.faults(sizes)) else [option]
+                    option = self._with_degrees(model, devices // pp // tp // cp, tp, cp, pp)
+                    options += [] if any(option.faults(model)) else [option]
 
         def distance(other: Recipe) -> float:
             return sum(_distance(getattr(other, key), getattr(self, key)) for key in ("tp", "cp", "pp"))
 
         return min(options, key=distance, default=None)
 
-    def _with_degrees(self, sizes: Sizes, dp: int, tp: int, cp: int, pp: int) -> "Recipe":
-        shares = divisors(max(1, sizes.batch // dp))
+    def _with_degrees(self, model: ModelStructure, dp: int, tp: int, cp: int, pp: int) -> "Recipe":
+        shares = divisors(max(1, model.batch // dp))
         micro_batch = self.micro_batch and min(shares, key=lambda size: _distance(size, self.micro_batch or 1))
         group = self.zero_group and cp * math.gcd(dp, self.zero_group // self.cp)
-        interleaves = 1 < pp <= sizes.blocks / self.interleave and can_interleave(pp, shares[-1] // (micro_batch or 1))
+        interleaves = 1 < pp <= len(model.blocks.starts) / self.interleave
+        interleaves = interleaves and can_interleave(pp, shares[-1] // (micro_batch or 1))
         changed: dict[str, Any] = {"dp": dp, "tp": tp, "cp": cp, "pp": pp, "micro_batch": micro_batch}
-        changed |= {"zero_group": group, "ep": math.gcd(self.ep, sizes.experts or 1, (group or dp * cp) // cp)}
+        changed |= {"zero_group": group, "ep": math.gcd(self.ep, model.experts or 1, (group or dp * cp) // cp)}
         changed |= {} if interleaves and pp == self.pp else {"interleave": 1, "stages": None}
         return Recipe(**vars(self) | changed)
 
@@ -205,6 +206,11 @@ class Recipe:
 
 
 _KEYS = [each.name for each in dataclasses.fields(Recipe)]
+
+
+@functools.lru_cache(maxsize=4096)
+def _mesh_of(*sizes: int) -> Mesh:
+    return Mesh({axis: size for axis, size in zip(("pp", *STAGE_AXES), sizes, strict=True) if size > 1} or {"dp": 1})
 
 
 def _entries(text: str) -> dict[str, str]:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from shardsat.recipes.recipe import Recipe, Sizes
-from shardsat.recipes.transformer import Transformer
+from shardsat.recipes.recipe import Recipe
 from shardsat.step.program import Recompute
+from shardsat.step.structure import ModelStructure
 
 
 class Target(NamedTuple):
@@ -38,10 +38,10 @@ class Target(NamedTuple):
     builds_the_model: bool = False
     """Whether it is told a transformer's sizes, where the others are given a model."""
 
-    def faults(self, recipe: Recipe, sizes: Sizes, model: Transformer | None) -> Iterator[str]:
+    def faults(self, recipe: Recipe, structure: ModelStructure) -> Iterator[str]:
         """What it cannot express. Each completes "it has no ..."."""
         _, tp, pp, cp, ep, zero = (getattr(recipe, key) for key in ("dp", "tp", "pp", "cp", "ep", "zero"))
-        microbatches, shards = recipe.microbatches(sizes.batch), recipe.zero_group or recipe.dp * cp
+        microbatches, shards = recipe.microbatches(structure.batch), recipe.zero_group or recipe.dp * cp
         zero = zero if shards > 1 else 0
         together = {
             "": (pp == 1, self.zero),
@@ -55,15 +55,16 @@ class Target(NamedTuple):
         for what, (is_used, stages) in together.items():
             if is_used and zero not in stages:
                 yield " with ".join(filter(None, (f"zero={zero}" * bool(stages), what)))
-        yield from (what for what, is_missing in self._lacks(recipe, sizes, model).items() if is_missing)
+        yield from (what for what, is_missing in self._lacks(recipe, structure).items() if is_missing)
 
-    def _lacks(self, recipe: Recipe, sizes: Sizes, model: Transformer | None) -> Mapping[str, object]:
-        tp, pp, cp, way = recipe.tp, recipe.pp, recipe.cp, context_way(recipe, sizes)
+    def _lacks(self, recipe: Recipe, structure: ModelStructure) -> Mapping[str, object]:
+        model = structure.transformer
+        tp, pp, cp, way = recipe.tp, recipe.pp, recipe.cp, context_way(recipe, structure)
         return {
             "model but a transformer with fused attention": self.builds_the_model and model is None,
             f"{recipe.recompute} recomputation": (recipe.recompute or "none") not in self.recompute,
             f"context parallelism by {way}": cp > 1 and self.cp_by and way not in self.cp_by,
-            "sequence that 2 x cp x tp does not divide": cp > 1 and sizes.seq % (2 * cp * tp),
+            "sequence that 2 x cp x tp does not divide": cp > 1 and structure.seq % (2 * cp * tp),
             "sequence parallelism": recipe.sp and tp > 1 and not self.has_sp,
             f"{'whole' if recipe.whole_vocab else 'split'} vocabulary under tensor parallelism": tp > 1
             and recipe.whole_vocab == self.splits_vocabulary,
@@ -73,19 +74,19 @@ class Target(NamedTuple):
             and (0 in (recipe.stages or ()) or (model and pp > model.layers)),
             "tied embeddings in a pipeline": pp > 1 and model and model.tied and not self.ties_across_stages,
             "pipeline with fewer microbatches than ranks": self.fills_its_pipeline
-            and recipe.microbatches(sizes.batch) < pp,
-            "experts that tensor parallelism splits": sizes.experts
+            and recipe.microbatches(structure.batch) < pp,
+            "experts that tensor parallelism splits": structure.experts
             and recipe.ep > 1 < tp
             and not (self.splits_an_expert or recipe.splits_experts_over_tp),
-            "experts under tensor parallelism without sp": sizes.experts
+            "experts under tensor parallelism without sp": structure.experts
             and self.needs_sp_for_experts
             and tp > 1
             and not recipe.sp,
         }
 
 
-def context_way(recipe: Recipe, sizes: Sizes) -> str:
-    return recipe.cp_by or ("keys" if sizes.key_heads % (recipe.cp * recipe.tp) else "heads")
+def context_way(recipe: Recipe, structure: ModelStructure) -> str:
+    return recipe.cp_by or ("keys" if structure.key_heads % (recipe.cp * recipe.tp) else "heads")
 
 
 TARGETS = {

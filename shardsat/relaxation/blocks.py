@@ -12,6 +12,7 @@ from shardsat.base.jit import Floats, Ints
 from shardsat.relaxation import kernels, resources
 from shardsat.relaxation.networks import Border, Network, Networks
 from shardsat.relaxation.pricing import Tables
+from shardsat.relaxation.usage import LeastCosts
 
 # A price of zero would make nothing of an impossible move.
 _LEAST_PRICE = 1e-30
@@ -29,13 +30,6 @@ class Solved(NamedTuple):
     solution: Any
     usage: Any
     """Both are None if the bound was enough."""
-
-
-class Bounded(NamedTuple):
-    blocks: Floats
-    """For each block of the model, its bound with its part of each join."""
-    cut: tuple[float, float]
-    """The least that a cut adds at the start of a chunk, and at its end."""
 
 
 class Effort(NamedTuple):
@@ -92,12 +86,13 @@ class BlockSolver:
                     network.borders[side], known[0].beliefs[1 - side] if known else (), strict=False
                 ):
                     start, choices = network.nodes[border.node, :2]
-                    own[start : start + choices - 1] += _beyond(border, belief, tables, prices[resources.MOVES])
+                    own[start : start + choices - 1] += _beyond(border, belief, tables, prices[border.resource])
             solved[kind] = _Block(network, self._memories[kind], values, tables, prices, own, most).solve(effort)
             effort = effort._replace(enough=-math.inf if solved[kind].usage is None else math.inf)
         return [solved[kind] for kind in range(len(solved))]
 
-    def bounded(self, solved: list[Solved], tables: Tables, send_price: float) -> Bounded:
+    def least_costs(self, solved: list[Solved], tables: Tables, prices: Floats) -> LeastCosts:
+        """Each block gets its part of each join."""
         joins = np.array([self._join(solved, *pair) for pair in self._pairs])
         parts = joins[:, None] * self._join_shares
         blocks = np.array([each.bound for each in solved])[self.networks.skeleton.blocks]
@@ -107,11 +102,12 @@ class BlockSolver:
         def cut(kind: int, side: int) -> float:
             sides = zip(self.networks.by_kind[kind].borders[side], solved[kind].beliefs[side], strict=True)
             return sum(
-                (belief[:-1] + send_price * tables.sending(each.table, each.leaves)).min() for each, belief in sides
+                (belief[:-1] + prices[each.resource] * tables.sending(each.table, each.leaves)).min()
+                for each, belief in sides
             )
 
         if not tables.has_cuts:
-            return Bounded(blocks, (0, 0))
+            return LeastCosts(prices, blocks)
         starts, ends = (
             np.array([cut(pair[1 - side], side) for pair in self._pairs]) - parts[:, 1 - side] for side in (0, 1)
         )
@@ -120,7 +116,7 @@ class BlockSolver:
         starting, ending = starts[:-1].min(initial=starts[0]), ends[1:].min(initial=ends[-1])
         blocks[0] += min(0, ends[0] - ending)
         blocks[-1] += min(0, starts[-1] - starting)
-        return Bounded(blocks, (starting, ending))
+        return LeastCosts(prices, blocks, (starting, ending))
 
     def _join(self, solved: list[Solved], before: int, after: int) -> float:
         leaving, entering = solved[before].beliefs[1], solved[after].beliefs[0]
@@ -148,11 +144,12 @@ class _Block(NamedTuple):
             return Solved(0.0, ([], []), np.zeros(0, dtype=np.int64), np.zeros(resources.COUNT))
         np.minimum(messages, self.most, out=messages)
         floor = max(1.0, np.minimum.reduceat(self.own, network.nodes[:, kernels.OWN]).sum())
-        level, move_price = -math.inf, self.prices[resources.MOVES]
+        level = -math.inf
         for border in network.borders[0] if network.is_ring else ():
             at_a_cut = min(memory.toll, _TOLL_PER_LAYER * max(0, effort.in_a_row - 1))
             self.tables.open_ring(
-                border.table, *(each * floor / move_price for each in (_LEAST_TOLL + memory.toll, at_a_cut))
+                border.table,
+                *(each * floor / self.prices[border.resource] for each in (_LEAST_TOLL + memory.toll, at_a_cut)),
             )
         for _ in range(_MOST_ROUNDS):
             earlier = level
@@ -165,7 +162,7 @@ class _Block(NamedTuple):
         if level < effort.enough:
             solution = memory.solution = self._rounded(level + effort.tolerance)
             usage = self._usage(solution)
-            memory.toll = min(_HIGHEST_TOLL, memory.toll + self._saved_by_opening(solution) * move_price / floor)
+            memory.toll = min(_HIGHEST_TOLL, memory.toll + self._saved_by_opening(solution) / floor)
         beliefs = tuple([messages[border.incoming].sum(axis=0) for border in side] for side in network.borders)
         # Any constant may pass between a belief and the bound. A ring's bound becomes what each further block adds.
         for side, own_beliefs in enumerate(beliefs):
@@ -181,7 +178,7 @@ class _Block(NamedTuple):
         for before, after in zip(*self.network.borders, strict=True) if self.network.is_ring else ():
             at = (int(before.leaves), solution[after.node], solution[before.node])
             moving, passing = (self.tables.moves(before.table._replace(closes=each))[at] for each in (False, True))
-            saved = max(saved, moving - passing if moving > passing else 0)
+            saved = max(saved, (moving - passing) * self.prices[before.resource] if moving > passing else 0)
         return saved
 
     def _usage(self, solution: Ints) -> Floats:

@@ -1,4 +1,4 @@
-"""The compiled loops of the sketch: shortest moves, message passing, and reading off a solution.
+"""The compiled loops of the relaxation: shortest moves, message passing, and reading off a solution.
 
 Every table is square, and no detour through a third state is cheaper than its direct entry.
 """

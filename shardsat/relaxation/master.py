@@ -7,7 +7,7 @@ from ortools.linear_solver import pywraplp
 
 from shardsat.base.jit import Floats
 from shardsat.relaxation import resources
-from shardsat.relaxation.resources import WINDOWS, Multipliers
+from shardsat.relaxation.resources import WINDOWS, Multipliers, Repeats
 from shardsat.space.options import Overlap
 from shardsat.space.overlap import WINDOWED_SHARE
 
@@ -21,10 +21,12 @@ class Mixture(NamedTuple):
 
 
 def best_mixture(
-    usages: list[Floats], passes: float, overlap: Overlap, copies: float, limit: int | None, penalty: float
+    usages: list[Floats], repeats: Repeats, overlap: Overlap, in_flight: float, limit: int | None, penalty: float
 ) -> Mixture | None:
-    """Memory over the limit costs `penalty` a byte. None in case of numerical trouble."""
-    prices = resources.time_prices(passes, overlap, Multipliers())
+    """Memory over the limit costs `penalty` a byte. None if there are no usages, or in case of numerical trouble."""
+    if not usages:
+        return None
+    prices = resources.time_prices(repeats, overlap)
     unit = max(1.0, min(float(prices @ usage) for usage in usages))
     lp = pywraplp.Solver.CreateSolver("GLOP")
     weights = [lp.NumVar(0, math.inf, "") for _ in usages]
@@ -41,16 +43,17 @@ def best_mixture(
         lp.Objective().SetCoefficient(excess, price)
         return constraint, excess
 
-    held = [(each[resources.RESIDENT] + copies * each[resources.STASH]) / limit if limit else 0 for each in usages]
+    held = [float(each @ resources.memory_prices(in_flight)) / limit if limit else 0 for each in usages]
     memory, excess = row(held, 1, penalty * (limit or 0) / unit)
-    share = WINDOWED_SHARE * (overlap == "auto")
-    ends, middles = (
-        [
-            row([(each[traffic] - each[compute] + each[once] * is_end) * times / unit for each in usages], 0, share)[0]
-            for compute, traffic, once in WINDOWS
-        ]
-        for is_end, times in ((True, 1), (False, passes - 1))
-    )
+    share = resources.windowed_share(overlap)
+
+    def window(side: int, is_at_the_end: bool) -> pywraplp.Constraint:
+        (compute, traffic, once), count = WINDOWS[side], repeats.windows(side)[not is_at_the_end]
+        return row(
+            [(each[traffic] - each[compute] + each[once] * is_at_the_end) * count / unit for each in usages], 0, share
+        )[0]
+
+    ends, middles = ([window(side, is_at_the_end) for side in (0, 1)] for is_at_the_end in (True, False))
     if lp.Solve() != lp.OPTIMAL:
         return None
 
@@ -60,7 +63,7 @@ def best_mixture(
     at = Multipliers(
         max(0.0, -memory.dual_value()) * unit / (limit or 1),
         weights_of(ends),
-        weights_of(middles) if passes > 1 else (0.0, 0.0),
+        weights_of(middles),
     )
     shares = [weight.solution_value() for weight in weights]
     return Mixture(lp.Objective().Value() * unit, at, shares, excess.solution_value() > 1e-7)

@@ -36,6 +36,8 @@ class Border(NamedTuple):
     """By link and state, where the messages to it are."""
     table: Table
     leaves: bool
+    resource: int
+    """What its tensor's moves count as."""
 
 
 class Network(NamedTuple):
@@ -108,7 +110,7 @@ class Networks:
         for (first, leaves), second, form in zip(kind.borders[0], after, forms[0], strict=True) if is_ring else ():
             assert form is not None
             source, target = map(End, (first, second) if leaves else (second, first))
-            edges.append(Edge(source, target, form, MOVES))
+            edges.append(Edge(source, target, form, MOVES[leaves]))
         ports = [
             self._ports(op) if op else np.arange(states_in(form, self.axes))[None]  # type: ignore[arg-type]
             for op, form, _ in map(kind.vertices.__getitem__, vertices)
@@ -157,12 +159,12 @@ class Networks:
             terms.append((node_of[end.vertex], states_at(end), start, resource))
             scales.append(float(form.tensor.elements * item_bytes))
 
-        def border(vertex: int, leaves: bool) -> Border:
+        def border(side: int, vertex: int, leaves: bool) -> Border:
             form = kind.vertices[vertex].form
             assert form is not None
             starts = [row[kernels.INCOMING] for row in seen[node_of[vertex]] if row[kernels.NEIGHBOUR] < inner]
             incoming = np.array(starts, dtype=np.int64)[:, None] + np.arange(states_in(form, self.axes))
-            return Border(node_of[vertex], incoming, self._table(form, 0), leaves)
+            return Border(node_of[vertex], incoming, self._table(form, 0), leaves, MOVES[leaves != side])
 
         rows = [sorted(own) for own in seen]
         flops = [op.signature.flops if op else 0 for op, *_ in map(kind.vertices.__getitem__, vertices)]
@@ -180,7 +182,7 @@ class Networks:
             orders=(_readers_first(len(rows), flows), _connected_order(rows, flops)),
             forests=_forests(rows),
             inner=inner,
-            borders=tuple([border(*each) for each in side] for side in kind.borders),
+            borders=tuple([border(side, *each) for each in own] for side, own in enumerate(kind.borders)),
             is_ring=is_ring,
             vertices=vertices,
             ports=ports,

@@ -1,4 +1,4 @@
-"""Filling a sketch's pools for a mesh. All times come from the cost model."""
+"""Filling a relaxation's pools for a mesh. All times come from the cost model."""
 
 import functools
 import math
@@ -11,9 +11,10 @@ from shardsat.base.jit import Floats, Ints
 from shardsat.cost.model import CostModel, Work
 from shardsat.relaxation import kernels
 from shardsat.relaxation.networks import Networks, Table
-from shardsat.relaxation.resources import BACKWARD, FORWARD, RESIDENT
+from shardsat.relaxation.resources import COUNT, RESIDENT
 from shardsat.relaxation.skeleton import Kind, Op
 from shardsat.relaxation.states import COLLECTIVES, FIRST_CLASS, digits, hops, mask_of
+from shardsat.sharding.layout import Axes
 from shardsat.sharding.moves import Collective
 from shardsat.solver.dual.simd import LANES
 
@@ -26,6 +27,11 @@ def subset_sizes(sizes: Sequence[Sequence[int]]) -> Ints:
     chosen = np.arange(1 << array.shape[1])[:, None] >> np.arange(array.shape[1]) & 1
     products: Ints = (array[:, None, :] ** chosen).prod(axis=-1)
     return products
+
+
+def groups_of(names: Axes) -> list[Axes]:
+    """By mask, from 1 on."""
+    return [tuple(axis for at, axis in enumerate(names) if mask >> at & 1) for mask in range(1, 1 << len(names))]
 
 
 def node_values(networks: Networks, costs: CostModel, pieces: Ints) -> Floats:
@@ -61,17 +67,13 @@ def _op_times(networks: Networks, op: Op, costs: CostModel, pieces: Ints) -> Flo
     return np.hstack([least] * (1 + op.chooses) + [np.zeros((len(pieces), int(op.is_optional)))])
 
 
-def even_time(kind: Kind, costs: CostModel, devices: int) -> int:
-    """Of one microbatch, if the ops that must run are split over all devices. Attention is split by whole sequences."""
-    total = 0
+def even_times(kind: Kind, costs: CostModel, devices: int) -> Floats:
+    """By resource, if the ops that must run are split over all devices. Attention is split by whole sequences."""
+    times = np.zeros(COUNT)
     for op, _, resource in kind.vertices:
-        if op and not op.is_optional and resource in (FORWARD, BACKWARD) and not op.signature.is_view:
-            touched = sum(
-                form.tensor.elements // devices * size
-                for form, size in zip(op.forms, op.signature.traffic, strict=True)
-            )
-            total += int(costs.kernel_time(op.signature, Work(devices, touched)))
-    return total
+        if op and not op.is_optional and not op.signature.is_view:
+            times[resource] += costs.even_time(op.signature, devices)
+    return times
 
 
 def even_memory(kind: Kind, devices: int) -> float:
@@ -86,21 +88,49 @@ class HopPrices:
     """The times of collectives, remembered from one mesh to the next."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[Hashable, bool], dict[int, list[int]]] = defaultdict(dict)
+        self._rows: dict[int, int] = {}
+        """For each number of bytes that a device holds beforehand, its row in every array."""
+        self._known: dict[tuple[Hashable, bool], Floats] = defaultdict(lambda: np.zeros((0, len(COLLECTIVES))))
 
-    def time(self, costs: CostModel, collective: Collective, axes: tuple[str, ...], size: int, bucketed: bool) -> int:
-        known = self._known[costs.placement(axes), bucketed].get(size) or self.of(costs, axes, [size], bucketed)[0]
-        return known[COLLECTIVES.index(collective)]
+    def of(self, costs: CostModel, groups: Sequence[Axes], sizes: Ints, bucketed: bool) -> Floats:
+        """By group of axes, by the bytes that a device holds beforehand, and by collective."""
+        distinct, places = np.unique(sizes, return_inverse=True)
+        rows = np.array([self._rows.setdefault(size, len(self._rows)) for size in distinct.tolist()], dtype=np.int64)
+        found = np.zeros((len(groups), len(rows), len(COLLECTIVES)))
+        for number, axes in enumerate(groups):
+            known = self._known[key := (costs.placement(axes), bucketed)]
+            if len(known) < len(self._rows):
+                known = self._known[key] = np.vstack([known, np.full((len(self._rows), len(COLLECTIVES)), np.nan)])
+            for at in np.flatnonzero(np.isnan(known[rows, 0])):
+                size = int(distinct[at])
+                known[rows[at]] = [
+                    costs.traffic(each, axes, size, bucketed).nanoseconds
+                    if size and each is not Collective.SLICE
+                    else 0
+                    for each in COLLECTIVES
+                ]
+            found[number] = known[rows]
+        return found[:, places.reshape(sizes.shape)]
 
-    def of(self, costs: CostModel, axes: tuple[str, ...], sizes: list[int], bucketed: bool) -> list[list[int]]:
-        """By the bytes that a device holds beforehand, and by collective."""
-        known = self._known[costs.placement(axes), bucketed]
-        for size in set(sizes).difference(known):
-            known[size] = [
-                costs.traffic(each, axes, size, bucketed).nanoseconds if size and each is not Collective.SLICE else 0
-                for each in COLLECTIVES
-            ]
-        return [known[size] for size in sizes]
+    def on_axes(self, costs: CostModel, names: Axes, nbytes: Sequence[int], bucketed: bool) -> Floats:
+        """By tensor, collective, the axes that it runs over, and the axes that split the tensor beforehand."""
+        masks, pieces = np.arange(1 << len(names)), subset_sizes([list(map(costs.mesh.size, names))])[0]
+        prices = np.zeros((len(masks), len(nbytes), len(masks), len(COLLECTIVES)))
+        sizes = np.array(nbytes, dtype=np.int64)[:, None] // pieces
+        prices[1:] = self.of(costs, groups_of(names), sizes, bucketed)
+        # A permute also runs over the axes whose order alone changes.
+        for bit in (1 << axis for axis in range(len(names))):
+            prices[..., _PERMUTE] = np.minimum(prices[..., _PERMUTE], prices[masks | bit, ..., _PERMUTE])
+        return np.ascontiguousarray(prices.transpose(1, 3, 0, 2))
+
+    def half_sends(self, costs: CostModel, sizes: Ints) -> Floats:
+        """What sending so many bytes to the next rank of the pipeline takes at either end."""
+        return self.of(costs, [(str(costs.pipeline),)], sizes, False)[0, ..., _PERMUTE] / 2
+
+
+def fill_moves(classes: int, sizes: Ints, prices: Floats, out: Floats) -> None:
+    """With the table of the shortest moves between states, and then its transpose. `prices` is one tensor's."""
+    kernels.shortest_moves(hops(classes, len(sizes)), digits(classes, len(sizes)), sizes, prices, _PERMUTE, out)
 
 
 class Tables:
@@ -113,35 +143,23 @@ class Tables:
         names = costs.mesh.splitting_axes
         self._sizes = np.array([costs.mesh.size(axis) for axis in names], dtype=np.int64)
         self._pieces = subset_sizes([self._sizes.tolist()])
-        self._groups = [
-            tuple(axis for at, axis in enumerate(names) if mask >> at & 1) for mask in range(1 << len(names))
-        ]
         self.pool = np.zeros(max((place.stop for place in networks.tables.values()), default=0) + LANES)
         for table, place in networks.tables.items():
-            if not table.closes:
-                (self._fill_memory if table.item_bytes else self._fill_moves)(table, self.pool[place])
+            if table.item_bytes:
+                shares = _shares(table.classes, networks.axes, self._pieces)[0]
+                kernels.copy_sizes(table.nbytes * shares, self.pool[place])
+        for is_weight in (False, True):
+            own = [
+                each for each in networks.tables if each.is_weight == is_weight and not (each.item_bytes or each.closes)
+            ]
+            for table, prices in zip(
+                own,
+                known.on_axes(costs, names, [each.nbytes for each in own], is_weight and costs.has_buckets),
+                strict=True,
+            ):
+                fill_moves(table.classes, self._sizes, prices, self.pool[networks.tables[table]])
         self.has_cuts = costs.pipeline is not None
         self.sending = functools.cache(self._sending)
-
-    def _fill_memory(self, table: Table, out: Floats) -> None:
-        kernels.copy_sizes(table.nbytes * _shares(table.classes, self._networks.axes, self._pieces)[0], out)
-
-    def _fill_moves(self, table: Table, out: Floats) -> None:
-        costs, axes, pieces = self._costs, self._networks.axes, self._pieces[0].tolist()
-        bucketed = table.is_weight and costs.has_buckets
-        prices, sizes = (
-            np.zeros((len(pieces), len(pieces), len(COLLECTIVES))),
-            [table.nbytes // each for each in pieces],
-        )
-        for group in range(1, len(pieces)):
-            prices[group] = self._known.of(costs, self._groups[group], sizes, bucketed)
-        # A permute also runs over the axes whose order alone changes.
-        for bit in (1 << axis for axis in range(axes)):
-            wider = prices[np.arange(len(pieces)) | bit, :, _PERMUTE]
-            prices[:, :, _PERMUTE] = np.minimum(prices[:, :, _PERMUTE], wider)
-        by_collective = np.ascontiguousarray(prices.transpose(2, 0, 1))
-        states = digits(table.classes, axes)
-        kernels.shortest_moves(hops(table.classes, axes), states, self._sizes, by_collective, _PERMUTE, out)
 
     def moves(self, table: Table) -> Floats:
         """By source and target, and then by target and source."""
@@ -150,11 +168,8 @@ class Tables:
 
     def _sending(self, table: Table, leaves: bool) -> Floats:
         """For each present state at a border, what a cut adds there: half of a send, and the move to or from it."""
-        sizes = (table.nbytes // self._pieces[0]).tolist()
-        halves = [
-            times[_PERMUTE] / 2 for times in self._known.of(self._costs, (str(self._costs.pipeline),), sizes, False)
-        ]
-        sends = np.array(halves)[mask_of(digits(table.classes, self._networks.axes) >= FIRST_CLASS)]
+        halves = self._known.half_sends(self._costs, table.nbytes // self._pieces[0])
+        sends = halves[mask_of(digits(table.classes, self._networks.axes) >= FIRST_CLASS)]
         sends[-1] = np.inf
         least: Floats = (self.moves(table)[int(not leaves)] + sends)[:-1].min(axis=1)
         return least

@@ -1,6 +1,6 @@
 """What a block uses, and how multipliers turn that into one cost. Times are for one microbatch, or for once a step."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,16 +10,33 @@ from shardsat.space.overlap import WINDOWED_SHARE
 from shardsat.space.timeline import Role
 from shardsat.step.program import Pass
 
-FORWARD, BACKWARD, UPDATE, MOVES, FETCH, REDUCE, RETURN, LEAVE, RESIDENT, STASH = range(COUNT := 10)
-"""Compute by pass; the activations' moves; the moves of weights and gradients in the forward and in the backward pass,
-and once a step beside each of those; memory that is held once; and memory for each microbatch in flight."""
+COUNT = 11
+FORWARD, BACKWARD, UPDATE, FORWARD_MOVES, BACKWARD_MOVES, FETCH, REDUCE, RETURN, LEAVE, RESIDENT, STASH = range(COUNT)
+"""Compute by pass; the activations' moves by pass; the moves of weights and gradients in the forward and the backward
+pass, and once a step beside each of those; memory that is held once; and memory for each microbatch in flight."""
 
 WINDOWS = ((FORWARD, FETCH, RETURN), (BACKWARD, REDUCE, LEAVE))
 COMPUTE = {"forward": FORWARD, "backward": BACKWARD, "update": UPDATE}
+MOVES = (FORWARD_MOVES, BACKWARD_MOVES)
 
 
-def of_weights_move(phase: Pass, target: Role) -> int:
+def of_move(is_weight: bool, phase: Pass, target: Role) -> int:
+    if not is_weight:
+        return MOVES[phase == "backward"]
     return {"forward": FETCH, "backward": REDUCE, "update": RETURN if target == "held" else LEAVE}[phase]
+
+
+class Repeats(NamedTuple):
+    """How often each pass and the update count."""
+
+    forward: float
+    backward: float
+    update: float
+
+    def windows(self, side: int) -> tuple[float, float]:
+        """How many passes of one phase have the traffic of once a step beside them, and how many do not."""
+        at_the_end = min(self.update, self[side])
+        return at_the_end, self[side] - at_the_end
 
 
 class Multipliers(NamedTuple):
@@ -37,27 +54,38 @@ class Multipliers(NamedTuple):
         return Multipliers(between(self.memory, other.memory), ends, middles)
 
 
-def time_prices(passes: float, overlap: Overlap, at: Multipliers) -> Floats:
-    """`passes` counts the microbatches and the bubble. No plan's time is below its usage at these prices."""
-    prices = np.zeros(COUNT)
-    prices[[FORWARD, BACKWARD, MOVES]], prices[UPDATE] = passes, 1
-    exposed = 1 - (WINDOWED_SHARE if overlap == "auto" else overlap)
-    for (compute, traffic, once), end, middle in zip(WINDOWS, at.ends, at.middles, strict=True):
-        windowed = WINDOWED_SHARE * (overlap == "auto")
-        shifted = windowed * (end + (passes - 1) * middle)
-        prices[compute] -= shifted
-        prices[traffic], prices[once] = exposed * passes + shifted, exposed + windowed * end
+def windowed_share(overlap: Overlap) -> float:
+    return WINDOWED_SHARE * (overlap == "auto")
+
+
+def time_prices(repeats: Repeats, overlap: Overlap, at: Multipliers | None = None) -> Floats:
+    """No rank's passes and update, so repeated, take less than its usage at these prices."""
+    prices, windowed, at = np.zeros(COUNT), windowed_share(overlap), at or Multipliers()
+    prices[UPDATE], exposed = repeats.update, 1 - (windowed if overlap == "auto" else overlap)
+    for side, (compute, traffic, once) in enumerate(WINDOWS):
+        at_the_end, others = repeats.windows(side)
+        shifted = windowed * (at_the_end * at.ends[side] + others * at.middles[side])
+        prices[MOVES[side]], prices[compute] = repeats[side], repeats[side] - shifted
+        prices[traffic] = exposed * repeats[side] + shifted
+        prices[once] = exposed * repeats.update + windowed * at_the_end * at.ends[side]
     return prices
 
 
-def step_time(usage: Floats, passes: Any, overlap: Overlap) -> Any:
-    """Of a rank. The resources are the last dim."""
-    used = usage if usage.ndim == 1 else np.moveaxis(usage, -1, 0)
-    exposed = 1 - (WINDOWED_SHARE if overlap == "auto" else overlap)
-    time = passes * (used[FORWARD] + used[BACKWARD] + used[MOVES]) + used[UPDATE]
-    for compute, traffic, once in WINDOWS:
-        time = time + exposed * (passes * used[traffic] + used[once])
-        if overlap == "auto":
-            beyond = used[traffic] - used[compute]
-            time = time + WINDOWED_SHARE * ((passes - 1) * np.maximum(0, beyond) + np.maximum(0, beyond + used[once]))
+def pass_prices(overlap: Overlap) -> tuple[Floats, Floats]:
+    """Of one forward and of one backward pass, if compute hides all the traffic that it may."""
+    return time_prices(Repeats(1, 0, 0), overlap), time_prices(Repeats(0, 1, 0), overlap)
+
+
+def memory_prices(in_flight: float) -> Floats:
+    prices = np.zeros(COUNT)
+    prices[[RESIDENT, STASH]] = 1, in_flight
+    return prices
+
+
+def busy_time(usage: Floats, repeats: Repeats, overlap: Overlap) -> float:
+    """Of a rank that uses just this."""
+    time = float(usage @ time_prices(repeats, overlap))
+    for side, (compute, traffic, once) in enumerate(WINDOWS):
+        beyond, (at_the_end, others) = usage[traffic] - usage[compute], repeats.windows(side)
+        time += windowed_share(overlap) * (others * max(0, beyond) + at_the_end * max(0, beyond + usage[once]))
     return time

@@ -1,24 +1,18 @@
-"""A step as blocks that can be bounded one by one, whatever the mesh. Equal blocks are one kind.
+"""A step as blocks that can be bounded one by one, whatever the mesh. Equal blocks are one kind."""
 
-Leaving a term out only lowers the bound. So whatever a cut of the pipeline could change, or move to another rank, is
-left out: what is made of constants for other blocks, and tensors that do more than pass to the next block.
-"""
-
-import bisect
 import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
 from shardsat.relaxation import resources
+from shardsat.relaxation.parts import BlockParts, starts_of
 from shardsat.relaxation.states import Classes, Splittable, classes_of
 from shardsat.rules.ops import OPS
 from shardsat.rules.ops.definition import Signature, Trait
 from shardsat.sharding.tensor import TensorType
 from shardsat.space.memory import ALWAYS, Holding, memory_terms
 from shardsat.space.problem import Problem
-from shardsat.step.cutting import locally_made, readers
-from shardsat.step.layers import layer_borders
-from shardsat.step.program import Program
+from shardsat.step.shortening import Shortened
 
 
 class Form(NamedTuple):
@@ -79,32 +73,19 @@ class Skeleton(NamedTuple):
     kinds: list[Kind]
     blocks: list[int]
     """The kind of each block of the whole model."""
-    terms: int
-    """No rank has more ops and moves."""
+    weight_moves: int
+    """How many the whole model has."""
     splittable: Splittable
 
 
-def skeleton_of(problem: Problem, repeats: dict[str, int], splittable: Splittable) -> Skeleton:
-    """`problem` has one rank. `repeats` is that of its shortened graph."""
+def skeleton_of(problem: Problem, short: Shortened, splittable: Splittable) -> Skeleton:
+    """`problem` is that of the shortened model, on one rank."""
     numbers: dict[Kind, int] = {}
     kinds = [numbers.setdefault(each, len(numbers)) for each in _Splitter(problem, splittable).kinds()]
-    blocks = [kinds[block] for block in stretched(problem.schedule.program, repeats)]
-    terms = 2 * len(problem.schedule.ports) * max(repeats.values(), default=1)
-    return Skeleton(list(numbers), blocks, terms, splittable)
-
-
-def starts_of(program: Program) -> list[int]:
-    """The forward steps at which the sketch's blocks start."""
-    forward = sum(step.phase == "forward" for step in program.steps)
-    return sorted({*(program.borders or layer_borders(program))} - {forward} | {0})
-
-
-def stretched(program: Program, repeats: dict[str, int]) -> list[int]:
-    """For each block of the whole model, the block of the shortened one that stands for it."""
-    starts = starts_of(program)
-    made = ((name, step.origin) for step in program.steps for name in step.node.outputs)
-    times = {bisect.bisect(starts, origin) - 1: repeats[name] for name, origin in made if name in repeats}
-    return [block for block in range(len(starts)) for _ in range(times.get(block, 1))]
+    program = problem.schedule.program
+    blocks = [kinds[block] for block in short.stand_ins(program, starts_of(program))]
+    moves = [sum(edge.form.is_weight for edge in kind.edges) for kind in numbers]
+    return Skeleton(list(numbers), blocks, sum(map(moves.__getitem__, blocks)), splittable)
 
 
 class _Draft:
@@ -157,53 +138,18 @@ class _Splitter:
         self._problem = problem
         self._schedule = schedule = problem.schedule
         program = schedule.program
-        self._starts = starts_of(program)
-        self._blocks = [self.block_at(port.origin) for port in schedule.ports]
+        parts = BlockParts(problem)
+        self._starts, self._blocks, self._free, self._loose = parts.starts, parts.of_ports, parts.free, parts.loose
         classes, weights = classes_of(program, splittable), problem.weights_and_gradients
         self._forms = {name: Form(tensor, classes[name], name in weights) for name, tensor in program.types.items()}
-        self._find_what_to_leave_out()
         self._drafts = [_Draft() for _ in self._starts]
         self._ends: dict[int, End] = {}
-
-    def block_at(self, origin: int) -> int:
-        return bisect.bisect(self._starts, origin) - 1
 
     def kinds(self) -> list[Kind]:
         self._add_vertices()
         self._add_moves()
         self._add_memory()
         return [draft.finished() for draft in self._drafts]
-
-    def _find_what_to_leave_out(self) -> None:
-        program, made, used = self._schedule.program, dict[str, int](), defaultdict(set)
-        for (name, role, _), block in zip(self._schedule.ports, self._blocks, strict=True):
-            if role in ("result", "held"):
-                made[name] = block
-            else:
-                used[name].add(block)
-        local, weights = locally_made(program), program.weight_like()
-        forward = (step for step in program.steps if step.phase == "forward")
-        running = zip(forward, readers(program, self._starts, local)[1], strict=True)
-        self._free = {step.node.outputs[0] for step, blocks in running if blocks != {self.block_at(step.origin)}}
-        """The first results of the ops whose time is left out."""
-        self._loose = {name for name in local - weights if used[name] - {made[name]}}
-        self._loose |= {name for node, _, _ in program.steps if node.outputs[0] in self._free for name in node.outputs}
-        """The tensors whose moves and memory are."""
-        if not program.has_stages:
-            self._free, self._loose = self._free - weights, self._loose - weights
-            return
-        passing = {name for name, blocks in used.items() if blocks in ({made[name] - 1}, {made[name] + 1})}
-        wandering = {name for name, blocks in used.items() if blocks != {made[name]} and blocks} - passing
-        self._loose |= wandering - set(program.graph.parameters)
-        self._loose |= {f"{name}:grad" for name in wandering - weights}
-        for node, phase, _ in reversed(program.steps):
-            is_shared_term = any(
-                name in wandering or (name in passing and self._forms[name].is_weight) for name in node.inputs
-            )
-            gathers = node.has(Trait.GATHERS_TERMS) and (is_shared_term or node.outputs[0] in self._loose)
-            if phase == "backward" and gathers:
-                self._free.add(node.outputs[0])
-                self._loose.update(node.inputs)
 
     def _add_vertices(self) -> None:
         schedule, program = self._schedule, self._schedule.program
@@ -251,7 +197,7 @@ class _Splitter:
         for source, target, phase, _ in moves:
             (name, role, _), block = schedule.ports[target], self._blocks[target]
             form, start = self._forms[name], copies.get((source, block)) or self._ends[source]
-            resource = resources.of_weights_move(phase, role) if form.is_weight else resources.MOVES
+            resource = resources.of_move(form.is_weight, phase, role)
             self._drafts[block].edges.append(Edge(start, self._ends[target], form, resource))
 
     def _copy(self, port: int, block: int, is_joined: bool) -> End:
@@ -260,7 +206,7 @@ class _Splitter:
         copy = self._drafts[block].add(Vertex(None, form))
         if is_joined and abs(block - own) == 1 and not form.is_weight and not self._problem.may_lack(port):
             border = self._drafts[own].add(Vertex(None, form))
-            self._drafts[own].edges.append(Edge(self._ends[port], End(border), form, resources.MOVES))
+            self._drafts[own].edges.append(Edge(self._ends[port], End(border), form, resources.MOVES[block < own]))
             self._drafts[own].borders[block > own].append((border, True))
             self._drafts[block].borders[own > block].append((copy, False))
         return End(copy)
@@ -298,6 +244,6 @@ class _Splitter:
         own = (
             slot.point
             for step, slot in zip(schedule.program.steps, schedule.slots, strict=True)
-            if step.phase != "update" and self.block_at(step.origin) == last
+            if step.phase != "update" and step.origin >= self._starts[last]
         )
         return max(own, key=live.__getitem__, default=0)

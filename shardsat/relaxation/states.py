@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from shardsat.base.jit import Ints
-from shardsat.greedy.anatomy import batched_inputs
 from shardsat.rules.ops.definition import Signature
 from shardsat.sharding.layout import Axes, Layout
 from shardsat.sharding.moves import Collective
+from shardsat.step.batch import batched_inputs
 from shardsat.step.program import Program
 
 MOST_AXES = 3
@@ -26,7 +26,7 @@ _MOST_CLASSES = 3
 
 
 class Splittable(NamedTuple):
-    """Which sizes a mesh may split. The sketch pads nothing, but lets whatever could be padded be split as it is."""
+    """Which sizes a mesh may split. The relaxation pads nothing, but lets whatever could be padded be split as it is."""
 
     devices: int
     pads: bool = False

@@ -6,15 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from shardsat.greedy.anatomy import batched_inputs
-from shardsat.planning.building import forward_pass
+from shardsat.planning.building import structure_of
 from shardsat.plans.plan import Plan, PlannedOp
 from shardsat.report.folding import ranges
 from shardsat.rules.ops import OPS
 from shardsat.rules.ops.definition import Trait
 from shardsat.sharding.layout import Layout
 from shardsat.step.fusion import Kernels
-from shardsat.step.layers import pipeline_blocks
 from shardsat.step.throughput import tokens
 
 # With less than this share of the weights, a way to store them is only the usual one.
@@ -53,7 +51,8 @@ class _Reader:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._mesh = plan.mesh.without(plan.pipeline.axis if plan.pipeline else None)
-        self._program = forward_pass(plan.graph, plan.mesh.devices, plan.options)
+        self._structure = structure_of(plan.graph, plan.mesh.devices, plan.options)
+        self._program = self._structure.forward
         self._makers = {name: step for step in self._program.steps for name in step.node.outputs}
         self._weights = set(plan.graph.parameters)
         self._votes: dict[str, Counter[str]] = defaultdict(Counter)
@@ -104,10 +103,10 @@ class _Reader:
         return [axis for axis, role in self._roles.items() if role in roles]
 
     def microbatches(self) -> str:
-        count, batched = int(self._plan.options.microbatches), batched_inputs(self._plan.graph)
+        count = int(self._plan.options.microbatches)
         if count == 1 and self._plan.pipeline is None:
             return ""
-        batch = self._plan.graph.types[next(iter(batched))].shape[0] if batched else 0
+        batch = self._structure.batch * self._structure.has_batch
         size, rest = divmod(batch, count * self._mesh.pieces(self._axes("data")))
         each = (
             f" of {_counted(size, 'sequence' if tokens(self._plan.graph) else 'example')}" if size and not rest else ""
@@ -156,7 +155,7 @@ class _Reader:
         """What a fused kernel never wrote is always made again, and goes unsaid."""
         if not self._plan.recomputed or self._plan.options.recompute == "none":
             return
-        blocks, weights = pipeline_blocks(self._program), self._program.weight_like()
+        blocks, weights = self._structure.blocks, self._program.weight_like()
         is_fused = self._plan.options.kernels == "fused"
         unwritten = Kernels(replace(self._program, borders=blocks.starts)).unwritten if is_fused else set()
         layers: dict[str, set[int]] = {"products": set(), "attention": set(), "cheap ops": set()}

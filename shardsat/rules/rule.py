@@ -11,6 +11,9 @@ Dim = tuple[str, ...]
 
 Term = tuple[Dim, ...]
 
+Labels = tuple[str | None, ...]
+"""A name for each dim. One with none is never split."""
+
 ADDITIVE = ("sum", "avg")
 
 
@@ -45,6 +48,16 @@ class Rule:
     def reduces(self) -> tuple[bool, ...]:
         """For each result, whether it lacks a factor that may be split."""
         return tuple(not self.whole.issuperset(self.lacked_by(term)) for term in self.results)
+
+    def labels(self, with_whole: bool = False) -> tuple[tuple[Labels, ...], tuple[Labels, ...]]:
+        """Of the operands and the results. A dim takes the name of its major factor, if that is major everywhere."""
+        minor = {factor for term in self.operands + self.results for dim in term for factor in dim[1:]}
+        unnamed = minor if with_whole else minor | self.whole
+        operands, results = (
+            tuple(tuple(dim[0] if dim and dim[0] not in unnamed else None for dim in term) for term in side)
+            for side in (self.operands, self.results)
+        )
+        return operands, results
 
     def lacked_by(self, term: Term) -> list[str]:
         present = {factor for dim in term for factor in dim}

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsat.pipeline.passes import Action, replay
+from shardsat.pipeline.schedule import Action
 from shardsat.runtime.batches import microbatches_of, put_together
 from shardsat.runtime.evaluate import counts_of
 from shardsat.runtime.instructions import execute
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script
 from shardsat.runtime.simulator import Sharded, Simulator, Watcher
+from shardsat.space.ranks import pipeline_of
 
 
 class Simulated(NamedTuple):
@@ -60,13 +61,13 @@ class _Step:
         return self._ranks[self._script.chunk_of[name] % len(self._ranks)]
 
     def run(self) -> dict[str, Array]:
-        script, (ranks, interleave, _) = self._script, self._script.program.pipeline
+        script = self._script
         for name in script.program.graph.parameters:
             terminal = script.sources[name]
             self._lasting[terminal.register] = self._rank_of(name).load(name, terminal, self._arrays[0][name])
         for name, update in script.updates.items():
             self._rank_of(name).reserve({name: update})
-        for action in replay(ranks, interleave, len(self._arrays), dict.fromkeys(script.legs, 1)):
+        for action in pipeline_of(script.program).in_running_order():
             self._run_pass(action)
         return put_together(script.program, self._outputs) | self._update()
 

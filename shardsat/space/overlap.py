@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from shardsat.step.program import Pass
 
 WINDOWED_SHARE = 0.9
-NO_BUBBLE = (0, 1)
 _SHARES = 10**6
 
 
@@ -22,21 +21,19 @@ class Window(NamedTuple):
     is_at_an_end: bool
 
 
-def windows_of(phases: Sequence[Pass], microbatches: int, has_bubble: bool = False) -> list[Window]:
+def windows_of(phases: Sequence[Pass], microbatches: int) -> list[Window]:
     ends = [Window(phase, 1, True) for phase in phases]
-    return ends + [Window(phase, microbatches - 1, False) for phase in phases if microbatches > 1 or has_bubble]
+    return ends + [Window(phase, microbatches - 1, False) for phase in phases if microbatches > 1]
 
 
 class Charge(NamedTuple):
-    """How a time counts in the step."""
+    """How a time counts in the time for which its rank is busy."""
 
     repeats: int = 1
     hidden: float = 0.0
     """The share of it that is no ordinary cost."""
     windows: tuple[tuple[int, int], ...] = ()
     """The windows that take that share, each by its number and with how often. With none, the share is free."""
-    bubble: tuple[int, int] = NO_BUBBLE
-    """A pipeline's rank waits as long as some further passes would take: this fraction. Its last window gets them."""
 
     def beside(self, nanoseconds: Any) -> Any:
         """That share, of one time or an array of them."""
@@ -46,19 +43,12 @@ class Charge(NamedTuple):
 
     def exposed(self, nanoseconds: Any) -> Any:
         """The ordinary cost."""
-        rest = nanoseconds - self.beside(nanoseconds)
-        return rest * self.repeats + self._waiting(rest)
+        return (nanoseconds - self.beside(nanoseconds)) * self.repeats
 
     def loads(self, nanoseconds: Any) -> list[tuple[int, Any]]:
         """What each of its windows gets."""
         beside = self.beside(nanoseconds)
-        return [
-            (window, beside * repeats + (self._waiting(beside) if window == self.windows[-1][0] else 0))
-            for window, repeats in self.windows
-        ]
-
-    def _waiting(self, nanoseconds: Any) -> Any:
-        return nanoseconds * self.bubble[0] // self.bubble[1]
+        return [(window, beside * repeats) for window, repeats in self.windows]
 
 
 def charge_in_windows(windows: list[Window], phase: Pass, outside: Charge, once_a_step: bool) -> Charge:

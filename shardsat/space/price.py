@@ -3,21 +3,27 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, get_args
 
+import numpy as np
+
 from shardsat.cost.model import PLAIN, Strategy, Traffic
 from shardsat.cost.routes import Hop, Route
+from shardsat.pipeline.schedule import PHASES, PipelineSchedule
+from shardsat.pipeline.simulation import Path, Simulation, Times
 from shardsat.sharding.layout import Layout, local_elements
 from shardsat.sharding.moves import Collective
 from shardsat.space.memory import ALWAYS, Category
 from shardsat.space.options import Objective
-from shardsat.space.overlap import NO_BUBBLE, Charge
+from shardsat.space.overlap import Charge
+from shardsat.space.paths import Lead, Part, Stream, TimedPath
 from shardsat.space.problem import Problem
 from shardsat.space.ranks import Rank
 from shardsat.space.timeline import Move
+from shardsat.step.program import Pass
 
 PortLayouts = Sequence[Layout] | Mapping[int, Layout]
 Block = tuple[int, int, int, Category, int]
@@ -43,7 +49,11 @@ class RankPrice:
     exchanges: list[Exchange]
     hidden: int
     """The communication time that is taken to overlap compute."""
-    bubble: int
+    passes: dict[tuple[int, Pass], int]
+    """By chunk and phase, for one microbatch."""
+    update: int
+    """All that it does once a step."""
+    leads: dict[Pass, Lead]
     at_peak: list[tuple[str, Category, int]]
     """The bytes that are live at the peak, by tensor."""
     blocks: list[Block]
@@ -54,8 +64,8 @@ class RankPrice:
         return sum(each.traffic.nanoseconds for each in self._transfers)
 
     @property
-    def time(self) -> int:
-        return self.compute + self.communication + self.bubble
+    def busy(self) -> int:
+        return self.compute + self.communication
 
     @cached_property
     def bytes_sent(self) -> int:
@@ -78,26 +88,48 @@ class RankPrice:
 
     def weighed(self, problem: Problem) -> int:
         per_nanosecond, per_byte = problem.weights
-        return self.peak if problem.objective == "memory" else self.time * per_nanosecond + self.bytes_sent * per_byte
+        return self.peak if problem.objective == "memory" else self.busy * per_nanosecond + self.bytes_sent * per_byte
 
 
 @dataclass(frozen=True)
 class Price:
-    """Each figure is that of the rank where it is highest."""
+    """The time is the schedule's. Every other figure is that of the rank where it is highest."""
 
     ranks: list[RankPrice]
+    pipeline: PipelineSchedule
+
+    @cached_property
+    def _passes(self) -> list[list[int]]:
+        owners = map(self.ranks.__getitem__, self.pipeline.owners)
+        return [[own.passes.get((chunk, phase), 0) for phase in PHASES] for chunk, own in enumerate(owners)]
+
+    @cached_property
+    def times(self) -> Times:
+        return Times(np.array(self._passes, dtype=float), np.array([each.update for each in self.ranks], dtype=float))
+
+    def simulated(self) -> Simulation:
+        return self.pipeline.simulate(self.times)
+
+    def timed(self, path: Path) -> TimedPath:
+        leads = {(rank, phase): lead for rank, own in enumerate(self.ranks) for phase, lead in own.leads.items()}
+        return TimedPath.of(path, self.pipeline, leads)
 
     @property
     def slowest(self) -> RankPrice:
-        return max(self.ranks, key=lambda each: each.time)
+        return max(self.ranks, key=lambda each: each.busy)
 
     @property
     def fullest(self) -> RankPrice:
         return max(self.ranks, key=lambda each: each.peak)
 
-    @property
+    @cached_property
     def time(self) -> int:
-        return self.slowest.time
+        if len(self.ranks) == 1:
+            return self.ranks[0].busy
+        # Added up again in whole numbers, which no size rounds.
+        counts, updates = self.simulated().critical_path
+        taken = zip(counts.ravel().tolist(), itertools.chain(*self._passes), strict=True)
+        return sum(int(count) * time for count, time in taken) + self.ranks[updates.argmax()].update
 
     @property
     def bytes_sent(self) -> int:
@@ -112,12 +144,14 @@ class Price:
 
     def weighed(self, problem: Problem) -> int:
         """What the problem's solver minimises."""
+        if problem.objective == "time" and problem.byte_weight is None:
+            return self.time
         return max(each.weighed(problem) for each in self.ranks)
 
 
 def price(problem: Problem, layouts: Sequence[Layout], variants: Mapping[int, str] = {}) -> Price:
     """`layouts` has one entry for each port of the schedule, and `variants` one for each step that is not plain."""
-    return Price([price_rank(problem, rank, layouts, variants) for rank in problem.ranks])
+    return Price([price_rank(problem, rank, layouts, variants) for rank in problem.ranks], problem.pipeline)
 
 
 def price_rank(problem: Problem, rank: Rank, layouts: PortLayouts, variants: Mapping[int, str] = {}) -> RankPrice:
@@ -137,12 +171,7 @@ def price_rank(problem: Problem, rank: Rank, layouts: PortLayouts, variants: Map
         if layouts[move.source] != layouts[move.target] and not layouts[move.target].is_absent
     ]
     sent = _sent_between_stages(problem, rank, strategies)
-    computing = Counter(
-        (problem.op_charge(program.steps[index].phase), strategy.nanoseconds) for index, strategy in strategies.items()
-    )
-    moving = Counter((problem.charge(move), route.nanoseconds) for move, route in routes)
-    moving.update((problem.exposed_charge(program.steps[index].phase), each.nanoseconds) for index, each in sent)
-    streams = _Streams(problem, _while_busy(computing), _while_busy(moving))
+    streams = _Streams(problem, _spent(problem, rank, strategies, routes, sent))
     hops = [
         (move, hop)
         for move, route in routes
@@ -157,11 +186,15 @@ def price_rank(problem: Problem, rank: Rank, layouts: PortLayouts, variants: Map
     blocks = _blocks(problem, rank, layouts, strategies, routes)
     return RankPrice(
         strategies=strategies,
-        compute=sum(time * charge.repeats * count for (charge, time), count in computing.items()),
+        compute=sum(
+            each.nanoseconds * program.repeats(program.steps[index].phase) for index, each in strategies.items()
+        ),
         hops=hops,
         exchanges=exchanges,
         hidden=traffic - sum(hop.traffic.nanoseconds for _, hop in hops),
-        bubble=_Streams(problem, computing, moving).time - streams.time,
+        passes=streams.passes(problem.pipeline.chunks_of(rank.number)),
+        update=streams.update,
+        leads=streams.leads,
         at_peak=[(schedule.ports[port].tensor, kind, size) for port, kind, size in _at_peak(blocks, rank.horizon)],
         blocks=blocks,
     )
@@ -173,7 +206,7 @@ def _sent_between_stages(problem: Problem, rank: Rank, strategies: dict[int, Str
     for index in rank.steps if len(problem.ranks) > 1 else ():
         if (node := schedule.program.steps[index].node).signature.peers:
             time, size = problem.sent_by(node, strategies[index])
-            is_sender = schedule.chunks[schedule.slots[index].operands[0]] % len(problem.ranks) == rank.number
+            is_sender = problem.pipeline.owner(schedule.chunks[schedule.slots[index].operands[0]]) == rank.number
             found.append(Exchange(index, Traffic(time, size * is_sender)))
     return found
 
@@ -213,37 +246,73 @@ def _at_peak(blocks: list[Block], horizon: int) -> list[tuple[int, Category, int
     return [(port, category, size) for port, start, end, category, size in blocks if start <= peak < end]
 
 
-Times = Counter[tuple[Charge, int]]
+Spent = Counter[tuple[Part, Charge, int]]
+"""How often each time occurs, in one microbatch or in the update."""
 
 
-def _while_busy(times: Times) -> Times:
-    busy: Times = Counter()
-    for (charge, time), count in times.items():
-        busy[charge._replace(bubble=NO_BUBBLE), time] += count
-    return busy
+def _spent(
+    problem: Problem,
+    rank: Rank,
+    strategies: dict[int, Strategy],
+    routes: list[tuple[Move, Route]],
+    sent: list[Exchange],
+) -> Spent:
+    steps, is_cut = problem.schedule.program.steps, len(problem.ranks) > 1
+    ops = Counter(
+        (problem.chunk_on(rank, index) if is_cut else 0, steps[index].phase, strategy.nanoseconds)
+        for index, strategy in strategies.items()
+    )
+    spent: Spent = Counter(
+        {
+            (Part(chunk, phase, Stream.COMPUTE), problem.op_charge(phase), time): count
+            for (chunk, phase, time), count in ops.items()
+        }
+    )
+    spent.update((problem.part_of(move), problem.charge(move), route.nanoseconds) for move, route in routes)
+    for index, traffic in sent:
+        part = Part(problem.chunk_on(rank, index), steps[index].phase, Stream.EXPOSED)
+        spent[part, problem.exposed_charge(part.phase), traffic.nanoseconds] += 1
+    return spent
 
 
 class _Streams:
     """In each window, the traffic that compute does not hide. It is shared out among the hops there, by their times."""
 
-    def __init__(self, problem: Problem, computing: Times, moving: Times) -> None:
+    def __init__(self, problem: Problem, spent: Spent) -> None:
         self._problem = problem
-        compute, self._traffic = self._loads(computing.items()), self._loads(moving.items())
-        self._excess = [max(0, traffic - cover) for traffic, cover in zip(self._traffic, compute, strict=True)]
-        self._passed = [0] * len(compute)
-        exposed = sum(charge.exposed(time) * count for (charge, time), count in (computing + moving).items())
-        self.time: int = exposed + sum(compute) + sum(self._excess)
+        self._own: Counter[tuple[int, Pass]] = Counter()
+        """By chunk and phase, a pass's time if compute hides all the traffic that it may."""
+        beside: Counter[tuple[Pass, Stream]] = Counter()
+        self.update = 0
+        for ((chunk, phase, stream), charge, time), count in spent.items():
+            share = charge.beside(time) * count
+            beside[phase, stream] += share * bool(charge.windows)
+            if phase == "update" or stream is Stream.ONCE:
+                self.update += time * count - share
+            else:
+                self._own[chunk, phase] += time * count - share * (stream is not Stream.COMPUTE)
+        self._beyond = {phase: beside[phase, Stream.TRAFFIC] - beside[phase, Stream.COMPUTE] for phase in PHASES}
+        self.leads: dict[Pass, Lead] = {}
+        for phase, beyond in self._beyond.items():
+            self.leads[phase] = Lead(beyond > 0, beyond + beside[phase, Stream.ONCE] > 0)
+            self.update += max(0, beyond + beside[phase, Stream.ONCE]) - max(0, beyond)
+        self._traffic, self._excess = [], []
+        for phase, repeats, is_at_an_end in problem.windows:
+            self._traffic.append(repeats * beside[phase, Stream.TRAFFIC] + is_at_an_end * beside[phase, Stream.ONCE])
+            self._excess.append(max(0, self._traffic[-1] - repeats * beside[phase, Stream.COMPUTE]))
+        self._passed = [0] * len(problem.windows)
 
-    def _loads(self, times: Iterable[tuple[tuple[Charge, int], int]]) -> list[int]:
-        loads = [0] * len(self._problem.windows)
-        for (charge, time), count in times:
-            for window, load in charge.loads(time):
-                loads[window] += load * count
-        return loads
+    def passes(self, chunks: list[int]) -> dict[tuple[int, Pass], int]:
+        """Traffic runs on from one chunk's pass to the next, so all of a rank's chunks bear its excess alike."""
+        return {
+            (chunk, phase): self._own[chunk, phase] + (max(0, beyond) + turn) // len(chunks)
+            for phase, beyond in self._beyond.items()
+            for turn, chunk in enumerate(chunks)
+        }
 
     def charged(self, move: Move, route: Route) -> list[Hop]:
         """A move's time is rounded once, so each hop gets the growth of the rounded running total."""
-        charge, hops = self._problem.charge(move)._replace(bubble=NO_BUBBLE), []
+        charge, hops = self._problem.charge(move), []
         if charge == Charge():
             return route.hops
         elapsed = itertools.accumulate((hop.traffic.nanoseconds for hop in route.hops), initial=0)

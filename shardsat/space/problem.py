@@ -9,6 +9,7 @@ from shardsat.base.errors import InputError
 from shardsat.base.jit import Ints
 from shardsat.cost.model import CostModel, Strategy, Traffic
 from shardsat.cost.routes import Cargo, MoveTable, Router
+from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.rules.ops.definition import Node
 from shardsat.sharding.layout import ABSENT, REDUCTIONS, Layout, local_elements
 from shardsat.sharding.mesh import Mesh
@@ -16,8 +17,9 @@ from shardsat.sharding.tensor import TensorType
 from shardsat.space.memory import Holding
 from shardsat.space.options import Objective, Overlap
 from shardsat.space.overlap import Charge, Window, charge_in_windows, windows_of
+from shardsat.space.paths import Part, Stream, TimedPath
 from shardsat.space.pins import Fixed
-from shardsat.space.ranks import Rank, ranks_of
+from shardsat.space.ranks import Rank, pipeline_of, ranks_of
 from shardsat.space.ties import copy_ties, cut_ties, layer_ties
 from shardsat.space.timeline import Move, Schedule
 from shardsat.step.program import Pass
@@ -50,6 +52,10 @@ class Problem:
     """If given, the cost is the time plus this many nanoseconds for each byte sent."""
     overlap: Overlap = 0.0
     tie_layers: bool = False
+    paths: tuple[TimedPath, ...] = ()
+    """With a pipeline, those by which a search over all of its ranks judges a plan's time."""
+    counted_passes: int | None = None
+    """If given, a rank's passes count this often beside its update, whatever the microbatches. It steers a search."""
 
     @property
     def mesh(self) -> Mesh:
@@ -63,6 +69,14 @@ class Problem:
         return int(self.objective == "time"), int(self.objective == "bytes")
 
     @cached_property
+    def pipeline(self) -> PipelineSchedule:
+        return pipeline_of(self.schedule.program)
+
+    @property
+    def _passes(self) -> int:
+        return self.counted_passes or self.schedule.program.microbatches
+
+    @cached_property
     def ranks(self) -> list[Rank]:
         return ranks_of(self.schedule, self.holdings)
 
@@ -70,7 +84,7 @@ class Problem:
     def windows(self) -> list[Window]:
         program = self.schedule.program
         phases = list(dict.fromkeys(step.phase for step in program.steps if step.phase != "update"))
-        return windows_of(phases, program.microbatches, program.pipeline.ranks > 1) if self.overlap == "auto" else []
+        return windows_of(phases, self._passes) if self.overlap == "auto" else []
 
     @property
     def minimised_windows(self) -> list[Window]:
@@ -92,15 +106,25 @@ class Problem:
         # A gradient leaves for the optimizer during the last backward pass. The change returns during the next forward.
         return self._in_windows["forward" if role == "held" else "backward", True]
 
+    def part_of(self, move: Move) -> Part:
+        chunk, charge = self.schedule.chunks[move.target], self.charge(move)
+        if not charge.windows:
+            return Part(chunk, move.phase, Stream.EXPOSED)
+        return Part(
+            chunk, self.windows[charge.windows[0][0]].phase, Stream.ONCE if move.phase == "update" else Stream.TRAFFIC
+        )
+
+    def chunk_on(self, rank: Rank, step: int) -> int:
+        """In which the rank runs that step. A send has two."""
+        first, last = (self.schedule.chunks[self.schedule.slots[step].ports[at]] for at in (0, -1))
+        return first if self.pipeline.owner(first) == rank.number else last
+
     def op_charge(self, phase: Pass) -> Charge:
         return self._in_windows[phase, False] if self.overlap == "auto" and phase != "update" else self._exposed[phase]
 
     @cached_property
     def _exposed(self) -> dict[Pass, Charge]:
-        program = self.schedule.program
-        ranks, interleave, _ = program.pipeline
-        each_microbatch = Charge(program.microbatches, bubble=(ranks - 1, interleave))
-        return {"forward": each_microbatch, "backward": each_microbatch, "update": Charge()}
+        return {"forward": Charge(self._passes), "backward": Charge(self._passes), "update": Charge()}
 
     @cached_property
     def _in_windows(self) -> dict[tuple[Pass, bool], Charge]:

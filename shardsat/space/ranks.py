@@ -8,10 +8,11 @@ import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from shardsat.pipeline.passes import moments
+from shardsat.pipeline.one_f_one_b import OneFOneB
+from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.space.memory import Holding
 from shardsat.space.timeline import Move, Schedule
-from shardsat.step.program import Pass
+from shardsat.step.program import Pass, Program
 
 _RESIDENT = ("weights", "gradients", "optimizer")
 
@@ -33,22 +34,27 @@ class Rank:
         return [point + shift for shift in self.shifts[chunk, phase]] if self.shifts else [point]
 
 
+def pipeline_of(program: Program) -> PipelineSchedule:
+    return OneFOneB(program.pipeline.ranks, program.pipeline.interleave, program.microbatches)
+
+
 def ranks_of(schedule: Schedule, holdings: list[Holding]) -> list[Rank]:
     program, count = schedule.program, schedule.program.pipeline.ranks
     if count == 1:
         steps, ports = list(range(len(program.steps))), list(schedule.stages.values())
         return [Rank(0, steps, schedule.moves, ports, holdings, schedule.horizon)]
-    ranks, chunks = [Rank(number) for number in range(count)], schedule.chunks
+    ranks, chunks, pipeline = [Rank(number) for number in range(count)], schedule.chunks, pipeline_of(program)
+    owners = [ranks[rank] for rank in pipeline.owners]
     points: dict[tuple[int, Pass], list[int]] = defaultdict(list)
     for index, (step, slot) in enumerate(zip(program.steps, schedule.slots, strict=True)):
         for chunk in {chunks[slot.ports[0]], chunks[slot.ports[-1]]}:
-            ranks[chunk % count].steps.append(index)
+            owners[chunk].steps.append(index)
             points[chunk, step.phase].append(slot.point)
     for move in schedule.moves:
-        ranks[chunks[move.target] % count].moves.append(move)
+        owners[chunks[move.target]].moves.append(move)
         points[chunks[move.target], move.phase].append(move.point)
     for port in schedule.stages.values():
-        ranks[chunks[port] % count].free_ports.append(port)
+        owners[chunks[port]].free_ports.append(port)
     spans = defaultdict(lambda: range(schedule.horizon, schedule.horizon), {
         key: range(min(own), max(own) + 1) for key, own in points.items()
     })  # fmt: skip
@@ -56,26 +62,30 @@ def ranks_of(schedule: Schedule, holdings: list[Holding]) -> list[Rank]:
     for holding in holdings:
         by_chunk[chunks[holding.port]].append(holding)
     for rank in ranks:
-        _lay_out(rank, schedule, spans, by_chunk)
+        _lay_out(rank, schedule, pipeline, spans, by_chunk)
     return ranks
 
 
 def _lay_out(
-    rank: Rank, schedule: Schedule, spans: dict[tuple[int, Pass], range], by_chunk: dict[int, list[Holding]]
+    rank: Rank,
+    schedule: Schedule,
+    pipeline: PipelineSchedule,
+    spans: dict[tuple[int, Pass], range],
+    by_chunk: dict[int, list[Holding]],
 ) -> None:
-    count, interleave, _ = schedule.program.pipeline
-    own = range(rank.number, count * interleave, count)
-    passes = moments(count, interleave, schedule.program.microbatches, rank.number)
+    own, passes = pipeline.chunks_of(rank.number), pipeline.moments(rank.number)
     rank.shifts = {(chunk, phase): [] for chunk in own for phase in ("forward", "backward", "update")}
     ends = [0]
-    for chunk, phase in [*((each.chunk, each.phase) for each in passes), *((chunk, "update") for chunk in own)]:
+    stretches: list[tuple[int, Pass]] = [(each.chunk, each.phase) for each in passes]
+    stretches += [(chunk, "update") for chunk in own]
+    for chunk, phase in stretches:
         rank.shifts[chunk, phase].append(ends[-1] - spans[chunk, phase].start)
         ends.append(ends[-1] + len(spans[chunk, phase]))
     rank.horizon = ends[-1]
-    for chunk in own:
-        waiting = _runs([each.others[chunk // count] for each in passes], ends)
+    for turn, chunk in enumerate(own):
+        waiting = _runs([each.others[turn] for each in passes], ends)
         shown = [(spans[key], shift) for key, shifts in rank.shifts.items() if key[0] == chunk for shift in shifts]
-        turn, back = spans[chunk, "forward"].stop, spans[chunk, "backward"].start
+        done, back = spans[chunk, "forward"].stop, spans[chunk, "backward"].start
         for port, twin, start, end, category, size in by_chunk[chunk]:
             if category in _RESIDENT:
                 rank.holdings.append(Holding(port, twin, 0, rank.horizon, category, size))
@@ -83,7 +93,7 @@ def _lay_out(
             for span, shift in shown:
                 if (first := max(start, span.start)) < (stop := min(end, span.stop)):
                     rank.holdings.append(Holding(port, twin, first + shift, stop + shift, category, size))
-            if end > back and (start < turn or (start == turn and schedule.ports[port].role == "saved")):
+            if end > back and (start < done or (start == done and schedule.ports[port].role == "saved")):
                 rank.holdings += [Holding(port, twin, *run, category, size * times) for run, times in waiting]
 
 

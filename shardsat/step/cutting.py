@@ -12,22 +12,12 @@ from dataclasses import replace
 from shardsat.graph.builder import make_node, unused_name
 from shardsat.rules.ops.definition import Node
 from shardsat.step.layers import Blocks
+from shardsat.step.partition import chunk_starts
 from shardsat.step.program import Pipeline, Program, Step
-from shardsat.step.stages import chunk_starts
 
 
 def cut(program: Program, blocks: Blocks, pipeline: Pipeline) -> Program:
     return _Cutter(program, chunk_starts(blocks, pipeline)).run(blocks, pipeline)
-
-
-def locally_made(program: Program) -> set[str]:
-    """The forward tensors that any chunk can have without being sent them."""
-    graph = program.graph
-    found = set(graph.inputs) - graph.requires_grad
-    for node, phase, _ in program.steps:
-        if phase == "forward" and found.issuperset(node.inputs):
-            found.update(node.outputs)
-    return found | program.weight_like()
 
 
 def readers(program: Program, starts: list[int], local: set[str]) -> tuple[dict[str, set[int]], list[set[int]]]:
@@ -50,7 +40,7 @@ class _Cutter:
     def __init__(self, whole: Program, starts: list[int]) -> None:
         self._whole = whole
         self._starts = starts
-        self._local = locally_made(whole)
+        self._local = whole.locally_made()
         self._reading, self._running = readers(whole, starts, self._local)
         graph = copy.copy(whole.graph)
         graph.types, graph.requires_grad = dict(graph.types), set(graph.requires_grad)

@@ -1,9 +1,14 @@
-"""Finding a model's layers from its structure alone: stretches of the forward pass that repeat."""
+"""Finding a model's layers: the stretches of its forward pass that repeat, or that its weights' names number.
 
+Repeats need no names, but miss a layer that is the only one of its kind, and take a pattern of kinds for one layer.
+"""
+
+import bisect
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Container, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +20,13 @@ from shardsat.step.program import Program
 _LEAST_SHARE = 0.1
 # With no more than this many weights, what comes before or after the layers is one block.
 _MOST_PRODUCTS_AT_AN_END = 4
+# As in `model.layers.3.mlp` or `blocks_3/mlp`. A numbered part with one product is a link in a chain, and no layer.
+_NUMBERED = re.compile(r".*?[^\W\d][._/\[]\d+[._/\]]")
+_LEAST_PRODUCTS_IN_A_LAYER = 2
 
 
 class Stack(NamedTuple):
-    """Equal layers in a row, each `length` forward steps long."""
+    """Equal stretches in a row, each `length` forward steps long."""
 
     start: int
     length: int
@@ -61,8 +69,57 @@ def layer_stacks(program: Program) -> list[Stack]:
     return sorted(stacks)
 
 
+def layer_spans(program: Program) -> list[range]:
+    """Each layer's forward steps."""
+    repeated = [
+        range(at, at + stack.length)
+        for stack in layer_stacks(program)
+        for at in range(stack.start, stack.end, stack.length)
+    ]
+    named = _weights_by_layer(program) if program.graph.names_number_layers else []
+    return _spans_around(program, named) if named and len(named) != len(repeated) else repeated
+
+
 def layer_borders(program: Program) -> list[int]:
-    return sorted({at for stack in layer_stacks(program) for at in range(stack.start, stack.end + 1, stack.length)})
+    return sorted({at for span in layer_spans(program) for at in (span.start, span.stop)})
+
+
+def _weights_by_layer(program: Program) -> list[range]:
+    """For each numbered layer, the steps from its first use of a weight to its last. None if any two overlap."""
+    owners = {name: found and found[0] for name in program.graph.parameters for found in [_NUMBERED.match(name)]}
+    weights, uses, products = program.weight_like(), defaultdict[str, list[int]](list), Counter[str]()
+    for at, (node, phase, _) in enumerate(program.steps):
+        own = {owner for name in node.inputs if phase == "forward" and (owner := owners.get(name))}
+        if node.outputs[0] in weights:
+            owners |= dict.fromkeys(node.outputs, min(own, default=None))
+        for owner in own:
+            uses[owner].append(at)
+            products[owner] += node.has(Trait.PRODUCT | Trait.EXPERTS)
+    found = [range(at[0], at[-1] + 1) for owner, at in uses.items() if products[owner] >= _LEAST_PRODUCTS_IN_A_LAYER]
+    return found if all(one.stop <= other.start for one, other in itertools.pairwise(found)) else []
+
+
+def _spans_around(program: Program, cores: list[range]) -> list[range]:
+    """Each layer reaches out to where least is handed on. What depends on no weight is made anew, and not handed on."""
+    nodes, weights = [step.node for step in program.steps if step.phase == "forward"], program.weight_like()
+    local = program.locally_made()
+    crossing = _crossing(program, nodes, local)
+    using = [-1, *(at for at, node in enumerate(nodes) if not weights.isdisjoint(node.inputs)), len(nodes)]
+    starts = [
+        min(range(using[bisect.bisect_left(using, core.start) - 1] + 1, core.start + 1), key=crossing.__getitem__)
+        for core in cores
+    ]
+    while starts[0] < cores[0].start and nodes[starts[0]].outputs[0] in local:
+        starts[0] += 1
+    # A loss hands on less than any layer, so a layer ends as soon as it hands on no more than it was given.
+    stops = [
+        min(range(core.stop, using[bisect.bisect_left(using, core.stop)] + 1), key=lambda at: max(crossing[at], given))
+        for core, given in zip(cores, map(crossing.__getitem__, starts), strict=True)
+    ]
+    for at, (core, following) in enumerate(itertools.pairwise(cores)):
+        if using[bisect.bisect_left(using, core.stop)] == following.start:
+            stops[at] = starts[at + 1]
+    return list(map(range, starts, stops))
 
 
 def block_starts(program: Program) -> list[int]:
@@ -94,35 +151,35 @@ class Blocks(NamedTuple):
 
 def pipeline_blocks(program: Program) -> Blocks:
     """Each layer is a block. Ops that are in none are cut between their weights, where least is handed on."""
-    nodes, stacks = [step.node for step in program.steps], layer_stacks(program)
+    nodes, spans = [step.node for step in program.steps], layer_spans(program)
     crossing, weights = _crossing(program, nodes), program.weight_like()
     applying = [
         at
         for at, node in enumerate(nodes)
         if node.has(Trait.PRODUCT | Trait.EXPERTS) and node.outputs[0] not in weights and weights & set(node.inputs)
     ]
-    starts = {0, *(at for stack in stacks for at in range(stack.start, stack.end + 1, stack.length))}
+    starts = {0, *(at for span in spans for at in (span.start, span.stop))}
     for first, last in zip(
-        [0, *(each.end for each in stacks)], [*(each.start for each in stacks), len(nodes)], strict=True
+        [0, *(each.stop for each in spans)], [*(each.start for each in spans), len(nodes)], strict=True
     ):
-        inside = [at for at in applying if first <= at < last]
-        if not stacks or len(inside) > _MOST_PRODUCTS_AT_AN_END:
+        inside = applying[bisect.bisect_left(applying, first) : bisect.bisect_left(applying, last)]
+        if not spans or len(inside) > _MOST_PRODUCTS_AT_AN_END:
             starts |= {min(range(after, at, -1), key=crossing.__getitem__) for at, after in itertools.pairwise(inside)}
     # The backward pass starts in the last chunk.
     loss = next((at for at, node in enumerate(nodes) if program.outputs[0] in node.outputs), 0)
     # The experts' queues have no fixed length, so none crosses a cut.
     queued = list(itertools.accumulate(((node.op == "dispatch") - (node.op == "collect") for node in nodes), initial=0))
     kept = sorted(at for at in starts if at <= loss and queued[at] <= 0)
-    opens = bool(stacks) and kept[1:2] == [stacks[0].start]
-    return Blocks(kept, opens, closes=bool(stacks) and kept[-1] == stacks[-1].end)
+    opens = bool(spans) and kept[1:2] == [spans[0].start]
+    return Blocks(kept, opens, closes=bool(spans) and kept[-1] == spans[-1].stop)
 
 
-def _crossing(program: Program, nodes: Sequence[Node]) -> list[int]:
+def _crossing(program: Program, nodes: Sequence[Node], left_out: Container[str] = ()) -> list[int]:
     """For each step, the bytes that were computed before it and are read by it or later."""
     last_read = {name: index for index, node in enumerate(nodes) for name in node.inputs}
     changes = [0] * (len(nodes) + 2)
     for index, node in enumerate(nodes):
-        for name in node.outputs:
+        for name in (each for each in node.outputs if each not in left_out):
             changes[index + 1] += program.types[name].nbytes
             changes[last_read.get(name, index) + 1] -= program.types[name].nbytes
     return list(itertools.accumulate(changes))

@@ -1,4 +1,4 @@
-"""A graph for one microbatch. The batch is dim 0 of the first input, and the ops' rules say where it goes."""
+"""A graph for one microbatch. The ops' rules say where the batch goes."""
 
 import copy
 import math
@@ -12,6 +12,7 @@ from shardsat.graph.graph import Graph
 from shardsat.rules.ops.definition import Node, Trait
 from shardsat.rules.rule import Term
 from shardsat.sharding.tensor import TensorType
+from shardsat.step.batch import leading_input
 from shardsat.step.resize import resized
 
 _GUARDS_AGAINST_ZERO = ("maximum", "where", "scale")
@@ -70,7 +71,7 @@ def _cut(tensor: TensorType, batch: BatchDim | None, count: int) -> TensorType:
 
 def _trace_batch(graph: Graph, count: int) -> dict[str, BatchDim]:
     """Both ways through the ops, so that labels, masks and constants of the batch's size are found too."""
-    first = next((name for name in graph.inputs if graph.types[name].rank), None)
+    first = leading_input(graph)
     if first is None or graph.types[first].shape[0] % count:
         size = f"{first!r} has {graph.types[first].shape[0]} examples" if first else "no input has a batch"
         raise InputError(f"{size}. Choose a number of microbatches that divides the batch.")

@@ -98,6 +98,14 @@ class Program:
                 found.update(node.outputs)
         return found
 
+    def locally_made(self) -> set[str]:
+        """The forward tensors that any chunk of a pipeline can have without being sent them."""
+        found = set(self.graph.inputs) - self.graph.requires_grad
+        for node, phase, _ in self.steps:
+            if phase == "forward" and found.issuperset(node.inputs):
+                found.update(node.outputs)
+        return found | self.weight_like()
+
     def gradient_like(self) -> set[str]:
         """The parameters' gradients, and the terms of no larger size that go into nothing else."""
         found = set(self.trained)

@@ -88,6 +88,9 @@ class BackwardWriter(Writer):
         self._remaker = remaker
 
     def emit_all(self, op: str, *inputs: str, name: str | None = None, **attrs: Any) -> tuple[str, ...]:
+        # Making one result of an op again makes them all, so each is looked up only after that.
+        for each in inputs:
+            self._remaker.readable(each, self)
         return super().emit_all(op, *(self._remaker.readable(each, self) for each in inputs), name=name, **attrs)
 
 

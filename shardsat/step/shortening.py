@@ -1,13 +1,14 @@
 """A model with most of its equal layers left out. What holds for a middle layer of it holds for all those."""
 
+import bisect
 from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
 from shardsat.graph.graph import Graph
 from shardsat.rules.ops.definition import Node
-from shardsat.step.layers import Stack, layer_stacks, likeness
-from shardsat.step.program import forward_program
+from shardsat.step.layers import Stack, layer_borders, layer_stacks, likeness
+from shardsat.step.program import Program, forward_program
 
 # The first and the last layer meet other ops than those between them do.
 _KEPT = 3
@@ -15,22 +16,33 @@ _KEPT = 3
 
 class Shortened(NamedTuple):
     graph: Graph
-    repeats: dict[str, int]
-    """For a tensor that is made in each middle layer, how many layers that one stands for."""
+    repeats: dict[frozenset[str], int]
+    """For the tensors of each middle layer, or middle run of a pattern of layers, how many that one stands for."""
+
+    def stand_ins(self, program: Program, starts: list[int]) -> list[int]:
+        """For each block of the whole model, the block that stands for it in a step of the shortened one."""
+        made = {name: origin for node, phase, origin in program.steps if phase == "forward" for name in node.outputs}
+        blocks = list(range(len(starts)))
+        for names, times in self.repeats.items():
+            own = sorted({bisect.bisect(starts, made[name]) - 1 for name in names if name in made})
+            blocks[blocks.index(own[0]) : blocks.index(own[-1]) + 1] = own * times
+        return blocks
 
 
 def shortened(graph: Graph) -> Shortened:
     """Layers are left out only where each is wired exactly as the one before it."""
     program = forward_program(graph)
     nodes, stacks = [step.node for step in program.steps], layer_stacks(program)
-    long = [stack for stack in stacks if stack.layers > _KEPT and _is_regular(graph, nodes, stack)]
-    short, renamed, repeats = graph.without_ops(), dict[str, str](), {}
+    borders = set(layer_borders(program))
+    aligned = (stack for stack in stacks if borders.issuperset(range(stack.start, stack.end + 1, stack.length)))
+    long = [stack for stack in aligned if stack.layers > _KEPT and _is_regular(graph, nodes, stack)]
+    short, renamed, repeats = graph.without_ops(), dict[str, str](), dict[frozenset[str], int]()
     left_out = {at for start, length, layers in long for at in range(start + 2 * length, start + (layers - 1) * length)}
     for start, length, layers in long:
         middle, before_last = (nodes[start + layer * length :][:length] for layer in (1, layers - 2))
         for kept, dropped in zip(middle, before_last, strict=True):
             renamed.update(zip(dropped.outputs, kept.outputs, strict=True))
-        repeats[middle[length // 2].outputs[0]] = layers - 2
+        repeats[frozenset(name for node in middle for name in node.outputs)] = layers - 2
     short.nodes = [
         node._replace(inputs=tuple(renamed.get(name, name) for name in node.inputs))
         for at, node in enumerate(nodes)

@@ -11,10 +11,9 @@ from shardsat.base.units import format_bytes, parse_bytes
 from shardsat.cost.hardware import PRESETS
 from shardsat.frontends.builtin import BUILT_IN, built_in
 from shardsat.frontends.sizes import Sizes
-from shardsat.planning.recipes import sizes_of
 from shardsat.plans.plan import Plan
-from shardsat.recipes.transformer import transformer_of
 from shardsat.space.options import DECLARED, Options
+from shardsat.step.structure import ModelStructure
 
 # They say what the job is, where the other options say what to search.
 _OF_THE_JOB = ("train", "optimizer", "reduce_dtype", "costs", "overlap", "kernels", "expert_load", "memory")
@@ -64,10 +63,10 @@ def _flag_words(name: str, value: Any) -> Iterator[str]:
 
 def _model_words(plan: Plan) -> list[str]:
     """A built-in model is told by building it again."""
-    graph, sizes = plan.graph, sizes_of(plan.graph)
-    if sizes is None:
+    graph, sizes = plan.graph, ModelStructure(plan.graph)
+    if not sizes.has_batch:
         return ["MODEL"]
-    words, model = ["--batch", str(sizes.batch), "--seq", str(sizes.seq)], transformer_of(graph)
+    words, model = ["--batch", str(sizes.batch), "--seq", str(sizes.seq)], sizes.transformer
     dtype = graph.types[graph.parameters[0]].dtype if graph.parameters else "bf16"
     for layers in (None, model.layers if model else len(graph.parameters) // 2) if graph.name in BUILT_IN else ():
         with warnings.catch_warnings(action="ignore", category=Notice), contextlib.suppress(InputError):

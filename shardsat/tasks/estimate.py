@@ -8,15 +8,13 @@ from shardsat.base.errors import InputError, suggest, whole_number
 from shardsat.base.files import FilePath
 from shardsat.cost.hardware import Hardware
 from shardsat.graph.graph import Graph
-from shardsat.planning.building import collecting_rarely, forward_pass, hardware_for
-from shardsat.planning.recipes import options_under, priced_recipe, sizes_of
-from shardsat.planning.summary import warn_of_stalls, with_layouts
+from shardsat.planning.building import collecting_rarely, hardware_for, structure_of
+from shardsat.planning.recipes import options_under, priced_recipe
+from shardsat.planning.summary import with_layouts
 from shardsat.plans.plan import Plan
 from shardsat.recipes.recipe import Recipe
 from shardsat.recipes.targets import TARGETS
-from shardsat.recipes.transformer import transformer_of
 from shardsat.space.options import KEYWORDS, Options
-from shardsat.step.layers import pipeline_blocks
 from shardsat.tasks.running.file import as_recipe
 
 
@@ -43,15 +41,14 @@ def estimate(
     clock, hardware, devices = Deadline(), Hardware.load(hardware), devices and whole_number(devices, "devices")
     recipe, options = as_recipe(recipe, graph, devices, options)
     checked = Options.checked(hardware, **options | {"pad": options.get("pad") is not False})
-    blocks = pipeline_blocks(forward_pass(graph, recipe.devices, checked)) if recipe.pp > 1 else None
-    if (sizes := sizes_of(graph, blocks)) is None:
+    structure = structure_of(graph, recipe.devices, checked)
+    if not structure.has_batch:
         raise InputError("a recipe splits a batch, and the model has no input with one. Use plan, with pins.")
-    recipe.check(sizes, devices)
-    if checked.target and (lacks := list(TARGETS[checked.target].faults(recipe, sizes, transformer_of(graph)))):
+    recipe.check(structure, devices)
+    if checked.target and (lacks := list(TARGETS[checked.target].faults(recipe, structure))):
         raise InputError(f"{checked.target} cannot run '{recipe}'. It has no {', and no '.join(lacks)}. Change that.")
-    checked = options_under(recipe, checked, sizes.batch)
+    checked = options_under(recipe, checked, structure.batch)
     hardware = hardware_for(hardware, checked.costs)
     blank = Plan(graph, recipe.mesh, hardware, checked, "unknown", 0.0, recipe=str(recipe))
     result = with_layouts(blank, *priced_recipe(graph, recipe, hardware, checked), bound=None)
-    warn_of_stalls(result)
     return replace(result, search_seconds=clock.elapsed)

@@ -8,6 +8,7 @@ import warnings
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from shardsat.space.replay import replayed
 
 import shardsat
 from shardsat import InputError, Notice, Plan
@@ -15,7 +16,6 @@ from shardsat.pipeline import passes
 from shardsat.planning.reopen import reopen
 from shardsat.report.folding import ranges
 from shardsat.space.price import price
-from shardsat.space.replay import replayed
 from tests.oracles import schedules
 from tests.support.plans import arrays_for, assert_unsharded_results, plan_of, small_model
 from tests.support.problems import TOY, chains

@@ -4,10 +4,11 @@ import itertools
 import random
 import warnings
 
+from shardsat.recipes.transformer import transformer_of
+
 import shardsat
 from shardsat.planning.recipes import sizes_of
 from shardsat.recipes.targets import TARGETS
-from shardsat.recipes.transformer import transformer_of
 
 
 def random_model(seed, experts=False):

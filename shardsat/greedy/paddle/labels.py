@@ -6,11 +6,9 @@ from typing import NamedTuple
 
 from shardsat.rules.ops.definition import Node, Signature, dim_index, dim_indices
 from shardsat.rules.ops.einsum import equation_of
+from shardsat.rules.rule import Labels as Labels
 from shardsat.sharding.layout import Axes, Layout
 from shardsat.sharding.tensor import Shape
-
-Labels = tuple[str | None, ...]
-"""A dim with no label is replicated."""
 
 Splits = dict[str, Axes]
 """The mesh axes on each label, major first. A label that is left out has none."""
@@ -58,14 +56,8 @@ def computed_layout(term: Labels, splits: Splits, reduction: str = "sum") -> Lay
 
 @functools.lru_cache(maxsize=4096)
 def notation_of(signature: Signature, whole_dims_compete: bool = False) -> Notation:
-    """A dim takes the name of its major factor, if that is major wherever it occurs."""
     rule = signature.rule
-    operands, results = (
-        tuple(tuple(dim[0] if dim else None for dim in term) for term in side) for side in (rule.operands, rule.results)
-    )
-    minor = {factor for term in rule.operands + rule.results for dim in term for factor in dim[1:]}
-    notation = Notation(operands, results, dict(rule.factors), rule.whole)
-    return notation.renamed(minor if whole_dims_compete else minor | rule.whole)
+    return Notation(*rule.labels(whole_dims_compete), dict(rule.factors), rule.whole)
 
 
 def by_rule(node: Node) -> Notation:

@@ -1,16 +1,22 @@
 """What the outer search chooses among: a pipeline's depth, a stage's mesh, the microbatches and the interleaving."""
 
+import math
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from shardsat.base.errors import InputError, Notice, located, whole_number
 from shardsat.base.units import parse_count
-from shardsat.graph.graph import Graph
-from shardsat.pipeline.passes import can_interleave
+from shardsat.pipeline.one_f_one_b import OneFOneB, can_interleave, check_microbatches
+from shardsat.pipeline.schedule import PipelineSchedule
+from shardsat.planning.building import pipeline_axis
+from shardsat.relaxation.states import MOST_AXES
 from shardsat.sharding.mesh import Mesh, divisors
 from shardsat.space.options import MAX_MICROBATCHES, Options
 from shardsat.step.microbatches import microbatch_of
+from shardsat.step.partition import check_depth
+from shardsat.step.structure import ModelStructure
 
 PIPELINE_AXIS = "pp"
 
@@ -30,6 +36,15 @@ class Candidate(NamedTuple):
         return self.mesh.size(self.pipeline) if self.pipeline else 1
 
     @property
+    def axis(self) -> str | None:
+        """The pipeline's, unless it has one rank."""
+        return self.pipeline if self.ranks > 1 else None
+
+    @property
+    def schedule(self) -> PipelineSchedule:
+        return OneFOneB(self.ranks, self.interleave, self.microbatches)
+
+    @property
     def stage(self) -> Mesh:
         return self.mesh.without(self.pipeline)
 
@@ -43,6 +58,63 @@ class Candidate(NamedTuple):
         return replace(asked, stages=stages, **chosen)  # type: ignore[arg-type]
 
 
+class Candidates:
+    """All of one job, on a mesh or on a number of devices."""
+
+    def __init__(
+        self, structure: ModelStructure, where: Mesh | int, options: Options, most_axes: int = MOST_AXES
+    ) -> None:
+        self._structure, self._options = structure, options
+        if isinstance(where, Mesh):
+            self.axis = pipeline_axis(where, options)
+            self.meshes = {where.size(self.axis) if self.axis else 1: [where]}
+        else:
+            self.axis, sizes = _depths(where, len(structure.blocks.starts), options)
+            self.meshes = {ranks: _meshes_of(where, ranks, most_axes, self.axis) for ranks in sizes}
+        self.schedules = self._all_schedules()
+
+    @property
+    def count(self) -> int:
+        return sum(len(self.meshes[ranks]) * len(own) for (ranks, _), own in self.schedules.items())
+
+    def groups(self) -> Iterator[tuple[list[Candidate], list[int]]]:
+        """Those that differ in their meshes alone, with the interleavings that each can have."""
+        for (ranks, count), interleavings in self.schedules.items():
+            yield [self._on(mesh, count) for mesh in self.meshes[ranks]], interleavings
+
+    def leanest(self) -> Candidate:
+        """Likely to be so: the shallowest pipeline, with the most microbatches that its devices can share."""
+
+        def waste(ranks: int, count: int) -> tuple[int, ...]:
+            return ranks, -math.gcd(self._structure.batch // count, self.meshes[ranks][0].devices // ranks), -count
+
+        ranks, count = min(self.schedules, key=lambda key: waste(*key))
+        return self._on(self.meshes[ranks][0], count)._replace(interleave=self.schedules[ranks, count][0])
+
+    def _on(self, mesh: Mesh, microbatches: int) -> Candidate:
+        return Candidate(mesh, self.axis if self.axis in mesh.names else None, microbatches)
+
+    def _all_schedules(self) -> Schedules:
+        options, blocks = self._options, self._structure.blocks
+        counts = _microbatch_counts(self._structure, options)
+        found = {
+            (ranks, count): own
+            for ranks in self.meshes
+            for count in counts
+            if (own := _interleavings(len(blocks.starts), ranks, count, options))
+        }
+        if found:
+            return found
+        ranks, chunks = max(self.meshes), 1 if options.interleave == "auto" else options.interleave
+        if len(self.meshes) == 1 and ranks > 1:
+            check_depth(blocks, ranks, chunks)
+            check_microbatches(ranks, chunks, counts[-1])
+        asked = f"--stages with {len(options.stages)} chunks" if options.stages else f"--interleave {chunks}"
+        raise InputError(
+            f"{asked} suits no pipeline of {' or '.join(map(str, self.meshes))} ranks. Leave it out, or change it."
+        )
+
+
 def mesh_shapes(devices: int, max_axes: int) -> list[tuple[int, ...]]:
     """In every order, since the last axes are the ones inside a node. Those with fewer axes come first."""
     shapes: list[tuple[int, ...]] = [(devices,)]
@@ -51,13 +123,13 @@ def mesh_shapes(devices: int, max_axes: int) -> list[tuple[int, ...]]:
     return sorted(shapes, key=len)
 
 
-def meshes_of(devices: int, ranks: int, max_axes: int, axis: str = PIPELINE_AXIS) -> list[Mesh]:
+def _meshes_of(devices: int, ranks: int, max_axes: int, axis: str) -> list[Mesh]:
     """The pipeline's axis is outermost, and the others are named m0, m1 and so on."""
     shapes = mesh_shapes(devices // ranks, max_axes)
     return [Mesh({**({axis: ranks} if ranks > 1 else {}), **Mesh(shape).to_json()}) for shape in shapes]
 
 
-def depths(devices: int, blocks: int, options: Options) -> tuple[str, list[int]]:
+def _depths(devices: int, blocks: int, options: Options) -> tuple[str, list[int]]:
     """The pipeline's axis and its sizes. Where no mesh is given, the option is a name for it, or a number of ranks."""
     given = PIPELINE_AXIS if str(options.pipeline or "auto").lower() == "auto" else str(options.pipeline)
     if not given.isidentifier() or given.lower() == "none":
@@ -70,26 +142,20 @@ def depths(devices: int, blocks: int, options: Options) -> tuple[str, list[int]]
     return given, [ranks for ranks in divisors(devices) if ranks == 1 or (options.train and ranks <= blocks)]
 
 
-def microbatch_counts(graph: Graph, options: Options) -> list[int]:
+def _microbatch_counts(structure: ModelStructure, options: Options) -> list[int]:
     if options.microbatches != "auto":
         return [options.microbatches]
-    batch = next((graph.types[name].shape[0] for name in graph.inputs if graph.types[name].rank), 1)
-    counts = [count for count in divisors(batch) if count <= MAX_MICROBATCHES]
+    counts = [count for count in divisors(structure.batch) if count <= MAX_MICROBATCHES]
     if len(counts) == 1:
         return counts
     try:
-        coupled = microbatch_of(graph, counts[-1]).coupled
+        coupled = microbatch_of(structure.graph, counts[-1]).coupled
         cause = coupled and f"{coupled[0]!r} depends on statistics of the batch. Give --microbatches to cut it anyway."
     except InputError as error:
         cause = str(error)
     if cause:
         warnings.warn(f"the batch stays whole: {cause}", Notice, stacklevel=3)
     return [1] if cause else counts
-
-
-def schedules_of(depths: list[int], counts: list[int], blocks: int, options: Options) -> Schedules:
-    found = {(ranks, count): _interleavings(blocks, ranks, count, options) for ranks in depths for count in counts}
-    return {key: own for key, own in found.items() if own}
 
 
 def _interleavings(blocks: int, ranks: int, microbatches: int, options: Options) -> list[int]:
@@ -99,3 +165,15 @@ def _interleavings(blocks: int, ranks: int, microbatches: int, options: Options)
     if options.stages:
         return [each for each in wanted if each * ranks == len(options.stages)]
     return [each for each in wanted if options.interleave in (each, "auto")]
+
+
+def note_uneven_batch(batch: int, devices: int) -> None:
+    if batch % devices and devices % batch:
+        fewer = batch // devices * devices or max(each for each in divisors(devices) if each <= batch)
+        warnings.warn(
+            f"a batch of {batch} cannot be divided among {devices} devices: data parallelism reaches "
+            f"{math.gcd(batch, devices)} at most. A batch of {fewer} or {-(-batch // devices) * devices} would leave "
+            "more choice.",
+            Notice,
+            stacklevel=5,
+        )

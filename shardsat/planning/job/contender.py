@@ -1,261 +1,246 @@
-"""A candidate that no sketch could rule out: first its plan, and then a bound from the full search."""
+"""A candidate that no relaxation could rule out: first its plan, and then a bound from the full search."""
 
 import functools
 import math
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, Notice
-from shardsat.base.jit import Floats
-from shardsat.cost.hardware import Hardware
 from shardsat.cost.routes import Router
 from shardsat.encodings.table import Narrowing
-from shardsat.graph.graph import Graph
 from shardsat.planning.building import build_problem, router_for
+from shardsat.planning.job.bounds import Argument, Bound
 from shardsat.planning.job.candidates import Candidate
-from shardsat.planning.job.relaxations import Sketches
-from shardsat.planning.job.stagings import Staging, Stagings
+from shardsat.planning.job.job import Job, Planned
+from shardsat.planning.job.nodes import Effort, Node
+from shardsat.planning.job.split_nodes import Pipelined
 from shardsat.planning.mesh.by_ranks import plan_by_ranks, solve_rank
-from shardsat.planning.mesh.domains import guided
+from shardsat.planning.mesh.domains import restricted
 from shardsat.planning.mesh.search import solve_mesh
-from shardsat.planning.mesh.solving import Found, Solved, best_baseline, solve_table
-from shardsat.planning.summary import in_units
-from shardsat.plans.plan import Rival
-from shardsat.relaxation.family import Family
-from shardsat.relaxation.guide import Guide
+from shardsat.planning.mesh.solving import Found, Solved, best_baseline, best_of, solve_table
+from shardsat.relaxation.domains import RestrictedDomain
+from shardsat.relaxation.mesh import Load, Relaxation
+from shardsat.relaxation.resources import Repeats
+from shardsat.relaxation.schedule_lp import Solution
+from shardsat.relaxation.splits import Split
+from shardsat.relaxation.usage import KnownUsage
 from shardsat.sharding.mesh import Mesh
-from shardsat.solver.settings import Settings, within_gap
 from shardsat.space.options import Options
 from shardsat.space.problem import Problem
-from shardsat.step.program import Pipeline
-from shardsat.step.stages import even_stages, layers_by_rank, stages_of
 
 # A search for a plan, as against a bound, may lose this share of the gap.
 _SHARE_OF_GAP = 0.15
-_MOST_STAGINGS_PLANNED = 3
-# Up to this many ports, the first full search of a pipeline takes all of its ranks at once.
+_MOST_SPLITS_PLANNED_EARLY = 3
+# Up to this many ports, a pipeline's ranks are searched all at once from the start.
 _FEW_PORTS = 400
+_RANKS_A_LESSON = 3
 
 
-class Planned(NamedTuple):
-    problem: Problem
-    options: Options
-    found: Found
-    recipe: str | None = None
-
-    @property
-    def cost(self) -> int:
-        return self.found.price.cost(self.problem.objective)
-
-
-@dataclass
-class Job:
-    """What the candidates of one search share."""
-
-    graph: Graph
-    hardware: Hardware
-    options: Options
-    settings: Settings
-    deadline: Deadline
-    sketches: Sketches
-    names_axes: bool
-    """Whether a mesh's axes are to be named by what they do."""
-    best: Planned | None = None
-    offers: list[Rival] = field(default_factory=list)
-
-    def offer(self, planned: Planned) -> None:
-        problem, options, found, recipe = planned
-        own = Candidate(problem.costs.cluster, None, int(options.microbatches), int(options.interleave))
-        cost = in_units(planned.cost, problem.objective)
-        self.offers.append(Rival(recipe or str(own), cost, found.price.peak, recipe is not None))
-        if found.fits(problem) and (self.best is None or found.rank(problem) < self.best.found.rank(problem)):
-            self.best = planned
-
-    @property
-    def cutoff(self) -> float:
-        """A candidate whose bound is this high can be left."""
-        return within_gap(self.best.cost, self.settings.gap) if self.best else math.inf
-
-
-class Contender:
-    def __init__(self, job: Job, candidate: Candidate, floor: float, sketch: tuple[Family, int] | None) -> None:
-        """`sketch` is its family, and its place among that one's interleavings."""
-        self.bound = floor
-        self.effort = 0
-        """Its next step: 0 and 1 plan in a narrow and a wider space, 2 and 3 are a short and a long full search."""
-        self.has_plan = False
+class Contender(Pipelined):
+    def __init__(self, job: Job, candidate: Candidate, relaxation: Relaxation | None = None) -> None:
+        super().__init__(job, candidate.schedule)
+        self.candidate = candidate
+        self.relaxation = relaxation
+        self.rank_bounds: dict[tuple[int, Split], float] = {}
+        """By rank, and by the numbers of blocks in the chunks that its problem depends on."""
         self.refusal: InputError | None = None
         """Why the pins do not suit its mesh or its microbatches."""
-        self._job = job
-        self.candidate = candidate
-        self._sketch = sketch
-        self._steps = self._run()
-        self._problem = functools.lru_cache(maxsize=1)(self._build)
-        self._plans: dict[Staging, Found] = {}
 
-    def advance(self) -> bool:
-        """Do the next step. Returns whether there was one."""
+    def usage(self) -> KnownUsage | None:
+        if self.job.options.objective != "time":
+            return None
+        return (
+            self.relaxation.known_usage()
+            if self.relaxation
+            else self.job.relaxations.floors(self.candidate.ranks, self.candidate.microbatches)
+        )
+
+    def node_for(self, split: Split, bound: Bound) -> Node:
+        return OneSplit(self, split, bound)
+
+    def learn(self, solution: Solution, deadline: Deadline) -> bool:
+        """The relaxation, at the weights that the solution gives the ranks that count most."""
+        if self.relaxation is None or solution.weights is None or solution.counts is None:
+            return False
+        (passes, updates), owners, count = solution.weights, self.schedule.owners, self.schedule.microbatches
+        weights: dict[Load, float] = {}
+        for rank in range(self.schedule.ranks):
+            if weight := passes[owners == rank].mean():
+                # Powers of two, so that most loads were met before.
+                update = 2.0 ** round(math.log2(share)) if (share := count * updates[rank] / weight) > 0.2 else 0
+                load = self.load(rank, round(solution.counts[owners == rank].sum()), Repeats(count, count, update))
+                weights[load] = weights.get(load, 0) + weight + count * updates[rank]
+        loads = sorted(weights, key=weights.__getitem__)[-_RANKS_A_LESSON:]
+        new = [load for load in loads if not self.relaxation.is_settled(load)]
+        for load in new:
+            self.relaxation.maximise(load, math.inf, deadline)
+        return bool(new)
+
+    def load(self, rank: int, blocks: int, repeats: Repeats) -> Load:
+        is_first, is_last = rank == 0, rank == self.schedule.ranks - 1
+        in_flight = float(np.median(self.schedule.in_flight[self.schedule.owners == rank]))
+        inner = max(0, blocks - is_first - is_last)
+        return Load(inner, is_first, is_last, self.schedule.interleave, repeats, in_flight, self.job.options.memory)
+
+    def chunks_that_matter(self, rank: int) -> list[int]:
+        """Those whose numbers of blocks decide the rank's problem."""
+        own = self.schedule.chunks_of(rank)
+        if self.job.structure.shares_weights_widely:
+            return list(range(self.schedule.chunks))
+        return own if self.job.relaxations.has_equal_layers else list(range(own[-1] + 1))
+
+    def rank_key(self, rank: int, split: Split) -> tuple[int, Split]:
+        return rank, tuple(split[chunk] for chunk in self.chunks_that_matter(rank))
+
+    def dearest_part(self, split: Split) -> tuple[float, list[int]]:
+        if self.refusal or not self.rank_bounds:
+            return math.inf if self.refusal else 0, []
+        value, rank = max(
+            (self.rank_bounds.get(self.rank_key(rank, split), 0), rank) for rank in range(self.schedule.ranks)
+        )
+        return value, self.chunks_that_matter(rank)
+
+    def name_axes(self, names: list[str]) -> None:
+        mesh, pipeline, *_ = self.candidate
+        renamed = dict(zip(self.candidate.stage.splitting_axes, names, strict=True))
+        if pipeline not in names and "router" not in vars(self):
+            sizes = {renamed.get(axis, axis): mesh.size(axis) for axis in mesh.names if mesh.size(axis) > 1}
+            self.candidate = self.candidate._replace(mesh=Mesh(sizes or {"dp": 1}))
+
+    def options(self, split: Split) -> Options:
+        options = self.candidate.options(self.job.options)
+        return replace(options, stages=self.stages(split)) if self.candidate.ranks > 1 else options
+
+    @functools.cached_property
+    def router(self) -> Router:
+        return router_for(self.candidate.mesh, self.job.hardware, self.candidate.options(self.job.options))
+
+    def problem(self, split: Split) -> Problem:
+        """Problems are large, so the job keeps only the latest."""
+        if self.job.latest is None or self.job.latest[0] != (self.candidate, split):
+            self.job.latest, options = None, self.options(split)
+            with warnings.catch_warnings(action="ignore", category=Notice):
+                built = build_problem(
+                    self.job.structure.graph, self.candidate.mesh, self.job.hardware, options, self.router
+                )
+            self.job.latest = (self.candidate, split), built
+        return self.job.latest[1]
+
+    def offer(self, split: Split, found: Found | None) -> None:
+        if found:
+            self.has_plan = True
+            self.job.offer(Planned(self.problem(split), self.options(split), found))
+
+
+class OneSplit(Node):
+    """All layouts of one candidate, with its layers split in one way."""
+
+    def __init__(self, contender: Contender, split: Split, bound: Bound) -> None:
+        self.bound = bound
+        self._contender, self._job, self._split = contender, contender.job, split
+        self._known: Found | None = None
+        steps: list[tuple[Effort, Callable[[Deadline], None]]] = []
+        is_early, ranks = len(contender.opened) <= _MOST_SPLITS_PLANNED_EARLY, contender.schedule.ranks
+        if contender.relaxation:
+            steps += [(Effort.PLAN, self._plan_strictly), (Effort.PLAN_WIDELY, self._plan_loosely)]
+        elif is_early:
+            steps += [(Effort.PLAN, self._plan_freely if ranks > 1 else self._offer_baseline)]
+        steps = [(effort if is_early else Effort.SHORT_PROOF, step) for effort, step in steps]
+        steps += [(Effort.SHORT_PROOF, self._bound_a_rank)] * (ranks if ranks > 1 else 0)
+        self._steps = deque([*steps, (Effort.SHORT_PROOF, self._search_briefly), (Effort.LONG_PROOF, self._search)])
+        self.effort = self._steps[0][0]
+
+    def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
+        self._recall()
         try:
-            return next(self._steps, False)
+            if self.bound.value < enough:
+                self._steps.popleft()[1](deadline)
         except InputError as error:
             if not self._job.options.pins:
                 raise
-            self.refusal, self.bound = error, math.inf
-            return False
+            self._contender.refusal = error
+        self._recall()
+        self.effort = self._steps[0][0] if self._steps else Effort.SPENT
+        yield self
 
-    def offer_baseline(self) -> None:
-        """It takes no search, and no deadline cuts it short."""
-        problem = self._problem(self._liked())
-        self._offer(self._liked(), problem, best_baseline(problem, self._job.deadline))
+    def _recall(self) -> None:
+        self.has_plan = self._contender.has_plan
+        if (value := self._contender.dearest_part(self._split)[0]) > self.bound.value:
+            self.bound = self._job.raised(self.bound, value, Argument.RANK)
 
-    def liked_problem(self) -> tuple[Problem, Options]:
-        return self._problem(self._liked()), self._options(self._liked())
+    @property
+    def _problem(self) -> Problem:
+        return self._contender.problem(self._split)
 
-    def rest(self) -> None:
-        """Let go of the problem, which is large."""
-        self._problem.cache_clear()
+    def _offer(self, found: Found | None) -> None:
+        self._known = best_of(self._problem, self._known, found)
+        self._contender.offer(self._split, found)
 
-    def _run(self) -> Iterator[bool]:
-        guide = self._sketch[0].guide(self._sketch[1]) if self._sketch else None
-        if guide and self._job.names_axes:
-            self._name_axes(guide.axis_names())
-        stagings = self._stagings()
-        self._plan_stagings(stagings.copy(), guide, strictly=True)
-        if guide:
-            self.effort = 1
-            yield True
-            self._plan_stagings(stagings.copy(), guide, strictly=False)
-        for self.effort, rounds in ((2, 1), (3, None)):
-            yield True
-            yield from self._close(stagings, self._job.settings._replace(rounds=rounds))
+    def _offer_baseline(self, deadline: Deadline) -> None:
+        self._offer(best_baseline(self._problem, deadline))
 
-    def _name_axes(self, names: list[str]) -> None:
-        mesh, pipeline, *_ = self.candidate
-        renamed = dict(zip(self.candidate.stage.splitting_axes, names, strict=True))
-        if pipeline not in names:
-            self.candidate = self.candidate._replace(
-                mesh=Mesh(
-                    {renamed.get(axis, axis): mesh.size(axis) for axis in mesh.names if mesh.size(axis) > 1}
-                    or {"dp": 1}
-                )
-            )
+    def _domain(self, deadline: Deadline) -> RestrictedDomain | None:
+        """For the first rank, the first of the fullest ones, and the last."""
+        contender, schedule = self._contender, self._contender.schedule
+        assert contender.relaxation is not None
+        if schedule.ranks == 1:
+            loads = [self._job.relaxations.whole_load(contender.candidate)]
+        else:
+            blocks, count = np.bincount(schedule.owners, self._split).astype(int), schedule.microbatches
+            ranks = dict.fromkeys([int(blocks.argmax()), 0, schedule.ranks - 1])
+            loads = [contender.load(rank, int(blocks[rank]), Repeats(count, count, 1)) for rank in ranks]
+        domain = contender.relaxation.domain(loads, deadline)
+        if domain and self._job.names_axes:
+            contender.name_axes(domain.axis_names())
+        return domain
 
-    def _options(self, staging: Staging) -> Options:
-        options = self.candidate.options(self._job.options)
-        is_chosen = self.candidate.ranks > 1 and not options.stages
-        return replace(options, stages=stages_of(staging, self.candidate.interleave)) if is_chosen else options
+    def _plan_strictly(self, deadline: Deadline) -> None:
+        if domain := self._domain(deadline):
+            self._plan(restricted(self._problem, domain, strictly=True), deadline)
 
-    @functools.cached_property
-    def _router(self) -> Router:
-        return router_for(self.candidate.mesh, self._job.hardware, self.candidate.options(self._job.options))
+    def _plan_loosely(self, deadline: Deadline) -> None:
+        if domain := self._domain(deadline):
+            self._plan(restricted(self._problem, domain, strictly=False), deadline)
 
-    def _build(self, staging: Staging) -> Problem:
-        with warnings.catch_warnings(action="ignore", category=Notice):
-            return build_problem(
-                self._job.graph, self.candidate.mesh, self._job.hardware, self._options(staging), self._router
-            )
+    def _plan_freely(self, deadline: Deadline) -> None:
+        self._plan(Narrowing(), deadline)
 
-    def _offer(self, staging: Staging, problem: Problem, found: Found | None) -> None:
-        if found:
-            known = self._plans.setdefault(staging, found)
-            self._plans[staging], self.has_plan = min(known, found, key=lambda each: each.rank(problem)), True
-            self._job.offer(Planned(problem, self._options(staging), found))
+    def _plan(self, narrowing: Narrowing, deadline: Deadline) -> None:
+        problem, settings = self._problem, self._job.settings
+        settings = settings._replace(gap=settings.gap * _SHARE_OF_GAP, rounds=0, report=None)
+        if len(problem.ranks) == 1:
+            self._offer(solve_table(problem, settings, deadline, narrowing).found)
+        else:
+            self._offer(plan_by_ranks(problem, narrowing, settings, deadline))
 
-    def _inner_blocks(self, rank: int, layers: int) -> int:
-        """The sketch counts the first and the last block apart, whether or not they are layers."""
-        blocks = self._job.sketches.blocks
-        return layers - (rank == 0 and not blocks.opens) - (rank == self.candidate.ranks - 1 and not blocks.closes)
+    def _bound_a_rank(self, deadline: Deadline) -> None:
+        """The fullest one that could reach the cutoff. It cannot cost more alone than it does in a plan."""
+        contender, problem, cutoff = self._contender, self._problem, self._job.cutoff()
+        blocks = np.bincount(contender.schedule.owners, self._split)
+        ranks = [
+            rank
+            for rank in range(len(blocks))
+            if contender.rank_key(rank, self._split) not in contender.rank_bounds
+            and (self._known is None or self._known.price.ranks[rank].weighed(problem) >= cutoff)
+        ]
+        if ranks:
+            rank, settings = max(ranks, key=blocks.__getitem__), self._job.settings
+            settings = settings._replace(gap=settings.gap * _SHARE_OF_GAP, rounds=1, cutoff=cutoff, report=None)
+            contender.rank_bounds[contender.rank_key(rank, self._split)] = solve_rank(problem, rank, settings, deadline)
 
-    def _liked(self) -> Staging:
-        (_, _, _, interleave), ranks, given = self.candidate, self.candidate.ranks, self._job.options.stages
-        blocks = self._job.sketches.blocks
-        if ranks == 1:
-            return (blocks.layers,)
-        if given or self._sketch is None:
-            return tuple(layers_by_rank(Pipeline(ranks, interleave, given or even_stages(blocks, ranks, interleave))))
-        family, at = self._sketch
-        counts = family.setting.shares.best_counts(family.times, at)
-        return tuple(count - self._inner_blocks(rank, 0) for rank, count in enumerate(counts))
+    def _search_briefly(self, deadline: Deadline) -> None:
+        if len(self._problem.ranks) > 1 and len(self._problem.schedule.ports) > _FEW_PORTS:
+            self._plan_freely(deadline)
+        else:
+            self._search(deadline, rounds=1)
 
-    def _stagings(self) -> Stagings:
-        ranks, blocks, interleave = self.candidate.ranks, self._job.sketches.blocks, self.candidate.interleave
-        counts = np.arange(blocks.layers + 1)
-        bounds: Floats = np.zeros((ranks, len(counts), len(counts)))
-        if self._sketch and ranks > 1:
-            family, at = self._sketch
-            for rank in range(ranks):
-                inner = np.clip(counts + self._inner_blocks(rank, 0), 0, family.times.shape[2] - 1)
-                bounds[rank] = family.times[at, rank, inner]
-                if interleave == 1:
-                    first = (counts + blocks.opens) * (rank > 0)
-                    stop = counts[:, None] + counts + blocks.opens + blocks.closes * (rank == ranks - 1)
-                    bounds[rank] = np.maximum(bounds[rank], family.floor_between(at, first[:, None], stop))
-        return Stagings(blocks, interleave, bounds, self._liked(), is_only=ranks == 1 or bool(self._job.options.stages))
-
-    def _learn(self, stagings: Stagings, staging: Staging, rank: int, cost: float) -> None:
-        sketches = self._job.sketches
-        if sketches.has_equal_layers or (self.candidate.interleave == 1 and not sketches.shares_weights_widely):
-            stagings.raise_rank(staging, rank, cost, wherever_it_starts=sketches.has_equal_layers)
-        stagings.raise_whole(staging, cost)
-
-    def _plan_stagings(self, hopes: Stagings, guide: Guide | None, strictly: bool) -> None:
-        """`hopes` takes the ranks' costs for bounds, which they are not, to choose the next staging to try."""
-        job = self._job
-        settings = job.settings._replace(gap=job.settings.gap * _SHARE_OF_GAP, rounds=0, report=None)
-        for _ in range(_MOST_STAGINGS_PLANNED if self.candidate.ranks > 1 else int(guide is not None)):
-            hope, staging = hopes.cheapest()
-            if max(hope, self.bound) >= job.cutoff:
-                return
-            problem = self._problem(staging)
-            narrowing = guided(problem, guide, strictly) if guide else Narrowing()
-            if self.candidate.ranks == 1:
-                self._offer(staging, problem, solve_table(problem, settings, job.deadline, narrowing=narrowing).found)
-                return
-            slowest = int(np.argmax(np.array(hopes.of_ranks(staging)) * (1 - 1e-6 * np.arange(len(staging)))))
-            found, costs = plan_by_ranks(problem, slowest, narrowing, settings, job.deadline)
-            self._offer(staging, problem, found)
-            for rank, cost in costs.items():
-                self._learn(hopes, staging, rank, cost)
-
-    def _close(self, stagings: Stagings, settings: Settings) -> Iterator[bool]:
-        """Raise the cheapest staging's bound: by its ranks alone, dearest first, and then by all of them together."""
-        job, tried = self._job, set[tuple[Staging, int | None]]()
-        while True:
-            least, staging = stagings.cheapest()
-            self.bound = max(self.bound, least)
-            if self.bound >= job.cutoff or (staging, None) in tried:
-                return
-            yield True
-            problem, limited = self._problem(staging), settings._replace(cutoff=job.cutoff, report=None)
-            bounds, known = stagings.of_ranks(staging), self._plans.get(staging)
-            apart = range(len(bounds) if len(bounds) > 1 and len(problem.schedule.ports) > _FEW_PORTS else 0)
-            # A rank cannot cost more alone than it does in a plan.
-            open_ranks = [
-                rank
-                for rank in apart
-                if (staging, rank) not in tried
-                and (not known or known.price.ranks[rank].weighed(problem) >= job.cutoff)
-            ]
-            tried.add((staging, rank := max(open_ranks, key=bounds.__getitem__, default=None)))
-            if rank is not None:
-                outcome = solve_rank(problem, rank, limited._replace(gap=limited.gap * _SHARE_OF_GAP), job.deadline)
-                self._learn(stagings, staging, rank, math.inf if outcome.infeasible else outcome.bound)
-                continue
-            if apart and limited.rounds is not None:
-                planned = plan_by_ranks(
-                    problem,
-                    int(np.argmax(bounds)),
-                    Narrowing(),
-                    limited._replace(gap=limited.gap * _SHARE_OF_GAP),
-                    job.deadline,
-                )
-                self._offer(staging, problem, planned.found)
-                continue
-            found, bound, infeasible = solve_mesh(problem, limited, job.deadline, Solved(known))
-            self._offer(staging, problem, found)
-            stagings.raise_whole(staging, math.inf if infeasible else bound)
+    def _search(self, deadline: Deadline, rounds: int | None = None) -> None:
+        settings = self._job.settings._replace(rounds=rounds, cutoff=self._job.cutoff(), report=None)
+        found, bound, infeasible = solve_mesh(self._problem, settings, deadline, Solved(self._known))
+        self._offer(found)
+        self.bound = self._job.raised(self.bound, math.inf if infeasible else bound, Argument.JOINT)

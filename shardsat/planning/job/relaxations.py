@@ -1,8 +1,7 @@
-"""A sketch for each candidate of one job. What candidates share is made once, when the first needs it."""
+"""The relaxations of one job. What candidates share is made once, when the first needs it."""
 
 import functools
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
@@ -12,140 +11,167 @@ import numpy as np
 from shardsat.cost.hardware import Hardware
 from shardsat.cost.model import CostModel
 from shardsat.graph.graph import Graph
+from shardsat.pipeline.one_f_one_b import OneFOneB
 from shardsat.planning.building import COST_MODELS, build_program, forward_pass, problem_on, router_for
 from shardsat.planning.job.candidates import Candidate
+from shardsat.relaxation import resources
 from shardsat.relaxation.blocks import BlockSolver, least_usage
-from shardsat.relaxation.family import Family, Setting
+from shardsat.relaxation.bubbles import Bubbles
+from shardsat.relaxation.mesh import Load, Relaxation, Setting
+from shardsat.relaxation.moves import MoveTimes
 from shardsat.relaxation.networks import Networks
-from shardsat.relaxation.pricing import HopPrices, Tables, even_memory, even_time, node_values, subset_sizes
-from shardsat.relaxation.shares import Shares
+from shardsat.relaxation.parts import starts_of
+from shardsat.relaxation.pricing import HopPrices, Tables, even_memory, even_times, node_values, subset_sizes
+from shardsat.relaxation.resources import Repeats
 from shardsat.relaxation.skeleton import Skeleton, skeleton_of
 from shardsat.relaxation.states import MOST_AXES, Splittable
+from shardsat.relaxation.templates import Templates
+from shardsat.relaxation.usage import KnownUsage, LeastCosts
 from shardsat.sharding.mesh import Mesh
 from shardsat.space.options import Options
 from shardsat.space.problem import Problem
 from shardsat.space.timeline import Schedule, build_schedule
-from shardsat.step.cutting import locally_made, readers
-from shardsat.step.layers import Blocks, layer_borders, pipeline_blocks
-from shardsat.step.padding import vocabularies
-from shardsat.step.shortening import Shortened, shortened
+from shardsat.step.layers import pipeline_blocks
+from shardsat.step.padding import padded, vocabularies
+from shardsat.step.program import Recompute
+from shardsat.step.shortening import Shortened
+from shardsat.step.structure import ModelStructure
 
 # A mesh's tables take some megabytes, and fresh memory is slower to fill than reused.
 _KEPT_TABLES = 2
 _FINEST, _COARSEST = 1e-4, 1e-3
 
 
-class Sketches:
-    def __init__(self, graph: Graph, hardware: Hardware, options: Options, devices: int) -> None:
-        self._graph = graph
+class Relaxations:
+    def __init__(self, structure: ModelStructure, hardware: Hardware, options: Options, devices: int) -> None:
+        self._structure = structure
         self._hardware = hardware
         self._options = options
         self._devices = devices
-        self.hops = HopPrices()
-        self._schedule = functools.cache(self._build_schedule)
+        hops = HopPrices()
+        self._moves = MoveTimes(hops)
         self._skeleton = functools.cache(self._build_skeleton)
         self._solver = functools.cache(lambda key, axes: BlockSolver(Networks(self._skeleton(*key), axes)))
-        self._tables = functools.lru_cache(_KEPT_TABLES)(lambda networks, costs: Tables(networks, costs, self.hops))
+        self._tables = functools.lru_cache(_KEPT_TABLES)(lambda networks, costs: Tables(networks, costs, hops))
+        self._floors = functools.cache(self._even_passes)
+        self._padded = functools.cache(self._pad)
+        self._templates = functools.cache(self._build_templates)
+        self.bubbles = functools.cache(self._build_bubbles)
+        self.likeness = functools.cache(self._likeness)
         self.costs_on = functools.cache(lambda mesh, axis: COST_MODELS[options.costs](mesh, hardware, axis))
 
     @functools.cached_property
-    def short(self) -> Shortened:
+    def _short(self) -> Shortened:
         """A pin may name any layer."""
-        return Shortened(self._graph, {}) if self._options.pins else shortened(self._graph)
-
-    @functools.cached_property
-    def blocks(self) -> Blocks:
-        return pipeline_blocks(forward_pass(self._graph, self._devices, self._options))
+        return Shortened(self._structure.graph, {}) if self._options.pins else self._structure.short
 
     @functools.cached_property
     def _stages_change_nothing(self) -> bool:
         """Whether a step with no pipeline has a pipeline's blocks, and keeps them apart too."""
-        program = forward_pass(self.short.graph, self._devices, self._options)
-        borders = sorted({0, *layer_borders(program)} - {len(program.steps)})
-        return self._options.kernels == "fused" and len(borders) > 1 and borders == pipeline_blocks(program).starts
-
-    @functools.cached_property
-    def shares_weights_widely(self) -> bool:
-        """Whether more than two blocks read one weight, so that what a rank pays for it depends on others' cuts."""
-        program = forward_pass(self._graph, self._devices, self._options)
-        reading = readers(program, self.blocks.starts, locally_made(program))[0]
-        return any(len(reading[name]) > 2 for name in self._graph.parameters)
+        program = forward_pass(self._short.graph, self._devices, self._options)
+        starts = starts_of(program)
+        return self._options.kernels == "fused" and len(starts) > 1 and starts == pipeline_blocks(program).starts
 
     @functools.cached_property
     def has_equal_layers(self) -> bool:
         """Whether a rank's problem is the same wherever its layers start."""
-        is_one_stack = list(self.short.repeats.values()) == [self.blocks.layers - 2]
-        if not (is_one_stack and self.blocks.opens and self.blocks.closes) or self.shares_weights_widely:
-            return False
-        return len(set(self._skeleton(1, True).blocks[1:-1])) == 1
+        blocks = self._structure.blocks
+        is_one_stack = (
+            list(self._short.repeats.values()) == [blocks.layers - 2] and len(set(self._structure.kinds)) == 1
+        )
+        return is_one_stack and blocks.opens and blocks.closes and len(set(self._skeleton(1, True).blocks[1:-1])) == 1
 
-    def can_bound(self, candidate: Candidate) -> bool:
-        return self._options.objective == "time" and len(candidate.stage.splitting_axes) <= MOST_AXES
+    def _key(self, ranks: int, microbatches: int) -> tuple[int, bool]:
+        return microbatches, ranks > 1 or self._stages_change_nothing
 
-    def skeleton(self, candidate: Candidate) -> Skeleton:
-        return self._skeleton(*self._key(candidate))
+    def _short_step(self, graph: Graph, microbatches: int, has_stages: bool, recompute: Recompute) -> Schedule:
+        options = replace(self._options, microbatches=microbatches, interleave=1, stages=None, recompute=recompute)
+        return build_schedule(build_program(graph, self._devices, options, 1 + has_stages, uncut=True))
 
-    def _key(self, candidate: Candidate) -> tuple[int, bool]:
-        return candidate.microbatches, candidate.ranks > 1 or self._stages_change_nothing
-
-    def _build_schedule(self, microbatches: int, has_stages: bool) -> Schedule:
-        options = replace(self._options, microbatches=microbatches, interleave=1, pipeline=None, stages=None)
-        return build_schedule(build_program(self.short.graph, self._devices, options, 1 + has_stages, uncut=True))
-
-    def short_problem(self, microbatches: int, has_stages: bool, mesh: Mesh) -> Problem:
-        """The shortened model on one rank, with no pins."""
+    def _on_one_axis(self, step: Schedule, size: int) -> Problem:
         options = replace(self._options, pins=[], tie_layers=False, pipeline=None, interleave=1, stages=None)
-        return problem_on(self._schedule(microbatches, has_stages), router_for(mesh, self._hardware, options), options)
+        return problem_on(step, router_for(Mesh(x=size), self._hardware, options), options)
 
     def _build_skeleton(self, microbatches: int, has_stages: bool) -> Skeleton:
-        graph, problem = self.short.graph, self.short_problem(microbatches, has_stages, Mesh([1]))
+        graph = self._short.graph
+        problem = self._on_one_axis(self._short_step(graph, microbatches, has_stages, self._options.recompute), 1)
         if self._options.pins:  # One may make any input partial.
             problem.reductions.update(dict.fromkeys(problem.schedule.program.types, ("sum",)))
         words = frozenset(graph.types[name].shape[dim] for name, dim in vocabularies(graph))
-        return skeleton_of(problem, self.short.repeats, Splittable(self._devices, self._options.pad, words))
+        return skeleton_of(problem, self._short, Splittable(self._devices, self._options.pad, words))
 
-    def floor(self, candidate: Candidate, interleavings: list[int]) -> float:
-        """A bound for all meshes with as many devices and ranks: everything is split evenly, and nothing moves."""
-        skeleton, devices = self.skeleton(candidate), candidate.stage.devices
-        held = np.array([even_memory(kind, candidate.mesh.devices) for kind in skeleton.kinds])[skeleton.blocks].sum()
-        if held > 1 + (self._options.memory or math.inf):
-            return math.inf
-        if self._options.objective != "time":
-            return 0
-        shares = Shares(len(skeleton.blocks), candidate.ranks, interleavings[-1:], candidate.microbatches)
-        times = np.array([even_time(kind, self.costs(candidate), devices) for kind in skeleton.kinds])
-        slowest = shares.best(shares.totals(times[skeleton.blocks], (0, 0)))[0]
-        return float(max(0, shares.passes[0] * slowest - skeleton.terms))
+    def even_memory(self, ranks: int, microbatches: int) -> float:
+        """Of the weights, their gradients and the optimizer's state, if all devices share them."""
+        skeleton = self._skeleton(*self._key(ranks, microbatches))
+        return float(np.array([even_memory(kind, self._devices) for kind in skeleton.kinds])[skeleton.blocks].sum())
 
-    def families(self, candidates: Iterable[Candidate], interleavings: list[int]) -> Iterator[tuple[Candidate, Family]]:
+    def floors(self, ranks: int, microbatches: int) -> KnownUsage:
+        """For any mesh: every op is split evenly, and nothing moves."""
+        return self._floors(ranks, microbatches)
+
+    def _even_passes(self, ranks: int, microbatches: int) -> KnownUsage:
+        skeleton, costs = self._skeleton(*self._key(ranks, microbatches)), self.costs_on(Mesh([1]), None)
+        usage = np.array([even_times(kind, costs, self._devices // ranks) for kind in skeleton.kinds])[skeleton.blocks]
+        forward, backward = (LeastCosts(each, usage @ each) for each in resources.pass_prices(self._options.overlap))
+        return KnownUsage((forward, backward))
+
+    def _build_bubbles(self, ranks: int, microbatches: int, interleavings: tuple[int, ...]) -> Bubbles:
+        schedules = [OneFOneB(ranks, each, microbatches) for each in interleavings]
+        return Bubbles(schedules, functools.partial(self.floors, ranks, microbatches))
+
+    def can_relax(self, candidate: Candidate) -> bool:
+        return self._options.objective == "time" and len(candidate.stage.splitting_axes) <= MOST_AXES
+
+    def whole_load(self, candidate: Candidate) -> Load:
+        """All blocks, with all ranks' memory. In a pipeline, a rank's update may hide in the bubble, and is left out."""
+        (_, _, count, interleave), ranks, limit = candidate, candidate.ranks, self._options.memory
+        inner = max(0, len(self._skeleton(*self._key(ranks, count)).blocks) - 2)
+        return Load(
+            inner, True, True, ranks * interleave, Repeats(count, count, int(ranks == 1)), 1, limit and limit * ranks
+        )
+
+    def of(self, candidates: Iterable[Candidate]) -> Iterator[tuple[Candidate, Relaxation]]:
         """For candidates that differ in their meshes alone."""
         alike: dict[int, list[Candidate]] = defaultdict(list)
         for each in candidates:
             alike[len(each.stage.splitting_axes)].append(each)
-        shares, tolerance = None, min(max(self._options.gap / 10, _FINEST), _COARSEST)
         for axes, group in alike.items():
-            first = group[0]
-            solver = self._solver(self._key(first), axes)
-            networks = solver.networks
-            shares = shares or Shares(len(networks.skeleton.blocks), first.ranks, interleavings, first.microbatches)
-            setting = Setting(solver, shares, self._options.overlap, self._options.memory, tolerance)
+            solver = self._solver(self._key(group[0].ranks, group[0].microbatches), axes)
+            setting = Setting(solver, self._options.overlap, min(max(self._options.gap / 10, _FINEST), _COARSEST))
             pieces = subset_sizes([[size for size in each.stage.sizes if size > 1] for each in group])
-            values = node_values(networks, self.costs(first), pieces)
+            values = node_values(networks := solver.networks, self.costs_on(group[0].mesh, group[0].axis), pieces)
             for candidate, own, least in zip(group, values, least_usage(networks, values), strict=True):
-                tables = functools.partial(self._tables, networks, self.costs(candidate))
-                yield candidate, Family(setting, own, least, tables)
+                tables = functools.partial(self._tables, networks, self.costs_on(candidate.mesh, candidate.axis))
+                yield candidate, Relaxation(setting, own, least[networks.skeleton.blocks], tables)
 
-    def costs(self, candidate: Candidate) -> CostModel:
-        return self.costs_on(candidate.mesh, candidate.pipeline if candidate.ranks > 1 else None)
-
-    def likeness(self, candidate: Candidate) -> Hashable:
+    def _likeness(self, mesh: Mesh, pipeline: str | None) -> Hashable:
         """Equal for meshes that differ only in the order of axes whose links are alike. They have the same plans."""
-        costs = self.costs(candidate)
+        costs: CostModel = self.costs_on(mesh, pipeline)
         return frozenset(
             tuple(
                 costs.placement(group)
                 for count in range(1, len(axes) + 1)
                 for group in itertools.combinations(axes, count)
             )
-            for axes in itertools.permutations(candidate.stage.splitting_axes)
+            for axes in itertools.permutations(costs.mesh.splitting_axes)
         )
+
+    def templates(
+        self, ranks: int, microbatches: int, recompute: Recompute, primes: tuple[int, ...]
+    ) -> tuple[Templates, list[int]]:
+        """On a model that is padded for meshes with these primes, the innermost last. With its blocks' stand-ins."""
+        return self._templates(self._padded(primes), *self._key(ranks, microbatches), recompute)
+
+    def _pad(self, primes: tuple[int, ...]) -> Graph:
+        graph = self._short.graph
+        for mesh in (primes[-1:], primes) if self._options.pad and primes else ():
+            longer, paddings = padded(graph, Mesh(mesh))
+            graph = longer if paddings else graph
+        return graph
+
+    def _build_templates(
+        self, graph: Graph, microbatches: int, has_stages: bool, recompute: Recompute
+    ) -> tuple[Templates, list[int]]:
+        step = self._short_step(graph, microbatches, has_stages, recompute)
+        templates = Templates(functools.partial(self._on_one_axis, step), self._moves, self._options.pad)
+        return templates, self._short.stand_ins(step.program, templates.parts.starts)

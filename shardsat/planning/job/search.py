@@ -1,172 +1,241 @@
-"""The outer search: over meshes, pipelines and microbatches, best first, by bounds that get dearer.
+"""Planning where more than the layouts is to be chosen: the mesh, the pipeline's stages, or the microbatches.
 
-A group of candidates has a floor. Each mesh in it has a sketch, which gets a glance and then a close look. A candidate
-that is still in the running then contends: it is planned, and at last searched in full.
+There are two searches, each best first. One runs over recipes, and gives the first plan. The other runs over meshes:
+`AllMeshes`, `RelaxedMesh`, `OpenSplits` and `OneSplit`, each with a dearer and tighter bound than the one before.
 """
 
-import heapq
-import itertools
+import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
 
-from shardsat.planning.job.candidates import Candidate, Schedules
-from shardsat.planning.job.contender import Contender, Job
-from shardsat.relaxation.family import Family
-from shardsat.relaxation.resources import Multipliers
+from shardsat.base.deadline import Deadline, OutOfTime
+from shardsat.base.errors import InputError, Notice
+from shardsat.cost.hardware import Hardware
+from shardsat.encodings.table import TooLarge
+from shardsat.graph.graph import Graph
+from shardsat.planning.building import note_changes, pipeline_axis, structure_of
+from shardsat.planning.job.bounds import Bound
+from shardsat.planning.job.candidates import Candidates, note_uneven_batch
+from shardsat.planning.job.contender import Contender
+from shardsat.planning.job.job import Job, Planned
+from shardsat.planning.job.mesh_nodes import AllMeshes
+from shardsat.planning.job.nodes import BestFirst, Effort
+from shardsat.planning.job.recipe_nodes import BEST_RECIPE_GAP, RecipeSearch
+from shardsat.planning.job.relaxations import Relaxations
+from shardsat.planning.job.target import TargetFilter
+from shardsat.planning.mesh.conflict import explain_infeasible, with_leanest
+from shardsat.planning.mesh.search import solve_mesh
+from shardsat.planning.mesh.solving import Found, Solved, best_baseline
+from shardsat.planning.summary import in_units, with_layouts
+from shardsat.plans.plan import BestRecipe, Plan, Reason, Rival, Searched
 from shardsat.sharding.mesh import Mesh
+from shardsat.solver.settings import Progress, Settings
+from shardsat.space.options import Options
+from shardsat.space.problem import Problem
+from shardsat.step.partition import chunk_blocks, even_stages
 
-# A contender's plan is expected to lie above its sketch's bound by this share of the gap.
-_EXPECTED_LOSS = 0.4
-# When this share of the time is gone, the best contender so far is planned.
-_PATIENCE = 0.6
+# When this share of the time is gone, the recipes make way for the meshes; and then, the best mesh so far is planned.
+_RECIPES_SHARE, _PATIENCE = 0.3, 0.6
+_BETWEEN_REPORTS = 0.1
+_MOST_MISFITS = 6
+_MOST_RIVALS = 400
+_CHOSEN = ("recompute", "microbatches", "pipeline", "interleave")
 
 
-class _Group(NamedTuple):
-    """Candidates that differ only in their meshes and interleavings."""
-
-    candidates: list[Candidate]
-    interleavings: list[int]
+def chooses_more_than_layouts(mesh: Mesh, options: Options) -> bool:
+    return pipeline_axis(mesh, options) is not None or options.microbatches == "auto"
 
 
-@dataclass
-class _Sketched:
-    candidate: Candidate
-    family: Family
-    waiting: list[int]
-    """The places of the interleavings that do not contend yet."""
+class JobSearch:
+    def __init__(
+        self,
+        graph: Graph,
+        where: Mesh | int,
+        hardware: Hardware,
+        options: Options,
+        settings: Settings,
+        deadline: Deadline,
+        audit: Callable[[Bound], None] = lambda _: None,
+    ) -> None:
+        """`where` is a mesh, or a number of devices. `audit` is told every bound that is proved."""
+        if options.encoding == "direct" or options.constrained:
+            what = "constraints in Python need" if options.constrained else "--encoding direct needs"
+            raise InputError(f"{what} one mesh with no pipeline, and a number of microbatches. Give those.")
+        devices = where.devices if isinstance(where, Mesh) else where
+        structure = structure_of(graph, devices, options)
+        self._target = TargetFilter(structure, where, options) if options.target else None
+        if self._target:
+            where, options = devices, self._target.options
+        self._mesh, self._devices, self._deadline = where if isinstance(where, Mesh) else None, devices, deadline
+        self._candidates = Candidates(structure, where, options)
+        relaxations = Relaxations(structure, hardware, options, devices)
+        self._job = job = Job(
+            structure, hardware, options, settings, relaxations, not (self._mesh or options.pins), audit
+        )
+        self._contenders: list[Contender] = []
+        roots = (AllMeshes(job, *group, self._contenders) for group in self._candidates.groups())
+        self._meshes = BestFirst(roots, job.cutoff, settings.gap)
+        self._recipes = RecipeSearch(job, devices, *(self._target.filter() if self._target else ()))
+        self._open_recipes = BestFirst([], self._recipes.cutoff, BEST_RECIPE_GAP)
+        self._next_report, self._best_reported = 0.0, job.best
+
+    def plan(self) -> Plan:
+        self._first_recipe()
+        self._run(self._open_recipes, self._deadline.until(lambda: not self._target and self._is_past(_RECIPES_SHARE)))
+        if not self._target:
+            self._run(self._meshes, self._deadline)
+            self._run(self._open_recipes, self._deadline)
+        refusals = [each.refusal for each in self._contenders]
+        if refusals and all(refusals) and refusals[0]:
+            raise refusals[0]
+        if self._job.best is None and self._mesh and self._bound < math.inf:
+            contender, split = self._leanest()
+            contender.offer(split, best_baseline(contender.problem(split), self._deadline))
+        self._next_report = 0
+        self._report()
+        return self._result()
+
+    def warm_start(self, problem: Problem, baseline: Found | None) -> Solved:
+        """On one mesh with no pipeline: the relaxation's bound, and the best plan among the layouts that it used."""
+        self._job.latest = (self._candidates.leanest(), ()), problem
+        self._job.best = baseline and Planned(problem, self._job.options, baseline)
+        self._run(self._meshes, self._deadline, Effort.PLAN)
+        bound, best = self._bound, self._job.best
+        return Solved(best and best.found, 0 if bound == math.inf else int(bound), bound == math.inf)
+
+    def _is_past(self, share: float) -> bool:
+        return self._deadline.elapsed > share * self._deadline.seconds
+
+    def _run(self, nodes: BestFirst, deadline: Deadline, most: Effort = Effort.LONG_PROOF) -> None:
+        try:
+            while deadline.remaining and nodes.step(deadline, self._is_past(_PATIENCE) and self._lacks_a_plan, most):
+                self._report()
+        except TooLarge as refusal:
+            warnings.warn(f"{refusal}, so the search ends early. Merge some axes of the mesh.", Notice, stacklevel=4)
+        except OutOfTime:
+            pass
 
     @property
-    def lowest(self) -> int:
-        return min(self.waiting, key=self.family.bounds.__getitem__)
+    def _lacks_a_plan(self) -> bool:
+        return not any(each.has_plan for each in self._contenders)
 
-
-class OuterSearch:
-    def __init__(self, job: Job, meshes: dict[int, list[Mesh]], pipeline: str | None, schedules: Schedules) -> None:
-        """`meshes` is by depth of pipeline."""
-        self.candidates = sum(len(meshes[ranks]) * len(own) for (ranks, _), own in schedules.items())
-        self.contenders: list[Contender] = []
-        self._job = job
-        self._groups = [
-            _Group(
-                [Candidate(mesh, pipeline if pipeline in mesh.names else None, count) for mesh in meshes[ranks]], own
-            )
-            for (ranks, count), own in schedules.items()
-        ]
-        self._heap: list[tuple[float, int, _Group | _Sketched]] = []
-        self._serials = itertools.count()
-        self._opening = 0.0
-        """The bound of what was taken from the heap, and is not back yet."""
-        self._finished: set[Contender] = set()
-        self._hints: dict[tuple[int, int], Multipliers | None] = {}
-        self._likenesses: dict[Mesh, Hashable] = {}
+    def _first_recipe(self) -> None:
+        """One that fits is priced whatever the time limit, unless several in a row turn out not to."""
+        job, recipes = self._job, self._recipes
+        if self._mesh or not job.structure.has_batch:
+            return
+        note_uneven_batch(job.structure.batch, self._devices)
+        if job.options.objective != "time" or job.options.pins:
+            return
+        self._open_recipes = BestFirst(recipes.roots(self._candidates.schedules), recipes.cutoff, BEST_RECIPE_GAP)
+        if self._target and not self._open_recipes.nodes:
+            raise self._target.refusal(self._devices)
+        while recipes.best is None and recipes.priced < _MOST_MISFITS:
+            if not self._open_recipes.step(Deadline(), is_late=self._is_past(_RECIPES_SHARE)):
+                break
+        self._report()
 
     @property
-    def bound(self) -> float:
-        """For all candidates."""
-        return min(self._opening, self._least_sketched, *(each.bound for each in self.contenders))
-
-    @property
-    def _least_sketched(self) -> float:
-        return self._heap[0][0] if self._heap else math.inf
-
-    def unplanned(self) -> Iterator[tuple[float, str]]:
-        """Each candidate that got no plan, or group of them, with its bound."""
-        yield from ((each.bound, str(each.candidate)) for each in self.contenders if not each.has_plan)
-        for bound, _, entry in self._heap:
-            if isinstance(entry, _Group):
-                first = entry.candidates[0]
-                yield bound, f"all meshes with {first.ranks} pipeline ranks and {first.microbatches} microbatches"
-            else:
-                chunks = entry.family.setting.shares.interleavings[entry.lowest]
-                yield bound, str(entry.candidate._replace(interleave=chunks))
-
-    def run(self, report: Callable[[], None]) -> None:
-        """Until the job's best plan is within its gap of the bound. Raises OutOfTime."""
-        job, latest = self._job, None
-        self._push_groups()
-        while self.bound < job.cutoff:
-            job.deadline.check()
-            running = [each for each in self.contenders if each.bound < job.cutoff and each not in self._finished]
-            contender = min(running, key=lambda each: (each.effort, each.bound), default=None)
-            enough = self._enough(contender)
-            if self._least_sketched < enough:
-                self._sketch(enough)
-            elif contender is None:
-                return
-            else:
-                if latest and latest is not contender:
-                    latest.rest()
-                latest = contender
-                if not contender.advance():
-                    self._finished.add(contender)
-            report()
-
-    def rules_out(self, cutoff: float) -> bool:
-        """Whether the sketches alone show that no candidate costs less."""
-        self._push_groups()
-        while self.bound < cutoff and not self.contenders:
-            self._sketch(cutoff)
-        return self.bound >= cutoff
-
-    def first_bound(self) -> float:
-        """What the sketches alone say of all candidates, once none of them can be ruled out any further."""
-        self._push_groups()
-        while self._heap and self._least_sketched < (
-            lowest := min((each.bound for each in self.contenders), default=math.inf)
-        ):
-            self._job.deadline.check()
-            self._sketch(lowest)
-        return self.bound
-
-    def _enough(self, contender: Contender | None) -> float:
-        """Planning is dear, so a contender waits until no sketch can beat the plan that it is expected to get."""
+    def _bound(self) -> float:
+        """The meshes that are searched have up to three axes, and a recipe's may have more."""
         job = self._job
-        if contender is None or contender.effort:
-            return job.cutoff
-        is_late = job.deadline.elapsed > _PATIENCE * job.deadline.seconds
-        if is_late and not any(each.effort for each in self.contenders):
-            return 0
-        return min(job.cutoff, contender.bound * (1 + _EXPECTED_LOSS * job.settings.gap) * (1 - job.settings.gap))
+        of_recipes = self._open_recipes.bound if self._recipes.trusts_templates else self._even_bound()
+        return min(
+            of_recipes, math.inf if self._target else self._meshes.bound, job.best.cost if job.best else math.inf
+        )
 
-    def _push(self, bound: float, entry: _Group | _Sketched) -> None:
-        heapq.heappush(self._heap, (bound, next(self._serials), entry))
-
-    def _push_groups(self) -> None:
-        for group in self._groups:
-            self._job.deadline.check()
-            self._push(self._job.sketches.floor(group.candidates[0], group.interleavings), group)
-        self._opening = math.inf
-
-    def _sketch(self, enough: float) -> None:
-        self._opening, _, entry = heapq.heappop(self._heap)
-        for each in self._opened(entry) if isinstance(entry, _Group) else [self._refined(entry, enough)]:
-            if each.waiting:
-                self._push(max(self._opening, each.family.bounds[each.lowest]), each)
-        self._opening = math.inf
-
-    def _opened(self, group: _Group) -> Iterator[_Sketched]:
-        sketches, distinct = self._job.sketches, dict[Hashable, Candidate]()
-        for each in group.candidates:
-            if each.mesh not in self._likenesses:  # A pin names its axes, so with one their order matters.
-                self._likenesses[each.mesh] = each.mesh if self._job.options.pins else sketches.likeness(each)
-            distinct.setdefault(self._likenesses[each.mesh], each)
-        for each, chunks in itertools.product(distinct.values(), group.interleavings):
-            if not sketches.can_bound(each):
-                self.contenders.append(Contender(self._job, each._replace(interleave=chunks), self._opening, None))
-        for candidate, family in sketches.families(filter(sketches.can_bound, distinct.values()), group.interleavings):
-            yield _Sketched(candidate, family, list(range(len(group.interleavings))))
-
-    def _refined(self, entry: _Sketched, enough: float) -> _Sketched:
-        family, key = entry.family, (entry.candidate.ranks, entry.candidate.microbatches)
-        while family.bounds[at := entry.lowest] < enough and not family.is_settled(at):
-            family.refine(at, enough, self._hints.get(key), self._job.deadline)
-            self._hints[key] = family.multipliers
-        if family.bounds[at] < enough:
-            entry.waiting.remove(at)
-            candidate = entry.candidate._replace(interleave=family.setting.shares.interleavings[at])
-            self.contenders.append(
-                Contender(self._job, candidate, math.ceil(max(self._opening, family.bounds[at])), (family, at))
+    def _even_bound(self) -> float:
+        """For any mesh and any recipe."""
+        floors = self._job.relaxations.floors
+        return (
+            min(
+                count / ranks * sum(each.blocks.sum() for each in floors(ranks, count).passes)
+                for ranks, count in self._candidates.schedules
             )
-        return entry
+            // 1
+        )
+
+    def _report(self) -> None:
+        job = self._job
+        if job.settings.report and (self._deadline.elapsed > self._next_report or job.best is not self._best_reported):
+            self._next_report, self._best_reported = self._deadline.elapsed + _BETWEEN_REPORTS, job.best
+            if (bound := self._bound) < math.inf:
+                job.settings.report(Progress(job.best.cost if job.best else None, int(bound)))
+
+    def reason(self) -> Reason:
+        """Why no candidate has a plan."""
+        job, limit = self._job, self._job.options.memory
+        if self._target:
+            return Reason([f"memory={limit}", f"target={job.options.target}"], minimal=False)
+        contender, split = self._leanest()
+        problem, options = contender.problem(split), contender.options(split)
+        unlimited = replace(problem, memory_limit=None)
+        if self._mesh and options.pins and solve_mesh(unlimited, Settings(gap=1), self._deadline).infeasible:
+            blank = Plan(job.structure.graph, problem.costs.cluster, job.hardware, options, "infeasible", 0.0)
+            return explain_infeasible(blank, problem, job.settings, self._deadline)
+        reason = Reason([*options.pins, *([] if limit is None else [f"memory={limit}"])], minimal=not options.pins)
+        leanest = best_baseline(replace(unlimited, objective="memory"), self._deadline)
+        return with_leanest(reason, leanest, (limit or 0) + 1) if leanest and limit else reason
+
+    def _leanest(self) -> tuple[Contender, tuple[int, ...]]:
+        candidate, blocks = self._candidates.leanest(), self._job.structure.blocks
+        if candidate.ranks == 1:
+            return Contender(self._job, candidate), ()
+        chunks = (blocks, candidate.ranks, candidate.interleave)
+        return Contender(self._job, candidate), chunk_blocks(*chunks, self._job.options.stages or even_stages(*chunks))
+
+    def _result(self) -> Plan:
+        job, bound, searched, graph = self._job, self._bound, self._searched(), self._job.structure.graph
+        if job.best is None:
+            blank = Plan(
+                graph,
+                self._mesh or Mesh(dp=self._devices),
+                job.hardware,
+                job.options,
+                "infeasible",
+                0.0,
+                searched=searched,
+            )
+            if bound == math.inf:
+                return blank
+            return replace(blank, status="unknown", lower_bound=in_units(int(bound), job.options.objective))
+        problem, options, found, recipe = job.best
+        note_changes(problem)
+        options = replace(options, co_shard=problem.co_shard)
+        blank = Plan(
+            graph, problem.costs.cluster, job.hardware, options, "unknown", 0.0, recipe=recipe, searched=searched
+        )
+        return with_layouts(blank, problem, found, int(bound))
+
+    def _searched(self) -> Searched:
+        job, recipes, stages = self._job, self._recipes, self._job.options.stages
+        asked = {name: getattr(job.options, name) for name in _CHOSEN} | {"stages": stages and list(stages)}
+        devices, offers = None if self._mesh else self._devices, list(dict.fromkeys(job.offers))
+        if self._target:
+            return Searched(recipes.priced, recipes.priced, devices, None, self._unrestricted_bound(), asked, offers)
+        best = None
+        if recipes.best:
+            is_proved = recipes.trusts_templates and self._open_recipes.bound >= recipes.cutoff()
+            best = BestRecipe(str(recipes.best.recipe), recipes.best.cost / 1e9, is_proved)
+        planned = [each.candidate for each in self._contenders if each.has_plan]
+        lowest: dict[str, float] = {}
+        for bound in sorted(
+            (node.bound for node in self._meshes.nodes if not node.has_plan), key=lambda each: each.value
+        ):
+            lowest.setdefault(str(bound.covers), bound.value)
+        bounded = [Rival(name, in_units(int(least), job.options.objective)) for name, least in lowest.items()]
+        return Searched(
+            self._candidates.count, len(planned), devices, best, None, asked, offers + bounded[:_MOST_RIVALS]
+        )
+
+    def _unrestricted_bound(self) -> float | None:
+        """What the relaxations alone say of all plans, once none of them can be ruled out any further."""
+        if self._job.best is None:
+            return None
+        with contextlib.suppress(OutOfTime):
+            while self._meshes.step(self._deadline, most=Effort.BOUND):
+                self._deadline.check()
+            return min(self._meshes.bound, self._job.best.cost) / 1e9
+        return None

@@ -1,6 +1,7 @@
 """Solving a pipeline's problem one rank at a time: with its cuts free for a bound, and with them tied for a plan."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -11,7 +12,6 @@ from shardsat.planning.mesh.solving import Found, search_readably
 from shardsat.rules.ops.definition import Trait
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.tensor import TensorType
-from shardsat.solver.incumbent import Outcome
 from shardsat.solver.search import search
 from shardsat.solver.settings import Settings
 from shardsat.space.price import Price, RankPrice, price_rank
@@ -19,31 +19,21 @@ from shardsat.space.problem import Problem, Tie
 from shardsat.space.ranks import Rank
 
 
-class RankByRank(NamedTuple):
-    found: Found | None
-    costs: dict[int, float]
-    """By rank. The last is infinite if it got no plan, and then the ranks that were to follow are missing."""
+def solve_rank(problem: Problem, rank: int, settings: Settings, deadline: Deadline) -> float:
+    """A bound on what it costs, with the layouts at its cuts free."""
+    outcome = search(TableEncoding(problem, deadline, [problem.ranks[rank]]).network, settings, deadline)
+    return math.inf if outcome.infeasible else outcome.bound
 
 
-def solve_rank(problem: Problem, rank: int, settings: Settings, deadline: Deadline) -> Outcome:
-    return search(TableEncoding(problem, deadline, [problem.ranks[rank]]).network, settings, deadline)
-
-
-def plan_by_ranks(
-    problem: Problem, first: int, narrowing: Narrowing, settings: Settings, deadline: Deadline
-) -> RankByRank:
-    """Tensors of one type cross all cuts alike, as rank `first` would have them. Equal ranks share a solution."""
-    planner = _Planner(problem, narrowing, settings, deadline)
-    prices: dict[int, RankPrice] = {}
-    for number in dict.fromkeys([first, *range(len(problem.ranks))]):
-        if (priced := planner.plan(problem.ranks[number])) is None:
-            return RankByRank(
-                None, {rank: each.weighed(problem) for rank, each in prices.items()} | {number: float("inf")}
-            )
-        prices[number] = priced
+def plan_by_ranks(problem: Problem, narrowing: Narrowing, settings: Settings, deadline: Deadline) -> Found | None:
+    """Tensors of one type cross all cuts alike, as the rank with most ops would have them. Equal ranks share a solution."""
+    planner, prices = _Planner(problem, narrowing, settings, deadline), dict[int, RankPrice]()
+    for rank in dict.fromkeys([max(problem.ranks, key=lambda each: len(each.steps)), *problem.ranks]):
+        if (priced := planner.plan(rank)) is None:
+            return None
+        prices[rank.number] = priced
     layouts = [planner.layouts[port] for port in range(len(problem.schedule.ports))]
-    found = Found(layouts, Price([prices[number] for number in sorted(prices)]))
-    return RankByRank(found, {rank: each.weighed(problem) for rank, each in prices.items()})
+    return Found(layouts, Price([prices[number] for number in sorted(prices)], problem.pipeline))
 
 
 class _Solution(NamedTuple):

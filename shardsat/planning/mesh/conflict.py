@@ -13,7 +13,9 @@ from shardsat.base.deadline import Deadline, OutOfTime
 from shardsat.base.errors import InputError, Notice
 from shardsat.encodings.direct import DirectEncoding
 from shardsat.planning.building import build_problem
-from shardsat.planning.mesh.solving import Found, best_baseline, is_small, leanest_plan, solve_table
+from shardsat.planning.mesh.objectives import leanest_plan
+from shardsat.planning.mesh.search import solve_again
+from shardsat.planning.mesh.solving import Found, best_baseline, is_small
 from shardsat.plans.plan import Plan, Reason, Remedy, TensorBytes
 from shardsat.sharding.mesh import Mesh
 from shardsat.solver.settings import Settings
@@ -100,7 +102,7 @@ class _Finder:
 
     def _is_infeasible(self, members: list[Member]) -> bool:
         try:
-            solved = solve_table(self._with(members), self._settings._replace(gap=1), self._deadline)
+            solved = solve_again(self._with(members), self._settings._replace(gap=1), self._deadline)
         except InputError:  # A glob that does not fit a tensor, now that the later pin for that one is gone.
             return False
         self.all_decided &= solved.infeasible or solved.found is not None
@@ -139,5 +141,5 @@ def _lean_enough(problem: Problem, settings: Settings, deadline: Deadline) -> Fo
     """A plan that fits, or else a lean one. The very leanest of a large graph would take too long to find."""
     if is_small(problem):
         return leanest_plan(problem, settings, deadline).found
-    fitting = solve_table(problem, settings._replace(gap=1, rounds=0, report=None), deadline).found
+    fitting = solve_again(problem, settings._replace(gap=1, rounds=0, report=None), deadline).found
     return fitting or best_baseline(replace(problem, objective="memory", memory_limit=None), deadline)

@@ -12,8 +12,8 @@ from ortools.sat.python.cp_model import CpModel, IntVar, LinearExpr
 
 from shardsat.base.deadline import Deadline, OutOfTime
 from shardsat.encodings.choices import Constraints, add_constraints
-from shardsat.planning.mesh.search import solve_mesh
-from shardsat.planning.mesh.solving import Found, Solved, best_of, solve_table
+from shardsat.planning.mesh.search import solve_again, solve_mesh
+from shardsat.planning.mesh.solving import Found, Solved, best_of
 from shardsat.sharding.layout import Layout
 from shardsat.solver.cpsat import minimise
 from shardsat.solver.settings import Settings
@@ -33,7 +33,7 @@ def solve_constrained(problem: Problem, constraints: Constraints, settings: Sett
 
     add_constraints(constraints, model, problem, literals_at)
     settings = settings._replace(report=None)
-    free = solve_mesh(problem, settings, deadline, Solved(None))
+    free = solve_mesh(problem, settings, deadline)
     if free.found is None:
         return free
     model.minimize(
@@ -57,7 +57,7 @@ def solve_constrained(problem: Problem, constraints: Constraints, settings: Sett
         chosen = {port: next(each for each in named[port] if values[named[port][each].index]) for port in named}
         model.add_bool_or([~named[port][layout] for port, layout in chosen.items()])
         fixed = {port: Fixed("", layout, Pin("", layout)) for port, layout in chosen.items()}
-        tried = solve_table(replace(problem, fixed=fixed | problem.fixed), settings, deadline)
+        tried = solve_again(replace(problem, fixed=fixed | problem.fixed), settings, deadline)
         least_tried = least_tried if tried.infeasible else min(least_tried, tried.bound)
         best = best_of(problem, best, tried.found)
     return Solved(best, free.bound)

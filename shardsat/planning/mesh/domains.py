@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterable, Mapping
 
 from shardsat.cost.symmetry import Symmetry
 from shardsat.encodings.table import Narrowing
-from shardsat.relaxation.guide import Guide
+from shardsat.relaxation.domains import RestrictedDomain
 from shardsat.sharding.layout import ABSENT, REDUCTIONS, Layout
 from shardsat.sharding.tensor import TensorType
 from shardsat.space.problem import Problem
 
 
-def guided(problem: Problem, guide: Guide, strictly: bool) -> Narrowing:
-    """The layouts that a sketch's solutions used."""
+def restricted(problem: Problem, domain: RestrictedDomain, strictly: bool) -> Narrowing:
+    """The layouts that a relaxation's solutions used."""
 
     def kept(tensor: TensorType, is_weight: bool) -> Iterable[Layout] | None:
-        return guide.kept(tensor.shape, is_weight, problem.router.listed(tensor).layouts, problem.mesh, strictly)
+        return domain.kept(tensor.shape, is_weight, problem.router.listed(tensor).layouts, problem.mesh, strictly)
 
     return _narrowing(problem, kept)
 

@@ -1,15 +1,18 @@
 """Plans in which neighbouring axes of the mesh act as one. They come quickly, from a search on the smaller mesh."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from shardsat.base.deadline import Deadline
 from shardsat.cost.routes import Router
-from shardsat.planning.mesh.solving import Found, solve_table
+from shardsat.planning.mesh.solving import Found, Solved
 from shardsat.sharding.layout import Axes, Layout
 from shardsat.sharding.mesh import Mesh
 from shardsat.solver.settings import Settings
 from shardsat.space.price import price
 from shardsat.space.problem import Problem
+
+Solver = Callable[[Problem, Settings, Deadline], Solved]
 
 
 def _groups_of_axes(problem: Problem, count: int) -> list[Axes]:
@@ -21,7 +24,7 @@ def _groups_of_axes(problem: Problem, count: int) -> list[Axes]:
     return [axes[start:stop] for start, stop in zip([0, *cuts], [*cuts, len(axes)], strict=True)]
 
 
-def plan_joined(problem: Problem, count: int, settings: Settings, deadline: Deadline) -> Found | None:
+def plan_joined(problem: Problem, count: int, settings: Settings, deadline: Deadline, solve: Solver) -> Found | None:
     """By one short search on `count` groups. None also if the space has no such plan, as when a pin parts a group."""
     if not problem.co_shard or len(problem.mesh.splitting_axes) <= count:
         return None
@@ -42,7 +45,7 @@ def plan_joined(problem: Problem, count: int, settings: Settings, deadline: Dead
     }
     costs = type(costs)(Mesh(sizes), costs.hardware, costs.pipeline)
     smaller = replace(problem, costs=costs, router=Router(costs, problem.objective == "bytes"), fixed=fixed)
-    if (joined := solve_table(smaller, settings._replace(rounds=0, report=None), deadline).found) is None:
+    if (joined := solve(smaller, settings._replace(rounds=0, report=None), deadline).found) is None:
         return None
     layouts = list(map(spread, joined.layouts))
     # The whole mesh has more routes, and a quicker one may need more scratch memory.

@@ -3,11 +3,10 @@
 import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from shardsat.base.deadline import Deadline, OutOfTime
-from shardsat.base.errors import InputError, Notice
+from shardsat.base.errors import Notice
 from shardsat.base.jit import Ints
 from shardsat.encodings.choices import Constraints
 from shardsat.encodings.direct import DirectEncoding
@@ -26,8 +25,7 @@ Hints = Iterable[Sequence[Layout] | Mapping[int, Layout]]
 """Plans, fitting or not, that show a search what memory and traffic are worth."""
 
 _SMALL = 1500
-_LEAN_GAP = _PRICE_OF_RUNS = 0.001
-_WORTH_A_BASELINE = 0.01
+_PRICE_OF_RUNS = 0.001
 
 
 class Found(NamedTuple):
@@ -73,8 +71,8 @@ def best_baseline(problem: Problem, deadline: Deadline, rival: Found | None = No
     return best
 
 
-def solve_table(problem: Problem, settings: Settings, deadline: Deadline, narrowing: Narrowing | None = None) -> Solved:
-    """Finds nothing if the tables are too large."""
+def solve_table(problem: Problem, settings: Settings, deadline: Deadline, narrowing: Narrowing) -> Solved:
+    """In a part of the space. For all of it, `solve_mesh` is the way in."""
     try:
         encoding = TableEncoding(problem, deadline, narrowing=narrowing)
     except OutOfTime:
@@ -152,45 +150,14 @@ def solve_direct(
     return Solved(found, max(0, int(bound)))
 
 
-def leanest_plan(problem: Problem, settings: Settings, deadline: Deadline) -> Solved:
-    """The least memory under the problem's pins: proved for a small graph, and by one short search for a large one."""
-    problem = replace(problem, objective="memory", memory_limit=None)
-    if is_small(problem):
-        return solve_table(problem, settings._replace(gap=0, report=None), deadline)
-    solved = solve_table(problem, settings._replace(gap=_LEAN_GAP, rounds=0, report=None), deadline)
-    if solved.found and solved.bound < (1 - _WORTH_A_BASELINE) * solved.found.price.peak:
-        return solved._replace(found=best_of(problem, solved.found, best_baseline(problem, deadline)))
-    return solved
-
-
 def checked(problem: Problem, layouts: list[Layout], variants: dict[int, str], claimed: int | None) -> Found:
     """No plan leaves here unless the separate pricing agrees with the solver."""
     priced = price(problem, layouts, variants)
-    # A search for least memory that was cut short may claim more than its plan needs.
-    agrees = priced.peak <= (claimed or 0) if problem.objective == "memory" else priced.weighed(problem) == claimed
+    excess = priced.weighed(problem) - (claimed or 0)
+    # A search for least memory that was cut short may claim more than its plan needs. Paths claim less than the step.
+    agrees = excess <= 0 if problem.objective == "memory" else excess >= 0 if problem.paths else excess == 0
     if not agrees or priced.peak > (problem.memory_limit or math.inf):
         raise RuntimeError(
             f"the solver claims {claimed}, but its plan prices at {priced.weighed(problem)}, peak {priced.peak}"
         )
     return Found(layouts, priced)
-
-
-def break_ties(problem: Problem, found: Found, settings: Settings, deadline: Deadline) -> Found:
-    """A short second search for a plan as good by the objective, with less time and then less memory."""
-    first = found.price
-    settings = settings._replace(rounds=1, report=None)
-    if problem.objective == "memory":
-        second = replace(problem, objective="time", memory_limit=first.peak)
-    elif problem.objective == "bytes":
-        # A byte should outweigh any time, as far as sums cannot overflow and floats still tell two times apart.
-        dearest = sum(problem.type_at(move.target).nbytes for move in problem.schedule.moves) * len(problem.mesh.names)
-        dearest *= problem.schedule.program.microbatches
-        weight = max(1, min(first.time + 1, 2**50 // max(1, first.bytes_sent), 2**57 // max(1, dearest)))
-        second = replace(problem, byte_weight=weight)
-    else:
-        second, settings = problem, settings._replace(rounds=0)
-    try:
-        other = solve_table(second, settings, deadline).found or found
-    except InputError:  # The second problem's costs can be too large to sum where the first one's were not.
-        return found
-    return min(found, other, key=lambda each: each.rank(problem))

@@ -4,13 +4,12 @@ import bisect
 from typing import Any
 
 from shardsat.graph.builder import ROLES
-from shardsat.planning.building import forward_pass
+from shardsat.planning.building import structure_of
 from shardsat.plans.plan import Plan
 from shardsat.report.folding import fold
 from shardsat.sharding.layout import Layout, local_elements
 from shardsat.sharding.tensor import TensorType
 from shardsat.space.problem import Problem
-from shardsat.step.layers import pipeline_blocks
 
 
 def model_tree(plan: Plan, problem: Problem) -> dict[str, Any]:
@@ -47,8 +46,8 @@ def model_tree(plan: Plan, problem: Problem) -> dict[str, Any]:
 
 def _places(plan: Plan) -> dict[str, str]:
     """For each computed tensor, its layer, counted as the model and `--stages` count them."""
-    program = forward_pass(plan.graph, plan.mesh.devices, plan.options)
-    blocks = pipeline_blocks(program)
+    structure = structure_of(plan.graph, plan.mesh.devices, plan.options)
+    program, blocks = structure.forward, structure.blocks
     labels = [f"layer {number}" for number in range(blocks.layers)]
     labels = ["before the layers"] * blocks.opens + labels + ["after the layers"] * blocks.closes
     return {

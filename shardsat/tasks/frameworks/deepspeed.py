@@ -12,7 +12,7 @@ def as_json(launch: Launch) -> str:
     zero: dict[str, object] = {"stage": launch.zero, "overlap_comm": bool(options.overlap)}
     config = {
         # Under tensor parallelism DeepSpeed checks it against all devices or the replicas, as it was started.
-        "train_batch_size": launch.sizes.batch if recipe.tp == 1 else None,
+        "train_batch_size": launch.structure.batch if recipe.tp == 1 else None,
         "train_micro_batch_size_per_gpu": launch.micro_batch,
         "gradient_accumulation_steps": launch.microbatches,
         "zero_optimization": zero | ({"stage3_param_persistence_threshold": 0} if launch.zero == 3 else {}),

@@ -6,15 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from shardsat.base.errors import InputError, Notice
-from shardsat.greedy.anatomy import batched_inputs
-from shardsat.planning.building import forward_pass
-from shardsat.planning.recipes import sizes_of
+from shardsat.planning.building import structure_of
 from shardsat.plans.plan import Plan
-from shardsat.recipes.recipe import Recipe, Sizes
+from shardsat.recipes.recipe import Recipe
 from shardsat.recipes.targets import TARGETS
-from shardsat.recipes.transformer import Transformer, transformer_of
 from shardsat.space.options import Options
-from shardsat.step.layers import pipeline_blocks
+from shardsat.step.batch import batched_inputs
+from shardsat.step.structure import ModelStructure
+from shardsat.step.transformer import Transformer
 from shardsat.tasks.command import targeted_command
 from shardsat.tasks.estimate import estimate
 
@@ -25,8 +24,11 @@ class Launch:
     target: str
     recipe: Recipe
     """With nothing left open: it has its microbatch size, its recomputation and, in a pipeline, its stages."""
-    sizes: Sizes
-    model: Transformer | None
+    structure: ModelStructure
+
+    @property
+    def model(self) -> Transformer | None:
+        return self.structure.transformer
 
     @property
     def release(self) -> str:
@@ -38,7 +40,7 @@ class Launch:
 
     @property
     def microbatches(self) -> int:
-        return self.recipe.microbatches(self.sizes.batch)
+        return self.recipe.microbatches(self.structure.batch)
 
     @property
     def shards(self) -> int:
@@ -60,7 +62,7 @@ class Launch:
         lines = [
             f"Settings from a shardsat plan, checked against {self.release}.",
             f"Recipe {self.plan.recipe}, on {recipe.devices} devices. Modelled step: {self.plan.step_seconds:.4g} s.",
-            f"Batch: {self.sizes.batch} sequences of {self.sizes.seq} = {recipe.dp} replicas x "
+            f"Batch: {self.structure.batch} sequences of {self.structure.seq} = {recipe.dp} replicas x "
             f"{self.microbatches} microbatches x {self.micro_batch}.",
         ]
         if model:
@@ -78,8 +80,8 @@ class Launch:
             "recipe": self.plan.recipe,
             "devices": self.recipe.devices,
             "modelled_step_seconds": self.plan.step_seconds,
-            "batch": self.sizes.batch,
-            "seq": self.sizes.seq,
+            "batch": self.structure.batch,
+            "seq": self.structure.seq,
             "gradient_checkpointing": self.recipe.recompute == "block",
             "model": self.model and self.model._asdict(),
         }
@@ -94,18 +96,18 @@ def launch_of(plan: Plan, target: str) -> Launch:
         raise InputError(f"the file holds no plan: its search ended as {plan.status}. Plan again.")
     if not plan.options.train:
         raise InputError(f"{target} trains, and the plan is for a forward pass. Plan with --train --target {target}.")
-    blocks = pipeline_blocks(forward_pass(plan.graph, plan.mesh.devices, plan.options))
-    if not plan.graph.parameters or (divided := sizes_of(plan.graph, blocks)) is None:
+    structure = structure_of(plan.graph, plan.mesh.devices, plan.options)
+    if not (plan.graph.parameters and structure.has_batch):
         raise InputError(f"{target} splits a batch, and the model has no input with one. Export it --to dtensor.")
-    model, priced = transformer_of(plan.graph), plan if plan.recipe or plan.options.pins else _nearest_recipe(plan)
+    priced = plan if plan.recipe or plan.options.pins else _nearest_recipe(plan)
     if plan.options.pins:
         lacks = ["pins of single tensors"]
     elif priced is None or (priced is not plan and not (priced.fits and (priced.cost or 0) <= plan.cost)):
         lacks = list(_own_choices(plan, priced))
     else:
-        recipe = _settled(Recipe(str(priced.recipe)), priced.options, divided.batch)
-        if not (lacks := list(TARGETS[target].faults(recipe, divided, model))):
-            _note_differences(launch := Launch(priced, target, recipe, divided, model), plan)
+        recipe = _settled(Recipe(str(priced.recipe)), priced.options, structure.batch)
+        if not (lacks := list(TARGETS[target].faults(recipe, structure))):
+            _note_differences(launch := Launch(priced, target, recipe, structure), plan)
             return launch
     raise InputError(
         f"{target} cannot express this plan. It has no {', and no '.join(lacks)}. "

@@ -20,7 +20,7 @@ def as_shell(launch: Launch) -> str:
 
 
 def _flags(launch: Launch) -> Flags:
-    batch = {"--global-batch-size": launch.sizes.batch, "--micro-batch-size": launch.micro_batch}
+    batch = {"--global-batch-size": launch.structure.batch, "--micro-batch-size": launch.micro_batch}
     return {**_model(launch), **batch, **_degrees(launch), **_weights(launch), **_recomputation(launch)}
 
 
@@ -44,8 +44,8 @@ def _model(launch: Launch) -> Flags:
         "--group-query-attention": is_grouped,
         "--num-query-groups": is_grouped and model.key_heads,
         "--vocab-size": model.vocabulary,
-        "--seq-length": launch.sizes.seq,
-        "--max-position-embeddings": model.positions or launch.sizes.seq,
+        "--seq-length": launch.structure.seq,
+        "--max-position-embeddings": model.positions or launch.structure.seq,
         "--position-embedding-type": "learned_absolute" if model.positions else "rope",
         "--normalization": "LayerNorm" if model.has_layer_norm else "RMSNorm",
         "--swiglu": model.gated,
@@ -61,7 +61,7 @@ def _model(launch: Launch) -> Flags:
 
 def _degrees(launch: Launch) -> Flags:
     recipe = launch.recipe
-    by_heads = context_way(recipe, launch.sizes) == "heads"
+    by_heads = context_way(recipe, launch.structure) == "heads"
     experts = {
         "--expert-model-parallel-size": recipe.ep,
         "--expert-tensor-parallel-size": 1 if recipe.splits_experts_over_tp else recipe.tp,
@@ -73,7 +73,7 @@ def _degrees(launch: Launch) -> Flags:
         "--pipeline-model-parallel-layout": recipe.stages and f"E{'|'.join(map(_layers, recipe.stages))}L",
         "--context-parallel-size": recipe.cp,
         "--cp-comm-type": recipe.cp > 1 and ("a2a" if by_heads else "all_gather"),
-        **(experts if launch.sizes.experts else {}),
+        **(experts if launch.structure.experts else {}),
     }
 
 
@@ -106,6 +106,6 @@ def _recomputation(launch: Launch) -> Flags:
             "keeps the results of a dense MLP's activation, which the plan recomputes. "
             "Leave room for them, or plan again with --recompute none or block."
         )
-        modules = ["core_attn", "layernorm", *["moe_act"] * bool(launch.sizes.experts)]
+        modules = ["core_attn", "layernorm", *["moe_act"] * bool(launch.structure.experts)]
         return {"--recompute-granularity": "selective", "--recompute-modules": modules}
     return {}

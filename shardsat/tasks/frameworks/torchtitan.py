@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from shardsat.recipes.transformer import Transformer
+from shardsat.step.transformer import Transformer
 from shardsat.tasks.frameworks.launch import Launch
 from shardsat.tasks.frameworks.shell import Flags, flags_text, launch_script
 
@@ -68,8 +68,8 @@ def _settings(launch: Launch) -> dict[str, dict[str, Any]]:
         "module_fqns_per_model_part": _parts(recipe.stages or (0,)),
     }
     training = {
-        "seq_len": launch.sizes.seq,
-        "global_batch_size": launch.sizes.batch,
+        "seq_len": launch.structure.seq,
+        "global_batch_size": launch.structure.batch,
         "local_batch_size": launch.micro_batch * (launch.microbatches if has_pipeline else 1),
         "mixed_precision_param": "float32" if launch.dtype == "f32" else "bfloat16",
     }
@@ -102,7 +102,7 @@ def as_python(launch: Launch) -> str:
         ),
         f"    config.activation_checkpoint = {'FullAC.Config()' if launch.recipe.recompute == 'block' else None}",
         "    return config",
-        _LLAMA.format(model=launch.model, seq=launch.sizes.seq) if has_model else "",
+        _LLAMA.format(model=launch.model, seq=launch.structure.seq) if has_model else "",
     ]
     return "\n".join(filter(None, lines)) + "\n"
 

@@ -9,10 +9,10 @@ from typing import Any
 from shardsat.base.errors import InputError, Notice, located
 from shardsat.base.files import FilePath, convert, parse_json, read_text
 from shardsat.graph.graph import Graph
-from shardsat.planning.recipes import sizes_of
 from shardsat.recipes.recipe import Recipe
-from shardsat.recipes.transformer import transformer_of
 from shardsat.space.options import DEFAULTS
+from shardsat.step.structure import ModelStructure
+from shardsat.step.transformer import Transformer
 from shardsat.tasks.running.deepspeed import read_config
 from shardsat.tasks.running.job import RunningJob
 from shardsat.tasks.running.megatron import read_flags
@@ -51,7 +51,7 @@ def _recipe_of(
     job: RunningJob, graph: Graph, devices: int | None, options: Mapping[str, Any]
 ) -> tuple[Recipe, dict[str, Any]]:
     """What the caller says wins over the file, with a note."""
-    if (sizes := sizes_of(graph)) is None:
+    if not (sizes := ModelStructure(graph)).has_batch:
         raise InputError("these settings split a batch, and the model has no input with one. Use plan, with pins.")
     if not (devices := devices or job.devices):
         raise InputError("the file does not say how many devices the job has. Add --devices N.")
@@ -68,12 +68,11 @@ def _recipe_of(
             f"--{name.replace('_', '-')} {str(value).removesuffix('.0')}" for name, value in implied.items()
         )
         _note(f"the file's settings mean {flags}, and are priced so.")
-    _note_differences(job, graph, {"batch": sizes.batch, "seq": sizes.seq, "devices": devices})
+    _note_differences(job, sizes.transformer, {"batch": sizes.batch, "seq": sizes.seq, "devices": devices})
     return Recipe(dp=dp, **keys), {**options, **implied, "train": True}
 
 
-def _note_differences(job: RunningJob, graph: Graph, priced: dict[str, int]) -> None:
-    model = transformer_of(graph)
+def _note_differences(job: RunningJob, model: Transformer | None, priced: dict[str, int]) -> None:
     said = {"batch": job.batch, "seq": job.seq, "devices": job.devices, **job.model}
     priced |= model._asdict() if model else {}
     if others := [name for name, size in said.items() if size and priced.get(name, size) != size]:

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from shardsat.graph.graph import Graph
-from shardsat.greedy.anatomy import batched_inputs
 from shardsat.rules.ops.definition import Node, Trait
+from shardsat.step.batch import batched_inputs
 from shardsat.step.program import forward_program
 
 

@@ -1,4 +1,4 @@
-"""What a sketch's solutions suggest for the real problem: which layouts to look at, and what to call the axes."""
+"""What a relaxation's solutions suggest for the real problem: which layouts to look at, and what to call the axes."""
 
 import functools
 import itertools
@@ -22,7 +22,7 @@ _MOST_GROWTH = 2
 _WHOLE, _PARTS = "whole sequences", "parts of sequences"
 
 
-class Guide:
+class RestrictedDomain:
     def __init__(self, networks: Networks, solutions: list[list[Solved]]) -> None:
         self._networks = networks
         self._first = solutions[0]
@@ -42,7 +42,7 @@ class Guide:
     def kept(
         self, shape: Shape, is_weight: bool, layouts: list[Layout], mesh: Mesh, strictly: bool
     ) -> list[Layout] | None:
-        """Those whose states some tensor of this shape had, and the whole one. None if the sketch has no such tensor.
+        """Those whose states some tensor of this shape had, and the whole one. None if the relaxation has no such tensor.
 
         A state stands for many layouts that tie, and a search would mix them up. `strictly` keeps one or two of them.
         """

@@ -1,5 +1,6 @@
 """How many layers each chunk of a pipeline gets."""
 
+import itertools
 from collections.abc import Sequence
 
 from shardsat.base.errors import InputError
@@ -48,7 +49,11 @@ def check_depth(blocks: Blocks, ranks: int, interleave: int) -> None:
 
 def chunk_starts(blocks: Blocks, pipeline: Pipeline) -> list[int]:
     """The forward step at which each chunk starts."""
-    ranks, interleave, stages = pipeline
+    return [blocks.starts[first] for first in itertools.accumulate(chunk_blocks(blocks, *pipeline)[:-1], initial=0)]
+
+
+def chunk_blocks(blocks: Blocks, ranks: int, interleave: int, stages: Sequence[int]) -> tuple[int, ...]:
+    """Each chunk's number of blocks. Raises InputError unless the stages suit the model."""
     check_depth(blocks, ranks, interleave)
     text = "/".join(map(str, stages))
     if len(stages) != ranks * interleave:
@@ -62,4 +67,4 @@ def chunk_starts(blocks: Blocks, pipeline: Pipeline) -> list[int]:
     ]
     if 0 in sizes:
         raise InputError(f"stages {text} leaves chunk {sizes.index(0)} with nothing to run. Give it a layer.")
-    return [blocks.starts[sum(sizes[:chunk])] for chunk in range(len(sizes))]
+    return tuple(sizes)

@@ -1,0 +1,55 @@
+"""A bound, with the plans that it holds for and the argument that it rests on. docs/bounds.md gives each."""
+
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardsat.recipes.recipe import Recipe
+from shardsat.relaxation.splits import Splits
+from shardsat.sharding.mesh import Mesh
+
+
+class Argument(enum.Enum):
+    NONE = "no cost is negative"
+    COMPUTE = "every op is split evenly, and nothing is sent"
+    RELAXATION = "a coarse copy of each block costs no more than the block"
+    TEMPLATES = "each axis of a recipe does what it does alone"
+    SCHEDULE = "no step is shorter than a path through its schedule"
+    RANK = "a rank alone, with its cuts free, costs no more than it does in a plan"
+    JOINT = "the search over all layouts"
+    PRICE = "the recipe was priced in full"
+
+
+class Covered(NamedTuple):
+    """A set of plans. What is None may be anything."""
+
+    ranks: int | None = None
+    microbatches: int | None = None
+    mesh: Mesh | None = None
+    interleavings: tuple[int, ...] | None = None
+    splits: Splits | None = None
+    recipes: tuple[Recipe, ...] | None = None
+    """If given, only plans of these recipes, with any interleaving and any stages."""
+
+    def __str__(self) -> str:
+        if self.mesh is None:
+            return f"all meshes with {self.ranks} pipeline ranks and {self.microbatches} microbatches"
+        chunks = self.interleavings or (1,)
+        words = [str(self.mesh), *[f"{self.microbatches} microbatches"] * (self.microbatches != 1)]
+        counts = str(chunks[0]) if len(chunks) == 1 else f"{min(chunks)} to {max(chunks)}"
+        return ", ".join(words + [f"{counts} chunks a rank"] * (chunks != (1,)))
+
+
+class Bound(NamedTuple):
+    """No plan that it covers, and that fits, costs less."""
+
+    value: float
+    covers: Covered
+    argument: Argument = Argument.NONE
+
+
+@dataclass(frozen=True, order=True)
+class Estimate:
+    """A guess at a cost. It orders the work, and never rules anything out."""
+
+    guess: float = 0.0

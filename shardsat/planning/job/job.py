@@ -1,0 +1,64 @@
+"""What all nodes of one search share: the question, and the best plan so far."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from shardsat.cost.hardware import Hardware
+from shardsat.planning.job.bounds import Argument, Bound, Covered
+from shardsat.planning.job.candidates import Candidate
+from shardsat.planning.job.relaxations import Relaxations
+from shardsat.planning.mesh.solving import Found
+from shardsat.planning.summary import in_units
+from shardsat.plans.plan import Rival
+from shardsat.solver.settings import Settings, within_gap
+from shardsat.space.options import Options
+from shardsat.space.problem import Problem
+from shardsat.step.structure import ModelStructure
+
+
+class Planned(NamedTuple):
+    problem: Problem
+    options: Options
+    found: Found
+    recipe: str | None = None
+
+    @property
+    def cost(self) -> int:
+        return self.found.price.cost(self.problem.objective)
+
+
+@dataclass
+class Job:
+    structure: ModelStructure
+    hardware: Hardware
+    options: Options
+    settings: Settings
+    relaxations: Relaxations
+    names_axes: bool
+    """Whether a mesh's axes are to be named by what they do."""
+    audit: Callable[[Bound], None]
+    """It is told every bound that is proved."""
+    best: Planned | None = None
+    offers: list[Rival] = field(default_factory=list)
+    latest: tuple[Hashable, Problem] | None = None
+    """The problem that was built last, with what it is for."""
+
+    def offer(self, planned: Planned) -> None:
+        problem, options, found, recipe = planned
+        own = Candidate(problem.costs.cluster, None, int(options.microbatches), int(options.interleave))
+        cost = in_units(planned.cost, problem.objective)
+        self.offers.append(Rival(recipe or str(own), cost, found.price.peak, recipe is not None))
+        if found.fits(problem) and (self.best is None or found.rank(problem) < self.best.found.rank(problem)):
+            self.best = planned
+
+    def cutoff(self) -> float:
+        """A node whose bound is this high can be left."""
+        return within_gap(self.best.cost, self.settings.gap) if self.best else math.inf
+
+    def raised(self, known: Bound, value: float, argument: Argument, covers: Covered | None = None) -> Bound:
+        """The better of a known bound and a new one, for the same plans or for a part of them. Costs are whole."""
+        new = Bound(math.ceil(max(0, value)) if value < math.inf else value, covers or known.covers, argument)
+        self.audit(new)
+        return new if new.value > known.value else known._replace(covers=new.covers)

@@ -1,0 +1,147 @@
+"""The first two nodes of the search over meshes: all meshes of one pipeline, and then each of them, relaxed."""
+
+import math
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+
+from shardsat.base.deadline import Deadline
+from shardsat.base.jit import Floats
+from shardsat.planning.job.bounds import Argument, Bound, Covered, Estimate
+from shardsat.planning.job.candidates import Candidate
+from shardsat.planning.job.contender import Contender
+from shardsat.planning.job.job import Job
+from shardsat.planning.job.nodes import Node
+from shardsat.planning.job.split_nodes import OpenSplits
+from shardsat.relaxation.bubbles import Bubbles
+from shardsat.relaxation.mesh import Relaxation
+from shardsat.relaxation.resources import Multipliers
+
+
+class AllMeshes(Node):
+    """Candidates that differ only in their meshes and interleavings."""
+
+    def __init__(
+        self, job: Job, candidates: list[Candidate], interleavings: list[int], contenders: list[Contender]
+    ) -> None:
+        """`contenders` gets those that come out of it."""
+        self.bound = Bound(0, Covered(candidates[0].ranks, candidates[0].microbatches))
+        self.job, self.interleavings, self._contenders = job, interleavings, contenders
+        self.hint: Multipliers | None = None
+        """Those of the latest mesh, as a start for the next."""
+        self._candidates = candidates
+        self._is_bounded = False
+
+    def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
+        deadline.check()
+        value, self.estimate = compute_bound(self.job, self._candidates[0], self.interleavings, enough, deadline)
+        self.bound = self.job.raised(self.bound, value, Argument.COMPUTE)
+        if self._is_bounded and self.bound.value < enough:
+            yield from self._meshes()
+        else:
+            self._is_bounded = True
+            yield self
+
+    def _meshes(self) -> Iterator[Node]:
+        relaxations, distinct = self.job.relaxations, dict[Hashable, Candidate]()
+        for each in self._candidates:  # A pin names its axes, so with one their order matters.
+            distinct.setdefault(
+                each.mesh if self.job.options.pins else relaxations.likeness(each.mesh, each.axis), each
+            )
+        for each in (each for each in distinct.values() if not relaxations.can_relax(each)):
+            yield from (self.contender(each._replace(interleave=chunks), self.bound) for chunks in self.interleavings)
+        for each, relaxation in relaxations.of(filter(relaxations.can_relax, distinct.values())):
+            yield RelaxedMesh(self, each, relaxation)
+
+    def contender(self, candidate: Candidate, bound: Bound, relaxation: Relaxation | None = None) -> Node:
+        self._contenders.append(contender := Contender(self.job, candidate, relaxation))
+        bound = bound._replace(covers=bound.covers._replace(mesh=candidate.mesh, interleavings=(candidate.interleave,)))
+        if candidate.ranks == 1:
+            return contender.node_for((), bound)
+        return OpenSplits(contender, contender.splits(), bound, is_first=True)
+
+
+def compute_bound(
+    job: Job, candidate: Candidate, interleavings: list[int], enough: float, deadline: Deadline
+) -> tuple[float, Estimate]:
+    """No pass is shorter than its ops split evenly, and a shorter pass never makes the step longer."""
+    relaxations, ranks, count = job.relaxations, candidate.ranks, candidate.microbatches
+    if relaxations.even_memory(ranks, count) > 1 + (job.options.memory or math.inf):
+        return math.inf, Estimate()
+    if job.options.objective != "time":
+        return 0, Estimate()
+    bubbles = relaxations.bubbles(ranks, count, tuple(interleavings))
+    by_block = sum(each.blocks for each in relaxations.floors(ranks, count).passes)
+    totals = np.full(len(interleavings), np.sum(by_block))
+    value = max(bubbles.bounds(totals, enough, deadline).min(), bubbles.busiest(np.asarray(by_block)))
+    return value, Estimate(max(value, (bubbles.estimated_slopes * totals).min()))
+
+
+class RelaxedMesh(Node):
+    """One mesh, under the interleavings that have no nodes of their own yet."""
+
+    def __init__(self, group: AllMeshes, candidate: Candidate, relaxation: Relaxation) -> None:
+        self._group, self._job, self._candidate, self._relaxation = group, group.job, candidate, relaxation
+        self._bubbles: Bubbles = self._job.relaxations.bubbles(
+            candidate.ranks, candidate.microbatches, tuple(group.interleavings)
+        )
+        self._load = self._job.relaxations.whole_load(candidate)
+        self._is_waiting = np.ones(len(group.interleavings), dtype=np.bool_)
+        self._totals: Floats = np.full(
+            len(group.interleavings), relaxation.least_time(self._load) / candidate.microbatches
+        )
+        """By interleaving, the least that a microbatch takes through all chunks. With one rank, its share of the step."""
+        self._bounds = np.zeros(len(group.interleavings))
+        self._value = 0.0
+        self._cut: float | None = None
+        """What the latest evaluation gave for the load, and for one more cut of a microbatch."""
+        self.bound = group.bound
+        self._update(0, Deadline())
+
+    def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
+        self._update(enough, deadline)
+        if self.bound.value < enough and not self._relaxation.is_settled(self._load):
+            self._relax(enough, deadline)
+            self._update(enough, deadline)
+        elif self.bound.value < enough:
+            yield self._next_contender(enough)
+        if self._is_waiting.any():
+            yield self
+
+    def _relax(self, enough: float, deadline: Deadline) -> None:
+        """All ranks are taken together, with all of their memory. The work ends once every bound should be enough."""
+        count, relaxation, chunks = self._candidate.microbatches, self._relaxation, self._bubbles.chunks
+        if self._cut is None:
+            self._cut = 2 * relaxation.least_send
+            likeliest = (self._bubbles.estimated_slopes * (self._totals + chunks * self._cut)).argmin()
+            self._load = self._load._replace(chunks=int(chunks[likeliest]))
+        further = chunks - self._load.chunks
+        wanted = count * (self._bubbles.totals_for(enough) - further * self._cut)[self._is_waiting].max()
+        wanted = max(wanted, self._value * (1 + relaxation.setting.tolerance) + 1)
+        self._value, costs, _ = relaxation.maximise(self._load, wanted, deadline, self._group.hint)
+        self._cut = sum(costs.cut) / count
+        self._group.hint = relaxation.multipliers
+        self._totals = np.maximum(self._totals, self._value / count + further * self._cut)
+
+    def _update(self, enough: float, deadline: Deadline) -> None:
+        self._bounds = np.maximum(self._bounds, self._bubbles.bounds(self._totals, enough, deadline))
+        waiting = tuple(np.compress(self._is_waiting, self._group.interleavings).tolist())
+        covers = self.bound.covers._replace(mesh=self._candidate.mesh, interleavings=waiting)
+        self.bound = self._job.raised(
+            self.bound, self._bounds[self._is_waiting].min(initial=math.inf), Argument.RELAXATION, covers
+        )
+        self.estimate = Estimate(self._estimates()[self._is_waiting].min(initial=math.inf))
+
+    def _estimates(self) -> Floats:
+        return np.maximum(self._bounds, self._bubbles.estimated_slopes * self._totals)
+
+    def _next_contender(self, enough: float) -> Node:
+        at = int(np.where(self._is_waiting & (self._bounds < enough), self._estimates(), math.inf).argmin())
+        candidate = self._candidate._replace(interleave=self._group.interleavings[at])
+        covers = self.bound.covers._replace(interleavings=(candidate.interleave,))
+        node = self._group.contender(
+            candidate, self._job.raised(self.bound, self._bounds[at], Argument.RELAXATION, covers), self._relaxation
+        )
+        node.estimate, self._is_waiting[at] = Estimate(self._estimates()[at]), False
+        self._update(0, Deadline())
+        return node

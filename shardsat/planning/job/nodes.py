@@ -1,0 +1,97 @@
+"""Best-first search over sets of plans, by bounds that get dearer and tighter."""
+
+import enum
+import heapq
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+
+from shardsat.base.deadline import Deadline
+from shardsat.planning.job.bounds import Bound, Estimate
+
+# A plan is expected to lie above its node's bound by this share of the gap.
+_EXPECTED_LOSS = 0.4
+
+
+class Effort(enum.IntEnum):
+    """What a node's next step takes. All nodes take their lighter steps before any takes a heavier one."""
+
+    BOUND = enum.auto()
+    PLAN = enum.auto()
+    PLAN_WIDELY = enum.auto()
+    SHORT_PROOF = enum.auto()
+    ENUMERATE = enum.auto()
+    LONG_PROOF = enum.auto()
+    SPENT = enum.auto()
+
+
+class Node(ABC):
+    bound: Bound
+    effort = Effort.BOUND
+    estimate = Estimate()
+    has_plan = False
+    """Whether its candidate has one."""
+
+    @abstractmethod
+    def refined(self, enough: float, deadline: Deadline) -> Iterable["Node"]:
+        """Nodes that together cover its plans, itself among them or not. A bound need not rise above `enough`."""
+
+
+class BestFirst:
+    def __init__(self, roots: Iterable[Node], cutoff: Callable[[], float], gap: float) -> None:
+        """A node whose bound has reached the `cutoff` is left alone. That never rises."""
+        self.nodes: dict[Node, None] = {}
+        self._cutoff, self._gap, self._serials = cutoff, gap, itertools.count()
+        self._light: list[tuple[Estimate, int, Node]] = []
+        self._waiting: list[tuple[float, int, Node]] = []
+        """Light ones whose bounds are enough for now."""
+        self._heavy: list[tuple[Effort, float, int, Node]] = []
+        self._add(roots)
+
+    @property
+    def bound(self) -> float:
+        """For all plans."""
+        return min((each.bound.value for each in self.nodes), default=math.inf)
+
+    def step(self, deadline: Deadline, is_late: bool = False, most: Effort = Effort.LONG_PROOF) -> bool:
+        """Refine one node, if there is one that needs at most that effort. If it `is_late`, plans come first."""
+        cutoff = self._cutoff()
+        while self._heavy and self._heavy[0][-1].bound.value >= cutoff:
+            heapq.heappop(self._heavy)
+        heavy, enough = self._heavy[0][-1] if self._heavy else None, cutoff
+        if heavy and heavy.effort > most:
+            enough, heavy = min(cutoff, *(each[1] for each in self._heavy)), None
+        elif heavy and heavy.effort is Effort.PLAN:
+            # Planning is dear, so it waits until no bound could beat the plan that it is expected to get.
+            expected = heavy.bound.value * (1 + _EXPECTED_LOSS * self._gap)
+            enough = -math.inf if is_late else min(cutoff, expected * (1 - self._gap))
+        if node := self._next_light(enough):
+            self._refine(node, enough, deadline)
+        elif heavy:
+            self._refine(heapq.heappop(self._heavy)[-1], cutoff, deadline)
+        return bool(node or heavy)
+
+    def _next_light(self, enough: float) -> Node | None:
+        while self._waiting and self._waiting[0][0] < enough:
+            self._add([heapq.heappop(self._waiting)[-1]])
+        while self._light:
+            _, serial, node = heapq.heappop(self._light)
+            if node.bound.value < enough:
+                return node
+            heapq.heappush(self._waiting, (node.bound.value, serial, node))
+        return None
+
+    def _refine(self, node: Node, enough: float, deadline: Deadline) -> None:
+        """If time runs out on the way, the node still counts in the bound."""
+        parts = list(node.refined(enough, deadline))
+        del self.nodes[node]
+        self._add(parts)
+
+    def _add(self, nodes: Iterable[Node]) -> None:
+        for node in (each for each in nodes if each.bound.value < math.inf):
+            self.nodes[node] = None
+            if node.effort is Effort.BOUND:
+                heapq.heappush(self._light, (node.estimate, next(self._serials), node))
+            elif node.effort is not Effort.SPENT:
+                heapq.heappush(self._heavy, (node.effort, node.bound.value, next(self._serials), node))

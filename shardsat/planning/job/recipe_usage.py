@@ -1,0 +1,141 @@
+"""The least that a recipe's blocks use, from the templates of its axes."""
+
+import functools
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from shardsat.base.jit import Floats
+from shardsat.cost.model import CostModel
+from shardsat.planning.job.job import Job
+from shardsat.recipes.recipe import Recipe
+from shardsat.relaxation import resources
+from shardsat.relaxation.templates import Duty, Overlay
+from shardsat.relaxation.usage import KnownUsage, LeastCosts
+from shardsat.sharding.mesh import divisors
+from shardsat.space.options import Overlap
+
+_ROUNDOFF = 1e-9
+_PASSES = [resources.FORWARD, resources.BACKWARD]
+
+
+class Laid(NamedTuple):
+    """A recipe's templates, and the sizes of its axes."""
+
+    overlay: Overlay
+    stand_ins: list[int]
+    sizes: Floats
+
+
+class Usage(NamedTuple):
+    blocks: Floats
+    """By block of the whole model, and by resource."""
+    cut: Floats
+    """For the start and the end of a chunk, by resource."""
+    working: Floats
+    """By block, the most bytes that it holds beyond what is saved."""
+
+    def known(self, overlap: Overlap, rounding: float) -> KnownUsage:
+        blocks = self.blocks.copy()
+        blocks[-1, resources.RESIDENT] += self.working[-1]
+
+        def at(prices: Floats) -> LeastCosts:
+            return LeastCosts(prices, blocks @ prices, tuple((self.cut @ prices).tolist()))
+
+        forward, backward = map(at, resources.pass_prices(overlap))
+        working = max(0.0, self.working[1:-1].min()) if len(blocks) > 2 else 0.0
+        return KnownUsage((forward, backward), tuple(map(at, np.eye(resources.COUNT))), working, rounding)
+
+
+class RecipeUsages:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._compute: dict[tuple[Overlay, bytes], Floats | None] = {}
+        self._of_weights = functools.cache(self._weights_usage)
+
+    def _laid(self, recipe: Recipe, zero: int) -> Laid:
+        """The templates have few microbatches, unless a microbatch is one example, which changes some ops."""
+        model, sizes = self._job.structure, recipe.stage_sizes
+        count = recipe.microbatches(model.batch)
+        tried = count if count == model.batch else _least_prime(count)
+        primes = {axis: _least_prime(size) for axis, size in sizes.items()}
+        distinct = tuple(dict.fromkeys(each for each in reversed(primes.values()) if each > 1))[::-1]
+        templates, stand_ins = self._job.relaxations.templates(recipe.pp, tried, recipe.recompute or "none", distinct)
+        swaps = recipe.cp_by != "keys" and model.key_heads % (recipe.cp * recipe.tp) == 0
+        experts, sp = recipe.expert_axes or (), recipe.sp
+        duties = (
+            Duty("data", _least_prime(model.batch // tried), regathers=sp),
+            Duty("data", primes["replica"], regathers=sp),
+            Duty("data", primes["dp"], regathers=sp, zero=zero),
+            Duty("data", primes["ep"], "ep" in experts, sp, zero=zero),
+            Duty("heads" if swaps else "keys", primes["cp"], "cp" in experts, sp, zero=zero),
+            Duty("sequence" if sp else "tensor", primes["tp"], "tp" in experts, sp, recipe.whole_vocab),
+        )
+        overlay = templates.overlay(tuple(each if each.size > 1 else Duty("data", 1) for each in duties), recipe.pp > 1)
+        return Laid(overlay, stand_ins, np.array([count / tried, *sizes.values()]))
+
+    def compute_times(self, recipes: list[Recipe]) -> Floats:
+        """Of one microbatch through the whole model. Many at once take little longer than one."""
+        laid = [self._laid(each, 0) for each in recipes]
+        missing: dict[Overlay, dict[bytes, Floats]] = defaultdict(dict)
+        for overlay, _, sizes in laid:
+            if (overlay, sizes.tobytes()) not in self._compute:
+                missing[overlay][sizes.tobytes()] = sizes
+        for overlay, rows in missing.items():
+            table = np.array(list(rows.values()))
+            for key, usage, divides in zip(rows, overlay.compute(table, False), overlay.divides(table), strict=True):
+                self._compute[overlay, key] = usage if divides else None
+        found = (self._computing(each, own) for each, own in zip(recipes, laid, strict=True))
+        return np.array([usage[:, _PASSES].sum() * (1 - _ROUNDOFF) for usage in found])
+
+    def _computing(self, recipe: Recipe, laid: Laid) -> Floats:
+        """Where a size does not divide, the templates say nothing, and every op is taken to be split evenly."""
+        if (usage := self._compute[laid.overlay, laid.sizes.tobytes()]) is not None:
+            return usage[laid.stand_ins]
+        floors = self._job.relaxations.floors(recipe.pp, recipe.microbatches(self._job.structure.batch))
+        usage = np.zeros((len(laid.stand_ins), resources.COUNT))
+        usage[:, _PASSES] = np.transpose([each.blocks for each in floors.passes])
+        return usage
+
+    def _costs(self, recipe: Recipe) -> CostModel:
+        return self._job.relaxations.costs_on(recipe.mesh, "pp" if recipe.pp > 1 else None)
+
+    def of_family(self, widest: Recipe) -> Usage:
+        """What all of its recipes use: the ops, the activations' moves and the sends."""
+        overlay, stand_ins, sizes = laid = self._laid(widest, 0)
+        usage, cut = self._computing(widest, laid), np.zeros((2, resources.COUNT))
+        if self._compute[overlay, sizes.tobytes()] is not None:
+            usage = usage + overlay.traffic(sizes, costs := self._costs(widest), of_weights=False)[stand_ins]
+            cut = overlay.cut(sizes, costs) if widest.pp > 1 else cut
+        return Usage(usage * (1 - _ROUNDOFF), cut, np.zeros(len(usage)))
+
+    def with_memory(self, family: Usage, recipe: Recipe) -> Usage:
+        """Where a size does not divide, a tensor is larger than the templates have it."""
+        overlay, stand_ins, sizes = self._laid(recipe, recipe.zero)
+        resident, saved, working = overlay.memory(sizes)[:, stand_ins] * (1 - _ROUNDOFF)
+        blocks = family.blocks.copy()
+        blocks[:, resources.RESIDENT], blocks[:, resources.STASH] = resident, saved
+        return Usage(blocks, family.cut, working)
+
+    def with_weights(self, usage: Usage, widest: Recipe, recipe: Recipe) -> Usage:
+        """With the update, and the moves of weights and gradients."""
+        overlay, _, sizes = self._laid(widest, 0)
+        if self._compute[overlay, sizes.tobytes()] is None:
+            return usage
+        overlay, stand_ins, sizes = self._laid(recipe, recipe.zero)
+        weights = self._of_weights(overlay, tuple(sizes[1:].tolist()), self._costs(recipe))
+        return usage._replace(blocks=usage.blocks + weights[stand_ins])
+
+    @staticmethod
+    def _weights_usage(overlay: Overlay, stage_sizes: tuple[float, ...], costs: CostModel) -> Floats:
+        sizes = np.array([1, *stage_sizes])
+        usage: Floats = overlay.compute(sizes[None], once_a_step=True)[0] + overlay.traffic(
+            sizes, costs, of_weights=True
+        )
+        return usage * (1 - _ROUNDOFF)
+
+
+@functools.cache
+def _least_prime(number: int) -> int:
+    return next(iter(divisors(number)[1:]), 1)

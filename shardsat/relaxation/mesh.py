@@ -1,0 +1,200 @@
+"""The relaxation of one mesh and count of microbatches, and the search for its best multipliers."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from shardsat.base.deadline import Deadline
+from shardsat.base.jit import Floats
+from shardsat.relaxation import resources
+from shardsat.relaxation.blocks import BlockSolver, Effort, Solved
+from shardsat.relaxation.domains import RestrictedDomain
+from shardsat.relaxation.master import Mixture, best_mixture
+from shardsat.relaxation.pricing import Tables
+from shardsat.relaxation.resources import Multipliers, Repeats
+from shardsat.relaxation.usage import KnownUsage, LeastCosts
+from shardsat.space.options import Overlap
+
+_ROUNDOFF = 1e-9
+_MOST_STEPS = 14
+# Until more is known, all of the memory is taken to be worth this share of a step.
+_WORTH_OF_MEMORY = 0.03
+_FIRST_PENALTY, _PENALTY_GROWTH = 0.1, 4
+_SHORTEST_STRIDE, _LONGEST_STRIDE = 0.05, 0.8
+# Once the limit's worth of memory costs this many steps, it is asked whether anything fits at all.
+_HOPELESS = 30
+# Messages stop once a round gains this share of the tolerance.
+_ROUND_GAIN = 0.2
+_KEPT_OF_A_SEARCH = 3
+_AROUND, _ROOMS = (1.3, 2.5), (1, 0.97, 0.9)
+
+
+class Setting(NamedTuple):
+    """What the relaxations of one count of microbatches and number of axes share."""
+
+    solver: BlockSolver
+    overlap: Overlap
+    tolerance: float
+    """The share of a bound that may be lost by stopping early."""
+
+
+class Load(NamedTuple):
+    """Some blocks that share a limit of memory: those of one rank, or of all."""
+
+    inner: float
+    """How many of the blocks between the first and the last. Each counts as their average."""
+    has_first: bool
+    has_last: bool
+    chunks: int
+    repeats: Repeats
+    in_flight: float
+    limit: int | None
+
+    def of(self, by_block: Floats) -> Floats:
+        """The sum over its blocks."""
+        inner = by_block[1:-1].sum(axis=0) * self.inner / max(1, len(by_block) - 2)
+        total: Floats = inner + by_block[0] * self.has_first + by_block[-1] * (self.has_last and len(by_block) > 1)
+        return total
+
+    def of_cuts(self, cut: tuple[float, float]) -> float:
+        return (self.chunks - self.has_first) * cut[0] + (self.chunks - self.has_last) * cut[1]
+
+
+class Evaluated(NamedTuple):
+    value: float
+    """Of the Lagrangian, for the load that it was evaluated for."""
+    costs: LeastCosts
+    at: Multipliers
+
+
+@dataclass(eq=False)
+class Relaxation:
+    setting: Setting
+    values: Floats
+    least: Floats
+    """By block, the least that it can use of each resource."""
+    tables: Callable[[], Tables]
+    multipliers: Multipliers | None = None
+    """The latest best ones."""
+    _seen: list[list[Solved]] = field(default_factory=list)
+    _kept: list[LeastCosts] = field(default_factory=list)
+    _settled: dict[Load, Evaluated] = field(default_factory=dict)
+
+    def least_time(self, load: Load) -> float:
+        """If each op takes its fastest choice, and no move costs anything."""
+        return float(load.of(self.least) @ resources.time_prices(load.repeats, self.setting.overlap)) * (1 - _ROUNDOFF)
+
+    def is_settled(self, load: Load) -> bool:
+        return load in self._settled
+
+    def maximise(self, load: Load, enough: float, deadline: Deadline, hint: Multipliers | None = None) -> Evaluated:
+        """The Lagrangian, by Kelley's cutting planes, until it is enough or its multipliers are the best.
+
+        They overshoot, so each step goes only part of the way from the best multipliers.
+        """
+        if load in self._settled:
+            return self._settled[load]
+        scale = max(1.0, self.least_time(load))
+        at = self.multipliers or hint or Multipliers(_WORTH_OF_MEMORY * scale / (load.limit or math.inf))
+        found, stride, penalty = list[Evaluated](), 1.0, max(2 * at.memory, _FIRST_PENALTY * scale / (load.limit or 1))
+        for _ in range(_MOST_STEPS):
+            deadline.check()
+            found.append(latest := self._evaluate(load, at, enough))
+            if at.memory * (load.limit or 0) > _HOPELESS * scale:
+                found.append(self._least_memory(load))
+            found.sort(key=lambda each: -each.value)
+            best, self.multipliers = found[0], found[0].at
+            stride = min(_LONGEST_STRIDE, 2 * stride) if latest is best else stride / 2
+            if best.value >= enough:
+                break
+            if not (mixture := self._best_mixture(load, penalty)):
+                continue
+            expected = mixture.time + load.of_cuts((self.least_send * sum(load.repeats[:2]) / 2,) * 2)
+            if mixture.overflows:
+                penalty *= _PENALTY_GROWTH
+            elif stride < _SHORTEST_STRIDE or expected <= best.value + self.setting.tolerance * scale:
+                break
+            at = best.at.towards(mixture.multipliers, stride)
+        self._kept += [each.costs for each in found[:_KEPT_OF_A_SEARCH]]
+        if best.value < enough or best.value == math.inf:
+            self._settled[load] = best
+        return best
+
+    def known_usage(self) -> KnownUsage:
+        return KnownUsage(self._passes, tuple(self._kept), rounding=self.setting.solver.networks.skeleton.weight_moves)
+
+    def domain(self, loads: Iterable[Load], deadline: Deadline) -> RestrictedDomain | None:
+        """From the solutions that these loads would mix, also with a little less room: a real plan holds more."""
+        weights, seen = Counter[int](), set[Multipliers]()
+        for load in loads:
+            value, _, at = self.maximise(load, math.inf, deadline)
+            if value == math.inf:
+                continue
+            slight = self.setting.tolerance * value / (load.limit or 1)
+            for factor in _AROUND if load.limit and at not in seen else ():
+                self._evaluate(load, at._replace(memory=at.memory * factor + slight * factor**2), math.inf)
+            seen.add(at)
+            for room in _ROOMS:
+                tighter = load._replace(limit=load.limit and int(load.limit * room))
+                mixture = self._best_mixture(tighter, _HOPELESS * value / (load.limit or 1))
+                weights.update(dict(enumerate(mixture.weights if mixture else ())))
+        mixed = [self._seen[at] for at, weight in weights.most_common() if weight > 0]
+        return RestrictedDomain(self.setting.solver.networks, mixed) if mixed else None
+
+    def _best_mixture(self, load: Load, penalty: float) -> Mixture | None:
+        blocks = self.setting.solver.networks.skeleton.blocks
+        usages = [load.of(np.array([each.usage for each in solved])[blocks]) for solved in self._seen]
+        return best_mixture(usages, load.repeats, self.setting.overlap, load.in_flight, load.limit, penalty)
+
+    @functools.cached_property
+    def least_send(self) -> float:
+        """At either end of a cut, for one microbatch in both passes."""
+        if not self.tables().has_cuts:
+            return 0
+        sides = (side for each in self.setting.solver.networks.by_kind for side in each.borders if side)
+        sends = (sum(self.tables().sending(each.table, each.leaves).min() for each in side) for side in sides)
+        return min(sends, default=0)
+
+    @functools.cached_property
+    def _passes(self) -> tuple[LeastCosts, LeastCosts]:
+        """Each alone, with memory free."""
+        prices = resources.pass_prices(self.setting.overlap)
+        forward, backward = (self._solve(each, self._effort(each, 1))[0] for each in prices)
+        return forward, backward
+
+    def _effort(self, prices: Floats, in_a_row: float) -> Effort:
+        return Effort(_ROUND_GAIN * self.setting.tolerance * float((self.least @ prices).mean()), in_a_row)
+
+    def _solve(self, prices: Floats, effort: Effort) -> tuple[LeastCosts, list[Solved]]:
+        solver = self.setting.solver
+        solved = solver.solve(self.values, self.tables(), prices, effort)
+        return solver.least_costs(solved, self.tables(), prices), solved
+
+    def _evaluate(self, load: Load, at: Multipliers, enough: float) -> Evaluated:
+        """It is done in haste, and leaves no solution, if the value is seen early to be enough."""
+        prices, allowance = resources.time_prices(load.repeats, self.setting.overlap, at), at.memory * (load.limit or 0)
+        effort = self._effort(prices, load.inner / load.chunks)
+        if load.inner:
+            sends = load.of_cuts((self.least_send * sum(load.repeats[:2]) / 2,) * 2)
+            at_the_ends = float(load._replace(inner=0).of(self.least) @ prices)
+            rest = enough * (1 + self.setting.tolerance) + allowance - sends - at_the_ends
+            effort = effort._replace(enough=rest / load.inner)
+        costs, solved = self._solve(prices + at.memory * resources.memory_prices(load.in_flight), effort)
+        value = (float(load.of(costs.blocks)) + load.of_cuts(costs.cut)) * (1 - _ROUNDOFF) - allowance
+        if any(each.usage is None for each in solved):
+            return Evaluated(value, costs, at) if value >= enough else self._evaluate(load, at, math.inf)
+        if all(np.isfinite(each.usage).all() for each in solved):
+            self._seen.append(solved)
+        return Evaluated(value, costs, at)
+
+    def _least_memory(self, load: Load) -> Evaluated:
+        """Its value is infinite if nothing fits."""
+        effort = Effort(self.setting.tolerance * (load.limit or 0) / (1 + load.inner), 1)
+        costs = self._solve(resources.memory_prices(load.in_flight), effort)[0]
+        held = (float(load.of(costs.blocks)) + load.of_cuts(costs.cut)) * (1 - _ROUNDOFF)
+        return Evaluated(math.inf if held > (load.limit or 0) + 1 else -math.inf, costs, Multipliers())

@@ -1,0 +1,177 @@
+"""The least that a pipeline's step can take over a set of splits, given what is known of its blocks.
+
+The variables are each chunk's number of blocks, its passes' times, and the resources that it uses. Every row holds
+for every plan, so the optimum is a lower bound. docs/bounds.md gives the argument.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from shardsat.base.deadline import Deadline
+from shardsat.base.jit import Floats, Ints
+from shardsat.base.linear import LinearProgram
+from shardsat.pipeline.schedule import PipelineSchedule
+from shardsat.pipeline.simulation import Path, Times
+from shardsat.pipeline.waits import START, waits_of
+from shardsat.relaxation import resources
+from shardsat.relaxation.resources import Repeats
+from shardsat.relaxation.splits import Splits
+from shardsat.relaxation.usage import KnownUsage, LeastCosts
+from shardsat.space.options import Overlap
+
+# Ten times the tolerances of the LP solver.
+_ROUNDOFF = 1e-6
+
+Whole = Literal["nothing", "ranks", "chunks"]
+"""Whose numbers of blocks have to be whole."""
+
+
+class Solution(NamedTuple):
+    bound: float
+    counts: Floats | None = None
+    """By chunk, its blocks."""
+    times: Times | None = None
+    weights: Path | None = None
+    """The mean of paths that proves the bound."""
+    slope: float = 0.0
+    """By how much the bound grows with the `total`."""
+
+
+class ScheduleLp:
+    def __init__(
+        self,
+        schedule: PipelineSchedule,
+        splits: Splits,
+        usage: KnownUsage,
+        overlap: Overlap = 0,
+        limit: int | None = None,
+        total: float = 0,
+        microbatches: frozenset[int] | None = None,
+    ) -> None:
+        """All chunks' passes together take at least `total`. Paths may change ranks with these `microbatches`."""
+        self._schedule, self._splits, self._usage = schedule, splits, usage
+        self._unit = max(1.0, sum(float(each.total()) for each in usage.passes) / schedule.ranks)
+        self._lp = lp = LinearProgram()
+        self._step = lp.variables()
+        self._counts = lp.variables(schedule.chunks, low=splits.fewest, high=splits.most)
+        self._by_rank = lp.variables(schedule.ranks)
+        self._passes = lp.variables(schedule.chunks, 2)
+        self._excess = lp.variables(schedule.ranks, 2)
+        """Of traffic over compute, as each of the rank's chunks bears it."""
+        self._updates = lp.variables(schedule.ranks)
+        self._total = lp.rows(total / self._unit)
+        lp.add(self._total, self._passes)
+        self._count_blocks()
+        self._bound_passes()
+        if usage.others:
+            self._bound_resources(overlap, limit)
+        self._follow_schedule(schedule.landmarks if microbatches is None else microbatches)
+
+    def solve(self, deadline: Deadline, whole: Whole = "nothing", nodes: int = 1, cutoff: float = math.inf) -> Solution:
+        """A step of `cutoff` is as good as none: the bound then is that."""
+        slack = self._usage.rounding * (self._schedule.microbatches if self._schedule.interleave > 1 else 1)
+        if cutoff < math.inf:
+            self._lp.add(self._lp.rows(-(cutoff + slack) * (1 + 2 * _ROUNDOFF) / self._unit), self._step, -1)
+        whole_ones = {"nothing": None, "ranks": self._by_rank, "chunks": np.append(self._by_rank, self._counts)}[whole]
+        bound, values, duals = self._lp.minimise(self._step, deadline, whole_ones, nodes)
+        bound = min(cutoff, max(0.0, bound * self._unit * (1 - _ROUNDOFF) - slack))
+        if values is None:
+            return Solution(bound)
+        passes = values[self._passes] + values[self._excess][self._schedule.owners]
+        found = Solution(bound, values[self._counts], Times(passes * self._unit, values[self._updates] * self._unit))
+        if duals is None:
+            return found
+        weights = Path((duals[self._waiting] @ self._waits.passes).reshape(-1, 2), duals[self._ending])
+        return found._replace(weights=weights, slope=float(duals[self._total]) * (1 - _ROUNDOFF))
+
+    def add_path(self, path: Path) -> None:
+        row = self._lp.rows(0)
+        self._lp.add(row, self._step)
+        self._lp.add(row, self._updates, -path.updates)
+        for times in (self._passes, self._excess[self._schedule.owners]):
+            self._lp.add(row, times, -path.passes)
+
+    def _count_blocks(self) -> None:
+        for sign in (1, -1):
+            self._lp.add(self._lp.rows(sign * self._splits.blocks), self._by_rank, sign)
+            ranks = self._lp.rows(np.zeros(self._schedule.ranks))
+            self._lp.add(ranks, self._by_rank, sign)
+            self._lp.add(ranks[self._schedule.owners], self._counts, -sign)
+
+    def _least_by_chunk(self, known: Sequence[LeastCosts]) -> tuple[Floats, Floats]:
+        """For each of those, what a further block costs; and by chunk, the constant that goes with that."""
+        slopes, constants = self._splits.least_sums(np.array([each.blocks for each in known]))
+        starts, ends = np.array([each.cut for each in known]).T
+        constants[:, 1:] += starts[:, None]
+        constants[:, :-1] += ends[:, None]
+        return slopes, constants
+
+    def _bound_passes(self) -> None:
+        slopes, constants = self._least_by_chunk(self._usage.passes)
+        rows = self._lp.rows(constants.T / self._unit)
+        self._lp.add(rows, self._passes)
+        self._lp.add(rows, self._counts[:, None], -slopes / self._unit)
+        wholes = self._lp.rows([each.total(self._schedule.chunks) / self._unit for each in self._usage.passes])
+        self._lp.add(wholes, self._passes)
+
+    def _bound_resources(self, overlap: Overlap, limit: int | None) -> None:
+        """The chunks of one rank that have as many microbatches in flight are taken together, as a group."""
+        lp, schedule, known = self._lp, self._schedule, self._usage.others
+        groups, group_of = np.unique(
+            np.column_stack([schedule.owners, schedule.in_flight]), axis=0, return_inverse=True
+        )
+        owners, in_flight, used = groups[:, 0].astype(int), groups[:, 1], lp.variables(len(groups), resources.COUNT)
+        units = np.where(resources.memory_prices(1) > 0, limit or 1, self._unit)
+        prices = np.array([each.prices for each in known]) * units
+        sizes = prices.max(axis=1, keepdims=True)
+        slopes, constants = self._least_by_chunk(known)
+        rows = lp.rows(constants @ (group_of[:, None] == np.arange(len(groups))) / sizes)
+        lp.add(rows[:, :, None], used, (prices / sizes)[:, None, :])
+        lp.add(rows[:, group_of], self._counts, -slopes[:, None] / sizes)
+        wholes = lp.rows(np.array([each.total(schedule.chunks) for each in known]) / sizes[:, 0])
+        lp.add(wholes[:, None, None], used, (prices / sizes)[:, None, :])
+        for side, own in enumerate(self._usage.passes):
+            rows = lp.rows(np.zeros(len(groups)))
+            lp.add(rows[group_of], self._passes[:, side])
+            lp.add(rows[:, None], used, -own.prices)
+        self._overlap(used, owners, overlap)
+        if limit:
+            has_a_layer = np.arange(schedule.ranks) + schedule.interleave > 1
+            has_a_layer[-1] = False  # The last block's own working memory is counted with it.
+            rows = lp.rows((self._usage.working_bytes * has_a_layer - 1) / limit - 1 - _ROUNDOFF)
+            lp.add(rows[owners], used[:, resources.RESIDENT], -1)
+            lp.add(rows[owners], used[:, resources.STASH], -in_flight)
+
+    def _overlap(self, used: Ints, owners: Ints, overlap: Overlap) -> None:
+        """The update has what the windows at the step's ends take beyond the others."""
+        lp, (ranks, chunks) = self._lp, (self._schedule.ranks, self._schedule.interleave)
+        updating, windowed = lp.rows(np.zeros(ranks)), resources.windowed_share(overlap)
+        lp.add(updating, self._updates)
+        lp.add(updating[owners, None], used, -resources.time_prices(Repeats(0, 0, 1), overlap))
+        for side, (compute, traffic, once) in enumerate(resources.WINDOWS if windowed else ()):
+            further, (in_all, at_the_end) = lp.variables(ranks), lp.rows(np.zeros((2, ranks)))
+            for rows in (in_all, at_the_end):
+                lp.add(rows, self._excess[:, side], chunks)
+                lp.add(rows[owners, None], used[:, [compute, traffic]], [windowed, -windowed])
+            lp.add(at_the_end[owners], used[:, once], -windowed)
+            lp.add(at_the_end, further)
+            lp.add(updating, further, -1)
+
+    def _follow_schedule(self, microbatches: frozenset[int]) -> None:
+        lp, self._waits = self._lp, waits_of(self._schedule, microbatches)
+        earlier, later, passes, last = self._waits
+        ends, cells = lp.variables(int(later.max()) + 1), passes.tocoo()
+        self._waiting = rows = lp.rows(np.zeros(len(later)))
+        lp.add(rows, ends[later])
+        lp.add(rows[earlier != START], ends[earlier[earlier != START]], -1)
+        for times in (self._passes, self._excess[self._schedule.owners])[: 1 + bool(self._usage.others)]:
+            lp.add(rows[cells.row], times.ravel()[cells.col], -cells.data)
+        self._ending = lp.rows(np.zeros(len(last)))
+        lp.add(
+            self._ending[:, None],
+            np.column_stack([np.broadcast_to(self._step, len(last)), ends[last], self._updates]),
+            [1, -1, -1],
+        )
