@@ -1,16 +1,15 @@
-"""Linear programs, written a block of rows at a time, for SciPy's HiGHS."""
+"""Linear programs, written a block of rows at a time, for GLOP."""
 
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from ortools.linear_solver.python import model_builder_helper as solvers
 from scipy import sparse
 
-from shardsat.base.deadline import Deadline, OutOfTime
+from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Floats, Ints
-
-_OPTIMAL, _INFEASIBLE = 0, 2
 
 
 class Optimum(NamedTuple):
@@ -18,7 +17,7 @@ class Optimum(NamedTuple):
     """Infinite if there is no solution, and 0 if the solver lost its way."""
     values: Floats | None = None
     duals: Floats | None = None
-    """By row, what a unit more of its constant would add. There are none with whole numbers."""
+    """By row, what a unit more of its constant would add."""
 
 
 class LinearProgram:
@@ -46,29 +45,22 @@ class LinearProgram:
         """Terms to those rows' sums. The three are broadcast together."""
         self._cells.append([each.ravel() for each in np.broadcast_arrays(rows, variables, factors)])
 
-    def minimise(self, variable: Ints, deadline: Deadline, whole: Ints | None = None, nodes: int = 1) -> Optimum:
-        """With `whole` variables, it branches on at most so many nodes."""
-        from scipy import optimize  # It takes a third of a second to import, and most jobs have no pipeline to bound.
-
+    def minimise(self, variable: Ints, deadline: Deadline) -> Optimum:
         deadline.check()
         rows, columns, factors = map(np.concatenate, zip(*self._cells, strict=True))
-        matrix = sparse.csr_array((factors.astype(np.float64), (rows, columns)), shape=(self._rows, self._columns))
-        costs, limits, constants = np.zeros(self._columns), np.vstack(self._limits), np.concatenate(self._constants)
-        costs[variable], options = 1, {"time_limit": deadline.remaining}
-        if whole is None:
-            found = optimize.linprog(costs, -matrix, -constants, bounds=limits, options=options)
-        else:
-            found = optimize.milp(
-                costs,
-                integrality=np.isin(np.arange(self._columns), whole),
-                bounds=optimize.Bounds(*limits.T),
-                constraints=optimize.LinearConstraint(matrix, constants),
-                options=options | {"node_limit": nodes, "mip_rel_gap": 1e-4},
-            )
-        if found.status == _INFEASIBLE:
-            return Optimum(math.inf)
-        if found.status != _OPTIMAL and not deadline.remaining:
-            raise OutOfTime
-        if whole is not None:
-            return Optimum(found.get("mip_dual_bound") or 0.0, found.x)
-        return Optimum(found.fun, found.x, -found.ineqlin.marginals) if found.status == _OPTIMAL else Optimum(0.0)
+        matrix = sparse.csr_matrix((factors.astype(np.float64), (rows, columns)), shape=(self._rows, self._columns))
+        matrix.eliminate_zeros()
+        low, high = np.vstack(self._limits).astype(np.float64).T.copy()
+        costs, model, solver = np.zeros(self._columns), solvers.ModelBuilderHelper(), solvers.ModelSolverHelper("glop")
+        costs[variable] = 1
+        model.fill_model_from_sparse_data(
+            low, high, costs, np.concatenate(self._constants), np.full(self._rows, math.inf), matrix
+        )
+        solver.set_solver_specific_parameters("use_dual_simplex: true")
+        if deadline.remaining < math.inf:
+            solver.set_time_limit_in_seconds(deadline.remaining)
+        solver.solve(model)
+        if solver.status() == solvers.SolveStatus.OPTIMAL:
+            return Optimum(solver.objective_value(), solver.variable_values(), solver.dual_values())
+        deadline.check()
+        return Optimum(math.inf if solver.status() == solvers.SolveStatus.INFEASIBLE else 0.0)

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, NamedTuple
 import numpy as np
 
 from shardsat.base.jit import Floats, Ints
-from shardsat.pipeline.simulation import PassGraph, Simulation, Times
+from shardsat.pipeline.simulation import PassGraph, Path, Simulation, Times
 
 Phase = Literal["forward", "backward"]
 PHASES: tuple[Phase, ...] = ("forward", "backward")
@@ -86,6 +86,16 @@ class PipelineSchedule(ABC):
         for chunks, is_backward, _ in (short.order(rank).T for rank in range(self.ranks)):
             counts += np.bincount(chunks[: is_backward.argmax()], minlength=self.chunks)
         return counts
+
+    @functools.cached_property
+    def own_work(self) -> list[Path]:
+        """For each rank, the path that goes down the pipeline to its first chunk, and takes all its work and its update."""
+        paths = []
+        for rank, update in enumerate(np.eye(self.ranks)):
+            passes = np.outer(self.owners == rank, [self.microbatches] * 2).astype(np.float64)
+            passes[: self.chunks_of(rank)[0], 0] = 1
+            paths.append(Path(passes, update))
+        return paths
 
     def moments(self, rank: int) -> list[Moment]:
         """The passes during which the rank's memory can peak, whatever each chunk saves. They are in their order."""

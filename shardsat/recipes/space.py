@@ -13,10 +13,8 @@ from shardsat.step.structure import ModelStructure
 _PLAIN = Recipe()
 
 
-def families(
-    model: ModelStructure, devices: int, ranks: int, microbatches: int, options: Options
-) -> Iterator[list[Recipe]]:
-    """For each way to run the ops, the recipe that shards the weights most. A list has those of the same degrees.
+def families(model: ModelStructure, devices: int, ranks: int, microbatches: int, options: Options) -> Iterator[Recipe]:
+    """For each way to run the ops, the recipe that shards the weights most.
 
     Interleaving and stages are left open. Recipes that only say the same in other words are left out.
     """
@@ -37,10 +35,10 @@ def families(
                 (None if way == "none" else way for way in ways),
                 _with_experts(degrees, model.experts * (options.experts == "all-to-all")),
             )
-            yield [
+            yield from (
                 recipe.changed(sp=sp, whole_vocab=whole_vocab, cp_by=cp_by, recompute=recompute)
                 for sp, whole_vocab, cp_by, recompute, recipe in manners
-            ]
+            )
 
 
 def _with_experts(recipe: Recipe, experts: int) -> Iterator[Recipe]:

@@ -39,6 +39,8 @@ class Effort(NamedTuple):
     """How many of them lie between two cuts."""
     enough: float = math.inf
     """Once such a block is seen to cost this much, the work ends, with no good solutions."""
+    is_afresh: bool = False
+    """Whether to start from no messages. Those for very different prices would mislead."""
 
 
 class _Memory:
@@ -74,10 +76,14 @@ class BlockSolver:
         prices = np.maximum(prices, _LEAST_PRICE)
         if tables is not self._tables:
             self._tables, self._memories = tables, [_Memory(each) for each in self.networks.by_kind]
+        memories = list(map(_Memory, self.networks.by_kind)) if effort.is_afresh else self._memories
         for kind, _ in self.counts.most_common():
             network = self.networks.by_kind[kind]
             own = np.zeros(network.nodes[:, kernels.CHOICES].sum())
             kernels.own_costs(network.nodes, network.terms, network.scales, network.states, values, prices, own)
+            if any(each.usage is None for each in solved.values()):
+                solved[kind] = _unsolved(network, own)
+                continue
             most = _IMPOSSIBLE * (1 + _typical(network, own))
             own = np.minimum(own, most)
             for side in () if network.is_ring else (0, 1):
@@ -87,8 +93,8 @@ class BlockSolver:
                 ):
                     start, choices = network.nodes[border.node, :2]
                     own[start : start + choices - 1] += _beyond(border, belief, tables, prices[border.resource])
-            solved[kind] = _Block(network, self._memories[kind], values, tables, prices, own, most).solve(effort)
-            effort = effort._replace(enough=-math.inf if solved[kind].usage is None else math.inf)
+            solved[kind] = _Block(network, memories[kind], values, tables, prices, own, most).solve(effort)
+            effort = effort._replace(enough=math.inf)
         return [solved[kind] for kind in range(len(solved))]
 
     def least_costs(self, solved: list[Solved], tables: Tables, prices: Floats) -> LeastCosts:
@@ -149,6 +155,7 @@ class _Block(NamedTuple):
             at_a_cut = min(memory.toll, _TOLL_PER_LAYER * max(0, effort.in_a_row - 1))
             self.tables.open_ring(
                 border.table,
+                border.resource,
                 *(each * floor / self.prices[border.resource] for each in (_LEAST_TOLL + memory.toll, at_a_cut)),
             )
         for _ in range(_MOST_ROUNDS):
@@ -177,7 +184,9 @@ class _Block(NamedTuple):
         saved = 0.0
         for before, after in zip(*self.network.borders, strict=True) if self.network.is_ring else ():
             at = (int(before.leaves), solution[after.node], solution[before.node])
-            moving, passing = (self.tables.moves(before.table._replace(closes=each))[at] for each in (False, True))
+            moving, passing = (
+                self.tables.moves(before.table._replace(closes=each))[at] for each in (None, before.resource)
+            )
             saved = max(saved, (moving - passing) * self.prices[before.resource] if moving > passing else 0)
         return saved
 
@@ -214,6 +223,13 @@ def _beyond(border: Border, belief: Floats, tables: Tables, send_price: float) -
     cut = send_price * tables.sending(border.table, border.leaves)
     least: Floats = np.minimum(joined, cut - cut.min())
     return least
+
+
+def _unsolved(network: Network, own: Floats) -> Solved:
+    """Each node takes its cheapest choice, and no move costs anything."""
+    least = np.minimum.reduceat(own, network.nodes[:, kernels.OWN]) if len(own) else own
+    beliefs = tuple([np.zeros(border.incoming.shape[1]) for border in side] for side in network.borders)
+    return Solved(float(least[: network.inner].sum()), beliefs, None, None)
 
 
 def _typical(network: Network, own: Floats) -> float:

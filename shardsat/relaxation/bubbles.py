@@ -1,4 +1,4 @@
-"""Bounds on a step that are lines in the time of one microbatch through the whole model. All meshes share them."""
+"""Bounds on a step that are lines in a total: the time for which all ranks are busy, for each microbatch."""
 
 import functools
 import math
@@ -16,8 +16,8 @@ from shardsat.relaxation.usage import KnownUsage
 
 # A line is tightest for a microbatch that takes this many times its compute bound.
 _USUAL_EXCESS = 1.2
-# With the best split, about this share is left of the bubble that equal chunks have.
-_USUAL_BUBBLE = 0.7
+# With the best split, about this share is left of the bubble that equal chunks have, and seldom more than that.
+_USUAL_BUBBLE, _MOST_BUBBLE = 0.6, 0.7
 _ROUNDOFF = 1e-12
 
 
@@ -39,13 +39,20 @@ class Bubbles:
     def estimated_slopes(self) -> Floats:
         return self._plain_slope + _USUAL_BUBBLE * self._bubbles
 
-    def bounds(self, totals: Floats, enough: float, deadline: Deadline) -> Floats:
-        """No split's step is shorter. Lines are drawn as they are needed: where one might just make a bound enough."""
-        could_reach = (self._plain_slope + self._bubbles) * totals >= enough
-        for at in np.flatnonzero(~self._is_drawn & could_reach & (self._plain_slope * totals < enough)):
-            self._draw(int(at), deadline)
+    def bounds(self, totals: Floats) -> Floats:
+        """No split's step is shorter. A total is infinite for a schedule that is of no interest."""
         lines = self._slopes * np.where(totals < math.inf, totals, 0) + self._offsets
         return np.maximum(self._plain_slope * totals, lines)
+
+    def tighten(self, totals: Floats, enough: float, deadline: Deadline) -> Floats:
+        """The bounds, with the lines drawn for as long as they may still make all of them enough."""
+        hopes = np.where(self._is_drawn, 0, (self._plain_slope + _MOST_BUBBLE * self._bubbles) * totals)
+        while (short := (bounds := self.bounds(totals)) < enough).any():
+            if hopes[at := int(np.where(short, hopes, math.inf).argmin())] < enough:
+                break
+            self._draw(at, deadline)
+            hopes[at] = 0
+        return bounds
 
     def totals_for(self, enough: float) -> Floats:
         """Those that would make the bounds enough. Where a line is yet to be drawn, it is guessed."""
@@ -83,6 +90,7 @@ class Bubbles:
         """The LP's optimum is convex in the total, so it lies above its tangent."""
         schedule, floors = self.schedules[at], self._floors()
         total = _USUAL_EXCESS * sum(float(each.total()) for each in floors.passes)
-        splits = Splits.every(len(floors.passes[0].blocks), schedule.chunks)
-        found = ScheduleLp(schedule, splits, floors, total=total, microbatches=frozenset([0])).solve(deadline)
+        splits = Splits.every(len(floors.passes[0].blocks), schedule)
+        (lp := ScheduleLp(schedule, splits, floors, total=total)).follow_schedule(frozenset([0]))
+        found = lp.solve(deadline)
         self._slopes[at], self._offsets[at], self._is_drawn[at] = found.slope, found.bound - found.slope * total, True

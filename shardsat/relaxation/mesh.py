@@ -81,6 +81,7 @@ class Relaxation:
     tables: Callable[[], Tables]
     multipliers: Multipliers | None = None
     """The latest best ones."""
+    is_reviewed: bool = False
     _seen: list[list[Solved]] = field(default_factory=list)
     _kept: list[LeastCosts] = field(default_factory=list)
     _settled: dict[Load, Evaluated] = field(default_factory=dict)
@@ -100,7 +101,7 @@ class Relaxation:
         if load in self._settled:
             return self._settled[load]
         scale = max(1.0, self.least_time(load))
-        at = self.multipliers or hint or Multipliers(_WORTH_OF_MEMORY * scale / (load.limit or math.inf))
+        at = hint or self.multipliers or Multipliers(_WORTH_OF_MEMORY * scale / (load.limit or math.inf))
         found, stride, penalty = list[Evaluated](), 1.0, max(2 * at.memory, _FIRST_PENALTY * scale / (load.limit or 1))
         for _ in range(_MOST_STEPS):
             deadline.check()
@@ -125,8 +126,13 @@ class Relaxation:
             self._settled[load] = best
         return best
 
-    def known_usage(self) -> KnownUsage:
-        return KnownUsage(self._passes, tuple(self._kept), rounding=self.setting.solver.networks.skeleton.weight_moves)
+    def glance(self, lessons: Iterable[tuple[Load, Multipliers]]) -> None:
+        """One evaluation for each load, at the multipliers that were the best for it on another mesh."""
+        self._kept += [self._evaluate(load, at, math.inf).costs for load, at in lessons if load not in self._settled]
+        self.is_reviewed = True
+
+    def known_usage(self, floors: KnownUsage) -> KnownUsage:
+        return KnownUsage(floors.passes, tuple(self._kept), rounding=self.setting.solver.networks.skeleton.weight_moves)
 
     def domain(self, loads: Iterable[Load], deadline: Deadline) -> RestrictedDomain | None:
         """From the solutions that these loads would mix, also with a little less room: a real plan holds more."""
@@ -161,10 +167,10 @@ class Relaxation:
         return min(sends, default=0)
 
     @functools.cached_property
-    def _passes(self) -> tuple[LeastCosts, LeastCosts]:
+    def passes(self) -> tuple[LeastCosts, LeastCosts]:
         """Each alone, with memory free."""
         prices = resources.pass_prices(self.setting.overlap)
-        forward, backward = (self._solve(each, self._effort(each, 1))[0] for each in prices)
+        forward, backward = (self._solve(each, self._effort(each, 1)._replace(is_afresh=True))[0] for each in prices)
         return forward, backward
 
     def _effort(self, prices: Floats, in_a_row: float) -> Effort:
@@ -194,7 +200,7 @@ class Relaxation:
 
     def _least_memory(self, load: Load) -> Evaluated:
         """Its value is infinite if nothing fits."""
-        effort = Effort(self.setting.tolerance * (load.limit or 0) / (1 + load.inner), 1)
+        effort = Effort(self.setting.tolerance * (load.limit or 0) / (1 + load.inner), 1, is_afresh=True)
         costs = self._solve(resources.memory_prices(load.in_flight), effort)[0]
         held = (float(load.of(costs.blocks)) + load.of_cuts(costs.cut)) * (1 - _ROUNDOFF)
         return Evaluated(math.inf if held > (load.limit or 0) + 1 else -math.inf, costs, Multipliers())

@@ -26,8 +26,8 @@ class Table(NamedTuple):
     classes: int
     is_weight: bool
     item_bytes: int
-    closes: bool = False
-    """Whether it is of the edge that closes a ring, which each evaluation fills anew."""
+    closes: int | None = None
+    """For an edge that closes a ring, its resource. Each evaluation fills such a table anew."""
 
 
 class Border(NamedTuple):
@@ -92,7 +92,7 @@ class Networks:
             self.ops[op] = found, np.hstack([ports, absent]) if op.is_optional else ports
         return self.ops[op][1]
 
-    def _table(self, form: Form, item_bytes: int, closes: bool = False) -> Table:
+    def _table(self, form: Form, item_bytes: int, closes: int | None = None) -> Table:
         nbytes = form.tensor.elements * item_bytes or form.tensor.nbytes
         table = Table(nbytes, form.classes.number, form.is_weight, item_bytes, closes)
         _reserve(self.tables, table, 2 * states_in(form, self.axes) ** 2)
@@ -132,7 +132,7 @@ class Networks:
             ends = (node_of[source.vertex], node_of[target.vertex])
             width, start = (
                 states_in(form, self.axes),
-                self.tables[self._table(form, item_bytes, min(ends) >= inner)].start,
+                self.tables[self._table(form, item_bytes, resource if min(ends) >= inner else None)].start,
             )
             if ends[0] != ends[1]:
                 for side, (own, other) in enumerate(((source, target), (target, source))):

@@ -174,9 +174,9 @@ class Tables:
         least: Floats = (self.moves(table)[int(not leaves)] + sends)[:-1].min(axis=1)
         return least
 
-    def open_ring(self, table: Table, toll: float, toll_at_a_cut: float) -> None:
+    def open_ring(self, table: Table, resource: int, toll: float, toll_at_a_cut: float) -> None:
         """Fill the edge that closes a ring: the tensor moves, or it changes its state for a toll."""
-        closing, passing = self.moves(table._replace(closes=True)), toll
+        closing, passing = self.moves(table._replace(closes=resource)), toll
         if self.has_cuts:
             leaving, entering = (self.sending(table, leaves) for leaves in (True, False))
             passing = np.minimum(toll, (leaving - leaving.min())[:, None] + (entering - entering.min() + toll_at_a_cut))

@@ -4,11 +4,11 @@ The variables are each chunk's number of blocks, its passes' times, and the reso
 for every plan, so the optimum is a lower bound. docs/bounds.md gives the argument.
 """
 
-import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Floats, Ints
@@ -24,9 +24,8 @@ from shardsat.space.options import Overlap
 
 # Ten times the tolerances of the LP solver.
 _ROUNDOFF = 1e-6
-
-Whole = Literal["nothing", "ranks", "chunks"]
-"""Whose numbers of blocks have to be whole."""
+# Smaller factors trouble the solver. A higher price only weakens its row.
+_LEAST_PRICE = 1e-5
 
 
 class Solution(NamedTuple):
@@ -49,57 +48,75 @@ class ScheduleLp:
         overlap: Overlap = 0,
         limit: int | None = None,
         total: float = 0,
-        microbatches: frozenset[int] | None = None,
     ) -> None:
-        """All chunks' passes together take at least `total`. Paths may change ranks with these `microbatches`."""
+        """All ranks together are busy for at least `total` a microbatch. It has no paths yet but each rank's own work."""
         self._schedule, self._splits, self._usage = schedule, splits, usage
         self._unit = max(1.0, sum(float(each.total()) for each in usage.passes) / schedule.ranks)
         self._lp = lp = LinearProgram()
         self._step = lp.variables()
         self._counts = lp.variables(schedule.chunks, low=splits.fewest, high=splits.most)
-        self._by_rank = lp.variables(schedule.ranks)
         self._passes = lp.variables(schedule.chunks, 2)
         self._excess = lp.variables(schedule.ranks, 2)
         """Of traffic over compute, as each of the rank's chunks bears it."""
         self._updates = lp.variables(schedule.ranks)
         self._total = lp.rows(total / self._unit)
         lp.add(self._total, self._passes)
+        lp.add(self._total, self._updates, 1 / schedule.microbatches)
         self._count_blocks()
         self._bound_passes()
         if usage.others:
             self._bound_resources(overlap, limit)
-        self._follow_schedule(schedule.landmarks if microbatches is None else microbatches)
+        self._on_paths: list[tuple[Ints, sparse.csr_array]] = []
+        self.add_paths(schedule.own_work)
 
-    def solve(self, deadline: Deadline, whole: Whole = "nothing", nodes: int = 1, cutoff: float = math.inf) -> Solution:
-        """A step of `cutoff` is as good as none: the bound then is that."""
+    def solve(self, deadline: Deadline) -> Solution:
         slack = self._usage.rounding * (self._schedule.microbatches if self._schedule.interleave > 1 else 1)
-        if cutoff < math.inf:
-            self._lp.add(self._lp.rows(-(cutoff + slack) * (1 + 2 * _ROUNDOFF) / self._unit), self._step, -1)
-        whole_ones = {"nothing": None, "ranks": self._by_rank, "chunks": np.append(self._by_rank, self._counts)}[whole]
-        bound, values, duals = self._lp.minimise(self._step, deadline, whole_ones, nodes)
-        bound = min(cutoff, max(0.0, bound * self._unit * (1 - _ROUNDOFF) - slack))
-        if values is None:
+        bound, values, duals = self._lp.minimise(self._step, deadline)
+        bound = max(0.0, bound * self._unit * (1 - _ROUNDOFF) - slack)
+        if values is None or duals is None:
             return Solution(bound)
-        passes = values[self._passes] + values[self._excess][self._schedule.owners]
-        found = Solution(bound, values[self._counts], Times(passes * self._unit, values[self._updates] * self._unit))
-        if duals is None:
-            return found
-        weights = Path((duals[self._waiting] @ self._waits.passes).reshape(-1, 2), duals[self._ending])
-        return found._replace(weights=weights, slope=float(duals[self._total]) * (1 - _ROUNDOFF))
+        times = Times(
+            self._unit * (values[self._passes] + values[self._excess][self._schedule.owners]),
+            self._unit * values[self._updates],
+        )
+        weights = sum(duals[rows] @ counts for rows, counts in self._on_paths)
+        mean = Path(weights[: -self._schedule.ranks].reshape(-1, 2), weights[-self._schedule.ranks :])
+        return Solution(bound, values[self._counts], times, mean, float(duals[self._total]) * (1 - _ROUNDOFF))
 
-    def add_path(self, path: Path) -> None:
-        row = self._lp.rows(0)
-        self._lp.add(row, self._step)
-        self._lp.add(row, self._updates, -path.updates)
-        for times in (self._passes, self._excess[self._schedule.owners]):
-            self._lp.add(row, times, -path.passes)
+    def add_paths(self, paths: Sequence[Path]) -> None:
+        counts = sparse.csr_array(np.array([np.append(each.passes, each.updates) for each in paths]))
+        self._lp.add(self._take(counts), self._step)
+
+    def follow_schedule(self, microbatches: frozenset[int]) -> None:
+        """Add all paths that change ranks only with these microbatches."""
+        lp, ranks, (earlier, later, passes, last) = (
+            self._lp,
+            self._schedule.ranks,
+            waits_of(self._schedule, microbatches),
+        )
+        ends = lp.variables(int(later.max()) + 1)
+        rows = self._take(sparse.block_diag([passes, sparse.eye_array(ranks)], format="csr"))
+        waiting, ending = rows[:-ranks], rows[-ranks:]
+        lp.add(waiting, ends[later])
+        lp.add(waiting[earlier != START], ends[earlier[earlier != START]], -1)
+        lp.add(ending, self._step)
+        lp.add(ending, ends[last], -1)
+
+    def _take(self, counts: sparse.csr_array) -> Ints:
+        """New rows, from whose sums so many passes and updates are taken."""
+        rows, cells = self._lp.rows(np.zeros(counts.shape[0])), counts.tocoo()
+        self._lp.add(rows[cells.row], np.append(self._passes, self._updates)[cells.col], -cells.data)
+        if self._usage.others:
+            excess, is_pass = self._excess[self._schedule.owners].ravel(), cells.col < self._passes.size
+            self._lp.add(rows[cells.row[is_pass]], excess[cells.col[is_pass]], -cells.data[is_pass])
+        self._on_paths.append((rows, counts))
+        return rows
 
     def _count_blocks(self) -> None:
-        for sign in (1, -1):
-            self._lp.add(self._lp.rows(sign * self._splits.blocks), self._by_rank, sign)
-            ranks = self._lp.rows(np.zeros(self._schedule.ranks))
-            self._lp.add(ranks, self._by_rank, sign)
-            self._lp.add(ranks[self._schedule.owners], self._counts, -sign)
+        lp, splits = self._lp, self._splits
+        for sign, limits in ((1, splits.ranks_fewest), (-1, splits.ranks_most)):
+            lp.add(lp.rows(sign * splits.blocks), self._counts, sign)
+            lp.add(lp.rows(sign * np.array(limits))[self._schedule.owners], self._counts, sign)
 
     def _least_by_chunk(self, known: Sequence[LeastCosts]) -> tuple[Floats, Floats]:
         """For each of those, what a further block costs; and by chunk, the constant that goes with that."""
@@ -127,6 +144,7 @@ class ScheduleLp:
         units = np.where(resources.memory_prices(1) > 0, limit or 1, self._unit)
         prices = np.array([each.prices for each in known]) * units
         sizes = prices.max(axis=1, keepdims=True)
+        prices = np.where(prices > 0, np.maximum(prices, _LEAST_PRICE * sizes), 0)
         slopes, constants = self._least_by_chunk(known)
         rows = lp.rows(constants @ (group_of[:, None] == np.arange(len(groups))) / sizes)
         lp.add(rows[:, :, None], used, (prices / sizes)[:, None, :])
@@ -159,19 +177,3 @@ class ScheduleLp:
             lp.add(at_the_end[owners], used[:, once], -windowed)
             lp.add(at_the_end, further)
             lp.add(updating, further, -1)
-
-    def _follow_schedule(self, microbatches: frozenset[int]) -> None:
-        lp, self._waits = self._lp, waits_of(self._schedule, microbatches)
-        earlier, later, passes, last = self._waits
-        ends, cells = lp.variables(int(later.max()) + 1), passes.tocoo()
-        self._waiting = rows = lp.rows(np.zeros(len(later)))
-        lp.add(rows, ends[later])
-        lp.add(rows[earlier != START], ends[earlier[earlier != START]], -1)
-        for times in (self._passes, self._excess[self._schedule.owners])[: 1 + bool(self._usage.others)]:
-            lp.add(rows[cells.row], times.ravel()[cells.col], -cells.data)
-        self._ending = lp.rows(np.zeros(len(last)))
-        lp.add(
-            self._ending[:, None],
-            np.column_stack([np.broadcast_to(self._step, len(last)), ends[last], self._updates]),
-            [1, -1, -1],
-        )

@@ -1,51 +1,63 @@
 """Sets of ways to split a model's blocks into the chunks of a pipeline."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from shardsat.base.jit import Floats, Ints
+from shardsat.base.jit import Floats
+from shardsat.pipeline.schedule import PipelineSchedule
 
 Split = tuple[int, ...]
 """Each chunk's number of blocks."""
 
 # With this share of equal blocks, they set the slope, and the others are exceptions.
 _MOST = 0.6
+_WHOLE = 1e-4
 
 
 class Splits(NamedTuple):
-    """All splits of so many blocks in which each chunk's number lies within its limits."""
+    """All splits of so many blocks in which each chunk's number lies within its limits, and so does each rank's."""
 
     blocks: int
+    owners: tuple[int, ...]
     fewest: Split
     most: Split
+    ranks_fewest: tuple[int, ...]
+    ranks_most: tuple[int, ...]
 
     @staticmethod
-    def every(blocks: int, chunks: int) -> "Splits":
-        return Splits(blocks, (1,) * chunks, (blocks - chunks + 1,) * chunks).limited(0, 1, blocks)
+    def every(blocks: int, schedule: PipelineSchedule) -> "Splits":
+        by_chunk, by_rank = (((1,) * count, (blocks,) * count) for count in (schedule.chunks, schedule.ranks))
+        return Splits(blocks, tuple(schedule.owners.tolist()), *by_chunk, *by_rank).limited(0, 1, blocks)
 
-    @staticmethod
-    def only(split: Split) -> "Splits":
-        return Splits(sum(split), split, split)
+    def only(self, split: Split) -> "Splits":
+        return self._replace(fewest=split, most=split)
 
     @property
     def is_empty(self) -> bool:
-        return any(map(int.__gt__, self.fewest, self.most))
+        low, high = (np.bincount(self.owners, each) for each in (self.fewest, self.most))
+        low, high = np.maximum(low, self.ranks_fewest), np.minimum(high, self.ranks_most)
+        return (
+            any(map(int.__gt__, self.fewest, self.most))
+            or (low > high).any()
+            or not low.sum() <= self.blocks <= high.sum()
+        )
 
     @property
     def is_single(self) -> bool:
         return self.fewest == self.most
 
     def holds(self, split: Split) -> bool:
-        return all(low <= own <= high for low, own, high in zip(self.fewest, split, self.most, strict=True))
+        is_within = all(low <= own <= high for low, own, high in zip(self.fewest, split, self.most, strict=True))
+        return is_within and not self.only(split).is_empty
 
     def limited(self, chunk: int, fewest: int, most: int) -> "Splits":
         """Those that give the chunk a number in this range. The other chunks' limits follow."""
         low, high = np.array(self.fewest), np.array(self.most)
         low[chunk], high[chunk] = max(low[chunk], fewest), min(high[chunk], most)
         low, high = np.maximum(low, self.blocks - high.sum() + high), np.minimum(high, self.blocks - low.sum() + low)
-        return Splits(self.blocks, tuple(low.tolist()), tuple(high.tolist()))
+        return self._replace(fewest=tuple(low.tolist()), most=tuple(high.tolist()))
 
     def parted(self, split: Split, chunks: Iterable[int]) -> tuple["Splits", list["Splits"]]:
         """Those that agree with `split` on these chunks, and all others."""
@@ -56,15 +68,25 @@ class Splits(NamedTuple):
             agreeing = agreeing.limited(chunk, own, own)
         return agreeing, [each for each in others if not each.is_empty]
 
-    def halves(self, counts: Floats) -> Iterator["Splits"]:
-        """On either side of the count that is furthest from a whole number."""
-        chunk = int(np.where(np.less(self.fewest, self.most), np.abs(counts - counts.round()), -1).argmax())
-        below = min(max(int(counts[chunk]), self.fewest[chunk]), self.most[chunk] - 1)
-        return (self.limited(chunk, *ends) for ends in ((1, below), (below + 1, self.blocks)))
+    def halves_by_rank(self, counts: Floats) -> list["Splits"]:
+        """On either side of the rank's number that is furthest from a whole one. There are none if all are whole."""
+        sums = np.bincount(self.owners, counts)
+        if (off := np.abs(sums - sums.round()))[rank := int(off.argmax())] < _WHOLE:
+            return []
+        low, high = list(self.ranks_fewest), list(self.ranks_most)
+        low[rank], high[rank] = int(sums[rank]) + 1, int(sums[rank])
+        return [self._replace(ranks_most=tuple(high)), self._replace(ranks_fewest=tuple(low))]
 
-    def nearest(self, counts: Floats, owners: Ints) -> Split:
-        """One of them. The ranks' sums are kept as near as can be, and then the chunks' own counts."""
-        split = np.clip(np.floor(counts + 1e-6).astype(np.int64), self.fewest, self.most)
+    def halves(self, counts: Floats) -> list["Splits"]:
+        """The same by the chunks' numbers."""
+        if (off := np.abs(counts - counts.round()))[chunk := int(off.argmax())] < _WHOLE:
+            return []
+        return [self.limited(chunk, 1, int(counts[chunk])), self.limited(chunk, int(counts[chunk]) + 1, self.blocks)]
+
+    def nearest(self, counts: Floats) -> Split:
+        """Within the chunks' limits. The ranks' sums are kept as near as can be, and then the chunks' own counts."""
+        owners = list(self.owners)
+        split = np.clip(np.floor(counts + _WHOLE).astype(np.int64), self.fewest, self.most)
         while step := int(np.sign(self.blocks - split.sum())):
             lacking = (counts - split) * step
             movable = np.less(split, self.most) if step > 0 else np.greater(split, self.fewest)

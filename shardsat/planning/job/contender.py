@@ -38,7 +38,7 @@ _SHARE_OF_GAP = 0.15
 _MOST_SPLITS_PLANNED_EARLY = 3
 # Up to this many ports, a pipeline's ranks are searched all at once from the start.
 _FEW_PORTS = 400
-_RANKS_A_LESSON = 3
+_RANKS_A_LESSON, _LESSONS_REVIEWED = 3, 5
 
 
 class Contender(Pipelined):
@@ -51,14 +51,12 @@ class Contender(Pipelined):
         self.refusal: InputError | None = None
         """Why the pins do not suit its mesh or its microbatches."""
 
-    def usage(self) -> KnownUsage | None:
-        if self.job.options.objective != "time":
-            return None
-        return (
-            self.relaxation.known_usage()
-            if self.relaxation
-            else self.job.relaxations.floors(self.candidate.ranks, self.candidate.microbatches)
-        )
+    def usage(self, in_detail: bool) -> KnownUsage:
+        floors = self.job.relaxations.floors(self.schedule.ranks, self.schedule.microbatches)
+        if self.relaxation is None:
+            return floors
+        usage = self.relaxation.known_usage(floors)
+        return usage._replace(passes=self.relaxation.passes) if in_detail else usage
 
     def node_for(self, split: Split, bound: Bound) -> Node:
         return OneSplit(self, split, bound)
@@ -77,9 +75,17 @@ class Contender(Pipelined):
                 weights[load] = weights.get(load, 0) + weight + count * updates[rank]
         loads = sorted(weights, key=weights.__getitem__)[-_RANKS_A_LESSON:]
         new = [load for load in loads if not self.relaxation.is_settled(load)]
+        lessons = self.job.lessons[self.schedule.ranks, count]
         for load in new:
-            self.relaxation.maximise(load, math.inf, deadline)
+            lessons[load] = self.relaxation.maximise(load, math.inf, deadline, lessons.pop(load, None)).at
         return bool(new)
+
+    def review(self) -> bool:
+        lessons = self.job.lessons[self.schedule.ranks, self.schedule.microbatches]
+        if self.relaxation is None or self.relaxation.is_reviewed or not lessons:
+            return False
+        self.relaxation.glance(list(lessons.items())[-_LESSONS_REVIEWED:])
+        return True
 
     def load(self, rank: int, blocks: int, repeats: Repeats) -> Load:
         is_first, is_last = rank == 0, rank == self.schedule.ranks - 1

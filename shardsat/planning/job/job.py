@@ -1,21 +1,28 @@
 """What all nodes of one search share: the question, and the best plan so far."""
 
 import math
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardsat.cost.hardware import Hardware
+from shardsat.pipeline.schedule import PipelineSchedule
+from shardsat.pipeline.simulation import Path
 from shardsat.planning.job.bounds import Argument, Bound, Covered
 from shardsat.planning.job.candidates import Candidate
 from shardsat.planning.job.relaxations import Relaxations
 from shardsat.planning.mesh.solving import Found
 from shardsat.planning.summary import in_units
 from shardsat.plans.plan import Rival
+from shardsat.relaxation.mesh import Load
+from shardsat.relaxation.resources import Multipliers
 from shardsat.solver.settings import Settings, within_gap
 from shardsat.space.options import Options
 from shardsat.space.problem import Problem
 from shardsat.step.structure import ModelStructure
+
+_KEPT_PATHS = 12
 
 
 class Planned(NamedTuple):
@@ -42,6 +49,12 @@ class Job:
     """It is told every bound that is proved."""
     best: Planned | None = None
     offers: list[Rival] = field(default_factory=list)
+    mean_paths: dict[PipelineSchedule, deque[Path]] = field(
+        default_factory=lambda: defaultdict(lambda: deque(maxlen=_KEPT_PATHS))
+    )
+    """The latest that proved bounds. They hold on any mesh, and often prove one there too."""
+    lessons: dict[tuple[int, int], dict[Load, Multipliers]] = field(default_factory=lambda: defaultdict(dict))
+    """By ranks and microbatches, the loads that counted most on the latest meshes, with their best multipliers."""
     latest: tuple[Hashable, Problem] | None = None
     """The problem that was built last, with what it is for."""
 

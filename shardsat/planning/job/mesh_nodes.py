@@ -1,7 +1,7 @@
 """The first two nodes of the search over meshes: all meshes of one pipeline, and then each of them, relaxed."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -16,6 +16,11 @@ from shardsat.planning.job.split_nodes import OpenSplits
 from shardsat.relaxation.bubbles import Bubbles
 from shardsat.relaxation.mesh import Relaxation
 from shardsat.relaxation.resources import Multipliers
+
+# A mesh's first contender is followed at once if this many times its estimate is not enough.
+_PROMISING = 1.05
+# What is enough may rise, and coming back to a mesh takes longer than going a little further now.
+_MARGIN = 1.03
 
 
 class AllMeshes(Node):
@@ -32,10 +37,19 @@ class AllMeshes(Node):
         self._candidates = candidates
         self._is_bounded = False
 
+    @property
+    def haste(self) -> float:
+        """A factor on estimates. The best plan so far, a recipe's at first, suggests where to look next."""
+        best = self.job.best.problem.pipeline if self.job.best else None
+        return 0.5 if best and (best.ranks, best.microbatches) == self.bound.covers[:2] else 1
+
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()
-        value, self.estimate = compute_bound(self.job, self._candidates[0], self.interleavings, enough, deadline)
+        value, self.estimate = compute_bound(
+            self.job, self._candidates[0].ranks, self._candidates[0].microbatches, self.interleavings, enough, deadline
+        )
         self.bound = self.job.raised(self.bound, value, Argument.COMPUTE)
+        self.estimate = Estimate(self.estimate.guess * self.haste)
         if self._is_bounded and self.bound.value < enough:
             yield from self._meshes()
         else:
@@ -58,14 +72,14 @@ class AllMeshes(Node):
         bound = bound._replace(covers=bound.covers._replace(mesh=candidate.mesh, interleavings=(candidate.interleave,)))
         if candidate.ranks == 1:
             return contender.node_for((), bound)
-        return OpenSplits(contender, contender.splits(), bound, is_first=True)
+        return OpenSplits(contender, contender.splits(), bound)
 
 
 def compute_bound(
-    job: Job, candidate: Candidate, interleavings: list[int], enough: float, deadline: Deadline
+    job: Job, ranks: int, count: int, interleavings: Sequence[int], enough: float, deadline: Deadline
 ) -> tuple[float, Estimate]:
     """No pass is shorter than its ops split evenly, and a shorter pass never makes the step longer."""
-    relaxations, ranks, count = job.relaxations, candidate.ranks, candidate.microbatches
+    relaxations = job.relaxations
     if relaxations.even_memory(ranks, count) > 1 + (job.options.memory or math.inf):
         return math.inf, Estimate()
     if job.options.objective != "time":
@@ -73,7 +87,7 @@ def compute_bound(
     bubbles = relaxations.bubbles(ranks, count, tuple(interleavings))
     by_block = sum(each.blocks for each in relaxations.floors(ranks, count).passes)
     totals = np.full(len(interleavings), np.sum(by_block))
-    value = max(bubbles.bounds(totals, enough, deadline).min(), bubbles.busiest(np.asarray(by_block)))
+    value = max(bubbles.tighten(totals, enough, deadline).min(), bubbles.busiest(np.asarray(by_block)))
     return value, Estimate(max(value, (bubbles.estimated_slopes * totals).min()))
 
 
@@ -91,7 +105,6 @@ class RelaxedMesh(Node):
             len(group.interleavings), relaxation.least_time(self._load) / candidate.microbatches
         )
         """By interleaving, the least that a microbatch takes through all chunks. With one rank, its share of the step."""
-        self._bounds = np.zeros(len(group.interleavings))
         self._value = 0.0
         self._cut: float | None = None
         """What the latest evaluation gave for the load, and for one more cut of a microbatch."""
@@ -101,10 +114,10 @@ class RelaxedMesh(Node):
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         self._update(enough, deadline)
         if self.bound.value < enough and not self._relaxation.is_settled(self._load):
-            self._relax(enough, deadline)
+            self._relax(min(self._job.cutoff(), enough * _MARGIN), deadline)
             self._update(enough, deadline)
-        elif self.bound.value < enough:
-            yield self._next_contender(enough)
+        if self.bound.value < enough and self._relaxation.is_settled(self._load):
+            yield self._next_contender(enough, deadline)
         if self._is_waiting.any():
             yield self
 
@@ -118,30 +131,37 @@ class RelaxedMesh(Node):
         further = chunks - self._load.chunks
         wanted = count * (self._bubbles.totals_for(enough) - further * self._cut)[self._is_waiting].max()
         wanted = max(wanted, self._value * (1 + relaxation.setting.tolerance) + 1)
-        self._value, costs, _ = relaxation.maximise(self._load, wanted, deadline, self._group.hint)
+        self._value, costs, _ = relaxation.maximise(self._load, wanted, deadline, relaxation.multipliers or self._group.hint)
         self._cut = sum(costs.cut) / count
         self._group.hint = relaxation.multipliers
         self._totals = np.maximum(self._totals, self._value / count + further * self._cut)
 
     def _update(self, enough: float, deadline: Deadline) -> None:
-        self._bounds = np.maximum(self._bounds, self._bubbles.bounds(self._totals, enough, deadline))
+        self._bounds = self._bubbles.tighten(np.where(self._is_waiting, self._totals, math.inf), enough, deadline)
         waiting = tuple(np.compress(self._is_waiting, self._group.interleavings).tolist())
         covers = self.bound.covers._replace(mesh=self._candidate.mesh, interleavings=waiting)
         self.bound = self._job.raised(
             self.bound, self._bounds[self._is_waiting].min(initial=math.inf), Argument.RELAXATION, covers
         )
-        self.estimate = Estimate(self._estimates()[self._is_waiting].min(initial=math.inf))
+        self.estimate = Estimate(self._estimates()[self._is_waiting].min(initial=math.inf) * self._group.haste)
 
     def _estimates(self) -> Floats:
         return np.maximum(self._bounds, self._bubbles.estimated_slopes * self._totals)
 
-    def _next_contender(self, enough: float) -> Node:
+    def _next_contender(self, enough: float, deadline: Deadline) -> Node:
         at = int(np.where(self._is_waiting & (self._bounds < enough), self._estimates(), math.inf).argmin())
+        value = self._bubbles.tighten(
+            np.where(np.arange(len(self._totals)) == at, self._totals, math.inf), enough, deadline
+        )[at]
         candidate = self._candidate._replace(interleave=self._group.interleavings[at])
         covers = self.bound.covers._replace(interleavings=(candidate.interleave,))
         node = self._group.contender(
-            candidate, self._job.raised(self.bound, self._bounds[at], Argument.RELAXATION, covers), self._relaxation
+            candidate, self._job.raised(self.bound, value, Argument.RELAXATION, covers), self._relaxation
         )
-        node.estimate, self._is_waiting[at] = Estimate(self._estimates()[at]), False
+        # One that promises much is followed at once, since its plan would spare work on all others.
+        guess, self._is_waiting[at] = self._estimates()[at], False
+        node.estimate = Estimate(
+            0 if guess * _PROMISING < enough and self._is_waiting.sum() == len(self._totals) - 1 else guess
+        )
         self._update(0, Deadline())
         return node

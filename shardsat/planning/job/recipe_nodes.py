@@ -13,7 +13,9 @@ from shardsat.base.errors import InputError, Notice
 from shardsat.base.jit import Floats
 from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.planning.job.bounds import Argument, Bound, Covered, Estimate
+from shardsat.planning.job.candidates import Schedules
 from shardsat.planning.job.job import Job, Planned
+from shardsat.planning.job.mesh_nodes import compute_bound
 from shardsat.planning.job.nodes import Effort, Node
 from shardsat.planning.job.recipe_usage import RecipeUsages, Usage
 from shardsat.planning.job.split_nodes import OpenSplits, Pipelined
@@ -54,45 +56,50 @@ class RecipeSearch:
         """Enough both for the name of the best recipe, and for the plan's gap."""
         return max(within_gap(self.best.cost, BEST_RECIPE_GAP), self.job.cutoff()) if self.best else math.inf
 
-    def roots(self, schedules: dict[tuple[int, int], list[int]]) -> list[Node]:
-        job = self.job
-        found = {
-            key: [
-                each
-                for own in families(job.structure, self.devices, *key, job.options)
-                for each in own
-                if self._has_any(each)
-            ]
-            for key in schedules
-        }
-        recipes = [each for own in found.values() for each in own]
-        times = dict(zip(recipes, self.usages.compute_times(recipes).tolist(), strict=True))
-        return [
-            Families(self, job.relaxations.bubbles(*key, tuple(schedules[key])), {each: times[each] for each in own})
-            for key, own in found.items()
-            if own
-        ]
+    def roots(self, schedules: Schedules) -> list[Node]:
+        return [AllRecipes(self, ranks, count, tuple(own)) for (ranks, count), own in schedules.items()]
 
-    def _has_any(self, widest: Recipe) -> bool:
-        return any(map(self.allows, storages(widest, self.job.options.train)))
+    def families(self, ranks: int, microbatches: int) -> Iterator[Recipe]:
+        job = self.job
+        found = families(job.structure, self.devices, ranks, microbatches, job.options)
+        return (each for each in found if any(map(self.allows, storages(each, job.options.train))))
 
 
 def _lowest(
     search: RecipeSearch, bubbles: Bubbles, known: Bound, totals: Floats, enough: float, deadline: Deadline
 ) -> tuple[Bound, Estimate]:
     """Of the interleavings, given the time of a microbatch through all chunks under each."""
-    bounds = bubbles.bounds(totals, enough, deadline)
+    bounds = bubbles.tighten(totals, enough, deadline)
     estimate = Estimate(np.maximum(bounds, bubbles.estimated_slopes * totals).min())
     return search.job.raised(known, bounds.min(), Argument.TEMPLATES), estimate
+
+
+class AllRecipes(Node):
+    """Of one pipeline and count of microbatches."""
+
+    def __init__(self, search: RecipeSearch, ranks: int, microbatches: int, interleavings: tuple[int, ...]) -> None:
+        self._search, self._key = search, (ranks, microbatches, interleavings)
+        self.bound = Bound(0, Covered(ranks, microbatches))
+
+    def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
+        deadline.check()
+        search, job, is_new = self._search, self._search.job, self.estimate == Estimate()
+        value, self.estimate = compute_bound(job, *self._key, enough, deadline)
+        self.bound = job.raised(self.bound, value, Argument.COMPUTE)
+        if (is_new and value > 0) or self.bound.value >= enough:
+            yield self
+        elif recipes := list(search.families(*self._key[:2])):
+            times = dict(zip(recipes, search.usages.compute_times(recipes).tolist(), strict=True))
+            yield Families(search, job.relaxations.bubbles(*self._key), times, self.bound)
 
 
 class Families(Node):
     """Those of one pipeline and count of microbatches that have no nodes yet, by the time of their ops alone."""
 
-    def __init__(self, search: RecipeSearch, bubbles: Bubbles, times: dict[Recipe, float]) -> None:
+    def __init__(self, search: RecipeSearch, bubbles: Bubbles, times: dict[Recipe, float], bound: Bound) -> None:
         self._search, self._bubbles = search, bubbles
         self._left = sorted(times.items(), key=lambda item: -item[1])
-        self.bound = Bound(0, Covered(bubbles.schedules[0].ranks, bubbles.schedules[0].microbatches))
+        self.bound = bound
         self._update(0, Deadline())
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
@@ -120,7 +127,8 @@ class Family(Node):
         self.bound, self.estimate = _lowest(search, bubbles, known, self._totals(self._usage), 0, Deadline())
 
     def _totals(self, usage: Usage) -> Floats:
-        once = resources.busy_time(usage.blocks.sum(axis=0), Repeats(1, 1, 0), self._search.job.options.overlap)
+        repeats = Repeats(1, 1, 1 / self._bubbles.schedules[0].microbatches)
+        once = resources.busy_time(usage.blocks.sum(axis=0), repeats, self._search.job.options.overlap)
         totals: Floats = once + (self._bubbles.chunks - 1) * usage.cut.sum()
         return totals
 
@@ -142,7 +150,7 @@ class Family(Node):
                 ).any():
                     too_full[recipe.zero] = recipe.shards
                     continue
-                usage = search.usages.with_weights(usage, widest, recipe)
+                usage = search.usages.with_weights(usage, recipe)
                 covers = self.bound.covers._replace(recipes=(recipe,), mesh=recipe.mesh)
                 totals = np.where(fitting, self._totals(usage), math.inf)
                 yield from self._nodes_of(recipe, usage, self.bound._replace(covers=covers), totals)
@@ -182,8 +190,11 @@ class Interleavings(Node):
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         self._update(enough, deadline)
         if self.bound.value < enough:
-            bounds = self._bubbles.bounds(self._totals, enough, deadline)
+            bounds = self._bubbles.bounds(self._totals)
             at = int(np.where(bounds < enough, self._bubbles.estimated_slopes * self._totals, math.inf).argmin())
+            bounds = self._bubbles.tighten(
+                np.where(np.arange(len(bounds)) == at, self._totals, math.inf), enough, deadline
+            )
             schedule, self._totals[at] = self._bubbles.schedules[at], math.inf
             recipe, covers = self._recipe.changed(interleave=schedule.interleave), self.bound.covers
             plans = RecipeSplits(self._search, schedule, recipe, self._usage)
@@ -191,7 +202,7 @@ class Interleavings(Node):
                 bound = self._search.job.raised(
                     self.bound, bounds[at], Argument.TEMPLATES, covers._replace(interleavings=(schedule.interleave,))
                 )
-                yield OpenSplits(plans, splits, bound, is_first=True)
+                yield OpenSplits(plans, splits, bound)
             self._update(0, deadline)
         yield self
 
@@ -201,7 +212,7 @@ class RecipeSplits(Pipelined):
         super().__init__(search.job, schedule)
         self._search, self._recipe, self._usage = search, recipe, usage
 
-    def usage(self) -> KnownUsage:
+    def usage(self, in_detail: bool) -> KnownUsage:
         # A weight has fewer moves than this for each of its ports in a step.
         return self._usage.known(self.job.options.overlap, rounding=len(self.job.structure.graph.parameters) * 8)
 

@@ -13,8 +13,10 @@ from shardsat.recipes.recipe import Recipe
 from shardsat.relaxation import resources
 from shardsat.relaxation.templates import Duty, Overlay
 from shardsat.relaxation.usage import KnownUsage, LeastCosts
+from shardsat.sharding.layout import Axes
 from shardsat.sharding.mesh import divisors
 from shardsat.space.options import Overlap
+from shardsat.step.program import Recompute
 
 _ROUNDOFF = 1e-9
 _PASSES = [resources.FORWARD, resources.BACKWARD]
@@ -35,6 +37,8 @@ class Usage(NamedTuple):
     """For the start and the end of a chunk, by resource."""
     working: Floats
     """By block, the most bytes that it holds beyond what is saved."""
+    divides: bool
+    """Whether the axes can split all that their templates do. If not, no move counts."""
 
     def known(self, overlap: Overlap, rounding: float) -> KnownUsage:
         blocks = self.blocks.copy()
@@ -52,28 +56,51 @@ class RecipeUsages:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._compute: dict[tuple[Overlay, bytes], Floats | None] = {}
+        self._overlays = functools.cache(self._overlay)
         self._of_weights = functools.cache(self._weights_usage)
 
     def _laid(self, recipe: Recipe, zero: int) -> Laid:
-        """The templates have few microbatches, unless a microbatch is one example, which changes some ops."""
-        model, sizes = self._job.structure, recipe.stage_sizes
+        sizes, model = recipe.stage_sizes, self._job.structure
         count = recipe.microbatches(model.batch)
+        # The templates have few microbatches, unless a microbatch is one example, which changes some ops.
         tried = count if count == model.batch else _least_prime(count)
-        primes = {axis: _least_prime(size) for axis, size in sizes.items()}
-        distinct = tuple(dict.fromkeys(each for each in reversed(primes.values()) if each > 1))[::-1]
-        templates, stand_ins = self._job.relaxations.templates(recipe.pp, tried, recipe.recompute or "none", distinct)
-        swaps = recipe.cp_by != "keys" and model.key_heads % (recipe.cp * recipe.tp) == 0
-        experts, sp = recipe.expert_axes or (), recipe.sp
-        duties = (
-            Duty("data", _least_prime(model.batch // tried), regathers=sp),
-            Duty("data", primes["replica"], regathers=sp),
-            Duty("data", primes["dp"], regathers=sp, zero=zero),
-            Duty("data", primes["ep"], "ep" in experts, sp, zero=zero),
-            Duty("heads" if swaps else "keys", primes["cp"], "cp" in experts, sp, zero=zero),
-            Duty("sequence" if sp else "tensor", primes["tp"], "tp" in experts, sp, recipe.whole_vocab),
+        swaps = recipe.cp > 1 and recipe.cp_by != "keys" and model.key_heads % (recipe.cp * recipe.tp) == 0
+        overlay, stand_ins = self._overlays(
+            (recipe.pp > 1, tried, recipe.recompute or "none"),
+            tuple(map(_least_prime, sizes.values())),
+            "heads" if swaps else "keys",
+            recipe.sp,
+            recipe.whole_vocab,
+            recipe.expert_axes or () if recipe.ep > 1 else (),
+            zero,
         )
-        overlay = templates.overlay(tuple(each if each.size > 1 else Duty("data", 1) for each in duties), recipe.pp > 1)
         return Laid(overlay, stand_ins, np.array([count / tried, *sizes.values()]))
+
+    def _overlay(
+        self,
+        step: tuple[bool, int, Recompute],
+        primes: tuple[int, ...],
+        context: str,
+        sp: bool,
+        whole_vocab: bool,
+        experts: Axes,
+        zero: int,
+    ) -> tuple[Overlay, list[int]]:
+        (is_cut, tried, recompute), model = step, self._job.structure
+        distinct = tuple(dict.fromkeys(each for each in reversed(primes) if each > 1))[::-1]
+        templates, stand_ins = self._job.relaxations.templates(1 + is_cut, tried, recompute, distinct)
+        # What an axis of one device would do has no effect, so it does what is likeliest to be needed anyway.
+        examples, positions = _least_prime(model.batch // tried), _least_prime(model.seq)
+        replica, dp, ep, cp, tp = primes
+        duties = (
+            Duty("data", examples),
+            Duty("data", replica if replica > 1 else examples),
+            Duty("data", dp if dp > 1 else examples, zero=zero),
+            Duty("data", ep, splits_experts=ep > 1, regathers=sp and ep > 1, zero=zero * (ep > 1)),
+            Duty(context, cp if cp > 1 else positions, "cp" in experts, sp, zero=zero),
+            Duty("sequence" if sp else "tensor", tp, "tp" in experts, sp, whole_vocab),
+        )
+        return templates.overlay(duties, is_cut), stand_ins
 
     def compute_times(self, recipes: list[Recipe]) -> Floats:
         """Of one microbatch through the whole model. Many at once take little longer than one."""
@@ -105,10 +132,10 @@ class RecipeUsages:
         """What all of its recipes use: the ops, the activations' moves and the sends."""
         overlay, stand_ins, sizes = laid = self._laid(widest, 0)
         usage, cut = self._computing(widest, laid), np.zeros((2, resources.COUNT))
-        if self._compute[overlay, sizes.tobytes()] is not None:
+        if divides := self._compute[overlay, sizes.tobytes()] is not None:
             usage = usage + overlay.traffic(sizes, costs := self._costs(widest), of_weights=False)[stand_ins]
             cut = overlay.cut(sizes, costs) if widest.pp > 1 else cut
-        return Usage(usage * (1 - _ROUNDOFF), cut, np.zeros(len(usage)))
+        return Usage(usage * (1 - _ROUNDOFF), cut, np.zeros(len(usage)), divides)
 
     def with_memory(self, family: Usage, recipe: Recipe) -> Usage:
         """Where a size does not divide, a tensor is larger than the templates have it."""
@@ -116,14 +143,14 @@ class RecipeUsages:
         resident, saved, working = overlay.memory(sizes)[:, stand_ins] * (1 - _ROUNDOFF)
         blocks = family.blocks.copy()
         blocks[:, resources.RESIDENT], blocks[:, resources.STASH] = resident, saved
-        return Usage(blocks, family.cut, working)
+        return family._replace(blocks=blocks, working=working)
 
-    def with_weights(self, usage: Usage, widest: Recipe, recipe: Recipe) -> Usage:
+    def with_weights(self, usage: Usage, recipe: Recipe) -> Usage:
         """With the update, and the moves of weights and gradients."""
-        overlay, _, sizes = self._laid(widest, 0)
-        if self._compute[overlay, sizes.tobytes()] is None:
+        if not usage.divides:
             return usage
-        overlay, stand_ins, sizes = self._laid(recipe, recipe.zero)
+        # None of these can spare a weight a move, so recipes that differ in them share the work.
+        overlay, stand_ins, sizes = self._laid(recipe.changed(recompute=None, sp=False, cp_by="keys"), recipe.zero)
         weights = self._of_weights(overlay, tuple(sizes[1:].tolist()), self._costs(recipe))
         return usage._replace(blocks=usage.blocks + weights[stand_ins])
 

@@ -123,12 +123,10 @@ class Relaxations:
         return self._options.objective == "time" and len(candidate.stage.splitting_axes) <= MOST_AXES
 
     def whole_load(self, candidate: Candidate) -> Load:
-        """All blocks, with all ranks' memory. In a pipeline, a rank's update may hide in the bubble, and is left out."""
+        """All blocks, with all ranks' memory."""
         (_, _, count, interleave), ranks, limit = candidate, candidate.ranks, self._options.memory
         inner = max(0, len(self._skeleton(*self._key(ranks, count)).blocks) - 2)
-        return Load(
-            inner, True, True, ranks * interleave, Repeats(count, count, int(ranks == 1)), 1, limit and limit * ranks
-        )
+        return Load(inner, True, True, ranks * interleave, Repeats(count, count, 1), 1, limit and limit * ranks)
 
     def of(self, candidates: Iterable[Candidate]) -> Iterator[tuple[Candidate, Relaxation]]:
         """For candidates that differ in their meshes alone."""

@@ -130,7 +130,7 @@ class JobSearch:
         if job.options.objective != "time" or job.options.pins:
             return
         self._open_recipes = BestFirst(recipes.roots(self._candidates.schedules), recipes.cutoff, BEST_RECIPE_GAP)
-        if self._target and not self._open_recipes.nodes:
+        if self._target and not any(any(recipes.families(*key)) for key in self._candidates.schedules):
             raise self._target.refusal(self._devices)
         while recipes.best is None and recipes.priced < _MOST_MISFITS:
             if not self._open_recipes.step(Deadline(), is_late=self._is_past(_RECIPES_SHARE)):

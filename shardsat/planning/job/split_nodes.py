@@ -9,18 +9,19 @@ import numpy as np
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Floats
 from shardsat.pipeline.schedule import PipelineSchedule
+from shardsat.pipeline.simulation import Times
 from shardsat.planning.job.bounds import Argument, Bound, Estimate
 from shardsat.planning.job.job import Job
 from shardsat.planning.job.nodes import Effort, Node
-from shardsat.relaxation.schedule_lp import ScheduleLp, Solution, Whole
+from shardsat.relaxation.schedule_lp import ScheduleLp, Solution
 from shardsat.relaxation.splits import Split, Splits
 from shardsat.relaxation.usage import KnownUsage
 from shardsat.step.partition import chunk_blocks, even_stages, stages_of
 
-_MOST_LESSONS = 2
-_MOST_PATHS = 4
-_BRANCHINGS = 200
-_CLOSE = 1e-4
+_MOST_LESSONS = 3
+_MOST_PATHS = 3
+# Times that differ by less than this share count as the same.
+_SAME = 1e-3
 
 
 class Pipelined(ABC):
@@ -34,11 +35,15 @@ class Pipelined(ABC):
         self.has_plan = False
 
     @abstractmethod
-    def usage(self) -> KnownUsage | None:
-        """None if the objective is not time."""
+    def usage(self, in_detail: bool) -> KnownUsage:
+        """Details may take longer to find."""
 
     @abstractmethod
     def node_for(self, split: Split, bound: Bound) -> Node: ...
+
+    def review(self) -> bool:
+        """More about the blocks, where that helped with similar plans. Returns whether there was any more."""
+        return False
 
     def learn(self, solution: Solution, deadline: Deadline) -> bool:
         """More about the blocks, where this solution leans on them. Returns whether there was any more."""
@@ -50,9 +55,10 @@ class Pipelined(ABC):
 
     def splits(self) -> Splits:
         blocks, given = self.job.structure.blocks, self.job.options.stages
-        if given:
-            return Splits.only(chunk_blocks(blocks, self.schedule.ranks, self.schedule.interleave, given))
-        return Splits.every(len(blocks.starts), self.schedule.chunks)
+        every = Splits.every(len(blocks.starts), self.schedule)
+        return (
+            every.only(chunk_blocks(blocks, self.schedule.ranks, self.schedule.interleave, given)) if given else every
+        )
 
     def stages(self, split: Split) -> tuple[int, ...]:
         """As users count them, with neither the embedding nor the loss."""
@@ -61,106 +67,132 @@ class Pipelined(ABC):
 
 
 class OpenSplits(Node):
-    """It bounds a set of splits, opens a node for a likely one, and later branches."""
+    """It bounds a set of splits, and branches until each rank has whole blocks. It then opens a node for a likely
+    split, and leaves the further branching until that has its plan."""
 
-    def __init__(self, plans: Pipelined, splits: Splits, bound: Bound, is_first: bool = False) -> None:
+    def __init__(self, plans: Pipelined, splits: Splits, bound: Bound, effort: Effort = Effort.BOUND) -> None:
         self.bound, self.estimate = bound._replace(covers=bound.covers._replace(splits=splits)), Estimate(bound.value)
-        self._plans, self._job, self._splits = plans, plans.job, splits
+        self._plans, self._job, self._splits, self.effort = plans, plans.job, splits, effort
         self._is_timed = self._job.options.objective == "time"
-        self._later = Effort.SHORT_PROOF if self._is_timed else Effort.ENUMERATE
-        self.effort = Effort.BOUND if is_first else self._later
-        self._lessons = _MOST_LESSONS * is_first
         self._counts: Floats | None = None
-        """Those of its latest solution."""
+        """Those of the solution on which it is to branch."""
 
     @property
     def has_plan(self) -> bool:  # type: ignore[override]
         return self._plans.has_plan
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
-        if self._splits.is_single and not self._lessons:
-            yield from self._open([self._splits.fewest], deadline)
-        elif self._counts is not None:
-            yield from self._branch(self._counts, deadline)
+        deadline.check()
+        if self._counts is not None:
+            yield from self._branch(self._counts)
+            return
+        solution = self._relax(enough, deadline) if self._is_timed else Solution(0)
+        counts = self._even_counts() if solution.counts is None else solution.counts
+        if self.bound.value >= enough:
+            yield self
+        elif self._splits.is_single:
+            yield from self._open([self._splits.fewest], enough, deadline)
+        elif solution.counts is not None and (halves := self._splits.halves_by_rank(counts)):
+            yield from self._children(halves)
         else:
-            self._counts = self._relax(enough, deadline) if self._is_timed else self._even_counts()
-            if self._counts is not None:
-                self.effort = self._later
-                yield from self._open(self._likely(self._counts), deadline)
+            yield from self._open(self._likely(counts, solution.times), enough, deadline)
+            self._counts = np.array(self._splits.nearest(counts)) if solution.counts is None else counts
+            self.effort = Effort.SHORT_PROOF if self._is_timed else Effort.ENUMERATE
             yield self
 
-    def _lp(self, splits: Splits) -> ScheduleLp:
-        usage, options = self._plans.usage(), self._job.options
-        assert usage is not None
-        return ScheduleLp(self._plans.schedule, splits, usage, options.overlap, options.memory)
+    def _children(self, parts: list[Splits]) -> Iterator[Node]:
+        return (OpenSplits(self._plans, each, self.bound, self.effort) for each in parts if not each.is_empty)
 
-    def _solve(self, whole: Whole, deadline: Deadline, cutoff: float = math.inf) -> Solution:
-        solution = self._lp(self._splits).solve(deadline, whole, _BRANCHINGS, cutoff)
+    def _lp(self, splits: Splits, in_detail: bool) -> ScheduleLp:
+        schedule, options = self._plans.schedule, self._job.options
+        lp = ScheduleLp(schedule, splits, self._plans.usage(in_detail), options.overlap, options.memory)
+        if in_detail:
+            lp.follow_schedule(schedule.landmarks)
+        elif known := self._job.mean_paths[schedule]:
+            lp.add_paths(known)
+        return lp
+
+    def _solve(self, in_detail: bool, deadline: Deadline) -> Solution:
+        solution = self._lp(self._splits, in_detail).solve(deadline)
         self.bound = self._job.raised(self.bound, solution.bound, Argument.SCHEDULE)
         self.estimate = Estimate(self.bound.value)
+        if in_detail and solution.weights:
+            self._job.mean_paths[self._plans.schedule].append(solution.weights)
         return solution
 
-    def _relax(self, enough: float, deadline: Deadline) -> Floats | None:
-        """With fractions of layers, and then with whole ones for each rank. None if a bound was enough."""
-        solution = self._solve("nothing", deadline)
-        while self.bound.value < enough and self._lessons and self._plans.learn(solution, deadline):
-            self._lessons, solution = self._lessons - 1, self._solve("nothing", deadline)
-        if self.bound.value < enough and not self._splits.is_single:
-            whole = self._solve("ranks", deadline)
-            solution = solution if whole.counts is None else whole
-        if self.bound.value >= enough:
-            return None
-        self._lessons = 0
-        return self._even_counts() if solution.counts is None else solution.counts
+    def _relax(self, enough: float, deadline: Deadline) -> Solution:
+        """By a few paths, and if those are not enough, by the schedule's. Each solution may teach more of the blocks."""
+        solution = self._solve(False, deadline)
+        if self.bound.value < enough and self._plans.review():
+            self._solve(False, deadline)
+        for _ in range(_MOST_LESSONS):
+            if self.bound.value >= enough:
+                break
+            solution = self._solve(True, deadline)
+            if self.bound.value >= enough or not self._plans.learn(solution, deadline):
+                break
+            self._solve(False, deadline)
+        return solution
 
     def _even_counts(self) -> Floats:
-        blocks, (ranks, interleave) = (
-            self._job.structure.blocks,
-            (self._plans.schedule.ranks, self._plans.schedule.interleave),
-        )
-        return np.array(
-            chunk_blocks(blocks, ranks, interleave, even_stages(blocks, ranks, interleave)), dtype=np.float64
-        )
+        blocks, schedule = self._job.structure.blocks, self._plans.schedule
+        chunks = (blocks, schedule.ranks, schedule.interleave)
+        return np.array(chunk_blocks(*chunks, even_stages(*chunks)), dtype=np.float64)
 
-    def _likely(self, counts: Floats) -> list[Split]:
-        """The nearest split, and those that give each rank as many blocks in even chunks, or all ranks as many."""
-        schedule, blocks = self._plans.schedule, self._job.structure.blocks
-        nearest = self._splits.nearest(counts, schedule.owners)
-        layers = np.bincount(schedule.owners, self._plans.stages(nearest)).astype(int).tolist()
-        evened = np.array(stages_of(layers, schedule.interleave))
+    def _likely(self, counts: Floats, times: Times | None) -> list[Split]:
+        """The nearest split, and those that give each rank as many blocks in even chunks, or all ranks as many.
+
+        The quickest come first, by a guess: the passes are as much above their least as in the solution.
+        """
+        schedule, blocks, nearest = self._plans.schedule, self._job.structure.blocks, self._splits.nearest(counts)
+        if times is None:
+            return [nearest]
+        evened = np.array(
+            stages_of(np.bincount(schedule.owners, self._plans.stages(nearest)).astype(int), schedule.interleave)
+        )
         evened[[0, -1]] += blocks.opens, blocks.closes
-        found = (tuple(each.astype(int).tolist()) for each in (self._even_counts(), evened))
-        return [*dict.fromkeys([*filter(self._splits.holds, found), nearest])] if self._is_timed else [nearest]
+        others = (tuple(each.astype(int).tolist()) for each in (self._even_counts(), evened))
+        before = np.cumsum([[0, *each.blocks] for each in self._plans.usage(True).passes], axis=1).T
 
-    def _open(self, splits: list[Split], deadline: Deadline) -> Iterator[Node]:
-        """A node for the one with the least bound, unless that has one."""
-        bounds = {split: self._bound_of(split, deadline) for split in splits if split not in self._plans.opened}
-        if bounds:
-            least = min(each.value for each in bounds.values())
-            split = next(split for split, bound in bounds.items() if bound.value <= least * (1 + _CLOSE))
-            self._plans.opened.add(split)
-            yield self._plans.node_for(split, bounds[split])
-
-    def _bound_of(self, split: Split, deadline: Deadline) -> Bound:
-        """Each solution is simulated, and its critical path added."""
-        only, value = Splits.only(split), 0.0
-        for lp in [self._lp(only)] * _MOST_PATHS if self._is_timed else ():
-            value, _, times, *_ = lp.solve(deadline)
-            if times is None or (run := self._plans.schedule.simulate(times)).time <= value * (1 + _CLOSE):
-                break
-            lp.add_path(run.critical_path)
-        return self._job.raised(self.bound, value, Argument.SCHEDULE, self.bound.covers._replace(splits=only))
-
-    def _branch(self, counts: Floats, deadline: Deadline) -> Iterator[Node]:
-        split = self._splits.nearest(counts, self._plans.schedule.owners)
-        if not self._is_timed or np.allclose(split, counts, atol=_CLOSE):
-            value, chunks = self._plans.dearest_part(split)
-            is_known = value > self.bound.value and (value >= self._job.cutoff() or not self._is_timed)
-            agreeing, others = self._splits.parted(split, chunks if is_known else range(len(split)))
-            yield from (OpenSplits(self._plans, each, self.bound) for each in others)
-            covers = self.bound.covers._replace(splits=agreeing)
-            yield OpenSplits(self._plans, agreeing, self._job.raised(self.bound, value, Argument.RANK, covers))
-        else:
-            yield from (
-                OpenSplits(self._plans, each, self.bound) for each in self._splits.halves(counts) if not each.is_empty
+        def guess(split: Split) -> int:
+            least = np.maximum(1, np.diff(before[np.cumsum([0, *split])], axis=0))
+            excess = np.bincount(schedule.owners, times.passes.sum(axis=1)) / np.bincount(
+                schedule.owners, least.sum(axis=1)
             )
+            time = schedule.simulate(times._replace(passes=least * np.median(excess))).time
+            return round(math.log(time) / _SAME)
+
+        return sorted(dict.fromkeys([*filter(self._splits.holds, others), nearest]), key=guess)
+
+    def _open(self, splits: list[Split], enough: float, deadline: Deadline) -> Iterator[Node]:
+        """Nodes for them, up to the first whose bound is not enough."""
+        for split in (each for each in splits if each not in self._plans.opened):
+            covers = self.bound.covers._replace(splits=self._splits.only(split))
+            value = self._bound_of(self._splits.only(split), deadline) if self._is_timed else 0
+            self._plans.opened.add(split)
+            yield self._plans.node_for(split, bound := self._job.raised(self.bound, value, Argument.SCHEDULE, covers))
+            if bound.value < enough:
+                return
+
+    def _bound_of(self, only: Splits, deadline: Deadline) -> float:
+        """Each solution is simulated, and its critical path added."""
+        lp = self._lp(only, in_detail=True)
+        for _ in range(_MOST_PATHS):
+            value, _, times, *_ = lp.solve(deadline)
+            if times is None or (run := self._plans.schedule.simulate(times)).time <= value * (1 + _SAME):
+                break
+            lp.add_paths([run.critical_path])
+        return value
+
+    def _branch(self, counts: Floats) -> Iterator[Node]:
+        """On a fraction if there is one. If not, the split is set apart, with all that are known to be as dear."""
+        if halves := self._splits.halves(counts):
+            yield from self._children(halves)
+            return
+        value, chunks = self._plans.dearest_part(split := self._splits.nearest(counts))
+        is_known = value > self.bound.value and (value >= self._job.cutoff() or not self._is_timed)
+        agreeing, others = self._splits.parted(split, chunks if is_known else range(len(split)))
+        yield from self._children(others)
+        if not agreeing.is_empty:
+            bound = self._job.raised(self.bound, value, Argument.RANK, self.bound.covers._replace(splits=agreeing))
+            yield OpenSplits(self._plans, agreeing, bound, self.effort)

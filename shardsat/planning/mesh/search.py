@@ -5,13 +5,10 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from shardsat.base.deadline import Deadline, OutOfTime
 from shardsat.base.errors import Notice
 from shardsat.cost.symmetry import Symmetry
 from shardsat.encodings.table import TableEncoding, TooLarge, rough_cells
-from shardsat.pipeline.simulation import Times
 from shardsat.planning.mesh.domains import within_orbits
 from shardsat.planning.mesh.joining import plan_joined
 from shardsat.planning.mesh.solving import Found, Hints, Solved, best_of, search_table, solve_table
@@ -23,7 +20,6 @@ from shardsat.space.problem import Problem
 # With fewer cells than this, the whole tables are about as quick.
 _MANY_CELLS = 1_000_000
 _MANY_AXES = 4
-_HEAVY = 1e6
 _NOTHING = Solved(None)
 _FEW_PORTS, _FEW_CELLS = 20_000, 100_000
 
@@ -57,11 +53,8 @@ def solve_again(problem: Problem, settings: Settings, deadline: Deadline) -> Sol
 def _first_paths(problem: Problem, known: Found | None) -> Iterator[TimedPath]:
     """Those of a plan, and for each rank one that takes all of its work."""
     yield from _long_paths(known) if known else ()
-    pipeline = problem.pipeline
-    for rank, update in enumerate(np.eye(pipeline.ranks)):
-        passes = np.where(pipeline.owners == rank, _HEAVY, 1.0)[:, None].repeat(2, axis=1)
-        path = pipeline.simulate(Times(passes, update * _HEAVY**2)).critical_path
-        yield known.price.timed(path) if known else TimedPath.of(path, pipeline, {})
+    for path in problem.pipeline.own_work:
+        yield known.price.timed(path) if known else TimedPath.of(path, problem.pipeline, {})
 
 
 def _long_paths(found: Found) -> list[TimedPath]:
