@@ -5,11 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from ortools.linear_solver.python import model_builder_helper as solvers
+from ortools.linear_solver.python import model_builder_helper
 from scipy import sparse
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Floats, Ints
+
+solvers: Any = model_builder_helper
+"""Its own annotations take no array of floats."""
+
+# The simplex method can go round in circles.
+_ITERATIONS_A_ROW, _ITERATIONS_ANYWAY = 5, 1000
 
 
 class Optimum(NamedTuple):
@@ -56,7 +62,9 @@ class LinearProgram:
         model.fill_model_from_sparse_data(
             low, high, costs, np.concatenate(self._constants), np.full(self._rows, math.inf), matrix
         )
-        solver.set_solver_specific_parameters("use_dual_simplex: true")
+        solver.set_solver_specific_parameters(
+            f"max_number_of_iterations: {_ITERATIONS_A_ROW * self._rows + _ITERATIONS_ANYWAY}"
+        )
         if deadline.remaining < math.inf:
             solver.set_time_limit_in_seconds(deadline.remaining)
         solver.solve(model)

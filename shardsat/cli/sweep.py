@@ -22,7 +22,7 @@ def sweep_command(
     ] = None,
     pareto: Annotated[bool, Option("--pareto", help="Add ever tighter limits, to draw time against memory.")] = False,
     max_axes: Annotated[int, Option(help="The most axes that a mesh has.")] = 3,
-    no_cut: Annotated[bool, Option("--no-cut", help="Plan the hopeless meshes to the end too.")] = False,
+    no_cut: Annotated[bool, Option("--no-cut", help="Give each mesh a search of its own, and so a plan.")] = False,
     workers: Annotated[int | None, Option(help="Local processes. Default: the cores, up to 8.")] = None,
     scheduler: Annotated[str | None, Option(help="Run on this Dask scheduler.", metavar="ADDRESS")] = None,
     output: Annotated[
@@ -32,7 +32,7 @@ def sweep_command(
     as_json: Annotated[bool, Option("--json", help="Print the table as JSON.")] = False,
     full: Annotated[bool, Option("--full", help="List every mesh under every limit.")] = False,
 ) -> None:
-    """Rank every mesh shape for MODEL. Run it again to resume."""
+    """Search as plan --devices does, and show every mesh. Run it again to resume."""
     import json
     import re
 
@@ -44,7 +44,7 @@ def sweep_command(
     limits = [each for entry in memory or () for each in re.split(r"(?<!\d),|,(?!\d{3}(?!\d))", entry)]
     keywords = job.keywords()
     keywords |= {"pareto": pareto, "max_axes": max_axes, "cut": not no_cut, "workers": workers, "scheduler": scheduler}
-    with progress_bar("points") as advance:
+    with progress_bar("searches") as advance:
         found = sweep(job.load(), devices, memory=limits, folder=output, progress=advance, **keywords)
     print(json.dumps(found.to_json()) if as_json else describe_sweep(found, full))
     try:
@@ -52,7 +52,7 @@ def sweep_command(
             plot_sweep(found, output)
     except InputError as error:
         warnings.warn(f"there are no plots: {error}", Notice, stacklevel=1)
-    print(f"wrote {output}, with {found.reused} points from earlier runs", file=sys.stderr)
+    print(f"wrote {output}, with {found.reused} searches from earlier runs", file=sys.stderr)
     statuses = {point.status for point in found.points}
     if statuses == {"refused"}:
         raise InputError(f"no mesh suits the input. On {found.points[0].mesh}: {found.points[0].note}")

@@ -13,6 +13,8 @@ from shardsat.pipeline.simulation import PassGraph, Path, Simulation, Times
 Phase = Literal["forward", "backward"]
 PHASES: tuple[Phase, ...] = ("forward", "backward")
 
+_USUAL_PASSES, _A_LITTLE = (1, 2), 0.05
+
 
 class Action(NamedTuple):
     """One pass: a microbatch through a chunk."""
@@ -96,6 +98,12 @@ class PipelineSchedule(ABC):
             passes[: self.chunks_of(rank)[0], 0] = 1
             paths.append(Path(passes, update))
         return paths
+
+    @functools.cached_property
+    def usual_paths(self) -> list[Path]:
+        """For each rank, the critical one if that rank is a little slower than the others."""
+        slower = (np.outer(1 + _A_LITTLE * (self.owners == rank), _USUAL_PASSES) for rank in range(self.ranks))
+        return [self.simulate(Times(each, np.zeros(self.ranks))).critical_path for each in slower]
 
     def moments(self, rank: int) -> list[Moment]:
         """The passes during which the rank's memory can peak, whatever each chunk saves. They are in their order."""

@@ -4,18 +4,24 @@ import functools
 import warnings
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec import structs
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, Notice
 from shardsat.encodings.strategies import legal_layouts, with_absences
 from shardsat.graph.file import attrs_to_json
 from shardsat.planning.building import build_problem
+from shardsat.planning.mesh.solving import Found
+from shardsat.planning.summary import with_layouts
 from shardsat.plans.plan import Plan, PlannedOp
 from shardsat.rules.ops.definition import Trait
 from shardsat.sharding.layout import ABSENT, Layout
 from shardsat.sharding.moves import reachable
 from shardsat.space.pins import pinnable
+from shardsat.space.price import price
 from shardsat.space.problem import Problem
 from shardsat.step.program import Step
 
@@ -57,6 +63,19 @@ def reopen(plan: Plan) -> Reopened:
             raise Unsound(message)
     _check_summary(plan, reopened)
     return reopened
+
+
+def as_priced_today(plan: Plan) -> Plan:
+    """A plan of an earlier revision of the prices gets today's figures, and loses all that its search had proved."""
+    if plan.is_current or plan.cost is None:
+        return plan
+    searched = plan.searched and structs.replace(plan.searched, best_recipe=None, unrestricted_bound=None, rivals=[])
+    return replace(priced_afresh(plan, reopen(plan)), searched=searched, history=[], tied_lower_bound=None)
+
+
+def priced_afresh(plan: Plan, reopened: Reopened) -> Plan:
+    problem, layouts = reopened
+    return with_layouts(plan, problem, Found(layouts, price(problem, layouts)), bound=None)
 
 
 def op_label(index: int, step: Step) -> str:
@@ -109,7 +128,7 @@ def _is_step(listed: PlannedOp, step: Step) -> bool:
     return (
         (listed.op, listed.phase, listed.inputs, listed.outputs) == (node.op, step.phase, node.inputs, node.outputs)
         and (len(listed.operands), len(listed.results)) == (len(node.inputs), len(node.outputs))
-        # A file may be older than some of an op's attributes.
+        # An op may have gained attributes since, which then have their defaults.
         and listed.attrs.items() <= attrs_to_json(node.attrs).items()
     )
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from shardsat.cost.model import Traffic
+from shardsat.cost.model import REVISION, Traffic
 from shardsat.graph.file import attrs_to_json
 from shardsat.planning.mesh.solving import Found
 from shardsat.plans.plan import Plan, PlannedChunk, PlannedCollective, PlannedOp, PlannedPipeline, PlannedStage
@@ -52,6 +52,7 @@ def with_layouts(blank: Plan, problem: Problem, found: Found, bound: int | None)
     is_pipeline = program.pipeline.ranks > 1
     return replace(
         blank,
+        cost_revision=REVISION,
         options=replace(blank.options, stages=program.pipeline.stages) if is_pipeline else blank.options,
         status="optimal" if bound == cost else "feasible",
         cost=in_units(cost, problem.objective),

@@ -9,14 +9,15 @@ from shardsat.base.errors import InputError, located
 from shardsat.base.files import FilePath, check_format, convert, read_json, write_json
 from shardsat.base.notebook import ShownInNotebook
 from shardsat.cost.hardware import Hardware
+from shardsat.cost.model import REVISION
 from shardsat.graph.graph import Graph
+from shardsat.plans.migrate import FORMATS, migrate
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.mesh import Mesh
 from shardsat.space.options import Options
 from shardsat.step.throughput import model_flops, tokens
 
-FORMAT = "shardsat.plan/2"
-_EARLIER_FORMATS = ("shardsat.plan/1",)
+FORMAT = FORMATS[-1]
 
 Status = Literal["optimal", "feasible", "infeasible", "unknown"]
 
@@ -178,9 +179,16 @@ class Plan(ShownInNotebook):
     recipe: str | None = None
     """If the plan is the estimate of one. It then has no bound."""
     recomputed: list[str] | None = None
-    """None where there is no plan, and in a file of format 1, which did not list them."""
+    """None where there is no plan, or where its file did not list them."""
     pipeline: PlannedPipeline | None = None
     searched: Searched | None = None
+    cost_revision: int = REVISION
+    """Of the prices that gave its figures."""
+
+    @property
+    def is_current(self) -> bool:
+        """Whether it was priced as it would be today. If not, its bound and its gap prove nothing any more."""
+        return self.cost_revision == REVISION
 
     @property
     def fits(self) -> bool | None:
@@ -220,12 +228,10 @@ class Plan(ShownInNotebook):
 
     @staticmethod
     def from_json(data: object) -> "Plan":
-        check_format(data, FORMAT, *_EARLIER_FORMATS)
-        given = convert(data, dict[str, Any])
+        check_format(data, *FORMATS[::-1])
+        given = migrate(convert(data, dict[str, Any]))
         values = {}
         for each in fields(Plan):
-            if each.name not in given and each.name in _OPTIONAL:
-                continue
             if each.name not in given:
                 raise InputError(f"the key {each.name!r} is missing. Give a file that 'shardsat plan -o' wrote.")
             with located(each.name):
@@ -253,7 +259,6 @@ _READERS: dict[str, Any] = {
     "hardware": Hardware.from_json,
     "tensors": lambda tensors: {name: Layout.parse(each) for name, each in convert(tensors, dict[str, Any]).items()},
 }
-_OPTIONAL = ("hidden_seconds", "tied_lower_bound", "history", "recipe", "recomputed", "pipeline", "searched")
 _DERIVED = ("fits", "mfu", "tokens_per_second")
 """Written to the file for its readers, and worked out afresh when it is loaded."""
 _PLAIN_FIELDS = [each.name for each in fields(Plan) if each.name not in _READERS]

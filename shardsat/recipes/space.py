@@ -50,13 +50,13 @@ def _with_experts(recipe: Recipe, experts: int) -> Iterator[Recipe]:
 
 
 def storages(widest: Recipe, train: bool) -> Iterator[Recipe]:
-    """The recipes of its family. Without training, only ZeRO-3 shards anything."""
+    """The recipes of its family, from the leanest on. Without training, only ZeRO-3 shards anything."""
     experts, most = widest.stage_sizes["ep"], widest.shards
-    if most == widest.dp:
-        yield widest.changed(zero=0)
-    for zero, shards in itertools.product((1, 2, 3) if train else (3,), reversed(divisors(widest.dp))):
+    for zero, shards in itertools.product((3, 2, 1) if train else (3,), reversed(divisors(widest.dp))):
         if math.gcd(widest.ep, shards) == experts and (shards * widest.cp > 1 or shards == most < widest.dp):
             yield _sharded_over(widest, zero, shards)
+    if most == widest.dp:
+        yield widest.changed(zero=0)
 
 
 def _sharded_over(recipe: Recipe, zero: int, shards: int) -> Recipe:

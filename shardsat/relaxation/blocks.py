@@ -158,10 +158,10 @@ class _Block(NamedTuple):
                 border.resource,
                 *(each * floor / self.prices[border.resource] for each in (_LEAST_TOLL + memory.toll, at_a_cut)),
             )
-        for _ in range(_MOST_ROUNDS):
+        for sweeps in (1 if effort.enough < math.inf else _SWEEPS_IN_A_ROUND, *[_SWEEPS_IN_A_ROUND] * _MOST_ROUNDS):
             earlier = level
             bound, level = kernels.pass_messages(
-                *self._shared, self.prices, self.own, messages, network.inner, self.most, _SWEEPS_IN_A_ROUND
+                *self._shared, self.prices, self.own, messages, network.inner, self.most, sweeps
             )
             if level >= effort.enough or abs(level - earlier) <= effort.tolerance:
                 break

@@ -1,4 +1,4 @@
-"""Bounds on a step that are lines in a total: the time for which all ranks are busy, for each microbatch."""
+"""Quick bounds on a pipeline's step, for all of its interleavings at once."""
 
 import functools
 import math
@@ -9,88 +9,105 @@ import numpy as np
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Flags, Floats
 from shardsat.pipeline.schedule import PipelineSchedule
-from shardsat.relaxation.resources import RESIDENT, STASH
 from shardsat.relaxation.schedule_lp import ScheduleLp
 from shardsat.relaxation.splits import Splits
 from shardsat.relaxation.usage import KnownUsage
 
-# A line is tightest for a microbatch that takes this many times its compute bound.
+# A line is tightest for a total that is this many times the compute bound's.
 _USUAL_EXCESS = 1.2
-# With the best split, about this share is left of the bubble that equal chunks have, and seldom more than that.
+# A line has about this share of the bubble of equal chunks, and seldom more than that.
 _USUAL_BUBBLE, _MOST_BUBBLE = 0.6, 0.7
+# A line takes longer to draw the more chunks there are, and then gains less. Beyond this many for each rank, none is.
+_MOST_TURNS = 8
 _ROUNDOFF = 1e-12
 
 
 class Bubbles:
-    """For schedules that differ in their interleavings alone. Arrays are by schedule."""
+    """For schedules that differ in their interleavings alone. Arrays are by schedule.
+
+    A `total` is the time for which all ranks together are busy, for each microbatch. No split's step is shorter than a
+    line in that total, which all meshes and recipes share.
+    """
 
     def __init__(self, schedules: Sequence[PipelineSchedule], floors: Callable[[], KnownUsage]) -> None:
         self.schedules = schedules
         self.chunks = np.array([each.chunks for each in schedules], dtype=np.float64)
         self._floors = floors
-        ranks, microbatches = schedules[0].ranks, schedules[0].microbatches
-        self._plain_slope = microbatches / ranks * (1 - _ROUNDOFF)
+        self.ranks, self.microbatches = schedules[0].ranks, schedules[0].microbatches
+        self._plain_slope = self.microbatches / self.ranks * (1 - _ROUNDOFF)
         """Some rank has at least an even share of the work."""
-        self._bubbles = (ranks - 1) / self.chunks
+        self._bubbles = (self.ranks - 1) / self.chunks
+        self.estimated_slopes: Floats = self._plain_slope + _USUAL_BUBBLE * self._bubbles
         self._slopes, self._offsets = np.zeros((2, len(schedules)))
-        self._is_drawn = self._bubbles == 0
-
-    @property
-    def estimated_slopes(self) -> Floats:
-        return self._plain_slope + _USUAL_BUBBLE * self._bubbles
+        self._is_final: Flags = (self._bubbles == 0) | (self.chunks > _MOST_TURNS * self.ranks)
 
     def bounds(self, totals: Floats) -> Floats:
-        """No split's step is shorter. A total is infinite for a schedule that is of no interest."""
+        """A total is infinite for a schedule that is of no interest."""
         lines = self._slopes * np.where(totals < math.inf, totals, 0) + self._offsets
         return np.maximum(self._plain_slope * totals, lines)
 
-    def tighten(self, totals: Floats, enough: float, deadline: Deadline) -> Floats:
-        """The bounds, with the lines drawn for as long as they may still make all of them enough."""
-        hopes = np.where(self._is_drawn, 0, (self._plain_slope + _MOST_BUBBLE * self._bubbles) * totals)
-        while (short := (bounds := self.bounds(totals)) < enough).any():
-            if hopes[at := int(np.where(short, hopes, math.inf).argmin())] < enough:
+    def tighten(self, totals: Floats, known: Floats | float, enough: float, deadline: Deadline) -> Floats:
+        """The bounds, with lines drawn for as long as they may still make all of them enough."""
+        while (short := (bounds := np.maximum(known, self.bounds(totals))) < enough).any():
+            hopes = np.where(self._is_final, 0, (self._plain_slope + _MOST_BUBBLE * self._bubbles) * totals)
+            if hopes[at := int(np.where(short, hopes, math.inf).argmin())] < enough or self._is_final[at]:
                 break
             self._draw(at, deadline)
-            hopes[at] = 0
         return bounds
 
     def totals_for(self, enough: float) -> Floats:
         """Those that would make the bounds enough. Where a line is yet to be drawn, it is guessed."""
         with np.errstate(divide="ignore"):
-            by_lines = np.where(self._is_drawn, (enough - self._offsets) / self._slopes, enough / self.estimated_slopes)
+            by_lines = np.where(self._is_final, (enough - self._offsets) / self._slopes, enough / self.estimated_slopes)
         return np.minimum(enough / self._plain_slope, by_lines)
 
-    def busiest(self, blocks: Floats) -> float:
-        """No rank has part of a block, so some rank is at least so busy, even if it gets the quickest ones."""
-        ranks, ends = self.schedules[0].ranks, np.zeros(self.schedules[0].ranks)
-        ends[0] += blocks[0]
-        ends[-1] += blocks[-1] * (len(blocks) > 1)
-        further = np.sort((ends[:, None] + np.cumsum(np.sort(blocks[1:-1]))).ravel())[: len(blocks[1:-1])]
-        return float(further.max(initial=ends.max())) * ranks * self._plain_slope
+    def busiest(self, blocks: Floats, cut: Sequence[float] = (0, 0), most_blocks: Floats | None = None) -> Floats:
+        """No rank has part of a block. So some rank's sum is at least this, even if it gets the cheapest ones.
 
-    def could_hold(self, usage: Floats, working: Floats, limit: int | None) -> Flags:
-        """Whether some split might fit, given what each block uses, and the most that it holds beyond that."""
-        resident, saved, room = usage[:, RESIDENT], usage[:, STASH], (limit or math.inf) + 1
-        if self.schedules[0].ranks == 1:
-            return np.array([resident.sum() + (saved.cumsum() + working).max() <= room])
-        least = (
-            resident.sum()
-            + saved.sum()
-            + saved[1:-1].min(initial=saved.max()) * self._further_in_flight * (len(saved) > 2)
-        )
-        fits: Flags = least <= room * self.schedules[0].ranks
-        return fits
+        `most_blocks` is by schedule and rank, and leaves out the first and the last block.
+        """
+        if self.ranks == 1:
+            return np.array([blocks.sum()])
+        turns, inner = self.chunks[:, None] / self.ranks, np.append(0, np.cumsum(np.sort(blocks[1:-1])))
+        is_first, is_last = np.eye(self.ranks)[[0, -1]]
+        ends = blocks[0] * is_first + blocks[-1] * is_last + (turns - is_first) * cut[0] + (turns - is_last) * cut[1]
+        fewest, counts = (turns - is_first - is_last)[:, :, None], np.arange(len(inner))
+        # A sum that falls as blocks are added would upset the order in which they are handed out.
+        sums = ends[:, :, None] + np.minimum.accumulate(inner[::-1])[::-1]
+        if most_blocks is not None:
+            sums = np.where(counts <= most_blocks[:, :, None], sums, math.inf)
+        further = np.where(counts > fewest, sums, -math.inf)[:, :, 1:].reshape(len(turns), -1)
+        last_given = np.partition(further, len(inner) - 2, axis=1)[:, len(inner) - 2] if len(inner) > 1 else 0
+        least: Floats = np.maximum(np.where(counts == fewest, sums, 0).max(axis=(1, 2)), last_given)
+        return least * (1 - _ROUNDOFF)
+
+    def most_blocks(self, resident: Floats, saved: Floats, room: Floats) -> Floats:
+        """How many inner blocks can fit, by schedule and rank, if all that may go to its chunk with least in flight."""
+        in_flight, least, (is_first, is_last) = self._in_flight, self._least_in_flight, np.eye(self.ranks)[[0, -1]]
+        first_in_flight = np.array([each.in_flight[0] for each in self.schedules])[:, None]
+        kept, stashed = (each[1:-1].min(initial=math.inf) if len(each) > 2 else 0 for each in (resident, saved))
+        fewest = self.chunks[:, None] / self.ranks - is_first - is_last
+        ends = is_first * (resident[0] + first_in_flight * saved[0]) + is_last * (resident[-1] + saved[-1])
+        spare = room - ends - fewest * kept - (in_flight - is_first * first_in_flight - is_last) * stashed
+        most: Floats = np.where(spare < 0, -1, fewest + spare // np.maximum(1, kept + least * stashed))
+        return most
 
     @functools.cached_property
-    def _further_in_flight(self) -> Floats:
-        """Beyond one for each chunk, in the chunks that surely have a layer."""
-        return np.array([(each.in_flight[1:-1] - 1).sum() for each in self.schedules])
+    def _in_flight(self) -> Floats:
+        """By schedule and rank, over all of its chunks."""
+        return np.array([np.bincount(each.owners, each.in_flight) for each in self.schedules])
+
+    @functools.cached_property
+    def _least_in_flight(self) -> Floats:
+        return np.array(
+            [[each.in_flight[each.owners == rank].min() for rank in range(self.ranks)] for each in self.schedules]
+        )
 
     def _draw(self, at: int, deadline: Deadline) -> None:
         """The LP's optimum is convex in the total, so it lies above its tangent."""
         schedule, floors = self.schedules[at], self._floors()
         total = _USUAL_EXCESS * sum(float(each.total()) for each in floors.passes)
-        splits = Splits.every(len(floors.passes[0].blocks), schedule)
-        (lp := ScheduleLp(schedule, splits, floors, total=total)).follow_schedule(frozenset([0]))
+        lp = ScheduleLp(schedule, Splits.every(len(floors.passes[0].blocks), schedule), floors, total=total)
+        lp.follow_schedule(frozenset([0]))
         found = lp.solve(deadline)
-        self._slopes[at], self._offsets[at], self._is_drawn[at] = found.slope, found.bound - found.slope * total, True
+        self._slopes[at], self._offsets[at], self._is_final[at] = found.slope, found.bound - found.slope * total, True

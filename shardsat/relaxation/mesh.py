@@ -93,10 +93,13 @@ class Relaxation:
     def is_settled(self, load: Load) -> bool:
         return load in self._settled
 
-    def maximise(self, load: Load, enough: float, deadline: Deadline, hint: Multipliers | None = None) -> Evaluated:
+    def maximise(
+        self, load: Load, enough: float, deadline: Deadline, hint: Multipliers | None = None, may_give_up: bool = False
+    ) -> Evaluated:
         """The Lagrangian, by Kelley's cutting planes, until it is enough or its multipliers are the best.
 
-        They overshoot, so each step goes only part of the way from the best multipliers.
+        They overshoot, so each step goes only part of the way from the best multipliers. With `may_give_up`, it
+        also ends once a mixture of its solutions shows that it cannot be enough.
         """
         if load in self._settled:
             return self._settled[load]
@@ -118,7 +121,9 @@ class Relaxation:
             expected = mixture.time + load.of_cuts((self.least_send * sum(load.repeats[:2]) / 2,) * 2)
             if mixture.overflows:
                 penalty *= _PENALTY_GROWTH
-            elif stride < _SHORTEST_STRIDE or expected <= best.value + self.setting.tolerance * scale:
+            elif stride < _SHORTEST_STRIDE or expected <= max(
+                best.value + self.setting.tolerance * scale, enough * may_give_up
+            ):
                 break
             at = best.at.towards(mixture.multipliers, stride)
         self._kept += [each.costs for each in found[:_KEPT_OF_A_SEARCH]]

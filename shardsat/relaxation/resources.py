@@ -82,10 +82,14 @@ def memory_prices(in_flight: float) -> Floats:
     return prices
 
 
+def longer_streams(usage: Floats) -> Multipliers:
+    """All weight goes to the stream that takes longer in each window."""
+    beyond = [(usage[traffic] - usage[compute], usage[once]) for compute, traffic, once in WINDOWS]
+    return Multipliers(
+        0, tuple(float(each + once > 0) for each, once in beyond), tuple(float(each > 0) for each, _ in beyond)
+    )
+
+
 def busy_time(usage: Floats, repeats: Repeats, overlap: Overlap) -> float:
     """Of a rank that uses just this."""
-    time = float(usage @ time_prices(repeats, overlap))
-    for side, (compute, traffic, once) in enumerate(WINDOWS):
-        beyond, (at_the_end, others) = usage[traffic] - usage[compute], repeats.windows(side)
-        time += windowed_share(overlap) * (others * max(0, beyond) + at_the_end * max(0, beyond + usage[once]))
-    return time
+    return float(usage @ time_prices(repeats, overlap, longer_streams(usage)))

@@ -79,7 +79,7 @@ class ScheduleLp:
             self._unit * (values[self._passes] + values[self._excess][self._schedule.owners]),
             self._unit * values[self._updates],
         )
-        weights = sum(duals[rows] @ counts for rows, counts in self._on_paths)
+        weights = np.sum([duals[rows] @ counts for rows, counts in self._on_paths], axis=0)
         mean = Path(weights[: -self._schedule.ranks].reshape(-1, 2), weights[-self._schedule.ranks :])
         return Solution(bound, values[self._counts], times, mean, float(duals[self._total]) * (1 - _ROUNDOFF))
 

@@ -40,8 +40,8 @@ class Splits(NamedTuple):
         low, high = np.maximum(low, self.ranks_fewest), np.minimum(high, self.ranks_most)
         return (
             any(map(int.__gt__, self.fewest, self.most))
-            or (low > high).any()
-            or not low.sum() <= self.blocks <= high.sum()
+            or bool((low > high).any())
+            or not int(low.sum()) <= self.blocks <= int(high.sum())
         )
 
     @property

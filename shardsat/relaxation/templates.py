@@ -188,7 +188,9 @@ class Overlay:
                         query_pieces=_pieces(sizes, np.frombuffer(queries, dtype=np.bool_)[None])[:, 0]
                     )
                 # Floats may round a time up to the next nanosecond.
-                usage[:, :, resource] += np.outer(np.maximum(0, costs.kernel_time(signature, work) - 1), counts)
+                usage[:, :, resource] += np.outer(
+                    np.maximum(0, costs.kernel_time(signature, work).astype(np.float64) - 1), counts
+                )
         return usage
 
     @functools.cached_property

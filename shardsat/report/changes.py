@@ -125,7 +125,9 @@ def _because(explanation: Explanation) -> str:
         cause = (
             "layers are tied"
             if plan.options.tie_layers
-            else f"the search stopped at a gap of {format_gap(plan.gap or 0)}"
+            else f"the search stopped at a gap of {format_gap(plan.gap)}"
+            if plan.gap is not None
+            else "the plan was not searched for under these prices"
         )
         cause = "your constraints apply" if plan.options.constrained else cause
         return f"although {allowed[0].layout} would cost less: {cause}"

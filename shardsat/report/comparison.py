@@ -51,8 +51,8 @@ def headline(comparison: Comparison) -> list[str]:
     elif best.cost == plan.cost and plan.status == "optimal":
         lines = [f"The baseline '{best.name}' is already optimal."]
     elif best.cost == plan.cost:
-        gap = format_gap(plan.gap or 0)
-        lines = [f"Nothing better than the baseline '{best.name}' was found (gap {gap})."]
+        gap = "" if plan.gap is None else f" (gap {format_gap(plan.gap)})"
+        lines = [f"Nothing better than the baseline '{best.name}' was found{gap}."]
     else:
         costs = f"{ratio:.2f}x the plan" if ratio and ratio >= 1.005 else f"{_excess(best, plan)} more than the plan"
         lines = [f"The best baseline that fits costs {costs}: {best.name}."]

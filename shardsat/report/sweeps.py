@@ -29,7 +29,7 @@ def describe_sweep(sweep: Sweep, full: bool = False) -> str:
         rows: list[Sequence[str]] = [("mesh", "time", "MFU", "tokens/s", "sent", "memory", "gap", "status")]
         for point in list(points)[: None if full or not place else _LEADERS_PER_LIMIT]:
             if point.cost is None:
-                remark = f"above {show(point.lower_bound or 0)}" if point.status == "cut" else printable(point.note)
+                remark = f"at least {show(point.lower_bound or 0)}" if point.status == "cut" else printable(point.note)
                 rows.append((_shape(point), *[""] * 6, f"{point.status}: {remark}".removesuffix(": ")))
             else:
                 sizes = (format_bytes(each or 0) for each in (point.bytes_sent, point.peak_memory_bytes))
@@ -55,6 +55,8 @@ def describe_sweep(sweep: Sweep, full: bool = False) -> str:
 def _shape(point: Point) -> str:
     """A pipeline's axis alone has a name of its own."""
     axes = [part.partition("=") for part in point.mesh.split(",")]
+    if not axes[-1][0].startswith("m"):  # A recipe's.
+        return printable(point.mesh)
     pipeline = [f"{name}={size} " for name, _, size in axes[:1] if name != "m0"]
     return "".join(pipeline) + "x".join(size for _, _, size in axes[len(pipeline) :])
 
@@ -90,7 +92,7 @@ def _draw_ranking(axes: Any, sweep: Sweep) -> None:
         list(map(_shape, points)), lengths, color=["#c5ccd6" if each.cost is None else "#3b74d4" for each in points]
     )
     remarks = [
-        f"{size:.4g}" if each.cost is not None else "proved higher" if each.status == "cut" else each.status
+        f"{size:.4g}" if each.cost is not None else "at least this" if each.status == "cut" else each.status
         for each, size in zip(points, lengths, strict=True)
     ]
     axes.bar_label(bars, remarks, padding=3, fontsize=8)

@@ -42,17 +42,17 @@ def summary(plan: Plan) -> list[str]:
         plan.options.objective
     ]
     best = f"the best that {plan.options.target} can run" if plan.options.target else best
-    if plan.gap is not None:
+    if plan.gap is not None and plan.is_current:
         figures.append(best if plan.status == "optimal" else f"within {format_gap(plan.gap)} of {best}")
     where = f"{printable(plan.graph.name)} on {plan.mesh.devices} x {printable(plan.hardware.name)}"
     lines = [f"{where}: {', '.join(figures)}", *strategy_lines(plan)]
-    if plan.searched and (recipe := plan.searched.best_recipe):
+    if plan.searched and plan.is_current and (recipe := plan.searched.best_recipe):
         ratio = recipe.step_seconds / (plan.step_seconds or 1)
         beside = "is this plan" if plan.recipe else f"takes {ratio:.2f}x as long"
-        lines.append(f"the best recipe, {printable(recipe.recipe)}, {beside}")
+        lines.append(f"the best recipe{'' if recipe.proved else ' found'}, {printable(recipe.recipe)}, {beside}")
     if plan.options.target and plan.recipe:
         lines.append(f"as a recipe: {printable(plan.recipe)}")
-    if plan.searched and plan.searched.unrestricted_bound and plan.step_seconds:
+    if plan.searched and plan.is_current and plan.searched.unrestricted_bound and plan.step_seconds:
         gain = max(0, 1 - plan.searched.unrestricted_bound / plan.step_seconds)
         lines.append(f"without --target, a plan could save up to {gain:.1%} of the step")
     return lines
@@ -110,14 +110,19 @@ def verdict(plan: Plan) -> str:
             "" if plan.fits else f"\nIt does not fit: it needs {format_bytes(plan.peak_memory_bytes or 0)} of {limit}."
         )
         return f"estimate: {show(plan.cost or 0)} {what} under the recipe {printable(plan.recipe)}{ending}"
+    if not plan.is_current:
+        return (
+            f"as stored: {show(plan.cost or 0)} {what}, by an earlier revision of the prices. Plan again for a bound."
+        )
+    if plan.lower_bound is None:
+        return f"feasible: {show(plan.cost or 0)} {what}, with no bound"
     searched = f"{plan.search_seconds:.1f} s of search{', interrupted' * plan.interrupted}"
     if plan.searched and plan.searched.candidates > 1:
         count = f"{plan.searched.candidates:,}"
         searched += f", with {count} recipes priced in full" if plan.options.target else f" among {count} candidates"
     if plan.status == "optimal":
         return f"optimal: {show(plan.cost or 0)} {what}, proved (gap 0%), after {searched}"
-    how = "bound from the estimates of the rest" if plan.options.target else "proved bound"
-    bound = f"{how} {show(plan.lower_bound or 0)} (gap {format_gap(plan.gap or 0)})"
+    bound = f"proved bound {show(plan.lower_bound or 0)} (gap {format_gap(plan.gap or 0)})"
     line = f"feasible: {show(plan.cost or 0)} {what}, {bound}, after {searched}"
     if plan.tied_lower_bound is None:
         return line

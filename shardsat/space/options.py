@@ -38,8 +38,6 @@ class Declaration(NamedTuple):
     read: Callable[[str], Any] | None = None
     """From a flag's text to a value, unless `check` takes text."""
     training_only: bool = False
-    required: bool = False
-    """Whether every plan file has it. In a file that lacks another option, that one has its default."""
     by_costs: Mapping[Costs, Any] | None = None
     """What a default of None stands for, under each cost model."""
     by_search: tuple[Any, Any] | None = None
@@ -132,10 +130,8 @@ def _overlap(given: float | str) -> Overlap:
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    train: bool = option(False, bool, "Plan forward, backward and the optimizer's update.", required=True)
-    optimizer: str = option(
-        "adam", _optimizer, "Whose state to hold in training.", metavar="|".join(OPTIMIZERS), required=True
-    )
+    train: bool = option(False, bool, "Plan forward, backward and the optimizer's update.")
+    optimizer: str = option("adam", _optimizer, "Whose state to hold in training.", metavar="|".join(OPTIMIZERS))
     recompute: Recompute = choice(
         None, get_args(Recompute), "way to recompute",
         "What the backward pass computes again: attention and the cheap ops, each whole block, or what the solver "
@@ -191,30 +187,26 @@ class Options:
     target: str | None = option(
         None, _target, "Search only what this framework can run.", metavar="|".join(TARGET_NAMES), training_only=True
     )
-    memory: int | None = option(
-        "hardware", _memory, "Limit per device: 40GiB, 40GB, bytes or none.", metavar="SIZE", required=True
-    )
-    objective: Objective = choice("time", get_args(Objective), "objective", "What to minimise.", required=True)
-    pins: list[str] = option((), _pins, required=True)
-    co_shard: bool = option(False, bool, "Let one tensor dim take several mesh axes.", required=True)
+    memory: int | None = option("hardware", _memory, "Limit per device: 40GiB, 40GB, bytes or none.", metavar="SIZE")
+    objective: Objective = choice("time", get_args(Objective), "objective", "What to minimise.")
+    pins: list[str] = option((), _pins)
+    co_shard: bool = option(False, bool, "Let one tensor dim take several mesh axes.")
     tie_layers: bool = option(False, bool, "Give equal layers the same layouts.")
     time_limit: float | None = option(
         60.0, checked_seconds, "For building the problem and solving it.",
-        metavar="SECONDS", read=parse_seconds, required=True,
+        metavar="SECONDS", read=parse_seconds,
     )  # fmt: skip
     gap: float = option(
         None, checked_gap,
         "Stop within this share of the bound. 0 asks for a proof. Default: 0.1%, or 1% with --devices.",
-        metavar="SHARE", read=parse_share, required=True, by_search=(0.001, 0.01),
+        metavar="SHARE", read=parse_share, by_search=(0.001, 0.01),
     )  # fmt: skip
-    encoding: Encoding = choice(
-        "auto", get_args(Encoding), "encoding", "How to put the problem to the solver.", required=True
-    )
+    encoding: Encoding = choice("auto", get_args(Encoding), "encoding", "How to put the problem to the solver.")
     without: tuple[str, ...] = option((), checked_steps, "Switch a step of the search off.", metavar="STEP")
     threads: int = option(
-        None, checked_threads, "For CP-SAT. Default: the cores, up to 8.", metavar="N", read=parse_count, required=True
+        None, checked_threads, "For CP-SAT. Default: the cores, up to 8.", metavar="N", read=parse_count
     )
-    seed: int = option(0, checked_seed, "For CP-SAT.", metavar="N", read=parse_count, required=True)
+    seed: int = option(0, checked_seed, "For CP-SAT.", metavar="N", read=parse_count)
     constrained: bool = option(False, bool)
     """Whether the user added constraints in Python, which no file can hold."""
 
@@ -235,10 +227,7 @@ class Options:
 
     @staticmethod
     def from_json(data: object, hardware: Hardware) -> "Options":
-        """A file that names no cost model is older than any but `peak`."""
-        optional = {name: _checked(each, each.default, "peak") for name, each in DECLARED.items() if not each.required}
-        optional["costs"] = "peak"
-        return Options.checked(hardware, **vars(convert(optional | convert(data, dict[str, Any]), Options)))
+        return Options.checked(hardware, **vars(convert(data, Options)))
 
     def keywords(self) -> dict[str, Any]:
         """For `plan`, to ask the same again."""

@@ -8,7 +8,7 @@ import msgspec
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, suggest
 from shardsat.planning.planner import plan as make_plan
-from shardsat.planning.reopen import Reopened, reopen
+from shardsat.planning.reopen import Reopened, as_priced_today, reopen
 from shardsat.planning.summary import in_units
 from shardsat.plans.plan import Plan, PlannedCollective, PlannedOp
 from shardsat.sharding.layout import Layout
@@ -76,7 +76,7 @@ class Explanation:
 
 def explain(plan: Plan, tensor: str, instead: GivenLayout | None = None, **options: Any) -> Explanation:
     """`tensor` is any name that a pin could fix. With `instead`, plan again under that pin, and with any `options`."""
-    reopened = reopen(plan)
+    reopened = reopen(plan := as_priced_today(plan))
     problem, layouts = reopened
     ports = pinnable(problem.schedule)
     chunk = problem.schedule.chunks[ports[tensor]] if tensor in ports else 0

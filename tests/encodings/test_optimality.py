@@ -10,7 +10,7 @@ from shardsat import Mesh
 from shardsat.base.deadline import Deadline
 from shardsat.encodings.strategies import legal_layouts
 from shardsat.encodings.table import TableEncoding
-from shardsat.planning.mesh.solving import solve_table
+from shardsat.planning.mesh.search import solve_mesh
 from shardsat.sharding.layout import REDUCTIONS
 from shardsat.solver.network import FORBIDDEN
 from shardsat.solver.settings import STEPS, Settings
@@ -149,7 +149,7 @@ def test_cp_sat_lists_the_strategies_that_the_rules_describe(case, mesh, co_shar
 def test_the_memory_formula_is_tight_on_the_built_in_models(model, train):
     graph = shardsat.load_model(model, train=train, layers=2, batch=4, seq=256)
     problem = problem_of(graph, Mesh("2x2"), hardware=shardsat.Hardware.load("h100"), train=train)
-    layouts, priced = solve_table(problem, Settings(gap=0.01), Deadline()).found
+    layouts, priced = solve_mesh(problem, Settings(gap=0.01), Deadline()).found
     assert 1 <= priced.peak / replayed_peak(problem, layouts) <= 1.02
 
 

@@ -8,7 +8,8 @@ from shardsat import Graph, Mesh
 from shardsat.base.deadline import Deadline
 from shardsat.cost.model import PLAIN, Strategy
 from shardsat.cost.peak import PeakCosts
-from shardsat.planning.mesh.solving import solve_direct, solve_table
+from shardsat.planning.mesh.search import solve_mesh
+from shardsat.planning.mesh.solving import solve_direct
 from shardsat.solver.settings import Settings
 from tests.support.problems import TOY, problem_of
 
@@ -38,7 +39,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("solve", [solve_table, solve_direct])
+@pytest.mark.parametrize("solve", [solve_mesh, solve_direct])
 @pytest.mark.parametrize(("limit", "variants", "peak"), CASES)
 def test_an_op_takes_its_fast_variant_when_its_scratch_fits(solve, limit, variants, peak):
     solved = solve(problem_with_limit(limit), Settings(), Deadline())

@@ -46,6 +46,10 @@ def test_the_benchmark_of_hard_jobs_proves_its_small_one():
     assert job[heading.index("Gap")] in ("optimal", "0.00%")
 
 
+def test_the_audit_of_bounds_runs():
+    assert dict(rows("bounds_audit.py"))["below the bound"] == "0"
+
+
 def test_the_contest_benchmark_believes_the_scorer(tmp_path):
     problem = {"nodes": {"costs": [[3, 1], [2, 7]]}, "edges": {"nodes": [[0, 1]], "costs": [[0, 0, 9, 0]]}}
     (tmp_path / "two.json").write_text(json.dumps({"problem": problem}))

@@ -13,7 +13,8 @@ from shardsat.base.deadline import Deadline
 from shardsat.encodings import strategies
 from shardsat.encodings.table import TableEncoding
 from shardsat.greedy.plans import Baselines
-from shardsat.planning.mesh.solving import best_baseline, solve_table
+from shardsat.planning.mesh.search import solve_mesh
+from shardsat.planning.mesh.solving import best_baseline
 from shardsat.planning.summary import in_units
 from shardsat.sharding.layout import REDUCTIONS
 from shardsat.solver.settings import Settings
@@ -46,7 +47,7 @@ def test_the_optimum_costs_no_more_than_any_baseline_that_fits(question, data):
     options |= {"memory": data.draw(st.sampled_from([None, *peaks]))}
     problem = problem_of(graph, mesh, **options)
     # With no baseline to start from, or this could not fail.
-    optimum = solve_table(problem, Settings(gap=0, threads=1), Deadline()).found
+    optimum = solve_mesh(problem, Settings(gap=0, threads=1), Deadline()).found
     comparison = shardsat.compare(graph, mesh, hardware=TOY, time_limit=None, gap=0, threads=1, **options)
     least = optimum and in_units(optimum.price.cost(problem.objective), problem.objective)
     assert comparison.plan.cost == least

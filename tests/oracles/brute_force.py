@@ -26,7 +26,8 @@ class TooMany(Exception):
 def every_plan(problem, ties=(), most=300_000):
     """Arrays of time, bytes sent and peak memory, with an entry for each plan that keeps the pins.
 
-    `ties` has pairs of ports that must lie alike. In a pipeline, each figure is that of the rank where it is highest.
+    `ties` has pairs of ports that must lie alike. In a pipeline the time is the schedule's, and each other figure
+    is that of the rank where it is highest.
     """
     schedule, mesh, hardware = problem.schedule, problem.mesh, problem.costs.hardware
     program = schedule.program
@@ -106,7 +107,7 @@ def every_plan(problem, ties=(), most=300_000):
         index = variable_of[slot.ports[0]][0]
         times = [compute_time(node.signature, each) for each in variables[index][1]]
         chunks = [chunk_of[slot.ports[0]], chunk_of[slot.ports[-1]]]
-        ranks[chunks[0] % len(ranks)].add("compute", phase, np.array(times, dtype=np.int64)[plans[:, index]])
+        ranks[chunks[0] % len(ranks)].add(chunks[0], "compute", phase, np.array(times, dtype=np.int64)[plans[:, index]])
         for chunk in chunks:
             points[chunk, phase].append(slot.point)
         if peers := 1 if node.op == "send" else node.attrs.get("copies", 1) - 1:
@@ -114,7 +115,9 @@ def every_plan(problem, ties=(), most=300_000):
             axis = (problem.costs.pipeline,)
             once = np.array([problem.costs.traffic(Collective.PERMUTE, axis, int(size))[0] for size in sizes])[at]
             for chunk in chunks if node.op == "send" else chunks[:1]:
-                ranks[chunk % len(ranks)].add("exposed", phase, -(-once // 2) if node.op == "send" else once * peers)
+                ranks[chunk % len(ranks)].add(
+                    chunk, "exposed", phase, -(-once // 2) if node.op == "send" else once * peers
+                )
             ranks[chunks[0] % len(ranks)].send(phase, sizes[at] * peers)
     for source, target, phase, point in schedule.moves:
         once, once_sent, scratch = (
@@ -123,13 +126,13 @@ def every_plan(problem, ties=(), most=300_000):
         )
         name, rank = schedule.ports[target].tensor, ranks[chunk_of[target] % len(ranks)]
         if problem.overlap == "auto" and phase == "update":
-            rank.add("once", "backward" if name in program.trained else "forward", once)
+            rank.add(chunk_of[target], "once", "backward" if name in program.trained else "forward", once)
         elif not _is_weight_or_its_gradient(program, name):
-            rank.add("exposed", phase, once)
+            rank.add(chunk_of[target], "exposed", phase, once)
         elif problem.overlap == "auto":
-            rank.add("traffic", phase, once)
+            rank.add(chunk_of[target], "traffic", phase, once)
         else:
-            rank.add("exposed", phase, once - once * round(100 * problem.overlap) // 100)
+            rank.add(chunk_of[target], "exposed", phase, once - once * round(100 * problem.overlap) // 100)
         rank.send(phase, once_sent)
         memory[chunk_of[target], point] += scratch
         points[chunk_of[target], phase].append(point)
@@ -144,7 +147,7 @@ def every_plan(problem, ties=(), most=300_000):
         turn, back = max(points[chunk, "forward"], default=0), min(points[chunk, "backward"], default=schedule.horizon)
         saved[chunk] += size * (start <= turn + (schedule.ports[port].role == "saved") and end > back)
     peaks = [memory[0].max(axis=0)] if len(ranks) == 1 else _replayed_peaks(program, points, memory, resident, saved)
-    figures = {"time": [each.time() for each in ranks], "bytes": [each.sent for each in ranks], "memory": peaks}
+    figures = {"time": _step_times(program, ranks), "bytes": [each.sent for each in ranks], "memory": peaks}
     return {
         name: functools.reduce(np.maximum, own, np.zeros(len(plans), dtype=np.int64)) for name, own in figures.items()
     }
@@ -155,27 +158,42 @@ class _Rank:
 
     def __init__(self, problem):
         self.program, self.overlaps = problem.schedule.program, problem.overlap == "auto"
-        self.ordinary = self.sent = 0
-        self.at_an_end, self.between = defaultdict(int), defaultdict(int)
+        self.once_a_step = self.sent = 0
+        self.passes, self.beside = defaultdict(int), defaultdict(int)
 
-    def repeated(self, once, count):
-        """With the share of the bubble."""
-        ranks, chunks, _ = self.program.pipeline
-        return once * count + once * (ranks - 1) // chunks
-
-    def add(self, stream, phase, once):
-        is_repeated = phase != "update" and stream != "once"
+    def add(self, chunk, stream, phase, once):
         beside = once * 9 // 10 if self.overlaps and stream != "exposed" and phase != "update" else 0
-        self.ordinary += self.repeated(once - beside, self.program.microbatches) if is_repeated else once - beside
-        self.at_an_end[phase, stream == "compute"] += beside
-        self.between[phase, stream == "compute"] += self.repeated(beside, self.program.microbatches - 1) * is_repeated
+        self.beside[phase, stream] += beside
+        if phase == "update" or stream == "once":
+            self.once_a_step += once - beside
+        else:
+            self.passes[chunk, phase] += once if stream == "compute" else once - beside
 
     def send(self, phase, size):
         self.sent += size * (1 if phase == "update" else self.program.microbatches)
 
-    def time(self):
-        windows = itertools.product((self.at_an_end, self.between), ("forward", "backward"))
-        return self.ordinary + sum(np.maximum(loads[phase, True], loads[phase, False]) for loads, phase in windows)
+    def excess(self, phase, *streams):
+        return np.maximum(0, sum(self.beside[phase, each] for each in streams) - self.beside[phase, "compute"])
+
+    def pass_time(self, chunk, phase):
+        """The rank's chunks share its excess, and the later ones get the odd nanoseconds."""
+        ranks, chunks, _ = self.program.pipeline
+        share, odd = np.divmod(self.excess(phase, "traffic"), chunks)
+        return self.passes[chunk, phase] + share + (chunks - chunk // ranks <= odd)
+
+    def update_time(self):
+        further = (
+            self.excess(each, "traffic", "once") - self.excess(each, "traffic") for each in ("forward", "backward")
+        )
+        return self.once_a_step + sum(further)
+
+
+def _step_times(program, ranks):
+    count, chunks, _ = program.pipeline
+    ends = schedules.finishing_times_of_many(
+        count, chunks, program.microbatches, lambda chunk, phase: ranks[chunk % count].pass_time(chunk, phase)
+    )
+    return [end + rank.update_time() for end, rank in zip(ends, ranks, strict=True)]
 
 
 def _replayed_peaks(program, points, memory, resident, saved):

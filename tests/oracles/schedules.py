@@ -1,6 +1,9 @@
 """1F1B and interleaved 1F1B, from their descriptions, and a clock that runs them event by event."""
 
+import functools
 import heapq
+
+import numpy as np
 
 
 def passes(ranks, chunks, microbatches, rank):
@@ -35,3 +38,17 @@ def finishing_times(ranks, chunks, microbatches, seconds):
         busy.remove(rank)
         ends[rank] = now
     return ends
+
+
+def finishing_times_of_many(ranks, chunks, microbatches, time_of):
+    """The same where `time_of(chunk, phase)` is an array, with an entry for each of many plans."""
+    orders, time_of = [passes(ranks, chunks, microbatches, rank) for rank in range(ranks)], functools.cache(time_of)
+
+    @functools.cache
+    def end(chunk, phase, microbatch):
+        order, before = orders[chunk % ranks], chunk + (1 if phase == "backward" else -1)
+        place = order.index((chunk, phase, microbatch))
+        arrives = 0 if before in (-1, ranks * chunks) else end(before, phase, microbatch)
+        return np.maximum(end(*order[place - 1]) if place else 0, arrives) + time_of(chunk, phase)
+
+    return [end(*order[-1]) for order in orders]

@@ -100,12 +100,12 @@ def test_tables_that_would_not_fit_narrow_the_space_and_keep_a_true_bound(monkey
 
 
 @pytest.mark.parametrize("share", [1, 0.8])
-def test_a_head_start_keeps_the_optimum_within_its_bound(share, monkeypatch):
+def test_a_warm_start_keeps_the_optimum_within_its_bound(share, monkeypatch):
     graph, job = small_model("mlp", layers=1), {"train": True, "co_shard": True, "overlap": 0}
     least, most = (plan_of(graph, "2x2x2", objective=each, **job).peak_memory_bytes for each in ("memory", "time"))
     job["memory"] = int(least + share * (most - least))
     plain = plan_of(graph, "2x2x2", **job)
-    monkeypatch.setattr("shardsat.planning.job.head_start._LEAST_PORTS", 0)
+    monkeypatch.setattr("shardsat.planning.planner._MANY_PORTS", 0)
     started = plan_of(graph, "2x2x2", **job)
     assert started.lower_bound <= plain.cost and plain.lower_bound <= started.cost
     assert started.fits and started.gap <= started.options.gap

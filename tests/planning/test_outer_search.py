@@ -13,11 +13,9 @@ from hypothesis import strategies as st
 
 import shardsat
 from shardsat import InputError, Mesh, Notice, Recipe
-from shardsat.base.deadline import Deadline
-from shardsat.planning.job.whole_job import WholeJob
-from shardsat.solver.settings import Settings
-from shardsat.space.options import Options
+from shardsat.planning.job.bounds import Argument
 from tests.oracles import brute_force
+from tests.support import audit
 from tests.support.plans import plan_of, small_model
 from tests.support.problems import TOY, chains, problem_of
 
@@ -31,17 +29,15 @@ def every_job(graph, mesh, interleave, counts, **options):
     """The figures of all plans of all stages and counts of microbatches. The product only says which it refuses."""
     found, chunks = [], mesh.size("pp") * interleave
     for count, stages in itertools.product(counts, itertools.product(range(5), repeat=chunks)):
-        by_rank = [stages[rank :: mesh.size("pp")] for rank in range(mesh.size("pp"))]
-        if all(max(own) == min(own) for own in by_rank):
-            with contextlib.suppress(InputError):
-                given = {"microbatches": count, "interleave": interleave, "stages": stages if chunks > 1 else None}
-                found.append(brute_force.every_plan(problem_of(graph, mesh, pipeline="pp", **given, **options)))
+        with contextlib.suppress(InputError):
+            given = {"microbatches": count, "interleave": interleave, "stages": stages if chunks > 1 else None}
+            found.append(brute_force.every_plan(problem_of(graph, mesh, pipeline="pp", **given, **options)))
     return {name: np.concatenate([each[name] for each in found]) for name in found[0]} if found else None
 
 
-def check_against_brute_force(data, graph, mesh, counts, **options):
+def check_against_brute_force(data, graph, mesh, counts, interleave=1, **options):
     try:
-        figures = every_job(graph, mesh, 1, counts, train=True, **options)
+        figures = every_job(graph, mesh, interleave, counts, train=True, **options)
     except brute_force.TooMany:
         figures = None
     assume(figures)
@@ -54,6 +50,7 @@ def check_against_brute_force(data, graph, mesh, counts, **options):
         "train": True,
         "pipeline": "pp",
         "microbatches": microbatches,
+        "interleave": interleave,
         "memory": limit,
         "diagnose": False,
         **options,
@@ -81,30 +78,15 @@ def test_stages_and_layouts_reach_the_optimum_together(data, graph, model):
 
 
 @FEW
-@given(st.data(), chains(st.just(4)), st.sampled_from([2, 4]), MODELS)
-def test_an_interleaved_pipeline_reaches_the_optimum(data, graph, count, model):
-    options = {"train": True, "recompute": data.draw(st.sampled_from(["none", "block", "auto"])), **model}
-    with contextlib.suppress(brute_force.TooMany, InputError):
-        options |= {"pipeline": "pp", "interleave": 2, "microbatches": count}
-        stages = plan_of(graph, "pp=2", **options).options.stages
-        figures = brute_force.every_plan(problem_of(graph, Mesh(pp=2), stages=stages, **options))
-        limit = int(data.draw(st.sampled_from(np.unique(figures["memory"])[:6].tolist())))
-        found = plan_of(graph, "pp=2", stages=stages, memory=limit, gap=0, **options)
-        assert found.cost == figures["time"][figures["memory"] <= limit].min() / 1e9
-        return
-    assume(False)
-
-
-def is_ruled_out(graph, mesh, cost, **options):
-    """Whether the sketches alone claim that every plan costs more."""
-    with warnings.catch_warnings(action="ignore", category=Notice):
-        checked = Options.checked(TOY, train=True, gap=0, **options)
-        return WholeJob(graph, mesh, TOY, checked, Settings(), Deadline()).is_dearer_than(round(cost * 1e9))
+@given(st.data(), chains(st.integers(4, 6), most_ops=1), st.sampled_from([[2], [4], [2, 4]]), MODELS)
+def test_an_interleaved_pipeline_reaches_the_optimum_of_all_its_uneven_splits(data, graph, counts, model):
+    recompute = data.draw(st.sampled_from(["none", "block", "auto"]))
+    check_against_brute_force(data, graph, Mesh(pp=2), counts, interleave=2, recompute=recompute, **model)
 
 
 @FEW
 @given(st.data(), chains(st.integers(2, 7), most_ops=3, widths=[4, 6], batch=8), MODELS)
-def test_no_sketch_is_above_a_plan(data, graph, model):
+def test_no_bound_is_above_a_plan_of_a_random_model(data, graph, model):
     mesh = Mesh(data.draw(st.sampled_from(["pp=1,a=4", "pp=1,a=2,b=2", "pp=2,a=2", "pp=2,a=3,b=2", "pp=3,a=2"])))
     options = {"pipeline": "pp", "co_shard": True, "pad": data.draw(st.booleans()), **model}
     options |= {
@@ -119,15 +101,19 @@ def test_no_sketch_is_above_a_plan(data, graph, model):
     limit = int(free.peak_memory_bytes * data.draw(st.sampled_from([1, 0.9, 0.75])))
     tight = plan_of(graph, mesh, train=True, memory=limit, gap=0.02, time_limit=2, diagnose=False, **options)
     for plan in (free, tight) if tight.cost else (free,):
-        assert not is_ruled_out(graph, mesh, plan.cost, memory=plan.peak_memory_bytes, **options)
+        audit.check(
+            audit.audited(graph, mesh, TOY, 2, memory=plan.peak_memory_bytes, gap=0.02, **options).bounds, [plan]
+        )
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral"])
-def test_a_sketch_is_near_the_optimum_of_a_transformer_and_not_above_it(name):
-    graph, options = small_model(name, layers=5), {"co_shard": True, "memory": None}
-    best = plan_of(graph, "2", train=True, gap=0, **options)
-    assert is_ruled_out(graph, Mesh("2"), 0.9 * best.cost, **options)
-    assert not is_ruled_out(graph, Mesh("2"), best.cost, **options)
+def test_the_relaxation_is_near_the_optimum_of_a_transformer_and_not_above_it(name):
+    graph, options = small_model(name, layers=5), {"memory": None, "microbatches": 1, "recompute": "none", "pad": False}
+    best = plan_of(graph, "2", train=True, gap=0, co_shard=True, **options)
+    bounds = audit.audited(graph, Mesh("2"), TOY, gap=0.2, **options).bounds
+    assert (
+        0.9 * best.cost < max(each.value for each in bounds if each.argument is Argument.RELAXATION) / 1e9 <= best.cost
+    )
 
 
 @settings(max_examples=settings.default.max_examples // 8)
@@ -214,7 +200,7 @@ def test_a_model_that_fits_on_no_mesh_is_refused_at_once(cli):
         ("--mesh pp=16 --pipeline pp", "can be cut into at most"),
         ("--mesh pp=2 --pipeline pp --interleave 2", "Use a multiple of 2"),
         ("--mesh pp=2 --pipeline pp --stages 1/1", "has 2 layers, and the model 4"),
-        ("--mesh pp=2 --interleave 2", "needs a pipeline"),
+        ("--mesh a=2 --interleave 2", "needs a pipeline"),
         ("--mesh pp=2 --pipeline pp --pin input_ids=[pp,-]", "holds the pipeline's stages"),
         ("--mesh 2 --recompute auto --encoding direct", "cannot choose what is recomputed"),
     ],

@@ -1,6 +1,5 @@
 """Pipelines, chosen recomputation and experts: their figures, their numbers, and how they read."""
 
-import itertools
 import json
 import re
 import warnings
@@ -8,23 +7,13 @@ import warnings
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from shardsat.space.replay import replayed
 
 import shardsat
 from shardsat import InputError, Notice, Plan
-from shardsat.pipeline import passes
-from shardsat.planning.reopen import reopen
 from shardsat.report.folding import ranges
-from shardsat.space.price import price
 from tests.oracles import schedules
 from tests.support.plans import arrays_for, assert_unsharded_results, plan_of, small_model
 from tests.support.problems import TOY, chains
-
-SCHEDULES = [
-    (ranks, chunks, count)
-    for ranks, chunks, count in itertools.product(range(2, 6), range(1, 4), range(1, 14))
-    if chunks == 1 or passes.can_interleave(ranks, count)
-]
 
 
 def estimate(graph, recipe, **options):
@@ -32,46 +21,32 @@ def estimate(graph, recipe, **options):
         return shardsat.estimate(graph, recipe, train=True, **options)
 
 
-def test_the_order_of_passes_and_the_formula_for_equal_chunks():
-    for ranks, chunks, count in SCHEDULES:
-        for rank in range(ranks):
-            assert passes.actions(ranks, chunks, count, rank) == schedules.passes(ranks, chunks, count, rank)
-        seconds = {
-            (chunk, phase): time for chunk in range(ranks * chunks) for phase, time in (("forward", 1), ("backward", 2))
-        }
-        assert max(schedules.finishing_times(ranks, chunks, count, seconds)) == 3 * (count * chunks + ranks - 1)
-
-
-@given(st.sampled_from(SCHEDULES), st.randoms())
-def test_the_replay_is_the_clocks_and_the_formula_is_near_it(schedule, random):
-    ranks, chunks, count = schedule
-    seconds = {key: random.randint(1, 9) for key in itertools.product(range(ranks * chunks), ("forward", "backward"))}
-    ends = schedules.finishing_times(ranks, chunks, count, seconds)
-    assert max(end for _, end in passes.replay(ranks, chunks, count, seconds).values()) == max(ends)
-    slowest = max(sum(time for (chunk, _), time in seconds.items() if chunk % ranks == rank) for rank in range(ranks))
-    assert slowest * count <= max(ends)
-    longest = sum(max(time for (_, own), time in seconds.items() if own == phase) for phase in ("forward", "backward"))
-    assert max(ends) <= longest * (count * chunks + ranks - 1)
-
-
 @pytest.mark.parametrize(
-    "recipe", ["pp=4,micro_batch=1", "pp=4,interleave=2,micro_batch=1", "dp=2,pp=2,zero=1,micro_batch=1"]
+    "recipe", ["pp=4,micro_batch=1", "pp=2,stages=3/1/1/3,micro_batch=1", "dp=8,pp=2,zero=3,interleave=3,micro_batch=1"]
 )
-def test_the_step_of_a_transformer_is_its_replay_where_the_ends_are_light(recipe):
-    graph = shardsat.load_model("llama3-8b", train=True, layers=8, batch=16, seq=2048, dims={"vocabulary": 64})
-    plan = estimate(graph, recipe)
-    assert plan.pipeline.replayed_seconds == pytest.approx(plan.step_seconds, rel=0.01)
-    reopened = reopen(plan)
-    assert (
-        len(replayed(reopened.problem, price(*reopened)).passes)
-        == 2 * plan.pipeline.ranks * plan.pipeline.interleave * plan.pipeline.microbatches
-    )
+def test_the_step_is_the_schedule_run_with_the_times_in_the_file(recipe):
+    plan = estimate(shardsat.load_model("llama3-8b", train=True, layers=8, batch=32, seq=512), recipe).to_json()
+    pipeline = plan["pipeline"]
+    seconds = {
+        (at, phase): chunk[f"{phase}_seconds"]
+        for at, chunk in enumerate(pipeline["chunks"])
+        for phase in ("forward", "backward")
+    }
+    ends = schedules.finishing_times(pipeline["ranks"], pipeline["interleave"], pipeline["microbatches"], seconds)
+    assert max(
+        end + stage["update_seconds"] for end, stage in zip(ends, pipeline["stages"], strict=True)
+    ) == pytest.approx(plan["step_seconds"])
+    for rank, stage in enumerate(pipeline["stages"]):
+        passes = sum(time for (at, _), time in seconds.items() if pipeline["chunks"][at]["rank"] == rank)
+        assert pipeline["microbatches"] * passes + stage["update_seconds"] == pytest.approx(stage["seconds"])
 
 
-def test_chunks_that_stall_get_a_note():
-    graph = shardsat.load_model("llama3-8b", train=True, layers=8, batch=8, seq=2048, dims={"vocabulary": 64})
-    with pytest.warns(Notice, match="ranks stall"):
-        shardsat.estimate(graph, "pp=2,stages=3/1/1/3,micro_batch=1", train=True)
+def test_an_axis_called_pp_holds_a_pipeline_unless_told_otherwise():
+    graph = small_model("mlp")
+    assert plan_of(graph, "pp=2", train=True).pipeline.ranks == 2
+    assert plan_of(graph, "pp=2", train=True, pipeline="none").pipeline is None
+    with pytest.raises(InputError, match="Add --train, or rename it"):
+        plan_of(graph, "pp=2")
 
 
 def test_a_heavy_loss_leaves_its_rank_fewer_layers_and_the_first_rank_holds_most():
@@ -189,7 +164,7 @@ def test_the_other_commands_understand_stages(cli, tmp_path):
         "compare", *job, "--mesh", "pp=2,dp=2", "--pipeline", "pp", "--recipe", "dp=2,pp=2", "-o", piped
     )
     assert (status, "2 pipeline stages" in out, "Your recipe, dp=2,pp=2" in out) == (0, True, True)
-    assert "--pipeline pp" in cli("plan", *job, "--mesh", "pp=2", "-o", plain)[2]
+    assert cli("plan", *job, "--mesh", "dp=2", "-o", plain)[0] == 0
     assert re.search(r"bubble.*\n(.|\n)*\n1 +none +\d layers", cli("diff", plain, piped)[1])
     assert "on rank 1 of the pipeline" in cli("explain", piped, "transformer.ln_f.weight")[1]
     assert cli("explain", piped, "transformer.wte.weight", "--instead", "[-, dp]")[0] == 0

@@ -12,7 +12,7 @@ import shardsat
 from shardsat import Graph, InputError, Layout, Notice
 from shardsat.base.deadline import Deadline
 from shardsat.planning import planner
-from shardsat.planning.mesh.solving import solve_table
+from shardsat.planning.mesh.search import solve_mesh
 from shardsat.solver.settings import Settings
 from shardsat.space.pins import Pin, saved_by
 from tests.support.problems import problem_of
@@ -96,7 +96,7 @@ def test_only_as_many_layers_as_the_limit_needs_take_the_lean_strategy():
     problem = problem_of(
         graph, shardsat.Mesh("2x4"), hardware=shardsat.Hardware.load("h100"), train=True, memory="500MB"
     )
-    solved = solve_table(problem, Settings(gap=0.001, rounds=0), Deadline())
+    solved = solve_mesh(problem, Settings(gap=0.001, rounds=0), Deadline())
     assert 480e6 < solved.found.price.peak <= 500e6
     assert solved.found.price.time < 1.01 * solved.bound
 
@@ -105,7 +105,7 @@ def test_the_price_of_memory_is_found_where_the_free_optimum_sends_nothing():
     graph, hardware = shardsat.load_model("llama3-8b", train=True, seq=4096), shardsat.Hardware.load("h100")
     job = {"train": True, "objective": "bytes", "memory": "72GiB", "costs": "measured"}
     problem = problem_of(graph, shardsat.Mesh("8x8"), hardware=hardware, **job)
-    solved = solve_table(problem, Settings(gap=0.2, rounds=0), Deadline())
+    solved = solve_mesh(problem, Settings(gap=0.2, rounds=0), Deadline())
     assert 2**30 < solved.found.price.bytes_sent <= solved.bound / 0.8
 
 

@@ -4,11 +4,9 @@ import itertools
 import random
 import warnings
 
-from shardsat.recipes.transformer import transformer_of
-
 import shardsat
-from shardsat.planning.recipes import sizes_of
 from shardsat.recipes.targets import TARGETS
+from shardsat.step.structure import ModelStructure
 
 
 def random_model(seed, experts=False):
@@ -22,7 +20,8 @@ def random_model(seed, experts=False):
 
 def runnable_recipes(graph, devices, target, interleaves=(1, 2)):
     """With even stages."""
-    sizes, model, counts = sizes_of(graph), transformer_of(graph), range(1, devices + 1)
+    sizes, counts = ModelStructure(graph), range(1, devices + 1)
+    model = sizes.transformer
     for dp, tp, pp, cp in itertools.product(counts, repeat=4):
         if dp * tp * pp * cp != devices or sizes.batch % dp:
             continue
@@ -52,7 +51,7 @@ def runnable_recipes(graph, devices, target, interleaves=(1, 2)):
             keys = degrees | {key: value for each in choice for key, value in each.items()}
             if pp <= model.layers:
                 recipe = shardsat.Recipe(**keys)
-                if not any(recipe.faults(sizes)) and not any(TARGETS[target].faults(recipe, sizes, model)):
+                if not any(recipe.faults(sizes)) and not any(TARGETS[target].faults(recipe, sizes)):
                     yield recipe
 
 

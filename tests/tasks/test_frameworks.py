@@ -9,7 +9,7 @@ import pytest
 
 import shardsat
 from shardsat import InputError, Notice, Recipe
-from shardsat.recipes.transformer import transformer_of
+from shardsat.step.transformer import transformer_of
 from tests.support.jobs import exported, random_jobs, random_model, runnable_recipes
 from tests.support.plans import small_model
 

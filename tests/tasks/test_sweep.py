@@ -13,10 +13,11 @@ import shardsat
 from shardsat import InputError
 from shardsat.planning.job.candidates import mesh_shapes
 from shardsat.tasks.sweep import workers
-from tests.support.plans import small_model
+from tests.support.plans import plan_of, small_model
 from tests.support.problems import TOY
 
-JOB = {"train": True, "hardware": TOY, "gap": 0, "workers": 1}
+JOB = {"train": True, "hardware": TOY, "gap": 0, "workers": 1, "recompute": "none"}
+EACH_ALONE = {"cut": False, "pipeline": "none", "microbatches": 1}
 COMMAND = [
     sys.executable,
     "-m",
@@ -30,6 +31,7 @@ COMMAND = [
     "16",
     "--gap",
     "0.01",
+    *["--no-cut", "--pipeline", "none", "--microbatches", "1", "--recompute", "none"],
 ]
 
 
@@ -38,20 +40,21 @@ def test_every_shape_of_up_to_three_axes():
     assert (mesh_shapes(1, 3), mesh_shapes(7, 3), len(mesh_shapes(64, 3))) == ([(1,)], [(7,)], 16)
 
 
-def test_cutting_and_inheriting_change_no_winner(tmp_path):
-    graph, limits = small_model("mlp", layers=1), [None, 2600, 1800, 100]
-    found = shardsat.sweep(graph, 8, memory=limits, folder=tmp_path, **JOB)
+def test_the_sweep_finds_the_plan_of_plan_and_every_row_is_true(tmp_path):
+    graph, limits = small_model("mlp", layers=2), [None, 5000, 100]
+    found = shardsat.sweep(graph, 4, memory=limits, folder=tmp_path, **JOB)
+    alone = {
+        (each.mesh, each.memory): each for each in shardsat.sweep(graph, 4, memory=limits, cut=False, **JOB).points
+    }
     assert {"cut", "optimal", "infeasible"} == {point.status for point in found.points}
+    assert {"m0=4", "m0=2,m1=2", "pp=2,m0=2"} <= {mesh for mesh, _ in alone} <= {point.mesh for point in found.points}
     for limit in limits:
-        points = [point for point in found.points if point.memory == limit]
-        alone = {
-            each.mesh: shardsat.plan(graph, each.mesh, train=True, hardware=TOY, gap=0, memory=limit, diagnose=False)
-            for each in points
-        }
-        assert points[0].cost == min((plan.cost for plan in alone.values() if plan.cost), default=None)
-        for point in points:
-            plan = alone[point.mesh]
-            assert (plan.cost or 9) > point.lower_bound if point.status == "cut" else plan.cost == point.cost
+        first, *_ = points = [point for point in found.points if point.memory == limit]
+        asked = {"devices": 4, "train": True, "hardware": TOY, "gap": 0, "recompute": "none", "diagnose": False}
+        assert first.cost == plan_of(graph, memory=limit, **asked).cost
+        for point, own in ((each, alone[each.mesh, limit]) for each in points if "recipe" not in each.note):
+            assert own.cost is None if point.status == "infeasible" else point.lower_bound <= (own.cost or 9)
+    assert "pp=2 2 " in shardsat.describe_sweep(found)
     loaded = shardsat.Sweep.load(tmp_path)
     assert (loaded.points, loaded.best.cost, shardsat.verify(loaded.best).passed) == (
         found.points,
@@ -74,11 +77,11 @@ def test_pareto_trades_time_for_memory_and_draws_it(tmp_path):
 def test_a_result_from_other_inputs_is_never_reused(change, tmp_path):
     job = JOB | {"graph": small_model("mlp", layers=1), "devices": 4, "folder": tmp_path}
     shardsat.sweep(**job)
-    assert (shardsat.sweep(**job).reused, shardsat.sweep(**job | change).reused) == (2, 0)
+    assert (shardsat.sweep(**job).reused, shardsat.sweep(**job | change).reused) == (1, 0)
 
 
 def test_a_damaged_or_misnamed_point_is_planned_again(tmp_path):
-    job = JOB | {"graph": small_model("mlp", layers=1), "devices": 6, "folder": tmp_path}
+    job = JOB | EACH_ALONE | {"graph": small_model("mlp", layers=1), "devices": 6, "folder": tmp_path}
     first = shardsat.sweep(**job)
     cut_short, misnamed, whole = (tmp_path / "points").iterdir()
     cut_short.write_bytes(cut_short.read_bytes()[:100])
@@ -93,7 +96,7 @@ def test_text_in_the_csv_is_no_formula(name, tmp_path):
     graph.name = name
     shardsat.sweep(graph, 2, folder=tmp_path, **JOB)
     with open(tmp_path / "sweep.csv", newline="") as file:
-        (row,) = csv.DictReader(file)
+        row, *_ = csv.DictReader(file)
     assert row["model"] == (name if name[0] == "a" else f"'{name}")
 
 
@@ -120,7 +123,7 @@ def wait_for_points(folder, count, process):
 def local_table(tmp_path_factory):
     folder = tmp_path_factory.mktemp("local")
     graph = shardsat.load_model("gpt2", train=True, layers=2)
-    shardsat.sweep(graph, 16, train=True, gap=0.01, workers=1, folder=folder)
+    shardsat.sweep(graph, 16, train=True, gap=0.01, workers=1, folder=folder, recompute="none", **EACH_ALONE)
     return (folder / "sweep.csv").read_text()
 
 
@@ -135,7 +138,7 @@ def test_a_killed_sweep_resumes_without_redoing_or_losing_a_point(local_table, t
         [*COMMAND, "--workers", "2", "-o", tmp_path, "--json"], capture_output=True, text=True, check=True
     )
     assert len(before) < len(kept(tmp_path)) == len(json.loads(second.stdout)["points"])
-    assert before.items() <= kept(tmp_path).items() and f"{len(before)} points from earlier runs" in second.stderr
+    assert before.items() <= kept(tmp_path).items() and f"{len(before)} searches from earlier runs" in second.stderr
     assert (tmp_path / "sweep.csv").read_text() == local_table
 
 
@@ -172,15 +175,3 @@ def test_an_address_that_is_no_scheduler_exits_2(cli, monkeypatch, tmp_path):
         address = f"tcp://127.0.0.1:{unused.getsockname()[1]}"
         status, _, err = cli("sweep", "mlp", "--devices", 2, "--scheduler", address, "-o", tmp_path)
     assert (status, "cannot reach a Dask scheduler" in err) == (2, True)
-
-
-def test_with_the_new_choices_a_sweep_finds_what_the_outer_search_does():
-    graph, asked = (
-        small_model("mlp", layers=3),
-        {"microbatches": "auto", "co_shard": True, "pad": True, "recompute": "none"},
-    )
-    found = shardsat.sweep(graph, 4, pipeline="auto", interleave="auto", memory=9000, **asked, **JOB)
-    assert {"m0=4", "m0=2,m1=2", "pp=2,m0=2"} <= {point.mesh for point in found.points}
-    best = shardsat.plan(graph, devices=4, train=True, hardware=TOY, gap=0, memory=9000, **asked)
-    assert found.best.cost == best.cost and found.points[0].microbatches == found.best.options.microbatches
-    assert "pp=2 2 " in shardsat.describe_sweep(found)

@@ -29,7 +29,7 @@ class Covered(NamedTuple):
     interleavings: tuple[int, ...] | None = None
     splits: Splits | None = None
     recipes: tuple[Recipe, ...] | None = None
-    """If given, only plans of these recipes, with any interleaving and any stages."""
+    """If given, only these recipes, with any interleaving and stages. With no mesh, also with any ZeRO."""
 
     def __str__(self) -> str:
         if self.mesh is None:

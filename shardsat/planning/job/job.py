@@ -13,8 +13,6 @@ from shardsat.planning.job.bounds import Argument, Bound, Covered
 from shardsat.planning.job.candidates import Candidate
 from shardsat.planning.job.relaxations import Relaxations
 from shardsat.planning.mesh.solving import Found
-from shardsat.planning.summary import in_units
-from shardsat.plans.plan import Rival
 from shardsat.relaxation.mesh import Load
 from shardsat.relaxation.resources import Multipliers
 from shardsat.solver.settings import Settings, within_gap
@@ -36,6 +34,18 @@ class Planned(NamedTuple):
         return self.found.price.cost(self.problem.objective)
 
 
+class Offer(NamedTuple):
+    """The figures of a plan that was priced."""
+
+    candidate: Candidate
+    recipe: str | None
+    cost: int
+    time: int
+    bytes_sent: int
+    peak: int
+    fits: bool
+
+
 @dataclass
 class Job:
     structure: ModelStructure
@@ -48,7 +58,7 @@ class Job:
     audit: Callable[[Bound], None]
     """It is told every bound that is proved."""
     best: Planned | None = None
-    offers: list[Rival] = field(default_factory=list)
+    offers: list[Offer] = field(default_factory=list)
     mean_paths: dict[PipelineSchedule, deque[Path]] = field(
         default_factory=lambda: defaultdict(lambda: deque(maxlen=_KEPT_PATHS))
     )
@@ -61,8 +71,8 @@ class Job:
     def offer(self, planned: Planned) -> None:
         problem, options, found, recipe = planned
         own = Candidate(problem.costs.cluster, None, int(options.microbatches), int(options.interleave))
-        cost = in_units(planned.cost, problem.objective)
-        self.offers.append(Rival(recipe or str(own), cost, found.price.peak, recipe is not None))
+        figures = (planned.cost, found.price.time, found.price.bytes_sent, found.price.peak)
+        self.offers.append(Offer(own, recipe, *figures, found.fits(problem)))
         if found.fits(problem) and (self.best is None or found.rank(problem) < self.best.found.rank(problem)):
             self.best = planned
 

@@ -21,6 +21,8 @@ from shardsat.relaxation.resources import Multipliers
 _PROMISING = 1.05
 # What is enough may rise, and coming back to a mesh takes longer than going a little further now.
 _MARGIN = 1.03
+# All meshes are relaxed before their contenders are bounded, so that a search which is cut short has a fair bound.
+_LATER = 3
 
 
 class AllMeshes(Node):
@@ -87,8 +89,8 @@ def compute_bound(
     bubbles = relaxations.bubbles(ranks, count, tuple(interleavings))
     by_block = sum(each.blocks for each in relaxations.floors(ranks, count).passes)
     totals = np.full(len(interleavings), np.sum(by_block))
-    value = max(bubbles.tighten(totals, enough, deadline).min(), bubbles.busiest(np.asarray(by_block)))
-    return value, Estimate(max(value, (bubbles.estimated_slopes * totals).min()))
+    bounds = bubbles.tighten(totals, count * bubbles.busiest(np.asarray(by_block)), enough, deadline)
+    return bounds.min(), Estimate(np.maximum(bounds, bubbles.estimated_slopes * totals).min())
 
 
 class RelaxedMesh(Node):
@@ -105,6 +107,7 @@ class RelaxedMesh(Node):
             len(group.interleavings), relaxation.least_time(self._load) / candidate.microbatches
         )
         """By interleaving, the least that a microbatch takes through all chunks. With one rank, its share of the step."""
+        self._busiest = np.zeros(len(group.interleavings))
         self._value = 0.0
         self._cut: float | None = None
         """What the latest evaluation gave for the load, and for one more cut of a microbatch."""
@@ -131,13 +134,24 @@ class RelaxedMesh(Node):
         further = chunks - self._load.chunks
         wanted = count * (self._bubbles.totals_for(enough) - further * self._cut)[self._is_waiting].max()
         wanted = max(wanted, self._value * (1 + relaxation.setting.tolerance) + 1)
-        self._value, costs, _ = relaxation.maximise(self._load, wanted, deadline, relaxation.multipliers or self._group.hint)
+        self._value, costs, at = relaxation.maximise(
+            self._load,
+            wanted,
+            deadline,
+            relaxation.multipliers or self._group.hint,
+            may_give_up=self._candidate.ranks > 1,
+        )
         self._cut = sum(costs.cut) / count
         self._group.hint = relaxation.multipliers
+        if self._candidate.ranks > 1 and self._value < math.inf:
+            allowance = at.memory * (self._job.options.memory or 0)
+            self._busiest = np.maximum(self._busiest, self._bubbles.busiest(costs.blocks, costs.cut) - allowance)
         self._totals = np.maximum(self._totals, self._value / count + further * self._cut)
 
     def _update(self, enough: float, deadline: Deadline) -> None:
-        self._bounds = self._bubbles.tighten(np.where(self._is_waiting, self._totals, math.inf), enough, deadline)
+        self._bounds = self._bubbles.tighten(
+            np.where(self._is_waiting, self._totals, math.inf), self._busiest, enough, deadline
+        )
         waiting = tuple(np.compress(self._is_waiting, self._group.interleavings).tolist())
         covers = self.bound.covers._replace(mesh=self._candidate.mesh, interleavings=waiting)
         self.bound = self._job.raised(
@@ -151,7 +165,7 @@ class RelaxedMesh(Node):
     def _next_contender(self, enough: float, deadline: Deadline) -> Node:
         at = int(np.where(self._is_waiting & (self._bounds < enough), self._estimates(), math.inf).argmin())
         value = self._bubbles.tighten(
-            np.where(np.arange(len(self._totals)) == at, self._totals, math.inf), enough, deadline
+            np.where(np.arange(len(self._totals)) == at, self._totals, math.inf), self._busiest, enough, deadline
         )[at]
         candidate = self._candidate._replace(interleave=self._group.interleavings[at])
         covers = self.bound.covers._replace(interleavings=(candidate.interleave,))
@@ -161,7 +175,7 @@ class RelaxedMesh(Node):
         # One that promises much is followed at once, since its plan would spare work on all others.
         guess, self._is_waiting[at] = self._estimates()[at], False
         node.estimate = Estimate(
-            0 if guess * _PROMISING < enough and self._is_waiting.sum() == len(self._totals) - 1 else guess
+            0 if guess * _PROMISING < enough and self._is_waiting.sum() == len(self._totals) - 1 else _LATER * guess
         )
         self._update(0, Deadline())
         return node

@@ -1,6 +1,7 @@
 """The search over recipes. Their templates bound them ever more closely, and those that could still win are priced."""
 
 import contextlib
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -66,10 +67,16 @@ class RecipeSearch:
 
 
 def _lowest(
-    search: RecipeSearch, bubbles: Bubbles, known: Bound, totals: Floats, enough: float, deadline: Deadline
+    search: RecipeSearch,
+    bubbles: Bubbles,
+    known: Bound,
+    totals: Floats,
+    enough: float,
+    deadline: Deadline,
+    busiest: Floats | float = 0,
 ) -> tuple[Bound, Estimate]:
     """Of the interleavings, given the time of a microbatch through all chunks under each."""
-    bounds = bubbles.tighten(totals, enough, deadline)
+    bounds = bubbles.tighten(totals, busiest, enough, deadline)
     estimate = Estimate(np.maximum(bounds, bubbles.estimated_slopes * totals).min())
     return search.job.raised(known, bounds.min(), Argument.TEMPLATES), estimate
 
@@ -123,88 +130,94 @@ class Family(Node):
     def __init__(self, search: RecipeSearch, bubbles: Bubbles, widest: Recipe, bound: Bound) -> None:
         self._search, self._bubbles, self._widest = search, bubbles, widest
         self._usage = search.usages.of_family(widest)
+        self._totals = _totals(search, bubbles, self._usage)
         known = bound._replace(covers=bound.covers._replace(recipes=(widest,)))
-        self.bound, self.estimate = _lowest(search, bubbles, known, self._totals(self._usage), 0, Deadline())
-
-    def _totals(self, usage: Usage) -> Floats:
-        repeats = Repeats(1, 1, 1 / self._bubbles.schedules[0].microbatches)
-        once = resources.busy_time(usage.blocks.sum(axis=0), repeats, self._search.job.options.overlap)
-        totals: Floats = once + (self._bubbles.chunks - 1) * usage.cut.sum()
-        return totals
+        self.bound, self.estimate = _lowest(search, bubbles, known, self._totals, 0, Deadline())
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
-        search, widest = self._search, self._widest
-        self.bound, self.estimate = _lowest(
-            search, self._bubbles, self.bound, self._totals(self._usage), enough, deadline
-        )
+        search, options = self._search, self._search.job.options
+        busiest = _busiest(search, self._bubbles, self._usage)
+        self.bound, self.estimate = _lowest(search, self._bubbles, self.bound, self._totals, enough, deadline, busiest)
         if self.bound.value >= enough:
             yield self
             return
-        too_full: dict[int, int] = {}
-        """By stage of ZeRO, a group over which nothing fits. A smaller one holds more."""
-        for recipe in filter(search.allows, storages(widest, search.job.options.train)):
-            if too_full.get(recipe.zero, 1) % recipe.shards or recipe.zero not in too_full:
+        too_full: list[Recipe] = []
+        for recipe in filter(search.allows, storages(self._widest, options.train)):
+            if not any(recipe.zero == other.zero and other.shards % recipe.shards == 0 for other in too_full):
                 usage = search.usages.with_memory(self._usage, recipe)
-                if not (
-                    fitting := self._bubbles.could_hold(usage.blocks, usage.working, search.job.options.memory)
-                ).any():
-                    too_full[recipe.zero] = recipe.shards
-                    continue
-                usage = search.usages.with_weights(usage, recipe)
-                covers = self.bound.covers._replace(recipes=(recipe,), mesh=recipe.mesh)
-                totals = np.where(fitting, self._totals(usage), math.inf)
-                yield from self._nodes_of(recipe, usage, self.bound._replace(covers=covers), totals)
+                if _busiest(search, self._bubbles, usage).min() == math.inf:
+                    too_full.append(recipe)
+                else:
+                    yield self._node_of(recipe, search.usages.with_weights(usage, recipe))
 
-    def _nodes_of(self, recipe: Recipe, usage: Usage, known: Bound, totals: Floats) -> Iterator[Node]:
-        job, count = self._search.job, self._bubbles.schedules[0].microbatches
+    def _node_of(self, recipe: Recipe, usage: Usage) -> Node:
+        search, known = (
+            self._search,
+            self.bound._replace(covers=self.bound.covers._replace(recipes=(recipe,), mesh=recipe.mesh)),
+        )
         if recipe.pp > 1:
-            yield Interleavings(self._search, self._bubbles, recipe, usage, known, totals)
-        else:
-            time = resources.busy_time(usage.blocks.sum(axis=0), Repeats(count, count, 1), job.options.overlap)
-            yield OneRecipe(self._search, recipe, job.raised(known, time, Argument.TEMPLATES))
+            return Interleavings(search, self._bubbles, recipe, usage, known)
+        time = self._bubbles.bounds(_totals(search, self._bubbles, usage))[0]
+        return OneRecipe(search, recipe, search.job.raised(known, time, Argument.TEMPLATES))
+
+
+def _totals(search: RecipeSearch, bubbles: Bubbles, usage: Usage) -> Floats:
+    repeats = Repeats(1, 1, 1 / bubbles.microbatches)
+    uncut = resources.busy_time(usage.blocks.sum(axis=0), repeats, search.job.options.overlap)
+    totals: Floats = uncut + (bubbles.chunks - 1) * usage.cut.sum()
+    return totals
+
+
+def _busiest(search: RecipeSearch, bubbles: Bubbles, usage: Usage) -> Floats:
+    """By interleaving. It is infinite where no split fits."""
+    options, (resident, saved) = search.job.options, usage.blocks[:, [resources.RESIDENT, resources.STASH]].T
+    room, most_blocks = (options.memory or math.inf) + 1, None
+    if bubbles.ranks == 1 and resident.sum() + (saved.cumsum() + usage.working).max() > room:
+        return np.array([math.inf])
+    if bubbles.ranks > 1 and options.memory and resident.any():
+        most_blocks = bubbles.most_blocks(resident, saved, room - usage.working[-1] * np.eye(bubbles.ranks)[-1])
+    repeats = Repeats(bubbles.microbatches, bubbles.microbatches, 1)
+    prices = resources.time_prices(repeats, options.overlap, resources.longer_streams(usage.blocks.sum(axis=0)))
+    return bubbles.busiest(usage.blocks @ prices, (usage.cut @ prices).tolist(), most_blocks)
 
 
 class Interleavings(Node):
     """One recipe with a pipeline, under those that have no nodes of their own yet."""
 
-    def __init__(
-        self, search: RecipeSearch, bubbles: Bubbles, recipe: Recipe, usage: Usage, bound: Bound, totals: Floats
-    ) -> None:
-        self._search, self._bubbles, self._recipe, self._usage, self._totals = search, bubbles, recipe, usage, totals
-        self.bound = search.job.raised(
-            bound,
-            bubbles.busiest(usage.blocks @ sum(resources.pass_prices(search.job.options.overlap))),
-            Argument.TEMPLATES,
-        )
+    def __init__(self, search: RecipeSearch, bubbles: Bubbles, recipe: Recipe, usage: Usage, bound: Bound) -> None:
+        self._search, self._bubbles, self._recipe, self._usage, self.bound = search, bubbles, recipe, usage, bound
+        self._totals, self._busiest = _totals(search, bubbles, usage), _busiest(search, bubbles, usage)
         self._update(0, Deadline())
 
     def _update(self, enough: float, deadline: Deadline) -> None:
-        left = tuple(
-            each.interleave
-            for each, total in zip(self._bubbles.schedules, self._totals, strict=True)
-            if total < math.inf
-        )
+        left = tuple(each.interleave for each in itertools.compress(self._bubbles.schedules, self._totals < math.inf))
         known = self.bound._replace(covers=self.bound.covers._replace(interleavings=left))
-        self.bound, self.estimate = _lowest(self._search, self._bubbles, known, self._totals, enough, deadline)
+        self.bound, self.estimate = _lowest(
+            self._search, self._bubbles, known, self._totals, enough, deadline, self._busiest
+        )
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         self._update(enough, deadline)
         if self.bound.value < enough:
-            bounds = self._bubbles.bounds(self._totals)
-            at = int(np.where(bounds < enough, self._bubbles.estimated_slopes * self._totals, math.inf).argmin())
-            bounds = self._bubbles.tighten(
-                np.where(np.arange(len(bounds)) == at, self._totals, math.inf), enough, deadline
-            )
-            schedule, self._totals[at] = self._bubbles.schedules[at], math.inf
-            recipe, covers = self._recipe.changed(interleave=schedule.interleave), self.bound.covers
-            plans = RecipeSplits(self._search, schedule, recipe, self._usage)
-            if self._search.allows(recipe) and not (splits := plans.splits()).is_empty:
-                bound = self._search.job.raised(
-                    self.bound, bounds[at], Argument.TEMPLATES, covers._replace(interleavings=(schedule.interleave,))
-                )
-                yield OpenSplits(plans, splits, bound)
+            bubbles, totals = self._bubbles, self._totals
+            is_open = np.maximum(bubbles.bounds(totals), self._busiest) < enough
+            at = int(np.where(is_open, bubbles.estimated_slopes * totals, math.inf).argmin())
+            value = bubbles.tighten(
+                np.where(np.arange(len(totals)) == at, totals, math.inf), self._busiest, enough, deadline
+            )[at]
+            yield from self._node_of(bubbles.schedules[at], value)
+            totals[at] = math.inf
             self._update(0, deadline)
         yield self
+
+    def _node_of(self, schedule: PipelineSchedule, value: float) -> Iterator[Node]:
+        search, recipe = self._search, self._recipe.changed(interleave=schedule.interleave)
+        plans, covers = (
+            RecipeSplits(search, schedule, recipe, self._usage),
+            self.bound.covers._replace(interleavings=(schedule.interleave,)),
+        )
+        if search.allows(recipe) and not (splits := plans.splits()).is_empty:
+            yield OpenSplits(plans, splits, search.job.raised(self.bound, value, Argument.TEMPLATES, covers))
 
 
 class RecipeSplits(Pipelined):

@@ -7,8 +7,10 @@ There are two searches, each best first. One runs over recipes, and gives the fi
 import contextlib
 import math
 import warnings
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from shardsat.base.deadline import Deadline, OutOfTime
 from shardsat.base.errors import InputError, Notice
@@ -19,7 +21,7 @@ from shardsat.planning.building import note_changes, pipeline_axis, structure_of
 from shardsat.planning.job.bounds import Bound
 from shardsat.planning.job.candidates import Candidates, note_uneven_batch
 from shardsat.planning.job.contender import Contender
-from shardsat.planning.job.job import Job, Planned
+from shardsat.planning.job.job import Job, Offer, Planned
 from shardsat.planning.job.mesh_nodes import AllMeshes
 from shardsat.planning.job.nodes import BestFirst, Effort
 from shardsat.planning.job.recipe_nodes import BEST_RECIPE_GAP, RecipeSearch
@@ -30,6 +32,7 @@ from shardsat.planning.mesh.search import solve_mesh
 from shardsat.planning.mesh.solving import Found, Solved, best_baseline
 from shardsat.planning.summary import in_units, with_layouts
 from shardsat.plans.plan import BestRecipe, Plan, Reason, Rival, Searched
+from shardsat.relaxation.states import MOST_AXES
 from shardsat.sharding.mesh import Mesh
 from shardsat.solver.settings import Progress, Settings
 from shardsat.space.options import Options
@@ -37,7 +40,7 @@ from shardsat.space.problem import Problem
 from shardsat.step.partition import chunk_blocks, even_stages
 
 # When this share of the time is gone, the recipes make way for the meshes; and then, the best mesh so far is planned.
-_RECIPES_SHARE, _PATIENCE = 0.3, 0.6
+_RECIPES_SHARE, _PATIENCE = 0.4, 0.75
 _BETWEEN_REPORTS = 0.1
 _MOST_MISFITS = 6
 _MOST_RIVALS = 400
@@ -46,6 +49,13 @@ _CHOSEN = ("recompute", "microbatches", "pipeline", "interleave")
 
 def chooses_more_than_layouts(mesh: Mesh, options: Options) -> bool:
     return pipeline_axis(mesh, options) is not None or options.microbatches == "auto"
+
+
+class MeshOutcome(NamedTuple):
+    mesh: Mesh
+    bound: float
+    offer: Offer | None
+    refusal: InputError | None = None
 
 
 class JobSearch:
@@ -58,8 +68,12 @@ class JobSearch:
         settings: Settings,
         deadline: Deadline,
         audit: Callable[[Bound], None] = lambda _: None,
+        plain_axes: int | None = None,
     ) -> None:
-        """`where` is a mesh, or a number of devices. `audit` is told every bound that is proved."""
+        """`where` is a mesh, or a number of devices. `audit` is told every bound that is proved.
+
+        With `plain_axes`, a stage's mesh has at most so many, and they are not named for what they do.
+        """
         if options.encoding == "direct" or options.constrained:
             what = "constraints in Python need" if options.constrained else "--encoding direct needs"
             raise InputError(f"{what} one mesh with no pipeline, and a number of microbatches. Give those.")
@@ -69,10 +83,10 @@ class JobSearch:
         if self._target:
             where, options = devices, self._target.options
         self._mesh, self._devices, self._deadline = where if isinstance(where, Mesh) else None, devices, deadline
-        self._candidates = Candidates(structure, where, options)
+        self._candidates = Candidates(structure, where, options, plain_axes or MOST_AXES)
         relaxations = Relaxations(structure, hardware, options, devices)
         self._job = job = Job(
-            structure, hardware, options, settings, relaxations, not (self._mesh or options.pins), audit
+            structure, hardware, options, settings, relaxations, not (self._mesh or options.pins or plain_axes), audit
         )
         self._contenders: list[Contender] = []
         roots = (AllMeshes(job, *group, self._contenders) for group in self._candidates.groups())
@@ -104,6 +118,33 @@ class JobSearch:
         self._run(self._meshes, self._deadline, Effort.PLAN)
         bound, best = self._bound, self._job.best
         return Solved(best and best.found, 0 if bound == math.inf else int(bound), bound == math.inf)
+
+    def by_mesh(self) -> Iterator[MeshOutcome]:
+        """What the search has left known of each mesh, and then of the best recipe if that is the plan."""
+        job, likeness = self._job, self._likeness
+        fitting = sorted((each for each in job.offers if each.fits), key=lambda each: (each.cost, each.time))
+        offers = {likeness(each.candidate.mesh): each for each in reversed(fitting) if each.recipe is None}
+        refusals = {likeness(each.candidate.mesh): each.refusal for each in self._contenders if each.refusal}
+        bounds: dict[Hashable, float] = defaultdict(lambda: math.inf)
+        for value, covers, _ in (node.bound for node in self._meshes.nodes):
+            key = likeness(covers.mesh) if covers.mesh else covers.ranks
+            bounds[key] = min(bounds[key], value)
+        for ranks, meshes in self._candidates.meshes.items():
+            for mesh in meshes:
+                key = likeness(mesh)
+                yield MeshOutcome(mesh, min(bounds[key], bounds[ranks]), offers.get(key), refusals.get(key))
+        if job.best and job.best.recipe:
+            yield MeshOutcome(
+                job.best.problem.costs.cluster, self._bound, next(each for each in fitting if each.recipe)
+            )
+
+    def _likeness(self, mesh: Mesh) -> Hashable:
+        axis = self._candidates.axis if self._candidates.axis in mesh.splitting_axes else None
+        return (
+            mesh
+            if self._job.options.pins
+            else (mesh.size(axis) if axis else 1, self._job.relaxations.likeness(mesh, axis))
+        )
 
     def _is_past(self, share: float) -> bool:
         return self._deadline.elapsed > share * self._deadline.seconds
@@ -212,7 +253,18 @@ class JobSearch:
     def _searched(self) -> Searched:
         job, recipes, stages = self._job, self._recipes, self._job.options.stages
         asked = {name: getattr(job.options, name) for name in _CHOSEN} | {"stages": stages and list(stages)}
-        devices, offers = None if self._mesh else self._devices, list(dict.fromkeys(job.offers))
+        devices, offers = (
+            None if self._mesh else self._devices,
+            [
+                Rival(
+                    each.recipe or str(each.candidate),
+                    in_units(each.cost, job.options.objective),
+                    each.peak,
+                    each.recipe is not None,
+                )
+                for each in dict.fromkeys(job.offers)
+            ],
+        )
         if self._target:
             return Searched(recipes.priced, recipes.priced, devices, None, self._unrestricted_bound(), asked, offers)
         best = None

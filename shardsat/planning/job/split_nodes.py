@@ -108,8 +108,8 @@ class OpenSplits(Node):
         lp = ScheduleLp(schedule, splits, self._plans.usage(in_detail), options.overlap, options.memory)
         if in_detail:
             lp.follow_schedule(schedule.landmarks)
-        elif known := self._job.mean_paths[schedule]:
-            lp.add_paths(known)
+        else:
+            lp.add_paths([*schedule.usual_paths, *self._job.mean_paths[schedule]])
         return lp
 
     def _solve(self, in_detail: bool, deadline: Deadline) -> Solution:
@@ -148,7 +148,9 @@ class OpenSplits(Node):
         if times is None:
             return [nearest]
         evened = np.array(
-            stages_of(np.bincount(schedule.owners, self._plans.stages(nearest)).astype(int), schedule.interleave)
+            stages_of(
+                np.bincount(schedule.owners, self._plans.stages(nearest)).astype(int).tolist(), schedule.interleave
+            )
         )
         evened[[0, -1]] += blocks.opens, blocks.closes
         others = (tuple(each.astype(int).tolist()) for each in (self._even_counts(), evened))

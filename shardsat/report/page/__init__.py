@@ -8,7 +8,7 @@ from importlib import resources
 import jinja2
 
 from shardsat.base.units import format_bytes, format_seconds
-from shardsat.planning.reopen import reopen
+from shardsat.planning.reopen import as_priced_today, reopen
 from shardsat.plans.plan import Plan
 from shardsat.report import comparison as comparison_text
 from shardsat.report import text
@@ -23,7 +23,8 @@ from shardsat.tasks.compare.comparison import Comparison, beside_baselines
 
 def html_report(subject: Plan | Comparison, *, baselines: bool = True) -> str:
     """The page for a comparison or a plan. For a plan the greedy baselines are run, unless `baselines` is false."""
-    plan = subject.plan if isinstance(subject, Comparison) else subject
+    stored = subject.plan if isinstance(subject, Comparison) else subject
+    plan = as_priced_today(stored)
     reopened = reopen(plan)
     comparison = subject if isinstance(subject, Comparison) else beside_baselines(plan) if baselines else None
     priced, files = price(*reopened), resources.files(__name__)
@@ -37,7 +38,7 @@ def html_report(subject: Plan | Comparison, *, baselines: bool = True) -> str:
         plan=plan,
         summary=text.summary(plan),
         heading=text.heading(plan),
-        verdict=text.verdict(plan).splitlines(),
+        verdict=text.verdict(plan).splitlines() + [text.verdict(stored)] * (stored is not plan),
         gap=text.format_gap(plan.gap or 0),
         comparison=comparison,
         headline=comparison_text.headline(comparison) if comparison else [],
@@ -49,7 +50,7 @@ def html_report(subject: Plan | Comparison, *, baselines: bool = True) -> str:
         command=repeating_command(plan),
         exports=exports_of(plan),
         targeting=targeted_command(plan, "megatron"),
-        search=search_chart(plan),
+        search=search_chart(plan) if plan.lower_bound is not None else None,
         model=model_tree(plan, reopened.problem),
         style=style,
         script=script,

@@ -15,8 +15,9 @@ from shardsat.graph.graph import Graph
 from shardsat.greedy.plans import Baselines, GreedyPlan, keeps_pins_and_ties
 from shardsat.greedy.roles import standard_roles
 from shardsat.planning.building import build_problem
+from shardsat.planning.job.candidates import PIPELINE_AXIS
 from shardsat.planning.mesh.solving import Found
-from shardsat.planning.planner import mesh_or_devices, plan
+from shardsat.planning.planner import mesh_or_devices, plan, with_named_pipeline
 from shardsat.planning.reopen import reopen
 from shardsat.planning.summary import from_units, in_units, with_layouts
 from shardsat.plans.plan import Plan
@@ -108,7 +109,7 @@ def compare(
         other, name = (against, "the given plan") if isinstance(against, Plan) else (Plan.load(against), str(against))
         options["kernels"] = options.get("kernels") or other.options.kernels  # Its layouts are for that step's ops.
         options["experts"] = options.get("experts") or other.options.experts
-        if other.pipeline and options.get("pipeline"):
+        if other.pipeline and (options.get("pipeline") or PIPELINE_AXIS in where.names):
             options["stages"] = options.get("stages") or other.options.stages
         given = _given_plan(other, name, graph, where, options)
     devices = where.devices if isinstance(where, Mesh) else where
@@ -157,7 +158,10 @@ def beside_baselines(result: Plan, given: GreedyPlan | None = None, adopt: bool 
     best = min(fitting, key=lambda found: found.rank(problem), default=None)
     if best is not None and best is not own:
         result = with_layouts(
-            replace(result, recipe=None), problem, best, from_units(result.lower_bound or 0, problem.objective)
+            replace(result, recipe=None),
+            problem,
+            best,
+            None if result.lower_bound is None else from_units(result.lower_bound, problem.objective),
         )
     better = accounts(problem, best) if best else []
     return Comparison(result, *(_described(result, problem, each, better) for each in (rivals, apart)))
@@ -168,6 +172,7 @@ def _given_plan(other: Plan, name: str, graph: Graph, mesh: Mesh, options: Mappi
         if other.mesh != mesh:
             raise InputError(f"it is for the mesh {other.mesh}, not {mesh}. Compare on its mesh, or plan it again.")
         asked = Options.checked(other.hardware, **{name: options[name] for name in KEYWORDS if name in options})
+        asked = with_named_pipeline(mesh, asked)
         for name_of in _SHAPING_THE_STEP:
             if (its := getattr(other.options, name_of)) != getattr(asked, name_of):
                 raise InputError(f"it was made with {name_of} {its}. Compare with the same, or plan it again.")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from shardsat.base.errors import InputError, Notice
 from shardsat.planning.building import structure_of
+from shardsat.planning.reopen import as_priced_today
 from shardsat.plans.plan import Plan
 from shardsat.recipes.recipe import Recipe
 from shardsat.recipes.targets import TARGETS
@@ -96,13 +97,14 @@ def launch_of(plan: Plan, target: str) -> Launch:
         raise InputError(f"the file holds no plan: its search ended as {plan.status}. Plan again.")
     if not plan.options.train:
         raise InputError(f"{target} trains, and the plan is for a forward pass. Plan with --train --target {target}.")
+    plan = as_priced_today(plan)
     structure = structure_of(plan.graph, plan.mesh.devices, plan.options)
     if not (plan.graph.parameters and structure.has_batch):
         raise InputError(f"{target} splits a batch, and the model has no input with one. Export it --to dtensor.")
     priced = plan if plan.recipe or plan.options.pins else _nearest_recipe(plan)
     if plan.options.pins:
         lacks = ["pins of single tensors"]
-    elif priced is None or (priced is not plan and not (priced.fits and (priced.cost or 0) <= plan.cost)):
+    elif priced is None or (priced is not plan and not (priced.fits and (priced.cost or 0) <= (plan.cost or 0))):
         lacks = list(_own_choices(plan, priced))
     else:
         recipe = _settled(Recipe(str(priced.recipe)), priced.options, structure.batch)

@@ -1,7 +1,8 @@
-"""One point of a sweep: a mesh under a memory limit. This is what workers run."""
+"""What a worker of a sweep runs: one search under one memory limit, over all meshes or on one."""
 
 import functools
 import hashlib
+import math
 import warnings
 from dataclasses import replace
 from typing import Any, Literal
@@ -12,19 +13,21 @@ from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, Notice
 from shardsat.base.version import __version__
 from shardsat.cost.hardware import Hardware
+from shardsat.cost.model import REVISION
 from shardsat.graph.graph import Graph
-from shardsat.planning.job.whole_job import WholeJob
-from shardsat.planning.planner import plan
-from shardsat.planning.summary import from_units
+from shardsat.planning.building import collecting_rarely
+from shardsat.planning.job.search import JobSearch, MeshOutcome
+from shardsat.planning.summary import from_units, in_units
+from shardsat.plans.plan import Plan
 from shardsat.sharding.mesh import Mesh
-from shardsat.solver.settings import Settings
-from shardsat.space.options import KEYWORDS, Options
+from shardsat.solver.settings import Settings, within_gap
+from shardsat.space.options import Options
 
 FORMAT = "shardsat.sweep-point/1"
 
 
 class Point(msgspec.Struct, frozen=True):
-    """`cut`: its bound is above another mesh's cost. `refused`: the input does not suit the mesh, as `note` says."""
+    """`cut`: its bound is within the gap of the best cost, or above it. `refused`: the input does not suit the mesh, as `note` says."""
 
     mesh: str
     memory: int | None
@@ -43,15 +46,17 @@ class Point(msgspec.Struct, frozen=True):
 
 
 class Task(msgspec.Struct, frozen=True):
-    """All that a point's result depends on."""
+    """All that a search's result depends on."""
 
     graph: bytes
     hardware: dict[str, Any]
     options: dict[str, Any]
-    mesh: str
+    where: int | str
+    """The devices, or one mesh."""
+    most_axes: int
     memory: int | None
-    cutoff: int | float | None
     version: str = __version__
+    cost_revision: int = REVISION
 
     @property
     def key(self) -> str:
@@ -63,10 +68,8 @@ class Finished(msgspec.Struct, frozen=True):
     point: Point
     plan: msgspec.Raw = msgspec.Raw(b"null")
     format: str = FORMAT
-
-
-class _Hopeless(Exception):
-    pass
+    others: list[Point] = []
+    """Those of further meshes, where the search covered several. The plan is the best of all."""
 
 
 @functools.lru_cache(maxsize=1)
@@ -74,59 +77,70 @@ def _graph(text: bytes) -> Graph:
     return Graph.from_json(msgspec.json.decode(text))
 
 
-def _is_dearer(graph: Graph, mesh: Mesh, given: dict[str, Any], cutoff: float) -> bool:
-    """By the outer search's bounds, which take far less time than building the problem."""
-    hardware = given["hardware"]
-    options = Options.checked(hardware, False, **{name: given[name] for name in KEYWORDS if name in given})
-    if options.objective != "time" or options.pins:
-        return False
-    job = WholeJob(
-        graph, mesh, hardware, replace(options, encoding="auto"), Settings(options.gap), Deadline(options.time_limit)
-    )
-    return job.is_dearer_than(from_units(cutoff, "time"))
-
-
 def run_point(encoded: bytes) -> bytes:
     """From a Task to its Finished, both as JSON."""
     task = msgspec.json.decode(encoded, type=Task)
-    if task.version != __version__:
+    if (task.version, task.cost_revision) != (__version__, REVISION):
         raise InputError(f"a worker has shardsat {__version__}, and this is {task.version}. Install the same on all.")
-
-    def watch(_: float | None, bound: float) -> None:
-        if task.cutoff is not None and bound > task.cutoff:
-            raise _Hopeless
-
-    def finished(status: Any, **figures: Any) -> Finished:
-        return Finished(task.key, Point(task.mesh, task.memory, status, **figures))
-
     try:
-        with warnings.catch_warnings(action="ignore", category=Notice):
-            given = {"hardware": Hardware.from_json(task.hardware), "memory": task.memory, **task.options}
-            if given.get("pipeline") not in (mesh := Mesh(task.mesh)).names:
-                given["pipeline"] = None
-            if task.cutoff is not None and _is_dearer(_graph(task.graph), mesh, given, task.cutoff):
-                raise _Hopeless
-            result = plan(_graph(task.graph), mesh, diagnose=False, progress=watch, **given)
-        if result.interrupted:
-            raise KeyboardInterrupt
-        watch(None, result.lower_bound or 0)
-    except _Hopeless:
-        return msgspec.json.encode(finished("cut", lower_bound=task.cutoff, note="its bound is above another's cost"))
+        with warnings.catch_warnings(action="ignore", category=Notice), collecting_rarely():
+            plan, outcomes = _search(task)
     except InputError as error:
-        return msgspec.json.encode(finished("refused", note=str(error)))
-    figures = (
-        "cost",
-        "lower_bound",
-        "gap",
-        "step_seconds",
-        "bytes_sent",
-        "peak_memory_bytes",
-        "mfu",
-        "tokens_per_second",
+        if isinstance(task.where, int):
+            raise
+        return msgspec.json.encode(Finished(task.key, Point(task.where, task.memory, "refused", note=str(error))))
+    first, *others = (_point(each, plan) for each in outcomes)
+    return msgspec.json.encode(
+        Finished(
+            task.key,
+            first,
+            msgspec.Raw(msgspec.json.encode(None if plan.cost is None else plan.to_json())),
+            others=others,
+        )
     )
-    done = finished(result.status, **{name: getattr(result, name) for name in figures})
-    if result.cost is not None:
-        chosen = {"microbatches": result.options.microbatches, "interleave": result.options.interleave}
-        done = msgspec.structs.replace(done, point=msgspec.structs.replace(done.point, **chosen))
-        done = msgspec.structs.replace(done, plan=msgspec.Raw(msgspec.json.encode(result.to_json())))
-    return msgspec.json.encode(done)
+
+
+def _search(task: Task) -> tuple[Plan, list[MeshOutcome]]:
+    hardware, where = Hardware.from_json(task.hardware), task.where if isinstance(task.where, int) else Mesh(task.where)
+    options = Options.checked(hardware, **task.options, memory=task.memory)
+    if isinstance(where, Mesh) and options.pipeline not in where.names:
+        options = replace(options, pipeline=None)
+    deadline, settings = (
+        Deadline(options.time_limit),
+        Settings(options.gap, options.threads, options.seed, without=frozenset(options.without)),
+    )
+    with deadline.ending_on_interrupt():
+        search = JobSearch(_graph(task.graph), where, hardware, options, settings, deadline, plain_axes=task.most_axes)
+        plan = replace(search.plan(), search_seconds=deadline.elapsed)
+    if deadline.interrupted:
+        raise KeyboardInterrupt
+    return plan, list(search.by_mesh())
+
+
+def _point(outcome: MeshOutcome, best: Plan) -> Point:
+    (mesh, bound, offer, refusal), options = outcome, best.options
+    point = functools.partial(Point, str(mesh), options.memory)
+    if offer is None and bound == math.inf:
+        return point("refused", note=str(refusal)) if refusal else point("infeasible")
+    bound = int(min(bound, offer.cost if offer else bound))
+    least = in_units(bound, options.objective)
+    if offer is None:
+        is_cut = best.cost is not None and bound >= within_gap(from_units(best.cost, options.objective), options.gap)
+        return point(
+            "cut" if is_cut else "unknown", lower_bound=least, note="it cannot gain more than the gap" * is_cut
+        )
+    timed = replace(best, step_seconds=offer.time / 1e9)
+    return point(
+        "optimal" if bound == offer.cost else "feasible",
+        cost=in_units(offer.cost, options.objective),
+        lower_bound=least,
+        gap=(offer.cost - bound) / max(1, offer.cost),
+        step_seconds=timed.step_seconds,
+        bytes_sent=offer.bytes_sent,
+        peak_memory_bytes=offer.peak,
+        note=f"the recipe {offer.recipe}" if offer.recipe else "",
+        mfu=timed.mfu,
+        tokens_per_second=timed.tokens_per_second,
+        microbatches=offer.candidate.microbatches,
+        interleave=offer.candidate.interleave,
+    )

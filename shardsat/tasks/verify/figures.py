@@ -3,20 +3,14 @@
 import itertools
 import math
 
-from shardsat.planning.mesh.solving import Found
-from shardsat.planning.reopen import Reopened
-from shardsat.planning.summary import with_layouts
 from shardsat.plans.plan import Plan
-from shardsat.space.price import price
 from shardsat.tasks.verify.samples import Mismatch
 
 _PRICED = ("cost", "step_seconds", "compute_seconds", "communication_seconds", "bytes_sent", "peak_memory_bytes")
 
 
-def check_price(plan: Plan, reopened: Reopened) -> None:
-    problem, layouts = reopened
-    fresh = with_layouts(plan, problem, Found(layouts, price(problem, layouts)), bound=0)
-    for key in (*_PRICED, "hidden_seconds", "memory", "pipeline", *(() if plan.recomputed is None else ["recomputed"])):
+def check_price(plan: Plan, fresh: Plan) -> None:
+    for key in (*_PRICED, "hidden_seconds", "memory", "pipeline", "recomputed"):
         if getattr(plan, key) != getattr(fresh, key):
             raise Mismatch(f"the plan's {key} is {getattr(plan, key)}, but its layouts give {getattr(fresh, key)}.")
     for index, (listed, needed) in enumerate(itertools.zip_longest(plan.collectives, fresh.collectives)):
@@ -28,7 +22,7 @@ def check_price(plan: Plan, reopened: Reopened) -> None:
 def _check_bound(plan: Plan) -> None:
     """Only a new search could prove the bound again. What can be checked is that the claims agree."""
     cost, bound = plan.cost or 0, plan.lower_bound
-    if plan.recipe and (bound, plan.gap, plan.status) == (None, None, "feasible"):
+    if (bound, plan.gap, plan.status) == (None, None, "feasible"):
         return
     if bound is None or not 0 <= bound <= cost:
         raise Mismatch(f"the lower bound, {bound}, does not lie between 0 and the cost, {cost}.")

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from shardsat.base.errors import whole_number
-from shardsat.base.units import format_bytes
-from shardsat.planning.reopen import Unsound, reopen
+from shardsat.base.units import format_bytes, format_seconds
+from shardsat.planning.reopen import Unsound, priced_afresh, reopen
 from shardsat.plans.plan import Plan
 from shardsat.runtime.kernels.foreign import lacks_kernel
 from shardsat.runtime.script import Script, write_script
@@ -61,8 +61,16 @@ def _checks(plan: Plan, rng: np.random.Generator) -> Iterator[tuple[bool, str]]:
     yield True, f"pins: {len(plan.options.pins)} given, and none is broken"
     if plan.options.constrained:
         yield False, "constraints: those given in Python are not in the file"
-    check_price(plan, reopened)
-    yield True, f"price: the time, the bytes, the memory and all {len(plan.collectives)} collectives are as stated"
+    fresh = priced_afresh(plan, reopened)
+    if plan.is_current:
+        check_price(plan, fresh)
+        yield True, f"price: the time, the bytes, the memory and all {len(plan.collectives)} collectives are as stated"
+    else:
+        then, now = (
+            f"{format_seconds(each.step_seconds or 0)} a step and {format_bytes(each.peak_memory_bytes or 0)}"
+            for each in (plan, fresh)
+        )
+        yield True, f"price: {then} by revision {plan.cost_revision} of the prices, and {now} by today's"
     check_limit(plan)
     peak, limit = plan.peak_memory_bytes or 0, plan.options.memory
     yield True, f"memory: {format_bytes(peak)}, {'with no limit' if limit is None else 'within ' + format_bytes(limit)}"
@@ -74,10 +82,12 @@ def _checks(plan: Plan, rng: np.random.Generator) -> Iterator[tuple[bool, str]]:
     if any(lacks_kernel(step.node) for step in script.program.steps):
         yield False, "whole step: some ops have no kernel"
     elif is_small_enough(script):
-        yield from _whole_step(plan, script, rng)
+        yield from _whole_step(fresh, script, rng)
     else:
         yield False, "whole step: too large to simulate at full size"
-    if plan.lower_bound is not None:
+    if plan.lower_bound is not None and not plan.is_current:
+        yield False, "lower bound: it was proved under other prices, and holds no more. Plan again for one"
+    elif plan.lower_bound is not None:
         yield False, "lower bound: it agrees with the cost and the gap, but only a new search could prove it again"
 
 

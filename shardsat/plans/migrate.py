@@ -1,0 +1,80 @@
+"""From the plan files of earlier releases to today's format. Nothing else knows that there were any."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from shardsat.base.errors import located
+from shardsat.base.files import convert
+from shardsat.graph.graph import Graph
+from shardsat.step.layers import layer_spans
+from shardsat.step.program import forward_program
+
+Json = dict[str, Any]
+
+FORMATS = ("shardsat.plan/1", "shardsat.plan/2", "shardsat.plan/3")
+
+# What the options that a file lacks meant at its time. The first release had only peak costs.
+_OLD_OPTIONS = {
+    "recompute": "none", "microbatches": 1, "pipeline": None, "interleave": 1, "stages": None, "reduce_dtype": None,
+    "costs": "peak", "overlap": 0.0, "kernels": "eager", "experts": "gather", "expert_load": 1.0, "pad": False,
+    "target": None, "tie_layers": False, "without": [], "constrained": False,
+}  # fmt: skip
+_OLD_FIELDS = dict.fromkeys(("hidden_seconds", "tied_lower_bound", "recipe", "recomputed", "pipeline", "searched"))
+
+
+def migrate(file: Json) -> Json:
+    """A plan keeps its price and its bound, and names the revision of the prices that gave them."""
+    if (version := FORMATS.index(file.get("format", FORMATS[-1])) + 1) == len(FORMATS):
+        return file
+    file = _OLD_FIELDS | {"history": []} | file | {"format": FORMATS[-1], "cost_revision": version}
+    for key, step in (
+        ("options", lambda options: _OLD_OPTIONS | options),
+        ("graph", _with_old_layers),
+        ("pipeline", _with_a_schedule),
+        ("searched", _with_an_unproved_recipe),
+    ):
+        if file.get(key) is not None:
+            with located(key):
+                file[key] = step(convert(file[key], Json))
+    if isinstance(mesh := file.get("mesh"), dict) and "pp" in mesh and (file.get("options") or {}).get("train"):
+        file["options"]["pipeline"] = file["options"]["pipeline"] or "none"  # The name alone made no pipeline.
+    with located("ops"):
+        return (
+            file | {"ops": list(_without_repeated_gradients(file, convert(file.get("ops", []), list[Json])))}
+            if "ops" in file
+            else file
+        )
+
+
+def _with_old_layers(file: Json) -> Json:
+    """Only repeats of ops told the layers, and a plan's stages and fused kernels go by those."""
+    graph = Graph.from_json(file)
+    by_names, graph.names_number_layers = layer_spans(forward_program(graph)), False
+    return file if by_names == layer_spans(forward_program(graph)) else file | {"names_number_layers": False}
+
+
+def _with_a_schedule(pipeline: Json) -> Json:
+    stages = [{"update_seconds": None} | each for each in convert(pipeline.get("stages", []), list[Json])]
+    return pipeline | {"schedule": "1f1b", "chunks": [], "stages": stages}
+
+
+def _with_an_unproved_recipe(searched: Json) -> Json:
+    recipe = convert(searched.get("best_recipe"), Json | None)  # type: ignore[arg-type]
+    return searched | {"best_recipe": recipe and recipe | {"proved": False}}
+
+
+def _without_repeated_gradients(file: Json, ops: list[Json]) -> Iterator[Json]:
+    """Where a block ended right after attention, that op's gradient ran twice: for the queries, and for the rest."""
+    first: dict[str, Json] = {}
+    renamed: dict[str, str] = {}
+    kept = []
+    for op in ops:
+        if op.get("op") != "attention_grad" or (merged := first.setdefault(op["inputs"][0], dict(op))) == op:
+            kept.append(first[op["inputs"][0]] if op.get("op") == "attention_grad" else op)
+            continue
+        later = zip(merged["outputs"][1:], op["outputs"][1:], strict=True)
+        names = {new: new if new.endswith(":grad") else old for old, new in later}
+        merged |= op | {"outputs": [merged["outputs"][0], *names.values()]}
+        file["stages"] = file["stages"] | {name: file["stages"][own] for own, name in names.items()}
+        renamed |= names
+    yield from (op | {"inputs": [renamed.get(name, name) for name in op["inputs"]]} if renamed else op for op in kept)

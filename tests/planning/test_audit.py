@@ -1,0 +1,145 @@
+"""Every bound that a search proves is at most the price of every plan that it covers. An inflated one is caught."""
+
+import contextlib
+import functools
+import itertools
+import random
+import warnings
+
+import pytest
+
+import shardsat
+from shardsat import InputError, Mesh
+from shardsat.planning.job.bounds import Argument
+from shardsat.planning.job.job import Job
+from shardsat.planning.job.recipe_nodes import RecipeSearch
+from tests.support import audit
+from tests.support.plans import plan_of, small_model
+from tests.support.problems import TOY
+
+NARROW = {"hidden": 512, "heads": 4, "key_heads": 2, "feed_forward": 1536, "vocabulary": 2001}
+JOBS = {
+    "llama": ("llama3-8b", {"layers": 5, "batch": 8, "seq": 1024, "dims": NARROW}, 8, {"memory": "600MiB"}),
+    "odd sizes": (
+        "llama3-8b",
+        {"layers": 2, "batch": 6, "seq": 384, "dims": NARROW | {"tied": 1}},
+        6,
+        {"costs": "peak"},
+    ),
+    "gpt2": ("gpt2", {"layers": 4, "batch": 4, "seq": 512}, 4, {"overlap": 0.5, "hardware": "a100"}),
+    "experts": ("mixtral-8x7b", {"layers": 2, "batch": 4, "seq": 512, "dims": NARROW | {"experts": 4}}, 4, {}),
+}
+
+
+@functools.cache
+def job_of(name):
+    model, sizes, devices, options = JOBS[name]
+    graph, options = shardsat.load_model(model, train=True, **sizes), {"hardware": "h100"} | options
+    return graph, devices, options, audit.random_estimates(graph, devices, 25, **options)
+
+
+def bounds_of_all_recipes(name, patch):
+    """With no cutoff, the search opens every node. None of them is priced."""
+    graph, devices, options, recipes = job_of(name)
+    wanted = {shardsat.Recipe(each.recipe).changed(stages=None, interleave=1) for each in recipes}
+    patch.setattr(RecipeSearch, "cutoff", lambda _: float("inf"))
+    patch.setattr("shardsat.planning.job.recipe_nodes.OneRecipe.refined", lambda *_: [])
+    patch.setattr("shardsat.planning.job.recipe_nodes.storages", keeping(wanted))
+    patch.setattr("shardsat.planning.job.search.AllMeshes.refined", lambda *_: [])
+    return audit.audited(graph, devices, time_limit=None, **options).bounds, recipes
+
+
+def keeping(wanted):
+    from shardsat.recipes.space import storages
+
+    return lambda widest, train: (each for each in storages(widest, train) if each in wanted)
+
+
+@pytest.mark.xdist_group("audit")
+@pytest.mark.parametrize("name", JOBS)
+def test_no_recipe_is_below_a_bound_of_its_templates(name, monkeypatch):
+    assert {Argument.COMPUTE, Argument.TEMPLATES, Argument.SCHEDULE} <= audit.check(
+        *bounds_of_all_recipes(name, monkeypatch)
+    )
+
+
+@pytest.mark.xdist_group("audit")
+@pytest.mark.parametrize("name", ["llama", "odd sizes"])
+def test_no_recipe_and_no_narrower_search_is_below_a_bound_of_the_search(name):
+    (graph, devices, options, recipes), draw = job_of(name), random.Random(0)
+    found, bounds = audit.audited(graph, devices, time_limit=8, gap=0.03, **options)
+    plans = [found, *recipes, *([shardsat.estimate(graph, found.searched.best_recipe.recipe, train=True, **options)])]
+    for covered in draw.sample(
+        sorted({each.covers[:3] for each in bounds if each.covers.mesh and not each.covers.recipes}, key=str), 3
+    ):
+        asked = {"microbatches": covered[1], "recompute": "auto", "co_shard": True, "pad": True, "time_limit": 2}
+        plans.append(plan_of(graph, covered[2], train=True, **asked, **options))
+    assert {Argument.COMPUTE, Argument.RELAXATION, Argument.PRICE} <= audit.check(bounds, plans)
+    assert found.lower_bound <= min(each.cost for each in plans if each.fits)
+    best = found.searched.best_recipe
+    assert not best.proved or 0.995 * best.step_seconds <= min(each.cost for each in recipes if each.fits)
+
+
+@functools.cache
+def optimal_splits(objective, interleave):
+    """Of a small pipeline, each split's proved best plan."""
+    graph, found = small_model("mlp", layers=4), []
+    options = {"train": True, "microbatches": 4, "interleave": interleave, "recompute": "none", "objective": objective}
+    for stages in itertools.product(range(5), repeat=2 * interleave):
+        with contextlib.suppress(InputError):
+            found.append(
+                plan_of(graph, "pp=2,a=2", stages=stages, gap=0, co_shard=True, pad=True, memory=None, **options)
+            )
+    return graph, options, found
+
+
+def bounds_of_a_pipeline(objective, interleave=1):
+    graph, options, plans = optimal_splits(objective, interleave)
+    options = {key: value for key, value in options.items() if key != "train"}
+    return audit.audited(graph, Mesh("pp=2,a=2"), TOY, gap=0, pipeline="pp", memory=None, **options).bounds, plans
+
+
+@pytest.mark.xdist_group("audit")
+@pytest.mark.parametrize(("objective", "interleave"), [("time", 1), ("time", 2), ("bytes", 1), ("memory", 1)])
+def test_no_splits_optimum_is_below_a_bound(objective, interleave):
+    assert Argument.JOINT in audit.check(*bounds_of_a_pipeline(objective, interleave))
+
+
+def bounds_of_one_device():
+    graph = small_model("mlp")
+    found, bounds = audit.audited(graph, 1, TOY, gap=0, optimizer="none")
+    return bounds, [
+        found,
+        shardsat.estimate(graph, found.searched.best_recipe.recipe, train=True, hardware=TOY, optimizer="none"),
+    ]
+
+
+@pytest.mark.xdist_group("audit")
+@pytest.mark.parametrize(
+    "argument", [each for each in Argument if each is not Argument.NONE], ids=lambda each: each.name
+)
+def test_inflating_any_kind_of_bound_by_a_tenth_is_caught(argument, monkeypatch):
+    objective, raised = "memory" if argument is Argument.RANK else "time", Job.raised
+    optimal_splits(objective, 1)
+    monkeypatch.setattr(
+        Job,
+        "raised",
+        lambda job, known, value, own, *rest: raised(job, known, value * (1.1 if own is argument else 1), own, *rest),
+    )
+    is_of_one_device = argument in (Argument.COMPUTE, Argument.RELAXATION, Argument.TEMPLATES, Argument.PRICE)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(AssertionError, match=f"{argument.name}.* cuts off"):
+        bounds, plans = bounds_of_one_device() if is_of_one_device else bounds_of_a_pipeline(objective)
+        audit.check([each for each in bounds if each.argument is argument], plans)
+
+
+def test_templates_that_overstate_a_price_are_trusted_no_further(monkeypatch):
+    graph, raised = small_model("mlp"), Job.raised
+    true = plan_of(graph, devices=2, train=True, target="deepspeed")
+    monkeypatch.setattr(
+        Job,
+        "raised",
+        lambda job, known, value, own, *rest: raised(
+            job, known, value * (2 if own is Argument.TEMPLATES else 1), own, *rest
+        ),
+    )
+    assert 0 < plan_of(graph, devices=2, train=True, target="deepspeed").lower_bound < true.lower_bound
