@@ -72,6 +72,8 @@ class Starts:
             before[port] = respread(problem.type_at(port).shape, kept, roles.data, tokens)
             if roles.sequence and sums:
                 after[result] = respread(types[result].shape, problem.mesh.names, roles.tensor, result_tokens[::-1])
+            elif parameter in self.weights.tables:  # Left partial, it would be reduced once for each of its readers.
+                after[result] = lambda layout: layout.reduced(roles.tensor)
         by_heads, names = roles.tensor + roles.context, problem.mesh.names
         staying = tuple(axis for axis in names if axis not in roles.experts)
         for node, ports in self._forward:
@@ -86,8 +88,11 @@ class Starts:
                     before[ports[0]] = respread(problem.type_at(ports[0]).shape, others, roles.tensor, (HEADS_DIM,))
             elif node.has(Trait.SENDS) and node.inputs[0] in self.weights.of_batch:
                 # Each of the tensor axes' devices sends a part, and the others gather it.
-                before[ports[0]] = respread(shape, names, roles.tensor, tuple(reversed(range(len(shape)))))
-                after[result] = respread(shape, names if roles.sequence else others, (), ())
+                before[ports[0]] = respread(shape, names, roles.tensor, range(len(shape))[-1:])
+                for received in (result, f"{node.inputs[0]}:grad"):
+                    after[received] = (
+                        _whole_at_the_end(roles.tensor) if roles.sequence else respread(shape, others, (), ())
+                    )
             elif node.op == "dispatch" and roles.experts:
                 for name in node.outputs:
                     after[name] = respread(types[name].shape, staying, roles.experts, (EXPERTS_DIM,))
@@ -107,6 +112,16 @@ class Starts:
                 each.parameter for each in self._split_by(roles) if types[each.parameter].shape[each.dim] % pieces
             )
         )
+
+
+def _whole_at_the_end(axes: Axes) -> Callable[[Layout], Layout]:
+    def gathered(layout: Layout) -> Layout:
+        last = len(layout.dims) - 1
+        return (
+            layout.with_dim(last, tuple(axis for axis in layout.dims[last] if axis not in axes)) if last > 0 else layout
+        )
+
+    return gathered
 
 
 def _by_groups(spread: Callable[..., Layout], shape: Shape, roles: Roles) -> Callable[[Layout], Layout]:

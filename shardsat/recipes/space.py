@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from shardsat.recipes.recipe import Recipe
 from shardsat.sharding.mesh import divisors
 from shardsat.space.options import Options
-from shardsat.step.program import Recompute
 from shardsat.step.structure import ModelStructure
 
 _PLAIN = Recipe()
@@ -16,29 +15,34 @@ _PLAIN = Recipe()
 def families(model: ModelStructure, devices: int, ranks: int, microbatches: int, options: Options) -> Iterator[Recipe]:
     """For each way to run the ops, the recipe that shards the weights most.
 
-    Interleaving and stages are left open. Recipes that only say the same in other words are left out.
+    It recomputes as little as it may. Interleaving and stages are left open. Recipes that only say the same in other words are left out.
     """
-    ways: tuple[Recompute, ...] = (
-        ("none", "selective", "block") if options.recompute == "auto" else (options.recompute,)
-    )
+    least = None if options.recompute in ("auto", "none") else options.recompute
     for dp in divisors(math.gcd(model.batch // microbatches, devices // ranks)):
         for tp in divisors(math.gcd(model.key_heads, rest := devices // ranks // dp)):
             if model.seq % (cp := rest // tp):
                 continue
             micro_batch = model.batch // dp // microbatches if microbatches > 1 else None
-            degrees = _PLAIN.changed(dp=dp, tp=tp, pp=ranks, cp=cp, micro_batch=micro_batch, zero=3 * (dp * cp > 1))
+            degrees = _PLAIN.changed(
+                dp=dp, tp=tp, pp=ranks, cp=cp, micro_batch=micro_batch, zero=3 * (dp * cp > 1), recompute=least
+            )
             can_swap = cp > 1 and model.key_heads and model.key_heads % (cp * tp) == 0
             manners = itertools.product(
                 (True, False) if tp > 1 and model.seq % (cp * tp) == 0 else (False,),
                 (False, True)[: 1 + (tp > 1)],
                 (None, "keys") if can_swap else (None,),
-                (None if way == "none" else way for way in ways),
                 _with_experts(degrees, model.experts * (options.experts == "all-to-all")),
             )
             yield from (
-                recipe.changed(sp=sp, whole_vocab=whole_vocab, cp_by=cp_by, recompute=recompute)
-                for sp, whole_vocab, cp_by, recompute, recipe in manners
+                recipe.changed(sp=sp, whole_vocab=whole_vocab, cp_by=cp_by)
+                for sp, whole_vocab, cp_by, recipe in manners
             )
+
+
+def recomputing(recipe: Recipe, options: Options) -> list[Recipe]:
+    """The same with each further way to recompute. Those only add ops and moves."""
+    ways = ("selective", "block") if options.recompute == "auto" and recipe.recompute is None else ()
+    return [recipe.changed(recompute=each) for each in ways]
 
 
 def _with_experts(recipe: Recipe, experts: int) -> Iterator[Recipe]:

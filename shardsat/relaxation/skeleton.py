@@ -21,7 +21,7 @@ class Form(NamedTuple):
     tensor: TensorType
     classes: Classes
     is_weight: bool
-    """Or a weight's gradient."""
+    """Or a weight's gradient, or its change."""
 
 
 class Op(NamedTuple):
@@ -140,7 +140,7 @@ class _Splitter:
         program = schedule.program
         parts = BlockParts(problem)
         self._starts, self._blocks, self._free, self._loose = parts.starts, parts.of_ports, parts.free, parts.loose
-        classes, weights = classes_of(program, splittable), problem.weights_and_gradients
+        classes, weights = classes_of(program, splittable), program.stored()
         self._forms = {name: Form(tensor, classes[name], name in weights) for name, tensor in program.types.items()}
         self._drafts = [_Draft() for _ in self._starts]
         self._ends: dict[int, End] = {}

@@ -79,7 +79,7 @@ def classes_of(program: Program, splittable: Splittable) -> dict[str, Classes]:
     for name in program.types:
         if (of := name.removesuffix(":grad")) != name and of in program.types:
             tokens |= {leader((name, dim)) for dim in range(program.types[of].rank) if leader((of, dim)) in tokens}
-    weights, found = program.weight_like() | program.gradient_like(), {}
+    weights, found = program.stored(), {}
     for name, tensor in program.types.items():
         keys = [
             None

@@ -8,7 +8,7 @@ what is left out, so that no figure is above the recipe's price.
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,14 +23,16 @@ from shardsat.relaxation import resources
 from shardsat.relaxation.moves import PARTIAL, WHOLE, Digits, MoveTimes
 from shardsat.relaxation.parts import BlockParts
 from shardsat.rules.ops.definition import Signature
+from shardsat.rules.ops.routing import QUEUE_DIMS
 from shardsat.sharding.layout import Layout
-from shardsat.space.memory import ALWAYS
+from shardsat.space.memory import ALWAYS, memory_terms
 from shardsat.space.problem import Problem
-from shardsat.step.padding import vocabularies
 
-AXES = ("microbatches", *STAGE_AXES)
-"""The columns of all arrays of sizes and of digits."""
-_TP = AXES.index("tp")
+AXES = ("microbatches", *STAGE_AXES, "slots")
+"""The columns of all arrays of sizes and of digits. The last makes up for how the experts' queues are rounded."""
+_TP, _STAGE = AXES.index("tp"), slice(1, -1)
+_SLOTS = 99
+"""The digit of the last axis on a queue. It is no dim's number."""
 
 
 class Duty(NamedTuple):
@@ -49,8 +51,12 @@ class Duty(NamedTuple):
 class Templates:
     """Of one step of the shortened model. `problem_on` gives it on a mesh of one axis of some size."""
 
-    def __init__(self, problem_on: Callable[[int], Problem], moves: MoveTimes, pads: bool) -> None:
+    def __init__(
+        self, problem_on: Callable[[int], Problem], moves: MoveTimes, pads: bool, vocabularies: set[int]
+    ) -> None:
         self.problem, self.moves, self.pads = problem_on(1), moves, pads
+        self.vocabularies = vocabularies
+        """The sizes that would be padded to divide."""
         self._baselines = functools.cache(lambda size: Baselines(problem_on(size), Deadline(0)))
         self._walked = functools.cache(self._walk)
         self.overlay = functools.cache(self._overlay)
@@ -59,15 +65,30 @@ class Templates:
         self.is_weight = np.array([port.tensor in self.problem.weights_and_gradients for port in schedule.ports])
         self.is_loose = np.array([port.tensor in self.parts.loose for port in schedule.ports])
         self.elements = np.array([types[port.tensor].elements for port in schedule.ports])
+        queues = {
+            node.signature.results[0].shape[:QUEUE_DIMS]
+            for node, _, _ in schedule.program.steps
+            if node.op == "dispatch"
+        }
+        self._is_queue = [types[port.tensor].shape[:QUEUE_DIMS] in queues for port in schedule.ports]
         self.ends = np.array([move[:2] for move in schedule.moves], dtype=np.int64).reshape(-1, 2).T
-        resident = ("weights", "gradients", "optimizer")
-        by_holding = [(*each[:4], each.item_bytes, each.category in resident) for each in self.problem.holdings]
-        self.holdings = np.array(by_holding, dtype=np.int64).reshape(-1, 6).T
-        points: list[list[int]] = [[] for _ in self.parts.starts]
+        points: list[tuple[list[int], list[int]]] = [([], []) for _ in self.parts.starts]
         for step, slot in zip(schedule.program.steps, schedule.slots, strict=True):
-            points[self.block_of[slot.ports[-1]]] += [slot.point] * (step.phase != "update")
-        self.points = [np.array(each, dtype=np.int64) for each in points]
+            points[self.block_of[slot.ports[-1]]][step.phase == "backward"].extend(
+                [slot.point] * (step.phase != "update")
+            )
+        self.points = [np.array(forward + backward, dtype=np.int64) for forward, backward in points]
         """By block, those of its ops in both passes."""
+        self.spans = np.array([[(min(each, default=0), max(each, default=-1) + 1) for each in own] for own in points])
+        """By block and pass, from its first point to the one after its last."""
+        self.holdings = functools.cache(self._holdings)
+
+    def _holdings(self, is_cut: bool) -> Ints:
+        """In columns. No weight is fetched ahead across a cut."""
+        terms = memory_terms(self.problem.schedule) if is_cut else self.problem.holdings
+        resident = ("weights", "gradients", "optimizer")
+        rows = [(*each[:4], each.item_bytes, each.category in resident) for each in terms]
+        return np.array(rows, dtype=np.int64).reshape(-1, 6).T
 
     @functools.cached_property
     def crossing(self) -> list[list[int]]:
@@ -85,7 +106,7 @@ class Templates:
         digits = np.array(
             [walk if duty.size > 1 else 0 * walk + WHOLE for duty, walk in zip(duties, walks, strict=True)]
         )
-        return Overlay(self, digits.T, is_cut)
+        return Overlay(self, np.column_stack([*digits, np.where(self._is_queue, _SLOTS, WHOLE)]), is_cut)
 
     def _walk(self, duty: Duty) -> list[Ints]:
         """By stage of ZeRO, what the axis does at each port."""
@@ -138,28 +159,35 @@ class Overlay:
         self._counts = ~(step.is_loose & is_cut)
         """By port, whether its moves and its memory count."""
         self._free = step.parts.free if is_cut else set()
-        self._blocks = len(step.parts.starts)
+        self._blocks, self._is_cut = len(step.parts.starts), is_cut
 
-    def divides(self, sizes: Floats) -> Flags:
-        """For each row of sizes, whether the axes can split all that their templates do."""
-        lengths, splitting = self._split_dims
-        fits: Flags = (lengths % _pieces(sizes, splitting) == 0).all(axis=-1)
-        return fits
+    def _divides(self, port: int, digits: Digits, sizes: Sequence[float]) -> bool:
+        """Whether the axes can split the tensor as their templates do. A vocabulary that may be padded always divides."""
+        lengths = self._step.problem.type_at(port).shape
+        pieces = (
+            math.prod(size for size, own in zip(sizes, digits, strict=True) if own == dim)
+            for dim in range(len(lengths))
+        )
+        return all(
+            length % count == 0 or length in self._step.vocabularies
+            for length, count in zip(lengths, pieces, strict=True)
+        )
+
+    def _can_split_weights(self, tp: int) -> bool:
+        return all(length % tp == 0 or length in self._step.vocabularies for length in self._split_lengths)
 
     @functools.cached_property
-    def _split_dims(self) -> tuple[Ints, Flags]:
-        """Their lengths, and the axes on each. A vocabulary that may be padded always divides."""
-        problem, graph = self._step.problem, self._step.problem.schedule.program.graph
-        padded = {graph.types[name].shape[dim] for name, dim in vocabularies(graph) if self._step.pads}
-        ports = {(problem.type_at(port).shape, tuple(row)) for port, row in enumerate(self._digits.tolist())}
-        dims = {
-            (shape[dim], *(each == dim for each in digits))
-            for shape, digits in ports
-            for dim in digits
-            if dim >= 0 and shape[dim] not in padded
-        }
-        table = np.array(sorted(dims), dtype=np.int64).reshape(-1, 1 + len(AXES))
-        return table[:, 0], table[:, 1:] > 0
+    def _split_lengths(self) -> set[int]:
+        """Of the weights' dims that the tensor axis splits."""
+        ports = np.flatnonzero(self._step.is_weight & (self._digits[:, _TP] >= 0))
+        return {self._step.problem.type_at(port).shape[self._digits[port, _TP]] for port in ports}
+
+    @functools.cached_property
+    def _partial_at_cuts(self) -> Flags:
+        """By axis. Such a tensor is reduced to be sent, which may spare the next block some moves."""
+        crossing = [port for ports in self._step.crossing for port in ports if self._is_cut]
+        found: Flags = np.logical_or.reduce(self._digits[crossing] == PARTIAL)
+        return found
 
     @functools.cached_property
     def _kernels(self) -> dict[_Kernel, Floats]:
@@ -191,10 +219,15 @@ class Overlay:
                 usage[:, :, resource] += np.outer(
                     np.maximum(0, costs.kernel_time(signature, work).astype(np.float64) - 1), counts
                 )
-        return usage
+        return usage / self._doubt(sizes)[:, None, None]
+
+    def _doubt(self, sizes: Floats) -> Floats:
+        """Where the tensor axis cannot split the weights, it may split anything else. No more can be gained than its size."""
+        return np.array([1 if self._can_split_weights(int(each)) else each for each in sizes[:, _TP]])
 
     @functools.cached_property
-    def _moves(self) -> list[_Move]:
+    def _moves(self) -> list[list[_Move]]:
+        """Of activations, and of weights and gradients."""
         step, found = self._step, dict[object, _Move]()
         schedule, (before, after) = step.problem.schedule, self._digits[step.ends]
         for at in np.flatnonzero((before != after)[:, 1:].any(axis=1) & self._counts[step.ends[1]]):
@@ -203,69 +236,62 @@ class Overlay:
             own = (tuple(before[at].tolist()), tuple(after[at].tolist()), resource)
             move = found.setdefault((step.problem.cargo_at(target), own), _Move(target, *own, np.zeros(self._blocks)))
             move.counts[step.block_of[target]] += 1
-        return list(found.values())
+        return [[each for each in found.values() if step.is_weight[each.port] == wanted] for wanted in (False, True)]
 
     def traffic(self, sizes: Floats, costs: CostModel, of_weights: bool) -> Floats:
-        """A weight that might be too small for all the devices to share is left out."""
-        step, usage = self._step, np.zeros((self._blocks, resources.COUNT))
-        for port, before, after, resource, counts in self._moves:
-            if step.is_weight[port] == of_weights:
-                cargo, devices = step.problem.cargo_at(port), costs.mesh.devices
+        """Moves that the recipe might not make are left out: where a size does not divide, or a cut interferes."""
+        step, usage, each_size = self._step, np.zeros((self._blocks, resources.COUNT)), sizes.tolist()
+        doubted = set(np.flatnonzero(self._partial_at_cuts[1:] & (sizes[1:] > 1)) + 1)
+        doubted |= set() if self._can_split_weights(int(sizes[_TP])) else {_TP}
+        for port, before, after, resource, counts in self._moves[of_weights]:
+            cargo, devices = step.problem.cargo_at(port), costs.mesh.devices
+            if of_weights:
                 is_shared = any(size >= devices if step.pads else size % devices == 0 for size in cargo.tensor.shape)
-                if is_shared or not of_weights or max(*before[1:_TP], *after[1:_TP]) < 0:
-                    nbytes = cargo.tensor.nbytes // int(sizes[0] if before[0] >= 0 else 1)
-                    usage[:, resource] += counts * step.moves.time(costs, cargo, nbytes, before[1:], after[1:])
+                is_sure = is_shared or max(*before[1:_TP], *after[1:_TP]) < 0
+            else:
+                is_sure = self._divides(port, before, each_size) and self._divides(port, after, each_size)
+            if is_sure and all(before[axis] == after[axis] for axis in doubted):
+                nbytes = int(cargo.tensor.nbytes / math.prod(each_size[axis] for axis in (0, -1) if before[axis] >= 0))
+                usage[:, resource] += counts * step.moves.time(costs, cargo, nbytes, before[_STAGE], after[_STAGE])
         return usage
 
     def cut(self, sizes: Floats, costs: CostModel) -> Floats:
-        """The least that one adds to the start and to the end of a chunk, by resource."""
-        by_border = {tuple(self._sent(port) for port in ports): ports for ports in self._step.crossing}
-        each = (
-            sum((self._sending(port, sizes, costs) for port in ports), np.zeros((2, resources.COUNT)))
-            for ports in by_border.values()
+        """The least that one adds at either of its ends, by resource. Each device of the tensor axis sends a part."""
+        problem, usage = self._step.problem, np.zeros(resources.COUNT)
+
+        def sending(port: int) -> Floats:
+            pieces = sizes.prod(where=(self._digits[port] >= 0) | (np.arange(len(AXES)) == _TP))
+            has_gradient = f"{problem.schedule.ports[port].tensor}:grad" in problem.schedule.program.types
+            return self._step.moves.half_send(costs, int(problem.type_at(port).nbytes // pieces)) * np.array(
+                [1, has_gradient]
+            )
+
+        usage[list(resources.MOVES)] = np.min(
+            [sum(map(sending, ports), np.zeros(2)) for ports in self._step.crossing], axis=0
         )
-        least: Floats = functools.reduce(np.minimum, each)
-        return least
-
-    def _sent(self, port: int) -> object:
-        schedule = self._step.problem.schedule
-        has_gradient = f"{schedule.ports[port].tensor}:grad" in schedule.program.types
-        return self._step.problem.type_at(port), self._digits[port].tobytes(), has_gradient
-
-    def _sending(self, port: int, sizes: Floats, costs: CostModel) -> Floats:
-        """Each device of the tensor axis sends a part. If they held all of it, the receivers gather it again."""
-        problem, held = self._step.problem, tuple(self._digits[port].tolist())
-        cargo, usage = problem.cargo_at(port)._replace(unwritten=False), np.zeros((2, resources.COUNT))
-        pieces = math.prod(size for axis, size in enumerate(sizes.tolist()) if held[axis] >= 0 or axis == _TP)
-        half, gathering = self._step.moves.half_send(costs, int(cargo.tensor.nbytes // pieces)), 0.0
-        if held[_TP] == WHOLE and held[0] >= 0 and cargo.tensor.shape[-1] % sizes[_TP] == 0:
-            sent = (*held[1:_TP], cargo.tensor.rank - 1)
-            gathering = self._step.moves.time(costs, cargo, cargo.tensor.nbytes // int(sizes[0]), sent, held[1:])
-        usage[:, resources.FORWARD_MOVES] = half + gathering, half
-        if f"{problem.schedule.ports[port].tensor}:grad" in problem.schedule.program.types:
-            usage[:, resources.BACKWARD_MOVES] = half, half + gathering
         return usage
 
     def memory(self, sizes: Floats) -> Floats:
         """Three rows, by block: what is always held, what a microbatch saves, and the most beyond those."""
         splits, differs, by_kind = self._holdings
         held = (differs @ (sizes > 1) | ~differs.any(axis=1)) / _pieces(sizes[None], splits)[0]
-        resident, saved, live = np.split(held @ by_kind, [self._blocks, 2 * self._blocks])
-        return np.array(
-            [resident, saved, [live[points].max(initial=0) for points in self._step.points] - saved.cumsum()]
-        )
+        resident, saved, live = np.split(held @ by_kind / self._doubt(sizes[None]), [self._blocks, 2 * self._blocks])
+        most = np.array([live[points].max(initial=0) for points in self._step.points])
+        return np.array([resident, saved, np.maximum(0, most - saved) if self._is_cut else most - saved.cumsum()])
 
     @functools.cached_property
     def _holdings(self) -> tuple[Flags, Flags, Floats]:
         """For each kind of them: the axes that split it, and those on which it has to differ from its twin to count.
 
         And its whole bytes: by block those that are resident, then those that are saved, and then by point all others.
+        In a pipeline, a block's neighbours may be on other ranks, so each holding counts only during its own block.
         """
         step, schedule = self._step, self._step.problem.schedule
-        port, twin = step.holdings[:2]
+        holdings = step.holdings(self._is_cut)
+        port, twin = holdings[:2]
         differs = (self._digits[port] != self._digits[twin]) & (twin != ALWAYS)[:, None] & (np.arange(len(AXES)) > 0)
         counts = self._counts[port] & ((twin == ALWAYS) | differs.any(axis=1))
-        port, _, start, end, item_bytes, is_resident = step.holdings[:, counts]
+        port, _, start, end, item_bytes, is_resident = holdings[:, counts]
         flags = np.hstack([self._digits[port] >= 0, differs[counts]])
         _, first, kind_of = np.unique(flags @ (1 << np.arange(flags.shape[1])), return_index=True, return_inverse=True)
         size, by_block = step.elements[port] * item_bytes.astype(float), np.zeros((2, len(first), self._blocks))
@@ -273,8 +299,11 @@ class Overlay:
         is_saved = (start <= schedule.seed_point) & (schedule.seed_point < end) & bool(schedule.program.trained)
         for row, amounts in zip(by_block, (size - passing, passing * is_saved), strict=True):
             np.add.at(row, (kind_of, step.block_of[port]), amounts)
-        np.add.at(changes, (kind_of, start), passing)
-        np.add.at(changes, (kind_of, end), -passing)
+        for first_point, stop in (
+            step.spans[step.block_of[port]].transpose(1, 2, 0) if self._is_cut else [(0, schedule.horizon)]
+        ):
+            np.add.at(changes, (kind_of, np.clip(start, first_point, stop)), passing)
+            np.add.at(changes, (kind_of, np.clip(end, first_point, stop)), -passing)
         return flags[first, : len(AXES)], flags[first, len(AXES) :], np.hstack([*by_block, changes.cumsum(axis=1)])
 
 

@@ -102,15 +102,16 @@ def _weights_by_layer(program: Program) -> list[range]:
 def _spans_around(program: Program, cores: list[range]) -> list[range]:
     """Each layer reaches out to where least is handed on. What depends on no weight is made anew, and not handed on."""
     nodes, weights = [step.node for step in program.steps if step.phase == "forward"], program.weight_like()
-    local = program.locally_made()
-    crossing = _crossing(program, nodes, local)
+    crossing = _crossing(program, nodes, program.locally_made())
     using = [-1, *(at for at, node in enumerate(nodes) if not weights.isdisjoint(node.inputs)), len(nodes)]
-    starts = [
-        min(range(using[bisect.bisect_left(using, core.start) - 1] + 1, core.start + 1), key=crossing.__getitem__)
-        for core in cores
-    ]
-    while starts[0] < cores[0].start and nodes[starts[0]].outputs[0] in local:
-        starts[0] += 1
+    ends = {core.stop - 1 for core in cores}
+
+    def start_of(core: range) -> int:
+        """Right after another layer, as early as can be. Otherwise as late, so that what prepares its input is left out."""
+        places = range((before := using[bisect.bisect_left(using, core.start) - 1]) + 1, core.start + 1)
+        return min(places if before in ends else reversed(places), key=crossing.__getitem__)
+
+    starts = list(map(start_of, cores))
     # A loss hands on less than any layer, so a layer ends as soon as it hands on no more than it was given.
     stops = [
         min(range(core.stop, using[bisect.bisect_left(using, core.stop)] + 1), key=lambda at: max(crossing[at], given))

@@ -123,6 +123,11 @@ class Program:
         made = {name for step in self.steps if step.phase == "backward" for name in step.node.outputs}
         return (found - blocked) & made | set(self.trained)
 
+    def stored(self) -> set[str]:
+        """The weights, their gradients and their changes. Padding can make any of them divide."""
+        changes = {name for node, phase, _ in self.steps if phase == "update" for name in node.outputs}
+        return self.weight_like() | self.gradient_like() | changes
+
     def count_names(self) -> dict[str, str]:
         """Each name under which an op reads one of the counts, with the count's own."""
         found = {name: name for name in self.counts.shares}

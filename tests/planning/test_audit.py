@@ -102,7 +102,9 @@ def bounds_of_a_pipeline(objective, interleave=1):
 @pytest.mark.xdist_group("audit")
 @pytest.mark.parametrize(("objective", "interleave"), [("time", 1), ("time", 2), ("bytes", 1), ("memory", 1)])
 def test_no_splits_optimum_is_below_a_bound(objective, interleave):
-    assert Argument.JOINT in audit.check(*bounds_of_a_pipeline(objective, interleave))
+    assert (Argument.JOINT if objective == "time" else Argument.RANK) in audit.check(
+        *bounds_of_a_pipeline(objective, interleave)
+    )
 
 
 def bounds_of_one_device():
@@ -126,7 +128,7 @@ def test_inflating_any_kind_of_bound_by_a_tenth_is_caught(argument, monkeypatch)
         "raised",
         lambda job, known, value, own, *rest: raised(job, known, value * (1.1 if own is argument else 1), own, *rest),
     )
-    is_of_one_device = argument in (Argument.COMPUTE, Argument.RELAXATION, Argument.TEMPLATES, Argument.PRICE)
+    is_of_one_device = argument in (Argument.COMPUTE, Argument.TEMPLATES, Argument.PRICE)
     with warnings.catch_warnings(action="ignore"), pytest.raises(AssertionError, match=f"{argument.name}.* cuts off"):
         bounds, plans = bounds_of_one_device() if is_of_one_device else bounds_of_a_pipeline(objective)
         audit.check([each for each in bounds if each.argument is argument], plans)

@@ -14,7 +14,7 @@ from shardsat.cost.routes import Cargo
 from shardsat.cost.symmetry import Symmetry
 from shardsat.encodings.table import TableEncoding
 from shardsat.planning.mesh.joining import plan_joined
-from shardsat.planning.mesh.search import even_compute
+from shardsat.planning.mesh.search import even_compute, solve_again
 from shardsat.sharding.tensor import TensorType
 from shardsat.solver.search import search
 from shardsat.solver.settings import Settings
@@ -82,11 +82,11 @@ def test_a_route_that_stops_at_its_target_is_the_cheapest(data):
 
 def test_joined_axes_lie_together_and_a_pin_that_parts_them_leaves_no_such_plan():
     graph, mesh = small_model("mlp", layers=1), Mesh(a=2, b=2, c=2)
-    found = plan_joined(problem_of(graph, mesh, train=True, co_shard=True), 2, Settings(), Deadline())
+    found = plan_joined(problem_of(graph, mesh, train=True, co_shard=True), 2, Settings(), Deadline(), solve_again)
     used = {frozenset(layout.split_axes) & {"a", "b"} for layout in found.layouts}
     assert used <= {frozenset(), frozenset("ab")} and frozenset("ab") in used
     pinned = problem_of(graph, mesh, {graph.parameters[0]: "[a, -]"}, train=True, co_shard=True)
-    assert plan_joined(pinned, 2, Settings(), Deadline()) is None
+    assert plan_joined(pinned, 2, Settings(), Deadline(), solve_again) is None
 
 
 def test_tables_that_would_not_fit_narrow_the_space_and_keep_a_true_bound(monkeypatch):

@@ -208,3 +208,13 @@ def test_a_model_that_fits_on_no_mesh_is_refused_at_once(cli):
 def test_bad_input(cli, flags, words):
     status, out, err = cli("plan", "gpt2", "--layers", 4, "--train", *flags.split())
     assert (status, out, words in err) == (2, "", True), err
+
+
+def test_the_bound_lets_padding_split_an_update():
+    graph = shardsat.Graph()
+    x, weight = graph.input("x", [4, 2], "f32"), graph.parameter("w", [2, 2], "f32")
+    for _ in range(2):
+        x = graph.op("add", graph.op("matmul", x, weight), x)
+    graph.output(graph.op("mean", x))
+    padded = plan_of(graph, "a=3", train=True, gap=0, pad=True)
+    assert plan_of(graph, devices=3, train=True, gap=0, recompute="none").lower_bound <= padded.cost

@@ -32,7 +32,7 @@ def random_usage(random, blocks):
     rows = [kinds[0], *(random.choice(kinds[2:]) for _ in range(blocks - 2)), kinds[1]]
     cut = np.zeros((2, resources.COUNT))
     cut[:, resources.MOVES] = random.choice([0, 3000])
-    return Usage(np.array(rows, float), cut, np.zeros(blocks), divides=True)
+    return Usage(np.array(rows, float), cut, np.zeros(blocks))
 
 
 def step_and_peak(schedule, split, usage):
@@ -69,7 +69,7 @@ def test_no_split_that_fits_is_below_any_bound(schedule, random):
         lp = ScheduleLp(schedule, splits, known, "auto", limit)
         lp.follow_schedule(schedule.landmarks)
         least = min(time for split, time in fitting.items() if splits.holds(split))
-        assert 0.5 * least < lp.solve(Deadline()).bound <= least
+        assert 0.5 * least <= lp.solve(Deadline()).bound <= least
     bubbles = Bubbles([schedule], lambda: known._replace(others=()))
     repeats = resources.Repeats(schedule.microbatches, schedule.microbatches, 1)
     busy = resources.busy_time(usage.blocks.sum(axis=0), repeats, "auto") / schedule.microbatches
@@ -85,7 +85,7 @@ def test_no_split_that_fits_is_below_any_bound(schedule, random):
 def test_the_bound_of_one_split_is_its_step_where_nothing_overlaps():
     schedule, blocks = OneFOneB(2, 2, 4), np.zeros((8, resources.COUNT))
     blocks[:, [resources.FORWARD, resources.BACKWARD, resources.UPDATE]] = 1000, 2000, 500
-    usage = Usage(blocks, np.zeros((2, resources.COUNT)), np.zeros(8), divides=True)
+    usage = Usage(blocks, np.zeros((2, resources.COUNT)), np.zeros(8))
     for split in every_split(8, 4):
         lp = ScheduleLp(schedule, Splits.every(8, schedule).only(split), usage.known("auto", rounding=0), "auto")
         lp.follow_schedule(frozenset(range(4)))

@@ -35,12 +35,13 @@ def test_flags_reach_the_file(cli):
 
 
 @pytest.mark.parametrize("name", DECLARED)
-def test_a_file_may_lack_only_the_options_that_are_not_required(name):
+def test_a_file_of_format_1_may_lack_the_later_options_and_one_of_today_may_lack_none(name):
+    today = Plan.from_json(STORED).to_json()
+    del today["options"][name]
+    with pytest.raises(InputError, match=f"options: .*missing required field '{name}'"):
+        Plan.from_json(today)
     data = STORED | {"options": {key: value for key, value in STORED["options"].items() if key != name}}
-    if DECLARED[name].required:
-        with pytest.raises(InputError, match=f"options: .*missing required field '{name}'"):
-            Plan.from_json(data)
-    else:
+    if name not in STORED["options"]:
         of_format_1 = DEFAULTS | {"costs": "peak", "overlap": 0, "kernels": "eager", "experts": "gather"}
         of_format_1 |= {"recompute": "none", "microbatches": 1, "interleave": 1, "pad": False}
         assert getattr(Plan.from_json(data).options, name) == of_format_1[name]

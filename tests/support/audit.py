@@ -14,7 +14,7 @@ from shardsat.solver.settings import Settings
 from shardsat.space.options import Options
 from shardsat.step.structure import ModelStructure
 
-_FAMILY = ("dp", "tp", "pp", "cp", "ep", "sp", "micro_batch", "recompute", "cp_by", "whole_vocab")
+_FAMILY = ("dp", "tp", "pp", "cp", "ep", "sp", "micro_batch", "cp_by", "whole_vocab")
 
 
 class Audited(NamedTuple):
@@ -52,7 +52,9 @@ def covers(covered, plan, blocks):
         return True
     own, keys = Recipe(plan.recipe or ""), _FAMILY + ("zero", "zero_group") * bool(covered.mesh)
     return bool(plan.recipe) and any(
-        each.stage_sizes["ep"] == own.stage_sizes["ep"] and all(getattr(each, key) == getattr(own, key) for key in keys)
+        each.stage_sizes["ep"] == own.stage_sizes["ep"]
+        and all(getattr(each, key) == getattr(own, key) for key in keys)
+        and (each.recompute == own.recompute or not (each.recompute or covered.mesh))
         for each in covered.recipes
     )
 
@@ -80,7 +82,7 @@ def random_stages(draw, layers, chunks):
     return tuple(stop - start for start, stop in zip([0, *cuts], [*cuts, layers], strict=True))
 
 
-def random_recipe(draw, model, devices):
+def random_recipe(draw, model, devices, splits_experts):
     """It may be one that does not divide the model."""
     layers = model.blocks.layers
     pp = draw.choice([each for each in divisors(devices) if each <= layers + 2])
@@ -92,7 +94,7 @@ def random_recipe(draw, model, devices):
     micro_batch = draw.choice(divisors(max(1, model.batch // dp)))
     return Recipe(
         dp=dp, tp=tp, pp=pp, cp=cp, zero=zero, zero_group=group if zero and group < dp * cp else None,
-        ep=draw.choice(divisors(model.experts or 1)), sp=tp > 1 and draw.random() < 0.5,
+        ep=draw.choice(divisors(model.experts or 1)) if splits_experts else 1, sp=tp > 1 and draw.random() < 0.5,
         whole_vocab=tp > 1 and draw.random() < 0.3, cp_by=draw.choice([None, "keys"]) if cp > 1 else None,
         micro_batch=micro_batch if micro_batch < model.batch // dp else None, interleave=interleave,
         recompute=draw.choice([None, None, "selective", "block"]),
@@ -104,6 +106,9 @@ def random_estimates(graph, devices, count, seed=0, **options):
     draw, model, found = random.Random(seed), ModelStructure(graph), {}
     for _ in range(30 * count):
         with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore"):
-            if len(found) < count and (recipe := random_recipe(draw, model, devices)) not in found:
+            if (
+                len(found) < count
+                and (recipe := random_recipe(draw, model, devices, options.get("costs") != "peak")) not in found
+            ):
                 found[recipe] = shardsat.estimate(graph, recipe, train=True, **options)
     return list(found.values())

@@ -29,7 +29,8 @@ class Covered(NamedTuple):
     interleavings: tuple[int, ...] | None = None
     splits: Splits | None = None
     recipes: tuple[Recipe, ...] | None = None
-    """If given, only these recipes, with any interleaving and stages. With no mesh, also with any ZeRO."""
+    """If given, only these recipes, with any interleaving and stages. With no mesh, also with any ZeRO,
+    and with any recomputation where they have none."""
 
     def __str__(self) -> str:
         if self.mesh is None:

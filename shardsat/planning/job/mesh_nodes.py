@@ -154,10 +154,8 @@ class RelaxedMesh(Node):
         )
         waiting = tuple(np.compress(self._is_waiting, self._group.interleavings).tolist())
         covers = self.bound.covers._replace(mesh=self._candidate.mesh, interleavings=waiting)
-        self.bound = self._job.raised(
-            self.bound, self._bounds[self._is_waiting].min(initial=math.inf), Argument.RELAXATION, covers
-        )
-        self.estimate = Estimate(self._estimates()[self._is_waiting].min(initial=math.inf) * self._group.haste)
+        self.bound = self._job.raised(self.bound, self._bounds[self._is_waiting].min(), Argument.RELAXATION, covers)
+        self.estimate = Estimate(self._estimates()[self._is_waiting].min() * self._group.haste)
 
     def _estimates(self) -> Floats:
         return np.maximum(self._bounds, self._bubbles.estimated_slopes * self._totals)
@@ -177,5 +175,6 @@ class RelaxedMesh(Node):
         node.estimate = Estimate(
             0 if guess * _PROMISING < enough and self._is_waiting.sum() == len(self._totals) - 1 else _LATER * guess
         )
-        self._update(0, Deadline())
+        if self._is_waiting.any():
+            self._update(0, deadline)
         return node

@@ -22,7 +22,7 @@ from shardsat.planning.job.recipe_usage import RecipeUsages, Usage
 from shardsat.planning.job.split_nodes import OpenSplits, Pipelined
 from shardsat.planning.recipes import options_under, priced_recipe
 from shardsat.recipes.recipe import Recipe
-from shardsat.recipes.space import families, storages
+from shardsat.recipes.space import families, recomputing, storages
 from shardsat.relaxation import resources
 from shardsat.relaxation.bubbles import Bubbles
 from shardsat.relaxation.resources import Repeats
@@ -141,6 +141,12 @@ class Family(Node):
         if self.bound.value >= enough:
             yield self
             return
+        variants = (
+            each
+            for each in recomputing(self._widest, options)
+            if any(map(search.allows, storages(each, options.train)))
+        )
+        yield from (Family(search, self._bubbles, each, self.bound) for each in variants)
         too_full: list[Recipe] = []
         for recipe in filter(search.allows, storages(self._widest, options.train)):
             if not any(recipe.zero == other.zero and other.shards % recipe.shards == 0 for other in too_full):

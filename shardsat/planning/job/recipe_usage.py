@@ -19,7 +19,6 @@ from shardsat.space.options import Overlap
 from shardsat.step.program import Recompute
 
 _ROUNDOFF = 1e-9
-_PASSES = [resources.FORWARD, resources.BACKWARD]
 
 
 class Laid(NamedTuple):
@@ -37,8 +36,6 @@ class Usage(NamedTuple):
     """For the start and the end of a chunk, by resource."""
     working: Floats
     """By block, the most bytes that it holds beyond what is saved."""
-    divides: bool
-    """Whether the axes can split all that their templates do. If not, no move counts."""
 
     def known(self, overlap: Overlap, rounding: float) -> KnownUsage:
         blocks = self.blocks.copy()
@@ -55,7 +52,7 @@ class Usage(NamedTuple):
 class RecipeUsages:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._compute: dict[tuple[Overlay, bytes], Floats | None] = {}
+        self._compute: dict[tuple[Overlay, bytes], Floats] = {}
         self._overlays = functools.cache(self._overlay)
         self._of_weights = functools.cache(self._weights_usage)
 
@@ -74,7 +71,17 @@ class RecipeUsages:
             recipe.expert_axes or () if recipe.ep > 1 else (),
             zero,
         )
-        return Laid(overlay, stand_ins, np.array([count / tried, *sizes.values()]))
+        return Laid(
+            overlay,
+            stand_ins,
+            np.array(
+                [
+                    count / tried,
+                    *sizes.values(),
+                    self._job.relaxations.queue_excess(tried, count) if model.experts else 1,
+                ]
+            ),
+        )
 
     def _overlay(
         self,
@@ -110,32 +117,24 @@ class RecipeUsages:
             if (overlay, sizes.tobytes()) not in self._compute:
                 missing[overlay][sizes.tobytes()] = sizes
         for overlay, rows in missing.items():
-            table = np.array(list(rows.values()))
-            for key, usage, divides in zip(rows, overlay.compute(table, False), overlay.divides(table), strict=True):
-                self._compute[overlay, key] = usage if divides else None
-        found = (self._computing(each, own) for each, own in zip(recipes, laid, strict=True))
-        return np.array([usage[:, _PASSES].sum() * (1 - _ROUNDOFF) for usage in found])
-
-    def _computing(self, recipe: Recipe, laid: Laid) -> Floats:
-        """Where a size does not divide, the templates say nothing, and every op is taken to be split evenly."""
-        if (usage := self._compute[laid.overlay, laid.sizes.tobytes()]) is not None:
-            return usage[laid.stand_ins]
-        floors = self._job.relaxations.floors(recipe.pp, recipe.microbatches(self._job.structure.batch))
-        usage = np.zeros((len(laid.stand_ins), resources.COUNT))
-        usage[:, _PASSES] = np.transpose([each.blocks for each in floors.passes])
-        return usage
+            usages = overlay.compute(np.array(list(rows.values())), once_a_step=False) * (1 - _ROUNDOFF)
+            self._compute |= {(overlay, key): usage for key, usage in zip(rows, usages, strict=True)}
+        return np.array(
+            [self._compute[overlay, sizes.tobytes()][stand_ins].sum() for overlay, stand_ins, sizes in laid]
+        )
 
     def _costs(self, recipe: Recipe) -> CostModel:
         return self._job.relaxations.costs_on(recipe.mesh, "pp" if recipe.pp > 1 else None)
 
     def of_family(self, widest: Recipe) -> Usage:
         """What all of its recipes use: the ops, the activations' moves and the sends."""
-        overlay, stand_ins, sizes = laid = self._laid(widest, 0)
-        usage, cut = self._computing(widest, laid), np.zeros((2, resources.COUNT))
-        if divides := self._compute[overlay, sizes.tobytes()] is not None:
-            usage = usage + overlay.traffic(sizes, costs := self._costs(widest), of_weights=False)[stand_ins]
-            cut = overlay.cut(sizes, costs) if widest.pp > 1 else cut
-        return Usage(usage * (1 - _ROUNDOFF), cut, np.zeros(len(usage)), divides)
+        self.compute_times([widest])
+        (overlay, stand_ins, sizes), costs = self._laid(widest, 0), self._costs(widest)
+        usage = self._compute[overlay, sizes.tobytes()] + overlay.traffic(sizes, costs, of_weights=False) * (
+            1 - _ROUNDOFF
+        )
+        cut = overlay.cut(sizes, costs) if widest.pp > 1 else np.zeros(resources.COUNT)
+        return Usage(usage[stand_ins], np.array([cut, cut]), np.zeros(len(stand_ins)))
 
     def with_memory(self, family: Usage, recipe: Recipe) -> Usage:
         """Where a size does not divide, a tensor is larger than the templates have it."""
@@ -147,16 +146,14 @@ class RecipeUsages:
 
     def with_weights(self, usage: Usage, recipe: Recipe) -> Usage:
         """With the update, and the moves of weights and gradients."""
-        if not usage.divides:
-            return usage
-        # None of these can spare a weight a move, so recipes that differ in them share the work.
-        overlay, stand_ins, sizes = self._laid(recipe.changed(recompute=None, sp=False, cp_by="keys"), recipe.zero)
-        weights = self._of_weights(overlay, tuple(sizes[1:].tolist()), self._costs(recipe))
+        # Neither of these can spare a weight a move, so recipes that differ in them share the work.
+        overlay, stand_ins, sizes = self._laid(recipe.changed(recompute=None, cp_by="keys"), recipe.zero)
+        weights = self._of_weights(overlay, tuple(sizes[1:-1].tolist()), self._costs(recipe))
         return usage._replace(blocks=usage.blocks + weights[stand_ins])
 
     @staticmethod
     def _weights_usage(overlay: Overlay, stage_sizes: tuple[float, ...], costs: CostModel) -> Floats:
-        sizes = np.array([1, *stage_sizes])
+        sizes = np.array([1, *stage_sizes, 1])
         usage: Floats = overlay.compute(sizes[None], once_a_step=True)[0] + overlay.traffic(
             sizes, costs, of_weights=True
         )

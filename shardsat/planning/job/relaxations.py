@@ -32,9 +32,10 @@ from shardsat.space.options import Options
 from shardsat.space.problem import Problem
 from shardsat.space.timeline import Schedule, build_schedule
 from shardsat.step.layers import pipeline_blocks
+from shardsat.step.microbatches import microbatch_of
 from shardsat.step.padding import padded, vocabularies
 from shardsat.step.program import Recompute
-from shardsat.step.shortening import Shortened
+from shardsat.step.shortening import Shortened, shortened
 from shardsat.step.structure import ModelStructure
 
 # A mesh's tables take some megabytes, and fresh memory is slower to fill than reused.
@@ -55,6 +56,8 @@ class Relaxations:
         self._tables = functools.lru_cache(_KEPT_TABLES)(lambda networks, costs: Tables(networks, costs, hops))
         self._floors = functools.cache(self._even_passes)
         self._padded = functools.cache(self._pad)
+        self._shortened = functools.cache(shortened)
+        self._queues = functools.cache(self._queue_elements)
         self._templates = functools.cache(self._build_templates)
         self.bubbles = functools.cache(self._build_bubbles)
         self.likeness = functools.cache(self._likeness)
@@ -97,7 +100,8 @@ class Relaxations:
         problem = self._on_one_axis(self._short_step(graph, microbatches, has_stages, self._options.recompute), 1)
         if self._options.pins:  # One may make any input partial.
             problem.reductions.update(dict.fromkeys(problem.schedule.program.types, ("sum",)))
-        words = frozenset(graph.types[name].shape[dim] for name, dim in vocabularies(graph))
+        whole = self._structure.graph
+        words = frozenset(whole.types[name].shape[dim] for name, dim in vocabularies(whole))
         return skeleton_of(problem, self._short, Splittable(self._devices, self._options.pad, words))
 
     def even_memory(self, ranks: int, microbatches: int) -> float:
@@ -160,8 +164,17 @@ class Relaxations:
         """On a model that is padded for meshes with these primes, the innermost last. With its blocks' stand-ins."""
         return self._templates(self._padded(primes), *self._key(ranks, microbatches), recompute)
 
+    def queue_excess(self, few: int, many: int) -> float:
+        """How many times as long the experts' queues are over a step of few microbatches as over one of many, at most."""
+        return max((own / other for own, other in zip(self._queues(few), self._queues(many), strict=True)), default=1)
+
+    def _queue_elements(self, microbatches: int) -> list[int]:
+        graph = microbatch_of(self._short.graph, microbatches).graph if microbatches > 1 else self._short.graph
+        nodes = (step.node for step in forward_pass(graph, self._devices, self._options).steps)
+        return [node.signature.results[0].elements * microbatches for node in nodes if node.op == "dispatch"]
+
     def _pad(self, primes: tuple[int, ...]) -> Graph:
-        graph = self._short.graph
+        graph = self._structure.graph
         for mesh in (primes[-1:], primes) if self._options.pad and primes else ():
             longer, paddings = padded(graph, Mesh(mesh))
             graph = longer if paddings else graph
@@ -170,6 +183,8 @@ class Relaxations:
     def _build_templates(
         self, graph: Graph, microbatches: int, has_stages: bool, recompute: Recompute
     ) -> tuple[Templates, list[int]]:
-        step = self._short_step(graph, microbatches, has_stages, recompute)
-        templates = Templates(functools.partial(self._on_one_axis, step), self._moves, self._options.pad)
-        return templates, self._short.stand_ins(step.program, templates.parts.starts)
+        short = self._short if graph is self._structure.graph else self._shortened(graph)
+        step = self._short_step(short.graph, microbatches, has_stages, recompute)
+        words = {graph.types[name].shape[dim] for name, dim in vocabularies(graph) if self._options.pad}
+        templates = Templates(functools.partial(self._on_one_axis, step), self._moves, self._options.pad, words)
+        return templates, short.stand_ins(step.program, templates.parts.starts)
