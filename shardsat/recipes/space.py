@@ -15,7 +15,8 @@ _PLAIN = Recipe()
 def families(model: ModelStructure, devices: int, ranks: int, microbatches: int, options: Options) -> Iterator[Recipe]:
     """For each way to run the ops, the recipe that shards the weights most.
 
-    It recomputes as little as it may. Interleaving and stages are left open. Recipes that only say the same in other words are left out.
+    It recomputes as little as it may. Interleaving and stages are left open.
+    Recipes that only say the same in other words are left out.
     """
     least = None if options.recompute in ("auto", "none") else options.recompute
     for dp in divisors(math.gcd(model.batch // microbatches, devices // ranks)):

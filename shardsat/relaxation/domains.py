@@ -42,7 +42,7 @@ class RestrictedDomain:
     def kept(
         self, shape: Shape, is_weight: bool, layouts: list[Layout], mesh: Mesh, strictly: bool
     ) -> list[Layout] | None:
-        """Those whose states some tensor of this shape had, and the whole one. None if the relaxation has no such tensor.
+        """Those whose states some tensor of this shape had, and the whole one. None if there was no such tensor.
 
         A state stands for many layouts that tie, and a search would mix them up. `strictly` keeps one or two of them.
         """

@@ -49,7 +49,7 @@ class ScheduleLp:
         limit: int | None = None,
         total: float = 0,
     ) -> None:
-        """All ranks together are busy for at least `total` a microbatch. It has no paths yet but each rank's own work."""
+        """All ranks together are busy for at least `total` a microbatch. The first paths are each rank's own work."""
         self._schedule, self._splits, self._usage = schedule, splits, usage
         self._unit = max(1.0, sum(float(each.total()) for each in usage.passes) / schedule.ranks)
         self._lp = lp = LinearProgram()

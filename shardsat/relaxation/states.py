@@ -26,7 +26,7 @@ _MOST_CLASSES = 3
 
 
 class Splittable(NamedTuple):
-    """Which sizes a mesh may split. The relaxation pads nothing, but lets whatever could be padded be split as it is."""
+    """Which sizes a mesh may split. The relaxation pads nothing, but splits as it is whatever could be padded."""
 
     devices: int
     pads: bool = False

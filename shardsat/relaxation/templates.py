@@ -162,7 +162,7 @@ class Overlay:
         self._blocks, self._is_cut = len(step.parts.starts), is_cut
 
     def _divides(self, port: int, digits: Digits, sizes: Sequence[float]) -> bool:
-        """Whether the axes can split the tensor as their templates do. A vocabulary that may be padded always divides."""
+        """Whether the axes can split the tensor as their templates do. A vocabulary that may be padded divides."""
         lengths = self._step.problem.type_at(port).shape
         pieces = (
             math.prod(size for size, own in zip(sizes, digits, strict=True) if own == dim)
@@ -222,7 +222,7 @@ class Overlay:
         return usage / self._doubt(sizes)[:, None, None]
 
     def _doubt(self, sizes: Floats) -> Floats:
-        """Where the tensor axis cannot split the weights, it may split anything else. No more can be gained than its size."""
+        """Where the tensor axis cannot split the weights, it may split anything else. That gains at most its size."""
         return np.array([1 if self._can_split_weights(int(each)) else each for each in sizes[:, _TP]])
 
     @functools.cached_property
@@ -243,6 +243,8 @@ class Overlay:
         step, usage, each_size = self._step, np.zeros((self._blocks, resources.COUNT)), sizes.tolist()
         doubted = set(np.flatnonzero(self._partial_at_cuts[1:] & (sizes[1:] > 1)) + 1)
         doubted |= set() if self._can_split_weights(int(sizes[_TP])) else {_TP}
+        # A family's recipes factor the data axis in several ways, and a move over it may be quicker in two stages.
+        doubted |= set() if of_weights else {AXES.index("replica"), AXES.index("dp")}
         for port, before, after, resource, counts in self._moves[of_weights]:
             cargo, devices = step.problem.cargo_at(port), costs.mesh.devices
             if of_weights:

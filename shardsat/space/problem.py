@@ -54,8 +54,6 @@ class Problem:
     tie_layers: bool = False
     paths: tuple[TimedPath, ...] = ()
     """With a pipeline, those by which a search over all of its ranks judges a plan's time."""
-    counted_passes: int | None = None
-    """If given, a rank's passes count this often beside its update, whatever the microbatches. It steers a search."""
 
     @property
     def mesh(self) -> Mesh:
@@ -72,10 +70,6 @@ class Problem:
     def pipeline(self) -> PipelineSchedule:
         return pipeline_of(self.schedule.program)
 
-    @property
-    def _passes(self) -> int:
-        return self.counted_passes or self.schedule.program.microbatches
-
     @cached_property
     def ranks(self) -> list[Rank]:
         return ranks_of(self.schedule, self.holdings)
@@ -84,7 +78,7 @@ class Problem:
     def windows(self) -> list[Window]:
         program = self.schedule.program
         phases = list(dict.fromkeys(step.phase for step in program.steps if step.phase != "update"))
-        return windows_of(phases, self._passes) if self.overlap == "auto" else []
+        return windows_of(phases, program.microbatches) if self.overlap == "auto" else []
 
     @property
     def minimised_windows(self) -> list[Window]:
@@ -124,7 +118,8 @@ class Problem:
 
     @cached_property
     def _exposed(self) -> dict[Pass, Charge]:
-        return {"forward": Charge(self._passes), "backward": Charge(self._passes), "update": Charge()}
+        each_microbatch = Charge(self.schedule.program.microbatches)
+        return {"forward": each_microbatch, "backward": each_microbatch, "update": Charge()}
 
     @cached_property
     def _in_windows(self) -> dict[tuple[Pass, bool], Charge]:

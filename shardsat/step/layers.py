@@ -100,7 +100,7 @@ def _weights_by_layer(program: Program) -> list[range]:
 
 
 def _spans_around(program: Program, cores: list[range]) -> list[range]:
-    """Each layer reaches out to where least is handed on. What depends on no weight is made anew, and not handed on."""
+    """Each layer reaches out to where least is handed on. What depends on no weight is made anew instead."""
     nodes, weights = [step.node for step in program.steps if step.phase == "forward"], program.weight_like()
     crossing = _crossing(program, nodes, program.locally_made())
     using = [-1, *(at for at, node in enumerate(nodes) if not weights.isdisjoint(node.inputs)), len(nodes)]

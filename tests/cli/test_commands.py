@@ -45,7 +45,7 @@ def test_json_is_the_plan_file(run, tmp_path):
     plan = json.loads(out)
     assert status == 0
     assert plan == json.loads((tmp_path / "plan.json").read_text())
-    assert plan["format"] == "shardsat.plan/2"
+    assert plan["format"] == "shardsat.plan/3"
     assert [plan["tensors"][name]["dims"] for name in ("w1", "w2")] == [[[], ["tp"]], [["tp"], []]]
     assert (
         plan["cost"] == plan["step_seconds"] == pytest.approx(plan["compute_seconds"] + plan["communication_seconds"])

@@ -116,6 +116,11 @@ def bounds_of_one_device():
     ]
 
 
+def bounds_of_one_mesh():
+    found, bounds = audit.audited(small_model("mlp"), Mesh("a=2"), TOY, gap=0, microbatches=1)
+    return bounds, [found]
+
+
 @pytest.mark.xdist_group("audit")
 @pytest.mark.parametrize(
     "argument", [each for each in Argument if each is not Argument.NONE], ids=lambda each: each.name
@@ -128,9 +133,10 @@ def test_inflating_any_kind_of_bound_by_a_tenth_is_caught(argument, monkeypatch)
         "raised",
         lambda job, known, value, own, *rest: raised(job, known, value * (1.1 if own is argument else 1), own, *rest),
     )
-    is_of_one_device = argument in (Argument.COMPUTE, Argument.TEMPLATES, Argument.PRICE)
+    where_tight = dict.fromkeys((Argument.COMPUTE, Argument.TEMPLATES, Argument.PRICE), bounds_of_one_device)
+    where_tight[Argument.RELAXATION] = bounds_of_one_mesh
     with warnings.catch_warnings(action="ignore"), pytest.raises(AssertionError, match=f"{argument.name}.* cuts off"):
-        bounds, plans = bounds_of_one_device() if is_of_one_device else bounds_of_a_pipeline(objective)
+        bounds, plans = where_tight.get(argument, functools.partial(bounds_of_a_pipeline, objective))()
         audit.check([each for each in bounds if each.argument is argument], plans)
 
 

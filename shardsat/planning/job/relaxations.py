@@ -165,7 +165,7 @@ class Relaxations:
         return self._templates(self._padded(primes), *self._key(ranks, microbatches), recompute)
 
     def queue_excess(self, few: int, many: int) -> float:
-        """How many times as long the experts' queues are over a step of few microbatches as over one of many, at most."""
+        """At most so many times as long are the experts' queues over a step of few microbatches as over many."""
         return max((own / other for own, other in zip(self._queues(few), self._queues(many), strict=True)), default=1)
 
     def _queue_elements(self, microbatches: int) -> list[int]:

@@ -121,7 +121,7 @@ class OpenSplits(Node):
         return solution
 
     def _relax(self, enough: float, deadline: Deadline) -> Solution:
-        """By a few paths, and if those are not enough, by the schedule's. Each solution may teach more of the blocks."""
+        """By a few paths, and if those are not enough, by the schedule's. Each solution may teach us more."""
         solution = self._solve(False, deadline)
         if self.bound.value < enough and self._plans.review():
             self._solve(False, deadline)

@@ -26,7 +26,7 @@ def solve_rank(problem: Problem, rank: int, settings: Settings, deadline: Deadli
 
 
 def plan_by_ranks(problem: Problem, narrowing: Narrowing, settings: Settings, deadline: Deadline) -> Found | None:
-    """Tensors of one type cross all cuts alike, as the rank with most ops would have them. Equal ranks share a solution."""
+    """Tensors of one type cross all cuts as the rank with most ops would have them. Equal ranks share a solution."""
     planner, prices = _Planner(problem, narrowing, settings, deadline), dict[int, RankPrice]()
     for rank in dict.fromkeys([max(problem.ranks, key=lambda each: len(each.steps)), *problem.ranks]):
         if (priced := planner.plan(rank)) is None:

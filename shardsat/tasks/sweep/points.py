@@ -27,7 +27,7 @@ FORMAT = "shardsat.sweep-point/1"
 
 
 class Point(msgspec.Struct, frozen=True):
-    """`cut`: its bound is within the gap of the best cost, or above it. `refused`: the input does not suit the mesh, as `note` says."""
+    """`cut`: it cannot gain more than the gap. `refused`: the input does not suit the mesh, as `note` says."""
 
     mesh: str
     memory: int | None
