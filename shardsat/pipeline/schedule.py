@@ -91,7 +91,7 @@ class PipelineSchedule(ABC):
 
     @functools.cached_property
     def own_work(self) -> list[Path]:
-        """For each rank, the path that goes down the pipeline to its first chunk, and takes all its work and its update."""
+        """For each rank, the path that goes down the pipeline to it, and takes all its work and its update."""
         paths = []
         for rank, update in enumerate(np.eye(self.ranks)):
             passes = np.outer(self.owners == rank, [self.microbatches] * 2).astype(np.float64)

@@ -93,6 +93,10 @@ class Relaxation:
     def is_settled(self, load: Load) -> bool:
         return load in self._settled
 
+    def has_settled_like(self, load: Load) -> bool:
+        """The number of chunks hardly moves the best multipliers."""
+        return any(each._replace(chunks=load.chunks) == load for each in self._settled)
+
     def maximise(
         self, load: Load, enough: float, deadline: Deadline, hint: Multipliers | None = None, may_give_up: bool = False
     ) -> Evaluated:

@@ -4,8 +4,10 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from shardsat.base.jit import Floats, Ints
 from shardsat.cost.model import CostModel, Work
@@ -21,11 +23,11 @@ from shardsat.solver.dual.simd import LANES
 _PERMUTE = COLLECTIVES.index(Collective.PERMUTE)
 
 
-def subset_sizes(sizes: Sequence[Sequence[int]]) -> Ints:
+def subset_sizes(sizes: ArrayLike) -> NDArray[Any]:
     """By mesh and mask, the devices along those axes."""
-    array = np.array(sizes, dtype=np.int64)
-    chosen = np.arange(1 << array.shape[1])[:, None] >> np.arange(array.shape[1]) & 1
-    products: Ints = (array[:, None, :] ** chosen).prod(axis=-1)
+    products = np.ones((len(array := np.asarray(sizes)), 1), dtype=np.int64)
+    for size in array.T:
+        products = np.hstack([products, products * size[:, None]])
     return products
 
 

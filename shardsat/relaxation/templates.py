@@ -22,6 +22,7 @@ from shardsat.recipes.recipe import STAGE_AXES
 from shardsat.relaxation import resources
 from shardsat.relaxation.moves import PARTIAL, WHOLE, Digits, MoveTimes
 from shardsat.relaxation.parts import BlockParts
+from shardsat.relaxation.pricing import subset_sizes
 from shardsat.rules.ops.definition import Signature
 from shardsat.rules.ops.routing import QUEUE_DIMS
 from shardsat.sharding.layout import Layout
@@ -31,6 +32,7 @@ from shardsat.space.problem import Problem
 AXES = ("microbatches", *STAGE_AXES, "slots")
 """The columns of all arrays of sizes and of digits. The last makes up for how the experts' queues are rounded."""
 _TP, _STAGE = AXES.index("tp"), slice(1, -1)
+_BITS = 1 << np.arange(len(AXES))
 _SLOTS = 99
 """The digit of the last axis on a queue. It is no dim's number."""
 
@@ -46,6 +48,22 @@ class Duty(NamedTuple):
     regathers: bool = False
     whole_vocabulary: bool = False
     zero: int = 0
+
+
+class _Kernels(NamedTuple):
+    """Some ops of a step, in the order of their signatures."""
+
+    signatures: dict[Signature, slice]
+    ports: Ints
+    """Of one op after the other."""
+    starts: Ints
+    """By op, the place of its first port."""
+    touched: Floats
+    """By port, the bytes that the op reads or writes there if nothing is split."""
+    queries: Ints
+    """By op, the port of its queries, if it is attention."""
+    cells: Floats
+    """By op, 1 at its block and its resource."""
 
 
 class Templates:
@@ -82,6 +100,27 @@ class Templates:
         self.spans = np.array([[(min(each, default=0), max(each, default=-1) + 1) for each in own] for own in points])
         """By block and pass, from its first point to the one after its last."""
         self.holdings = functools.cache(self._holdings)
+        self.kernels = functools.cache(self._kernels)
+
+    def _kernels(self, is_cut: bool, once_a_step: bool) -> _Kernels:
+        """Of the two passes, or else of the update."""
+        schedule, free = self.problem.schedule, self.parts.free if is_cut else ()
+        alike: dict[Signature, list[tuple[Sequence[int], int]]] = defaultdict(list)
+        for (node, phase, _), slot in zip(schedule.program.steps, schedule.slots, strict=True):
+            if (phase == "update") == once_a_step and not node.signature.is_view and node.outputs[0] not in free:
+                alike[node.signature].append((slot.ports, resources.COMPUTE[phase]))
+        ops = [(signature, *each) for signature, own in alike.items() for each in own]
+        ends = np.cumsum([0, *map(len, alike.values())])
+        ports = np.array([port for _, own, _ in ops for port in own], dtype=np.int64)
+        cells = [self.block_of[own[-1]] * resources.COUNT + resource for _, own, resource in ops]
+        return _Kernels(
+            dict(zip(alike, map(slice, ends, ends[1:]), strict=True)),
+            ports,
+            np.cumsum([0, *(len(own) for _, own, _ in ops)])[:-1],
+            self.elements[ports] * np.array([float(each) for signature, _, _ in ops for each in signature.traffic]),
+            np.array([own[each.scores.query_operand if each.scores else 0] for each, own, _ in ops], dtype=np.int64),
+            np.eye(len(self.parts.starts) * resources.COUNT)[cells],
+        )
 
     def _holdings(self, is_cut: bool) -> Ints:
         """In columns. No weight is fetched ahead across a cut."""
@@ -131,14 +170,6 @@ def _digit(layout: Layout) -> int:
     return next((dim for dim, axes in enumerate(layout.dims) if axes), PARTIAL if layout.partial else WHOLE)
 
 
-class _Kernel(NamedTuple):
-    signature: Signature
-    splits: bytes
-    """By port and axis."""
-    queries: bytes
-    resource: int
-
-
 class _Move(NamedTuple):
     port: int
     """One that it leads to."""
@@ -158,7 +189,8 @@ class Overlay:
         """By port and axis."""
         self._counts = ~(step.is_loose & is_cut)
         """By port, whether its moves and its memory count."""
-        self._free = step.parts.free if is_cut else set()
+        self._masks = (digits >= 0) @ _BITS
+        """By port, the axes that split it."""
         self._blocks, self._is_cut = len(step.parts.starts), is_cut
 
     def _divides(self, port: int, digits: Digits, sizes: Sequence[float]) -> bool:
@@ -189,37 +221,20 @@ class Overlay:
         found: Flags = np.logical_or.reduce(self._digits[crossing] == PARTIAL)
         return found
 
-    @functools.cached_property
-    def _kernels(self) -> dict[_Kernel, Floats]:
-        """Each with how often each block runs it."""
-        schedule, splits = self._step.problem.schedule, self._digits >= 0
-        found: dict[_Kernel, Floats] = defaultdict(lambda: np.zeros(self._blocks))
-        for (node, phase, _), slot in zip(schedule.program.steps, schedule.slots, strict=True):
-            signature, ports = node.signature, list(slot.ports)
-            if not signature.is_view and node.outputs[0] not in self._free:
-                queries = self._digits[ports[signature.scores.query_operand]] == 1 if signature.scores else np.zeros(0)
-                kernel = _Kernel(signature, splits[ports].tobytes(), queries.tobytes(), resources.COMPUTE[phase])
-                found[kernel][self._step.block_of[ports[-1]]] += 1
-        return found
-
     def compute(self, sizes: Floats, once_a_step: bool) -> Floats:
         """For each row of sizes: of the two passes, or else of the update."""
-        usage, costs = np.zeros((len(sizes), self._blocks, resources.COUNT)), self._step.problem.costs
-        for (signature, by_port, queries, resource), counts in self._kernels.items():
-            if (resource == resources.UPDATE) == once_a_step:
-                splits = np.frombuffer(by_port, dtype=np.bool_).reshape(-1, len(AXES))
-                tensors = zip(signature.operands + signature.results, signature.traffic, strict=True)
-                touched = 1 / _pieces(sizes, splits) @ [float(tensor.elements * traffic) for tensor, traffic in tensors]
-                work = Work(_pieces(sizes, np.logical_or.reduce(splits)[None])[:, 0], touched)
-                if queries:
-                    work = work._replace(
-                        query_pieces=_pieces(sizes, np.frombuffer(queries, dtype=np.bool_)[None])[:, 0]
-                    )
-                # Floats may round a time up to the next nanosecond.
-                usage[:, :, resource] += np.outer(
-                    np.maximum(0, costs.kernel_time(signature, work).astype(np.float64) - 1), counts
-                )
-        return usage / self._doubt(sizes)[:, None, None]
+        kernels, pieces = self._step.kernels(self._is_cut, once_a_step), subset_sizes(sizes)
+        masks, times = self._masks[kernels.ports], np.zeros((len(kernels.starts), len(sizes)))
+        work = (
+            pieces.T[np.bitwise_or.reduceat(masks, kernels.starts)],
+            np.add.reduceat(kernels.touched[:, None] / pieces.T[masks], kernels.starts),
+            pieces.T[(self._digits[kernels.queries] == 1) @ _BITS],
+        )
+        for signature, own in kernels.signatures.items():
+            times[own] = self._step.problem.costs.kernel_time(signature, Work(work[0][own], work[1][own], work[2][own]))
+        # Floats may round a time up to the next nanosecond.
+        usage = np.maximum(0, times.T - 1) @ kernels.cells / self._doubt(sizes)[:, None]
+        return usage.reshape(len(sizes), self._blocks, resources.COUNT)
 
     def _doubt(self, sizes: Floats) -> Floats:
         """Where the tensor axis cannot split the weights, it may split anything else. That gains at most its size."""
@@ -275,14 +290,14 @@ class Overlay:
 
     def memory(self, sizes: Floats) -> Floats:
         """Three rows, by block: what is always held, what a microbatch saves, and the most beyond those."""
-        splits, differs, by_kind = self._holdings
-        held = (differs @ (sizes > 1) | ~differs.any(axis=1)) / _pieces(sizes[None], splits)[0]
+        masks, differs, by_kind = self._holdings
+        held = (differs @ (sizes > 1) | ~differs.any(axis=1)) / subset_sizes(sizes[None])[0, masks]
         resident, saved, live = np.split(held @ by_kind / self._doubt(sizes[None]), [self._blocks, 2 * self._blocks])
         most = np.array([live[points].max(initial=0) for points in self._step.points])
         return np.array([resident, saved, np.maximum(0, most - saved) if self._is_cut else most - saved.cumsum()])
 
     @functools.cached_property
-    def _holdings(self) -> tuple[Flags, Flags, Floats]:
+    def _holdings(self) -> tuple[Ints, Flags, Floats]:
         """For each kind of them: the axes that split it, and those on which it has to differ from its twin to count.
 
         And its whole bytes: by block those that are resident, then those that are saved, and then by point all others.
@@ -294,8 +309,8 @@ class Overlay:
         differs = (self._digits[port] != self._digits[twin]) & (twin != ALWAYS)[:, None] & (np.arange(len(AXES)) > 0)
         counts = self._counts[port] & ((twin == ALWAYS) | differs.any(axis=1))
         port, _, start, end, item_bytes, is_resident = holdings[:, counts]
-        flags = np.hstack([self._digits[port] >= 0, differs[counts]])
-        _, first, kind_of = np.unique(flags @ (1 << np.arange(flags.shape[1])), return_index=True, return_inverse=True)
+        masks, differs = self._masks[port], differs[counts]
+        _, first, kind_of = np.unique(masks << len(AXES) | differs @ _BITS, return_index=True, return_inverse=True)
         size, by_block = step.elements[port] * item_bytes.astype(float), np.zeros((2, len(first), self._blocks))
         passing, changes = size * (1 - is_resident), np.zeros((len(first), schedule.horizon + 1))
         is_saved = (start <= schedule.seed_point) & (schedule.seed_point < end) & bool(schedule.program.trained)
@@ -306,10 +321,4 @@ class Overlay:
         ):
             np.add.at(changes, (kind_of, np.clip(start, first_point, stop)), passing)
             np.add.at(changes, (kind_of, np.clip(end, first_point, stop)), -passing)
-        return flags[first, : len(AXES)], flags[first, len(AXES) :], np.hstack([*by_block, changes.cumsum(axis=1)])
-
-
-def _pieces(sizes: Floats, splits: Flags) -> Floats:
-    """By row of sizes and row of splits. The last dim of both is the axis."""
-    pieces: Floats = np.where(splits, sizes[:, None, :], 1).prod(axis=-1)
-    return pieces
+        return masks[first], differs[first], np.hstack([*by_block, changes.cumsum(axis=1)])

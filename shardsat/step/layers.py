@@ -107,7 +107,7 @@ def _spans_around(program: Program, cores: list[range]) -> list[range]:
     ends = {core.stop - 1 for core in cores}
 
     def start_of(core: range) -> int:
-        """Right after another layer, as early as can be. Otherwise as late, so that what prepares its input is left out."""
+        """Right after another layer, as early as can be. Otherwise as late, to leave out what prepares its input."""
         places = range((before := using[bisect.bisect_left(using, core.start) - 1]) + 1, core.start + 1)
         return min(places if before in ends else reversed(places), key=crossing.__getitem__)
 

@@ -74,7 +74,7 @@ class Contender(Pipelined):
                 load = self.load(rank, round(solution.counts[owners == rank].sum()), Repeats(count, count, update))
                 weights[load] = weights.get(load, 0) + weight + count * updates[rank]
         loads = sorted(weights, key=weights.__getitem__)[-_RANKS_A_LESSON:]
-        new = [load for load in loads if not self.relaxation.is_settled(load)]
+        new = [load for load in loads if not self.relaxation.has_settled_like(load)]
         lessons = self.job.lessons[self.schedule.ranks, count]
         for load in new:
             lessons[load] = self.relaxation.maximise(load, math.inf, deadline, lessons.pop(load, None)).at

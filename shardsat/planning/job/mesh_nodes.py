@@ -106,7 +106,7 @@ class RelaxedMesh(Node):
         self._totals: Floats = np.full(
             len(group.interleavings), relaxation.least_time(self._load) / candidate.microbatches
         )
-        """By interleaving, the least that a microbatch takes through all chunks. With one rank, its share of the step."""
+        """By interleaving, the least that a microbatch takes through all chunks, with its share of the updates."""
         self._busiest = np.zeros(len(group.interleavings))
         self._value = 0.0
         self._cut: float | None = None

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from shardsat.base.deadline import Deadline
 from shardsat.planning.job.bounds import Bound, Estimate
 
-# A plan is expected to lie above its node's bound by this share of the gap.
-_EXPECTED_LOSS = 0.4
+# Once there is a plan, a bound is raised by about this factor at a time, so that none lags far behind the others.
+_STRIDE = 1.06
 
 
 class Effort(enum.IntEnum):
@@ -39,14 +39,22 @@ class Node(ABC):
 
 
 class BestFirst:
-    def __init__(self, roots: Iterable[Node], cutoff: Callable[[], float], gap: float) -> None:
-        """A node whose bound has reached the `cutoff` is left alone. That never rises."""
+    def __init__(
+        self, roots: Iterable[Node], cutoff: Callable[[], float], gap: float, expected_loss: float = 0
+    ) -> None:
+        """A node whose bound has reached the `cutoff` is left alone. That never rises.
+
+        A plan is expected to lie above its node's bound by that share of the gap.
+        """
         self.nodes: dict[Node, None] = {}
-        self._cutoff, self._gap, self._serials = cutoff, gap, itertools.count()
-        self._light: list[tuple[Estimate, int, Node]] = []
-        self._waiting: list[tuple[float, int, Node]] = []
-        """Light ones whose bounds are enough for now."""
+        self._cutoff, self._serials = cutoff, itertools.count()
+        self._worth_a_look = (1 + expected_loss * gap) * (1 - gap)
+        self._promising: list[tuple[Estimate, int, Node]] = []
+        """Light ones, until there is a plan. The sooner that is a good one, the less there is to prove."""
+        self._light: list[tuple[float, int, Node]] = []
+        """The others. By their bounds, so that the least of all rises as fast as it can."""
         self._heavy: list[tuple[Effort, float, int, Node]] = []
+        self.has_plan = False
         self._add(roots)
 
     @property
@@ -54,8 +62,14 @@ class BestFirst:
         """For all plans."""
         return min((each.bound.value for each in self.nodes), default=math.inf)
 
+    @property
+    def lowest(self) -> float:
+        """Of the light nodes' bounds, once there is a plan."""
+        self._next_light(0)
+        return self._light[0][0] if self._light else math.inf
+
     def step(self, deadline: Deadline, is_late: bool = False, most: Effort = Effort.LONG_PROOF) -> bool:
-        """Refine one node, if there is one that needs at most that effort. If it `is_late`, plans come first."""
+        """Refine one node, if there is one that needs at most that effort. If it `is_late`, getting a plan is first."""
         cutoff = self._cutoff()
         while self._heavy and self._heavy[0][-1].bound.value >= cutoff:
             heapq.heappop(self._heavy)
@@ -64,23 +78,21 @@ class BestFirst:
             enough, heavy = min(cutoff, *(each[1] for each in self._heavy)), None
         elif heavy and heavy.effort is Effort.PLAN:
             # Planning is dear, so it waits until no bound could beat the plan that it is expected to get.
-            expected = heavy.bound.value * (1 + _EXPECTED_LOSS * self._gap)
-            enough = -math.inf if is_late else min(cutoff, expected * (1 - self._gap))
+            enough = -math.inf if is_late and not self.has_plan else min(cutoff, heavy.bound.value * self._worth_a_look)
         if node := self._next_light(enough):
-            self._refine(node, enough, deadline)
+            self._refine(node, min(enough, node.bound.value * _STRIDE) if self.has_plan else enough, deadline)
         elif heavy:
             self._refine(heapq.heappop(self._heavy)[-1], cutoff, deadline)
+            self.has_plan |= heavy.has_plan
         return bool(node or heavy)
 
     def _next_light(self, enough: float) -> Node | None:
-        while self._waiting and self._waiting[0][0] < enough:
-            self._add([heapq.heappop(self._waiting)[-1]])
-        while self._light:
-            _, serial, node = heapq.heappop(self._light)
-            if node.bound.value < enough:
+        while self._promising and enough > -math.inf:
+            _, serial, node = heapq.heappop(self._promising)
+            if node.bound.value < enough and not self.has_plan:
                 return node
-            heapq.heappush(self._waiting, (node.bound.value, serial, node))
-        return None
+            heapq.heappush(self._light, (node.bound.value, serial, node))
+        return heapq.heappop(self._light)[-1] if self._light and self._light[0][0] < enough else None
 
     def _refine(self, node: Node, enough: float, deadline: Deadline) -> None:
         """If time runs out on the way, the node still counts in the bound."""
@@ -92,6 +104,6 @@ class BestFirst:
         for node in (each for each in nodes if each.bound.value < math.inf):
             self.nodes[node] = None
             if node.effort is Effort.BOUND:
-                heapq.heappush(self._light, (node.estimate, next(self._serials), node))
+                heapq.heappush(self._promising, (node.estimate, next(self._serials), node))
             elif node.effort is not Effort.SPENT:
                 heapq.heappush(self._heavy, (node.effort, node.bound.value, next(self._serials), node))

@@ -151,18 +151,19 @@ class Family(Node):
         for recipe in filter(search.allows, storages(self._widest, options.train)):
             if not any(recipe.zero == other.zero and other.shards % recipe.shards == 0 for other in too_full):
                 usage = search.usages.with_memory(self._usage, recipe)
-                if _busiest(search, self._bubbles, usage).min() == math.inf:
-                    too_full.append(recipe)
+                most_blocks = _most_blocks(search, self._bubbles, usage)
+                if ((most_blocks.min(axis=1) >= 0) & (most_blocks.sum(axis=1) >= len(usage.blocks) - 2)).any():
+                    yield self._node_of(recipe, search.usages.with_weights(usage, recipe), most_blocks)
                 else:
-                    yield self._node_of(recipe, search.usages.with_weights(usage, recipe))
+                    too_full.append(recipe)
 
-    def _node_of(self, recipe: Recipe, usage: Usage) -> Node:
+    def _node_of(self, recipe: Recipe, usage: Usage, most_blocks: Floats) -> Node:
         search, known = (
             self._search,
             self.bound._replace(covers=self.bound.covers._replace(recipes=(recipe,), mesh=recipe.mesh)),
         )
         if recipe.pp > 1:
-            return Interleavings(search, self._bubbles, recipe, usage, known)
+            return Interleavings(search, self._bubbles, recipe, usage, most_blocks, known)
         time = self._bubbles.bounds(_totals(search, self._bubbles, usage))[0]
         return OneRecipe(search, recipe, search.job.raised(known, time, Argument.TEMPLATES))
 
@@ -174,14 +175,19 @@ def _totals(search: RecipeSearch, bubbles: Bubbles, usage: Usage) -> Floats:
     return totals
 
 
-def _busiest(search: RecipeSearch, bubbles: Bubbles, usage: Usage) -> Floats:
+def _most_blocks(search: RecipeSearch, bubbles: Bubbles, usage: Usage) -> Floats:
+    """By interleaving and rank, how many fit beside the first and the last. It is negative where not even those do."""
+    resident, saved = usage.blocks[:, [resources.RESIDENT, resources.STASH]].T
+    room = (search.job.options.memory or math.inf) + 1
+    if bubbles.ranks == 1 or room == math.inf:
+        fits = resident.sum() + (saved.cumsum() + usage.working).max() <= room
+        return np.full((len(bubbles.schedules), bubbles.ranks), math.inf if fits else -1)
+    return bubbles.most_blocks(resident, saved, room - usage.working[-1] * np.eye(bubbles.ranks)[-1])
+
+
+def _busiest(search: RecipeSearch, bubbles: Bubbles, usage: Usage, most_blocks: Floats | None = None) -> Floats:
     """By interleaving. It is infinite where no split fits."""
-    options, (resident, saved) = search.job.options, usage.blocks[:, [resources.RESIDENT, resources.STASH]].T
-    room, most_blocks = (options.memory or math.inf) + 1, None
-    if bubbles.ranks == 1 and resident.sum() + (saved.cumsum() + usage.working).max() > room:
-        return np.array([math.inf])
-    if bubbles.ranks > 1 and options.memory and resident.any():
-        most_blocks = bubbles.most_blocks(resident, saved, room - usage.working[-1] * np.eye(bubbles.ranks)[-1])
+    options = search.job.options
     repeats = Repeats(bubbles.microbatches, bubbles.microbatches, 1)
     prices = resources.time_prices(repeats, options.overlap, resources.longer_streams(usage.blocks.sum(axis=0)))
     return bubbles.busiest(usage.blocks @ prices, (usage.cut @ prices).tolist(), most_blocks)
@@ -190,9 +196,11 @@ def _busiest(search: RecipeSearch, bubbles: Bubbles, usage: Usage) -> Floats:
 class Interleavings(Node):
     """One recipe with a pipeline, under those that have no nodes of their own yet."""
 
-    def __init__(self, search: RecipeSearch, bubbles: Bubbles, recipe: Recipe, usage: Usage, bound: Bound) -> None:
+    def __init__(
+        self, search: RecipeSearch, bubbles: Bubbles, recipe: Recipe, usage: Usage, most_blocks: Floats, bound: Bound
+    ) -> None:
         self._search, self._bubbles, self._recipe, self._usage, self.bound = search, bubbles, recipe, usage, bound
-        self._totals, self._busiest = _totals(search, bubbles, usage), _busiest(search, bubbles, usage)
+        self._totals, self._busiest = _totals(search, bubbles, usage), _busiest(search, bubbles, usage, most_blocks)
         self._update(0, Deadline())
 
     def _update(self, enough: float, deadline: Deadline) -> None:
@@ -263,6 +271,7 @@ class OneRecipe(Node):
             job.offer(planned := Planned(problem, options, found, str(self._recipe)))
             search.priced += 1
             if found.fits(problem):
+                self.has_plan = True
                 cost, search.trusts_templates = (
                     planned.cost,
                     search.trusts_templates and planned.cost >= self.bound.value,

@@ -40,7 +40,9 @@ from shardsat.space.problem import Problem
 from shardsat.step.partition import chunk_blocks, even_stages
 
 # When this share of the time is gone, the recipes make way for the meshes; and then, the best mesh so far is planned.
-_RECIPES_SHARE, _PATIENCE = 0.4, 0.75
+_RECIPES_SHARE, _PATIENCE = 0.2, 0.65
+# A mesh's plan is expected to lie above its bound by this share of the gap.
+_EXPECTED_LOSS = 0.4
 _BETWEEN_REPORTS = 0.1
 _MOST_MISFITS = 6
 _MOST_RIVALS = 400
@@ -90,7 +92,7 @@ class JobSearch:
         )
         self._contenders: list[Contender] = []
         roots = (AllMeshes(job, *group, self._contenders) for group in self._candidates.groups())
-        self._meshes = BestFirst(roots, job.cutoff, settings.gap)
+        self._meshes = BestFirst(roots, job.cutoff, settings.gap, _EXPECTED_LOSS)
         self._recipes = RecipeSearch(job, devices, *(self._target.filter() if self._target else ()))
         self._open_recipes = BestFirst([], self._recipes.cutoff, BEST_RECIPE_GAP)
         self._next_report, self._best_reported = 0.0, job.best
@@ -99,7 +101,7 @@ class JobSearch:
         self._first_recipe()
         self._run(self._open_recipes, self._deadline.until(lambda: not self._target and self._is_past(_RECIPES_SHARE)))
         if not self._target:
-            self._run(self._meshes, self._deadline)
+            self._run(self._meshes, self._deadline, self._open_recipes)
             self._run(self._open_recipes, self._deadline)
         refusals = [each.refusal for each in self._contenders]
         if refusals and all(refusals) and refusals[0]:
@@ -115,7 +117,7 @@ class JobSearch:
         """On one mesh with no pipeline: the relaxation's bound, and the best plan among the layouts that it used."""
         self._job.latest = (self._candidates.leanest(), ()), problem
         self._job.best = baseline and Planned(problem, self._job.options, baseline)
-        self._run(self._meshes, self._deadline, Effort.PLAN)
+        self._run(self._meshes, self._deadline, most=Effort.PLAN)
         bound, best = self._bound, self._job.best
         return Solved(best and best.found, 0 if bound == math.inf else int(bound), bound == math.inf)
 
@@ -149,18 +151,19 @@ class JobSearch:
     def _is_past(self, share: float) -> bool:
         return self._deadline.elapsed > share * self._deadline.seconds
 
-    def _run(self, nodes: BestFirst, deadline: Deadline, most: Effort = Effort.LONG_PROOF) -> None:
+    def _run(
+        self, nodes: BestFirst, deadline: Deadline, beside: BestFirst | None = None, most: Effort = Effort.LONG_PROOF
+    ) -> None:
+        """The nodes `beside` them get as much work as keeps their bound from being the lower one."""
         try:
-            while deadline.remaining and nodes.step(deadline, self._is_past(_PATIENCE) and self._lacks_a_plan, most):
+            while deadline.remaining and nodes.step(deadline, self._is_past(_PATIENCE), most):
+                while beside and nodes.has_plan and beside.lowest < nodes.lowest and beside.step(deadline):
+                    pass
                 self._report()
         except TooLarge as refusal:
             warnings.warn(f"{refusal}, so the search ends early. Merge some axes of the mesh.", Notice, stacklevel=4)
         except OutOfTime:
             pass
-
-    @property
-    def _lacks_a_plan(self) -> bool:
-        return not any(each.has_plan for each in self._contenders)
 
     def _first_recipe(self) -> None:
         """One that fits is priced whatever the time limit, unless several in a row turn out not to."""

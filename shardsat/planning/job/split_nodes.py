@@ -20,6 +20,8 @@ from shardsat.step.partition import chunk_blocks, even_stages, stages_of
 
 _MOST_LESSONS = 3
 _MOST_PATHS = 3
+# A set looks better by this share for each branching behind it, so that the search soon gets down to a single split.
+_PLUNGE = 0.002
 # Times that differ by less than this share count as the same.
 _SAME = 1e-3
 
@@ -74,6 +76,7 @@ class OpenSplits(Node):
         self.bound, self.estimate = bound._replace(covers=bound.covers._replace(splits=splits)), Estimate(bound.value)
         self._plans, self._job, self._splits, self.effort = plans, plans.job, splits, effort
         self._is_timed = self._job.options.objective == "time"
+        self._depth = 0
         self._counts: Floats | None = None
         """Those of the solution on which it is to branch."""
 
@@ -101,7 +104,11 @@ class OpenSplits(Node):
             yield self
 
     def _children(self, parts: list[Splits]) -> Iterator[Node]:
-        return (OpenSplits(self._plans, each, self.bound, self.effort) for each in parts if not each.is_empty)
+        for each in (each for each in parts if not each.is_empty):
+            child = OpenSplits(self._plans, each, self.bound, self.effort)
+            child._depth = self._depth + 1
+            child.estimate = Estimate(self.bound.value * (1 - _PLUNGE) ** child._depth)
+            yield child
 
     def _lp(self, splits: Splits, in_detail: bool) -> ScheduleLp:
         schedule, options = self._plans.schedule, self._job.options
