@@ -25,9 +25,10 @@ _PERMUTE = COLLECTIVES.index(Collective.PERMUTE)
 
 def subset_sizes(sizes: ArrayLike) -> NDArray[Any]:
     """By mesh and mask, the devices along those axes."""
-    products = np.ones((len(array := np.asarray(sizes)), 1), dtype=np.int64)
-    for size in array.T:
-        products = np.hstack([products, products * size[:, None]])
+    array = np.asarray(sizes)
+    products = np.ones((len(array), 1 << array.shape[1]), dtype=array.dtype if array.size else np.int64)
+    for axis, size in enumerate(array.T):
+        products[:, 1 << axis : 2 << axis] = products[:, : 1 << axis] * size[:, None]
     return products
 
 

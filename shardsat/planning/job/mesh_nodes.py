@@ -41,9 +41,8 @@ class AllMeshes(Node):
 
     @property
     def haste(self) -> float:
-        """A factor on estimates. The best plan so far, a recipe's at first, suggests where to look next."""
-        best = self.job.best.problem.pipeline if self.job.best else None
-        return 0.5 if best and (best.ranks, best.microbatches) == self.bound.covers[:2] else 1
+        """A factor on estimates. The good recipes suggest where to look first."""
+        return 0.5 if self.bound.covers[:2] in self.job.hopeful else 1
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()

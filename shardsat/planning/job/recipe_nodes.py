@@ -260,6 +260,7 @@ class OneRecipe(Node):
 
     def __init__(self, search: RecipeSearch, recipe: Recipe, bound: Bound) -> None:
         self._search, self._recipe, self.bound = search, recipe, bound
+        search.job.hopeful.add(bound.covers[:2])
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()

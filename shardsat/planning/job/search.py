@@ -40,7 +40,7 @@ from shardsat.space.problem import Problem
 from shardsat.step.partition import chunk_blocks, even_stages
 
 # When this share of the time is gone, the recipes make way for the meshes; and then, the best mesh so far is planned.
-_RECIPES_SHARE, _PATIENCE = 0.2, 0.65
+_RECIPES_SHARE, _PATIENCE = 0.2, 0.6
 # A mesh's plan is expected to lie above its bound by this share of the gap.
 _EXPECTED_LOSS = 0.4
 _BETWEEN_REPORTS = 0.1
