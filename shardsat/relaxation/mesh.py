@@ -31,6 +31,8 @@ _HOPELESS = 30
 # Messages stop once a round gains this share of the tolerance.
 _ROUND_GAIN = 0.2
 _KEPT_OF_A_SEARCH = 3
+# A solution comes close if it is within so many tolerances of the best.
+_CLOSE = 5
 _AROUND, _ROOMS = (1.3, 2.5), (1, 0.97, 0.9)
 
 
@@ -108,6 +110,7 @@ class Relaxation:
         if load in self._settled:
             return self._settled[load]
         scale = max(1.0, self.least_time(load))
+        least_gain = _ROUND_GAIN * self.setting.tolerance * scale
         at = hint or self.multipliers or Multipliers(_WORTH_OF_MEMORY * scale / (load.limit or math.inf))
         found, stride, penalty = list[Evaluated](), 1.0, max(2 * at.memory, _FIRST_PENALTY * scale / (load.limit or 1))
         for _ in range(_MOST_STEPS):
@@ -117,7 +120,8 @@ class Relaxation:
                 found.append(self._least_memory(load))
             found.sort(key=lambda each: -each.value)
             best, self.multipliers = found[0], found[0].at
-            stride = min(_LONGEST_STRIDE, 2 * stride) if latest is best else stride / 2
+            has_gained = latest is best and (len(found) == 1 or best.value > found[1].value + least_gain)
+            stride = min(_LONGEST_STRIDE, 2 * stride) if has_gained else stride / 2
             if best.value >= enough:
                 break
             if not (mixture := self._best_mixture(load, penalty)):
@@ -144,8 +148,11 @@ class Relaxation:
         return KnownUsage(floors.passes, tuple(self._kept), rounding=self.setting.solver.networks.skeleton.weight_moves)
 
     def domain(self, loads: Iterable[Load], deadline: Deadline) -> RestrictedDomain | None:
-        """From the solutions that these loads would mix, also with a little less room: a real plan holds more."""
-        weights, seen = Counter[int](), set[Multipliers]()
+        """From the solutions that these loads would mix, also with a little less room: a real plan holds more.
+
+        And from those that come close at the best multipliers, since a real plan can mix parts of them.
+        """
+        weights, close, seen = Counter[int](), set[int](), set[Multipliers]()
         for load in loads:
             value, _, at = self.maximise(load, math.inf, deadline)
             if value == math.inf:
@@ -158,13 +165,23 @@ class Relaxation:
                 tighter = load._replace(limit=load.limit and int(load.limit * room))
                 mixture = self._best_mixture(tighter, _HOPELESS * value / (load.limit or 1))
                 weights.update(dict(enumerate(mixture.weights if mixture else ())))
-        mixed = [self._seen[at] for at, weight in weights.most_common() if weight > 0]
+            costs = np.reshape(self._usages(load), (-1, resources.COUNT)) @ self._prices(load, at)
+            close.update(
+                np.flatnonzero(costs <= costs.min(initial=math.inf) * (1 + _CLOSE * self.setting.tolerance)).tolist()
+            )
+        mixed = [self._seen[at] for at, weight in weights.most_common() if weight > 0 or at in close]
         return RestrictedDomain(self.setting.solver.networks, mixed) if mixed else None
 
     def _best_mixture(self, load: Load, penalty: float) -> Mixture | None:
+        return best_mixture(self._usages(load), load.repeats, self.setting.overlap, load.in_flight, load.limit, penalty)
+
+    def _usages(self, load: Load) -> list[Floats]:
         blocks = self.setting.solver.networks.skeleton.blocks
-        usages = [load.of(np.array([each.usage for each in solved])[blocks]) for solved in self._seen]
-        return best_mixture(usages, load.repeats, self.setting.overlap, load.in_flight, load.limit, penalty)
+        return [load.of(np.array([each.usage for each in solved])[blocks]) for solved in self._seen]
+
+    def _prices(self, load: Load, at: Multipliers) -> Floats:
+        of_time = resources.time_prices(load.repeats, self.setting.overlap, at)
+        return of_time + at.memory * resources.memory_prices(load.in_flight)
 
     @functools.cached_property
     def least_send(self) -> float:
@@ -199,7 +216,7 @@ class Relaxation:
             at_the_ends = float(load._replace(inner=0).of(self.least) @ prices)
             rest = enough * (1 + self.setting.tolerance) + allowance - sends - at_the_ends
             effort = effort._replace(enough=rest / load.inner)
-        costs, solved = self._solve(prices + at.memory * resources.memory_prices(load.in_flight), effort)
+        costs, solved = self._solve(self._prices(load, at), effort)
         value = (float(load.of(costs.blocks)) + load.of_cuts(costs.cut)) * (1 - _ROUNDOFF) - allowance
         if any(each.usage is None for each in solved):
             return Evaluated(value, costs, at) if value >= enough else self._evaluate(load, at, math.inf)
