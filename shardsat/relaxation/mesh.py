@@ -110,6 +110,7 @@ class Relaxation:
         if load in self._settled:
             return self._settled[load]
         scale = max(1.0, self.least_time(load))
+        in_vain = enough if may_give_up else 0
         least_gain = _ROUND_GAIN * self.setting.tolerance * scale
         at = hint or self.multipliers or Multipliers(_WORTH_OF_MEMORY * scale / (load.limit or math.inf))
         found, stride, penalty = list[Evaluated](), 1.0, max(2 * at.memory, _FIRST_PENALTY * scale / (load.limit or 1))
@@ -129,9 +130,7 @@ class Relaxation:
             expected = mixture.time + load.of_cuts((self.least_send * sum(load.repeats[:2]) / 2,) * 2)
             if mixture.overflows:
                 penalty *= _PENALTY_GROWTH
-            elif stride < _SHORTEST_STRIDE or expected <= max(
-                best.value + self.setting.tolerance * scale, enough * may_give_up
-            ):
+            elif stride < _SHORTEST_STRIDE or expected <= max(best.value + self.setting.tolerance * scale, in_vain):
                 break
             at = best.at.towards(mixture.multipliers, stride)
         self._kept += [each.costs for each in found[:_KEPT_OF_A_SEARCH]]

@@ -211,7 +211,7 @@ class Overlay:
     @functools.cached_property
     def _split_lengths(self) -> set[int]:
         """Of the weights' dims that the tensor axis splits."""
-        ports = np.flatnonzero(self._step.is_weight & (self._digits[:, _TP] >= 0))
+        ports = np.flatnonzero(self._step.is_weight & (self._digits[:, _TP] >= 0)).tolist()
         return {self._step.problem.type_at(port).shape[self._digits[port, _TP]] for port in ports}
 
     @functools.cached_property
@@ -256,7 +256,7 @@ class Overlay:
     def traffic(self, sizes: Floats, costs: CostModel, of_weights: bool) -> Floats:
         """Moves that the recipe might not make are left out: where a size does not divide, or a cut interferes."""
         step, usage, each_size = self._step, np.zeros((self._blocks, resources.COUNT)), sizes.tolist()
-        doubted = set(np.flatnonzero(self._partial_at_cuts[1:] & (sizes[1:] > 1)) + 1)
+        doubted = {axis for axis in range(1, len(AXES)) if self._partial_at_cuts[axis] and sizes[axis] > 1}
         doubted |= set() if self._can_split_weights(int(sizes[_TP])) else {_TP}
         # A family's recipes factor the data axis in several ways, and a move over it may be quicker in two stages.
         doubted |= set() if of_weights else {AXES.index("replica"), AXES.index("dp")}
@@ -279,9 +279,8 @@ class Overlay:
         def sending(port: int) -> Floats:
             pieces = sizes.prod(where=(self._digits[port] >= 0) | (np.arange(len(AXES)) == _TP))
             has_gradient = f"{problem.schedule.ports[port].tensor}:grad" in problem.schedule.program.types
-            return self._step.moves.half_send(costs, int(problem.type_at(port).nbytes // pieces)) * np.array(
-                [1, has_gradient]
-            )
+            time = self._step.moves.half_send(costs, int(problem.type_at(port).nbytes // pieces))
+            return np.array([time, time * has_gradient])
 
         usage[list(resources.MOVES)] = np.min(
             [sum(map(sending, ports), np.zeros(2)) for ports in self._step.crossing], axis=0
