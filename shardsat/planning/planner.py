@@ -30,7 +30,8 @@ from shardsat.planning.mesh.solving import (
     solve_direct,
 )
 from shardsat.planning.summary import in_units, with_layouts
-from shardsat.plans.plan import Plan, Reason
+from shardsat.plans.plan import Plan
+from shardsat.plans.records import Reason
 from shardsat.relaxation.states import MOST_AXES
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.mesh import MAX_DEVICES, Mesh

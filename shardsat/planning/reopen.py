@@ -16,7 +16,8 @@ from shardsat.graph.file import attrs_to_json
 from shardsat.planning.building import build_problem
 from shardsat.planning.mesh.solving import Found
 from shardsat.planning.summary import with_layouts
-from shardsat.plans.plan import Plan, PlannedOp
+from shardsat.plans.plan import Plan
+from shardsat.plans.records import PlannedOp
 from shardsat.rules.ops.definition import Trait
 from shardsat.sharding.layout import ABSENT, Layout
 from shardsat.sharding.moves import reachable

@@ -7,7 +7,8 @@ from dataclasses import replace
 from shardsat.cost.model import REVISION, Traffic
 from shardsat.graph.file import attrs_to_json
 from shardsat.planning.mesh.solving import Found
-from shardsat.plans.plan import Plan, PlannedChunk, PlannedCollective, PlannedOp, PlannedPipeline, PlannedStage
+from shardsat.plans.plan import Plan
+from shardsat.plans.records import PlannedChunk, PlannedCollective, PlannedOp, PlannedPipeline, PlannedStage
 from shardsat.sharding.layout import Axes, Layout
 from shardsat.space.options import Objective
 from shardsat.space.pins import pinnable

@@ -1,11 +1,13 @@
 """From the plan files of earlier releases to today's format. Nothing else knows that there were any."""
 
-from collections.abc import Iterator
 from typing import Any
+
+from msgspec import structs, to_builtins
 
 from shardsat.base.errors import located
 from shardsat.base.files import convert
 from shardsat.graph.graph import Graph
+from shardsat.plans.records import PlannedOp
 from shardsat.step.layers import layer_spans
 from shardsat.step.program import forward_program
 
@@ -39,11 +41,7 @@ def migrate(file: Json) -> Json:
     if isinstance(mesh := file.get("mesh"), dict) and "pp" in mesh and (file.get("options") or {}).get("train"):
         file["options"]["pipeline"] = file["options"]["pipeline"] or "none"  # The name alone made no pipeline.
     with located("ops"):
-        return (
-            file | {"ops": list(_without_repeated_gradients(file, convert(file.get("ops", []), list[Json])))}
-            if "ops" in file
-            else file
-        )
+        return _without_repeated_gradients(file) if "ops" in file and "stages" in file else file
 
 
 def _with_old_layers(file: Json) -> Json:
@@ -63,18 +61,25 @@ def _with_an_unproved_recipe(searched: Json) -> Json:
     return searched | {"best_recipe": recipe and recipe | {"proved": False}}
 
 
-def _without_repeated_gradients(file: Json, ops: list[Json]) -> Iterator[Json]:
+def _without_repeated_gradients(file: Json) -> Json:
     """Where a block ended right after attention, that op's gradient ran twice: for the queries, and for the rest."""
-    first: dict[str, Json] = {}
-    renamed: dict[str, str] = {}
-    kept = []
-    for op in ops:
-        if op.get("op") != "attention_grad" or (merged := first.setdefault(op["inputs"][0], dict(op))) == op:
-            kept.append(first[op["inputs"][0]] if op.get("op") == "attention_grad" else op)
+    ops, places, renamed = list[PlannedOp](), dict[str, int](), dict[str, str]()
+    for op in convert(file["ops"], list[PlannedOp]):
+        if op.op != "attention_grad" or (at := places.setdefault(op.inputs[0], len(ops))) == len(ops):
+            ops.append(op)
             continue
-        later = zip(merged["outputs"][1:], op["outputs"][1:], strict=True)
-        names = {new: new if new.endswith(":grad") else old for old, new in later}
-        merged |= op | {"outputs": [merged["outputs"][0], *names.values()]}
-        file["stages"] = file["stages"] | {name: file["stages"][own] for own, name in names.items()}
-        renamed |= names
-    yield from (op | {"inputs": [renamed.get(name, name) for name in op["inputs"]]} if renamed else op for op in kept)
+        queries, *others = ops[at].outputs
+        kept = [new if new.endswith(":grad") else old for old, new in zip(others, op.outputs[1:], strict=True)]
+        ops[at] = structs.replace(op, outputs=(queries, *op.outputs[1:]))
+        renamed |= zip(op.outputs[1:], kept, strict=True)
+        # The first release named the recomputed attention after the gradient.
+        renamed |= {name: name.replace(":grad.", ":again.") for name in op.inputs[1:3]}
+
+    def named(names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(renamed.get(name, name) for name in names)
+
+    stages = convert(file["stages"], Json)
+    return file | {
+        "ops": to_builtins([structs.replace(op, inputs=named(op.inputs), outputs=named(op.outputs)) for op in ops]),
+        "stages": stages | {new: stages[old] for old, new in renamed.items() if old in stages},
+    }

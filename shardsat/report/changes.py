@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from shardsat.base.units import format_bytes, format_seconds
-from shardsat.plans.plan import PlannedOp, PlannedStage
+from shardsat.plans.records import PlannedOp, PlannedStage
 from shardsat.report.folding import fold
 from shardsat.report.tables import printable, table
 from shardsat.report.text import describe, format_gap, format_mfu, format_tokens, objective_format

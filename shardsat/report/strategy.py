@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from shardsat.planning.building import structure_of
-from shardsat.plans.plan import Plan, PlannedOp
+from shardsat.plans.plan import Plan
+from shardsat.plans.records import PlannedOp
 from shardsat.report.folding import ranges
 from shardsat.rules.ops import OPS
 from shardsat.rules.ops.definition import Trait

@@ -1,10 +1,12 @@
 """A plan on one screen."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from shardsat.base.units import format_bytes, format_seconds
-from shardsat.plans.plan import Plan, PlannedCollective, Reason
+from shardsat.plans.plan import Plan
+from shardsat.plans.records import PlannedCollective, Reason
 from shardsat.report.folding import fold
 from shardsat.report.strategy import strategy_lines
 from shardsat.report.tables import printable, table
@@ -49,9 +51,9 @@ def summary(plan: Plan) -> list[str]:
     if plan.searched and plan.is_current and (recipe := plan.searched.best_recipe):
         ratio = recipe.step_seconds / (plan.step_seconds or 1)
         beside = "is this plan" if plan.recipe else f"takes {ratio:.2f}x as long"
-        lines.append(f"the best recipe{'' if recipe.proved else ' found'}, {printable(recipe.recipe)}, {beside}")
+        lines.append(f"the best recipe{'' if recipe.proved else ' found'}, {_in_short(recipe.recipe)}, {beside}")
     if plan.options.target and plan.recipe:
-        lines.append(f"as a recipe: {printable(plan.recipe)}")
+        lines.append(f"as a recipe: {_in_short(plan.recipe)}")
     if plan.searched and plan.is_current and plan.searched.unrestricted_bound and plan.step_seconds:
         gain = max(0, 1 - plan.searched.unrestricted_bound / plan.step_seconds)
         lines.append(f"without --target, a plan could save up to {gain:.1%} of the step")
@@ -101,6 +103,11 @@ def format_tokens(per_second: float | None) -> str:
     return f"{per_second / scale:.3g}{prefix}"
 
 
+def _in_short(recipe: str) -> str:
+    """Five or more equal chunks in a row become one run, like `1x30`."""
+    return printable(re.sub(r"\b(\d+)(?:/\1\b){4,}", lambda run: f"{run[1]}x{run[0].count('/') + 1}", recipe))
+
+
 def verdict(plan: Plan) -> str:
     show, objective = objective_format(plan.options.objective), plan.options.objective
     what = {"time": "a step", "bytes": "sent", "memory": "at the peak"}[objective]
@@ -109,7 +116,7 @@ def verdict(plan: Plan) -> str:
         ending = (
             "" if plan.fits else f"\nIt does not fit: it needs {format_bytes(plan.peak_memory_bytes or 0)} of {limit}."
         )
-        return f"estimate: {show(plan.cost or 0)} {what} under the recipe {printable(plan.recipe)}{ending}"
+        return f"estimate: {show(plan.cost or 0)} {what} under the recipe {_in_short(plan.recipe)}{ending}"
     if not plan.is_current:
         return (
             f"as stored: {show(plan.cost or 0)} {what}, by an earlier revision of the prices. Plan again for a bound."

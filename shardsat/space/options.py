@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
 from shardsat.base.errors import InputError, located, one_of, whole_number
@@ -25,7 +25,8 @@ Count = int | Literal["auto"]
 Experts = Literal["all-to-all", "gather"]
 TARGET_NAMES = ("megatron", "torchtitan", "deepspeed", "transformers", "paddle-parallelize")
 MAX_MICROBATCHES = 2**16
-_MAX_INTERLEAVE = _MAX_EXPERT_LOAD = 1024
+_MAX_INTERLEAVE = _LONGEST_RUN = 10_000
+_MAX_EXPERT_LOAD = 1024
 
 
 class Declaration(NamedTuple):
@@ -88,8 +89,17 @@ def _axis(name: str | int | None) -> str | None:
 
 def parse_stages(given: str | Iterable[int] | None) -> tuple[int, ...] | None:
     with located("stages"):
-        counts = map(parse_count, re.split(r"[/,\s]+", given.strip())) if isinstance(given, str) else given
+        counts = _spelled_out(given) if isinstance(given, str) else given
         return None if counts is None else tuple(whole_number(each, "a chunk's layers", least=0) for each in counts)
+
+
+def _spelled_out(stages: str) -> Iterator[int]:
+    """`1x30` stands for thirty chunks of one layer."""
+    for run in re.split(r"[/,\s]+", stages.strip()):
+        layers, has_times, times = run.partition("x")
+        yield from [parse_count(layers)] * whole_number(
+            parse_count(times) if has_times else 1, "a run", most=_LONGEST_RUN
+        )
 
 
 def _target(name: str | None) -> str | None:

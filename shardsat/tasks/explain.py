@@ -10,7 +10,8 @@ from shardsat.base.errors import InputError, suggest
 from shardsat.planning.planner import plan as make_plan
 from shardsat.planning.reopen import Reopened, as_priced_today, reopen
 from shardsat.planning.summary import in_units
-from shardsat.plans.plan import Plan, PlannedCollective, PlannedOp
+from shardsat.plans.plan import Plan
+from shardsat.plans.records import PlannedCollective, PlannedOp
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.moves import reachable
 from shardsat.space.pins import GivenLayout, pinnable

@@ -176,3 +176,12 @@ def test_compare_prices_a_recipe_beside_the_plan(cli):
     assert own["cost"] == same["cost"] >= found["plan"]["cost"] and own["mfu"] == pytest.approx(same["mfu"])
     assert "Your recipe, dp=8,zero=3,micro_batch=2, costs" in cli(*flags, "dp=8,zero=3,micro_batch=2")[1]
     assert cli(*flags, "dp=16")[0] == 2
+
+
+def test_a_run_of_equal_chunks_is_written_short_and_read_back():
+    graph = shardsat.load_model("gpt2", train=True, layers=6, batch=4, seq=64)
+    plan = shardsat.estimate(graph, "pp=4,micro_batch=1,stages=0/1/1/1/1/1/1/0", train=True)
+    assert "stages=0/1x6/0" in shardsat.describe(plan)
+    assert shardsat.Recipe("pp=4,micro_batch=1,stages=0/1x6/0") == shardsat.Recipe(plan.recipe)
+    with pytest.raises(shardsat.InputError, match="a run is 1048576"):
+        shardsat.Recipe("pp=2,stages=1x1M")

@@ -31,7 +31,8 @@ from shardsat.planning.mesh.conflict import explain_infeasible, with_leanest
 from shardsat.planning.mesh.search import solve_mesh
 from shardsat.planning.mesh.solving import Found, Solved, best_baseline
 from shardsat.planning.summary import in_units, with_layouts
-from shardsat.plans.plan import BestRecipe, Plan, Reason, Rival, Searched
+from shardsat.plans.plan import Plan
+from shardsat.plans.records import BestRecipe, Reason, Rival, Searched
 from shardsat.relaxation.states import MOST_AXES
 from shardsat.sharding.mesh import Mesh
 from shardsat.solver.settings import Progress, Settings

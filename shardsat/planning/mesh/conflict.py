@@ -16,7 +16,8 @@ from shardsat.planning.building import build_problem
 from shardsat.planning.mesh.objectives import leanest_plan
 from shardsat.planning.mesh.search import solve_again
 from shardsat.planning.mesh.solving import Found, best_baseline, is_small
-from shardsat.plans.plan import Plan, Reason, Remedy, TensorBytes
+from shardsat.plans.plan import Plan
+from shardsat.plans.records import Reason, Remedy, TensorBytes
 from shardsat.sharding.mesh import Mesh
 from shardsat.solver.settings import Settings
 from shardsat.space.pins import Pin, parse_pins, resolve_pins

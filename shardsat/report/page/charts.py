@@ -9,7 +9,8 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from shardsat.base.units import format_bytes
-from shardsat.plans.plan import Plan, Rival
+from shardsat.plans.plan import Plan
+from shardsat.plans.records import Rival
 from shardsat.report.folding import fold
 from shardsat.report.text import objective_format
 from shardsat.space.memory import Category
