@@ -25,8 +25,8 @@ Count = int | Literal["auto"]
 Experts = Literal["all-to-all", "gather"]
 TARGET_NAMES = ("megatron", "torchtitan", "deepspeed", "transformers", "paddle-parallelize")
 MAX_MICROBATCHES = 2**16
-_MAX_INTERLEAVE = _LONGEST_RUN = 10_000
-_MAX_EXPERT_LOAD = 1024
+_MAX_INTERLEAVE = _MAX_EXPERT_LOAD = 1024
+_LONGEST_RUN = 10_000
 
 
 class Declaration(NamedTuple):
@@ -97,9 +97,8 @@ def _spelled_out(stages: str) -> Iterator[int]:
     """`1x30` stands for thirty chunks of one layer."""
     for run in re.split(r"[/,\s]+", stages.strip()):
         layers, has_times, times = run.partition("x")
-        yield from [parse_count(layers)] * whole_number(
-            parse_count(times) if has_times else 1, "a run", most=_LONGEST_RUN
-        )
+        chunks = whole_number(parse_count(times), "a run", most=_LONGEST_RUN) if has_times else 1
+        yield from [parse_count(layers)] * chunks
 
 
 def _target(name: str | None) -> str | None:
