@@ -16,6 +16,7 @@ import numpy as np
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Flags, Floats, Ints
 from shardsat.cost.model import CostModel, Work
+from shardsat.graph.graph import Graph
 from shardsat.greedy.plans import Baselines
 from shardsat.greedy.roles import Roles, Storage
 from shardsat.recipes.recipe import STAGE_AXES
@@ -67,10 +68,10 @@ class _Kernels(NamedTuple):
 
 
 class Templates:
-    """Of one step of the shortened model. `problem_on` gives it on a mesh of one axis of some size."""
+    """Of one step of the shortened model, which is `whole` before microbatches. `problem_on` gives it on one axis."""
 
     def __init__(
-        self, problem_on: Callable[[int], Problem], moves: MoveTimes, pads: bool, vocabularies: set[int]
+        self, problem_on: Callable[[int], Problem], whole: Graph, moves: MoveTimes, pads: bool, vocabularies: set[int]
     ) -> None:
         self.problem, self.moves, self.pads = problem_on(1), moves, pads
         self.vocabularies = vocabularies
@@ -89,6 +90,14 @@ class Templates:
             if node.op == "dispatch"
         }
         self._is_queue = [types[port.tensor].shape[:QUEUE_DIMS] in queues for port in schedule.ports]
+        cut = {
+            types[name].shape: dim
+            for name in whole.types.keys() & types.keys()
+            for dim, (own, before) in enumerate(zip(types[name].shape, whole.types[name].shape, strict=False))
+            if own < before
+        }
+        self._batch_dims = np.array([cut.get(types[port.tensor].shape, WHOLE) for port in schedule.ports])
+        """Microbatches also cut what is made of constants, such as a mask, which data parallelism leaves whole."""
         self.ends = np.array([move[:2] for move in schedule.moves], dtype=np.int64).reshape(-1, 2).T
         points: list[tuple[list[int], list[int]]] = [([], []) for _ in self.parts.starts]
         for step, slot in zip(schedule.program.steps, schedule.slots, strict=True):
@@ -145,6 +154,7 @@ class Templates:
         digits = np.array(
             [walk if duty.size > 1 else 0 * walk + WHOLE for duty, walk in zip(duties, walks, strict=True)]
         )
+        digits[0] = np.where((digits[0] == WHOLE) & ~self.is_weight, self._batch_dims, digits[0])
         return Overlay(self, np.column_stack([*digits, np.where(self._is_queue, _SLOTS, WHOLE)]), is_cut)
 
     def _walk(self, duty: Duty) -> list[Ints]:

@@ -49,6 +49,17 @@ def bounds_of_all_recipes(name, patch):
     return audit.audited(graph, devices, time_limit=None, **options).bounds, recipes
 
 
+def test_microbatches_also_cut_what_is_made_of_constants():
+    graph = shardsat.Graph()
+    x, table = graph.input("x", [16, 512, 256]), graph.parameter("table", [2, 256])
+    kinds = graph.op("embedding", graph.op("full", shape=[16, 512], value=0, dtype="i64"), table)
+    hidden = graph.op("matmul", graph.op("multiply", x, graph.op("softmax", kinds)), graph.parameter("w", [256, 256]))
+    graph.output(graph.op("mean", hidden))
+    recipe = shardsat.estimate(graph, "dp=1,micro_batch=2", train=True)
+    found, bounds = audit.audited(graph, 1, "h100", microbatches=8, memory=recipe.peak_memory_bytes)
+    assert Argument.TEMPLATES in audit.check(bounds, [recipe]) and found.searched.best_recipe.proved
+
+
 def keeping(wanted):
     from shardsat.recipes.space import storages
 

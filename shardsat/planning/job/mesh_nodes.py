@@ -44,13 +44,15 @@ class AllMeshes(Node):
         """A factor on estimates. The good recipes suggest where to look first."""
         return 0.5 if self.bound.covers[:2] in self.job.hopeful else 1
 
+    def bound_by_compute(self, enough: float, deadline: Deadline) -> None:
+        ranks, count = self._candidates[0].ranks, self._candidates[0].microbatches
+        value, estimate = compute_bound(self.job, ranks, count, self.interleavings, enough, deadline)
+        self.bound = self.job.raised(self.bound, value, Argument.COMPUTE)
+        self.estimate = Estimate(estimate.guess * self.haste)
+
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()
-        value, self.estimate = compute_bound(
-            self.job, self._candidates[0].ranks, self._candidates[0].microbatches, self.interleavings, enough, deadline
-        )
-        self.bound = self.job.raised(self.bound, value, Argument.COMPUTE)
-        self.estimate = Estimate(self.estimate.guess * self.haste)
+        self.bound_by_compute(enough, deadline)
         if self._is_bounded and self.bound.value < enough:
             yield from self._meshes()
         else:

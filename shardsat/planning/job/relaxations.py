@@ -186,5 +186,7 @@ class Relaxations:
         short = self._short if graph is self._structure.graph else self._shortened(graph)
         step = self._short_step(short.graph, microbatches, has_stages, recompute)
         words = {graph.types[name].shape[dim] for name, dim in vocabularies(graph) if self._options.pad}
-        templates = Templates(functools.partial(self._on_one_axis, step), self._moves, self._options.pad, words)
+        templates = Templates(
+            functools.partial(self._on_one_axis, step), short.graph, self._moves, self._options.pad, words
+        )
         return templates, short.stand_ins(step.program, templates.parts.starts)

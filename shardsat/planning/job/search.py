@@ -92,8 +92,8 @@ class JobSearch:
             structure, hardware, options, settings, relaxations, not (self._mesh or options.pins or plain_axes), audit
         )
         self._contenders: list[Contender] = []
-        roots = (AllMeshes(job, *group, self._contenders) for group in self._candidates.groups())
-        self._meshes = BestFirst(roots, job.cutoff, settings.gap, _EXPECTED_LOSS)
+        self._roots = [AllMeshes(job, *group, self._contenders) for group in self._candidates.groups()]
+        self._meshes = BestFirst(self._roots, job.cutoff, settings.gap, _EXPECTED_LOSS)
         self._recipes = RecipeSearch(job, devices, *(self._target.filter() if self._target else ()))
         self._open_recipes = BestFirst([], self._recipes.cutoff, BEST_RECIPE_GAP)
         self._next_report, self._best_reported = 0.0, job.best
@@ -180,6 +180,8 @@ class JobSearch:
         while recipes.best is None and recipes.priced < _MOST_MISFITS:
             if not self._open_recipes.step(Deadline(), is_late=self._is_past(_RECIPES_SHARE)):
                 break
+        for root in self._roots:  # The recipes have done the work for it, and time may be up.
+            root.bound_by_compute(0, Deadline())
         self._report()
 
     @property
