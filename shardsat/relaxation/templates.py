@@ -8,7 +8,7 @@ what is left out, so that no figure is above the recipe's price.
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ from shardsat.relaxation import resources
 from shardsat.relaxation.moves import PARTIAL, WHOLE, Digits, MoveTimes
 from shardsat.relaxation.parts import BlockParts
 from shardsat.relaxation.pricing import subset_sizes
-from shardsat.rules.ops.definition import Signature
+from shardsat.rules.ops.definition import Signature, Trait
 from shardsat.rules.ops.routing import QUEUE_DIMS
 from shardsat.sharding.layout import Layout
 from shardsat.space.memory import ALWAYS, memory_terms
@@ -34,8 +34,8 @@ AXES = ("microbatches", *STAGE_AXES, "slots")
 """The columns of all arrays of sizes and of digits. The last makes up for how the experts' queues are rounded."""
 _TP, _STAGE = AXES.index("tp"), slice(1, -1)
 _BITS = 1 << np.arange(len(AXES))
-_SLOTS = 99
-"""The digit of the last axis on a queue. It is no dim's number."""
+_SOMEWHERE = 99
+"""The digit of an axis that shrinks a tensor, and never moves it. It is no dim's number."""
 
 
 class Duty(NamedTuple):
@@ -155,7 +155,7 @@ class Templates:
             [walk if duty.size > 1 else 0 * walk + WHOLE for duty, walk in zip(duties, walks, strict=True)]
         )
         digits[0] = np.where((digits[0] == WHOLE) & ~self.is_weight, self._batch_dims, digits[0])
-        return Overlay(self, np.column_stack([*digits, np.where(self._is_queue, _SLOTS, WHOLE)]), is_cut)
+        return Overlay(self, np.column_stack([*digits, np.where(self._is_queue, _SOMEWHERE, WHOLE)]), is_cut)
 
     def _walk(self, duty: Duty) -> list[Ints]:
         """By stage of ZeRO, what the axis does at each port."""
@@ -172,8 +172,32 @@ class Templates:
             whole_vocabulary=duty.whole_vocabulary,
         )
         storages = [Storage(zero, axis, duty.regathers) for zero in range(1 if is_tensor else 4)]
-        plans, digit = self._baselines(duty.size).from_roles(roles, storages), functools.cache(_digit)
-        return [np.array([digit(layout) for layout in plan.layouts]) for plan in plans]
+        baselines, digit = self._baselines(duty.size), functools.cache(_digit)
+        walks = [np.array(list(map(digit, plan.layouts))) for plan in baselines.from_roles(roles, storages)]
+        if duty.splits == "tensor":
+            return walks
+        is_unsure = self._after_lost_splits(walks[0].tolist(), baselines.starts.start(roles).before)
+        return [np.where(is_unsure, _SOMEWHERE, each) for each in walks]
+
+    def _after_lost_splits(self, digits: list[int], annotated: Container[int]) -> Flags:
+        """By port. An op may be unable to keep tokens split by one axis alone, and yet find a way beside other axes.
+
+        That happens where a model flattens its tokens. It holds for all that follows, until the axis splits it again.
+        """
+        schedule, weights = self.problem.schedule, self.problem.weights_and_gradients
+        lost, origins, steps = set[str](), set[int](), list(zip(schedule.program.steps, schedule.slots, strict=True))
+        for (node, phase, origin), slot in steps:
+            if phase == "forward" and any(
+                name in lost
+                or (0 <= digits[schedule.stages[name, "held"]] != digits[port] and not node.has(Trait.ATTENTION))
+                for name, port in zip(node.inputs, slot.operands, strict=True)
+                if name not in weights and (name in lost or port not in annotated)
+            ):
+                origins.add(origin)
+                lost.update(name for name in node.outputs if digits[schedule.stages[name, "held"]] == WHOLE)
+        unsure = {name for (node, _, origin), _ in steps if origin in origins for name in node.inputs + node.outputs}
+        unsure -= schedule.program.stored()
+        return np.array([port.tensor in unsure for port in schedule.ports])
 
 
 def _digit(layout: Layout) -> int:

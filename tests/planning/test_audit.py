@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import json
 import random
 import warnings
 
@@ -13,9 +14,11 @@ from shardsat import InputError, Mesh
 from shardsat.planning.job.bounds import Argument
 from shardsat.planning.job.job import Job
 from shardsat.planning.job.recipe_nodes import RecipeSearch
+from shardsat.recipes.space import storages
 from tests.support import audit
 from tests.support.plans import plan_of, small_model
 from tests.support.problems import TOY
+from tests.support.tiny_models import TINY
 
 NARROW = {"hidden": 512, "heads": 4, "key_heads": 2, "feed_forward": 1536, "vocabulary": 2001}
 JOBS = {
@@ -60,9 +63,21 @@ def test_microbatches_also_cut_what_is_made_of_constants():
     assert Argument.TEMPLATES in audit.check(bounds, [recipe]) and found.searched.best_recipe.proved
 
 
-def keeping(wanted):
-    from shardsat.recipes.space import storages
+@pytest.mark.parametrize(
+    ("kind", "recipe"), [("gpt_oss", "dp=2,cp=2,ep=4,zero=3"), ("llama4_text", "dp=2,cp=2,zero=1")]
+)
+def test_a_recipe_that_just_fits_is_found_where_a_model_flattens_its_tokens(kind, recipe, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, **TINY[kind]}))
+    graph = shardsat.load_model(tmp_path, train=True, batch=8, seq=128)
+    with warnings.catch_warnings(action="ignore"):
+        priced = shardsat.estimate(graph, recipe, train=True)
+    monkeypatch.setattr("shardsat.planning.job.recipe_nodes.storages", keeping({shardsat.Recipe(recipe)}))
+    monkeypatch.setattr("shardsat.planning.job.search.AllMeshes.refined", lambda *_: [])
+    found, bounds = audit.audited(graph, 4, "h100", memory=priced.peak_memory_bytes, microbatches=1, pipeline=1)
+    assert found.cost == priced.cost and Argument.TEMPLATES in audit.check(bounds, [priced])
 
+
+def keeping(wanted):
     return lambda widest, train: (each for each in storages(widest, train) if each in wanted)
 
 
