@@ -84,6 +84,8 @@ class Templates:
         self.is_weight = np.array([port.tensor in self.problem.weights_and_gradients for port in schedule.ports])
         self.is_loose = np.array([port.tensor in self.parts.loose for port in schedule.ports])
         self.elements = np.array([types[port.tensor].elements for port in schedule.ports])
+        self.padded = {node.signature.operands[0].shape for node, _, _ in schedule.program.steps if node.op == "unpad"}
+        """The shapes of the weights that are stored padded."""
         queues = {
             node.signature.results[0].shape[:QUEUE_DIMS]
             for node, _, _ in schedule.program.steps
@@ -244,9 +246,10 @@ class Overlay:
 
     @functools.cached_property
     def _split_lengths(self) -> set[int]:
-        """Of the weights' dims that the tensor axis splits."""
+        """Of the weights' dims that the tensor axis splits. What divides one unpadded also divides it as stored."""
         ports = np.flatnonzero(self._step.is_weight & (self._digits[:, _TP] >= 0)).tolist()
-        return {self._step.problem.type_at(port).shape[self._digits[port, _TP]] for port in ports}
+        shapes = {port: self._step.problem.type_at(port).shape for port in ports}
+        return {shape[self._digits[port, _TP]] for port, shape in shapes.items() if shape not in self._step.padded}
 
     @functools.cached_property
     def _partial_at_cuts(self) -> Flags:

@@ -77,6 +77,17 @@ def test_a_recipe_that_just_fits_is_found_where_a_model_flattens_its_tokens(kind
     assert found.cost == priced.cost and Argument.TEMPLATES in audit.check(bounds, [priced])
 
 
+def test_templates_stay_tight_where_weights_are_stored_padded(monkeypatch):
+    graph, recipe = shardsat.load_model("llama3-8b", train=True, layers=2, batch=6, seq=4096), "dp=3,tp=8,zero=1,sp"
+    with warnings.catch_warnings(action="ignore"):
+        priced = shardsat.estimate(graph, recipe, train=True)
+    monkeypatch.setattr("shardsat.planning.job.recipe_nodes.storages", keeping({shardsat.Recipe(recipe)}))
+    monkeypatch.setattr("shardsat.planning.job.search.AllMeshes.refined", lambda *_: [])
+    bounds = audit.audited(graph, 24, "h100", microbatches=1, pipeline=1).bounds
+    highest = max(each.value for each in bounds if each.argument is Argument.TEMPLATES) / 1e9
+    assert 0.95 * priced.cost < highest <= priced.cost
+
+
 def keeping(wanted):
     return lambda widest, train: (each for each in storages(widest, train) if each in wanted)
 
