@@ -29,10 +29,10 @@ def estimate_command(
     full: Annotated[bool, Option("--full", help="List every weight, even past one screen.")] = False,
 ) -> None:
     """Price your own layout for MODEL, with no search."""
+    from shardsat.frameworks.file import as_recipe, is_file, read_job
     from shardsat.recipes.recipe import Recipe
     from shardsat.report.text import describe
     from shardsat.tasks.estimate import estimate
-    from shardsat.tasks.running.file import as_recipe, is_file, read_job
 
     running = read_job(recipe) if is_file(recipe) else None
     checked = running or Recipe(recipe)

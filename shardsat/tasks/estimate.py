@@ -7,6 +7,7 @@ from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, suggest, whole_number
 from shardsat.base.files import FilePath
 from shardsat.cost.hardware import Hardware
+from shardsat.frameworks.file import as_recipe
 from shardsat.graph.graph import Graph
 from shardsat.planning.building import collecting_rarely, hardware_for, structure_of
 from shardsat.planning.recipes import options_under, priced_recipe
@@ -15,7 +16,6 @@ from shardsat.plans.plan import Plan
 from shardsat.recipes.recipe import Recipe
 from shardsat.recipes.targets import TARGETS
 from shardsat.space.options import KEYWORDS, Options
-from shardsat.tasks.running.file import as_recipe
 
 
 @collecting_rarely()

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from shardsat.base.errors import InputError, located, one_of
+from shardsat.frameworks.writers import WRITERS
 from shardsat.plans.plan import Plan
 from shardsat.runtime.blocks import stride_of
 from shardsat.runtime.script import Script, script_of
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.mesh import Mesh
-from shardsat.tasks.frameworks.launch import launch_of
-from shardsat.tasks.frameworks.writers import WRITERS
+from shardsat.tasks.launch import launch_of
 
 FORMAT = "shardsat.export/1"
 FORMS = ("json", "python")

@@ -11,6 +11,7 @@ from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, Notice, located
 from shardsat.base.files import FilePath
 from shardsat.base.notebook import ShownInNotebook
+from shardsat.frameworks.file import as_recipe
 from shardsat.graph.graph import Graph
 from shardsat.greedy.plans import Baselines, GreedyPlan, keeps_pins_and_ties
 from shardsat.greedy.roles import standard_roles
@@ -28,7 +29,6 @@ from shardsat.space.price import price
 from shardsat.space.problem import Problem
 from shardsat.tasks.compare.losses import Loss, OpChoice, accounts, losses
 from shardsat.tasks.estimate import estimate
-from shardsat.tasks.running.file import as_recipe
 
 Source = Literal["unaided", "plan", "given", "recipe"]
 """What a baseline knew: only the pins or a recipe; the plan's inputs and weights; or the user's plan or recipe."""

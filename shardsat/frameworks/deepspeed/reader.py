@@ -6,7 +6,7 @@ from typing import Any
 
 from shardsat.base.errors import InputError, located, whole_number
 from shardsat.base.units import parse_count
-from shardsat.tasks.running.job import RunningJob
+from shardsat.frameworks.job import RunningJob
 
 _BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _DTYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "f16"}

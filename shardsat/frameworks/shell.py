@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Mapping
 
-from shardsat.tasks.frameworks.launch import Launch
+from shardsat.frameworks.launch import Launch
 
 Flags = Mapping[str, object]
 """True is a switch, None and False are left out, and a list is several words."""

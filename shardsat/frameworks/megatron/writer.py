@@ -1,8 +1,8 @@
 """A plan as Megatron-LM's flags."""
 
+from shardsat.frameworks.launch import Launch
+from shardsat.frameworks.shell import Flags, flags_text, launch_script
 from shardsat.recipes.targets import context_way
-from shardsat.tasks.frameworks.launch import Launch
-from shardsat.tasks.frameworks.shell import Flags, flags_text, launch_script
 
 SHARDING_STRATEGIES = ("no_shard", "optim", "optim_grads", "optim_grads_params")
 """By the stage of ZeRO."""

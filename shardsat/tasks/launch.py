@@ -1,11 +1,12 @@
-"""A plan as the frameworks see it: degrees, stages and a batch."""
+"""Whether a framework can run a plan, and as which recipe."""
 
 import contextlib
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from shardsat.base.errors import InputError, Notice
+from shardsat.frameworks.launch import Launch
 from shardsat.planning.building import structure_of
 from shardsat.planning.reopen import as_priced_today
 from shardsat.plans.plan import Plan
@@ -13,82 +14,8 @@ from shardsat.recipes.recipe import Recipe
 from shardsat.recipes.targets import TARGETS
 from shardsat.space.options import Options
 from shardsat.step.batch import batched_inputs
-from shardsat.step.structure import ModelStructure
-from shardsat.step.transformer import Transformer
 from shardsat.tasks.command import targeted_command
 from shardsat.tasks.estimate import estimate
-
-
-@dataclass(frozen=True)
-class Launch:
-    plan: Plan
-    target: str
-    recipe: Recipe
-    """With nothing left open: it has its microbatch size, its recomputation and, in a pipeline, its stages."""
-    structure: ModelStructure
-
-    @property
-    def model(self) -> Transformer | None:
-        return self.structure.transformer
-
-    @property
-    def release(self) -> str:
-        return TARGETS[self.target].release
-
-    @property
-    def micro_batch(self) -> int:
-        return self.recipe.micro_batch or 1
-
-    @property
-    def microbatches(self) -> int:
-        return self.recipe.microbatches(self.structure.batch)
-
-    @property
-    def shards(self) -> int:
-        """The devices that ZeRO shards over, and 1 with no ZeRO."""
-        return (self.recipe.zero_group or self.recipe.dp * self.recipe.cp) if self.recipe.zero else 1
-
-    @property
-    def zero(self) -> int:
-        return self.recipe.zero if self.shards > 1 else 0
-
-    @property
-    def dtype(self) -> str:
-        weights = (self.plan.graph.types[name] for name in self.plan.graph.parameters)
-        return max(weights, key=lambda each: each.elements).dtype
-
-    def description(self) -> list[str]:
-        """Lines for a comment. They hold no text of the user's, and no quote."""
-        recipe, model = self.recipe, self.model
-        lines = [
-            f"Settings from a shardsat plan, checked against {self.release}.",
-            f"Recipe {self.plan.recipe}, on {recipe.devices} devices. Modelled step: {self.plan.step_seconds:.4g} s.",
-            f"Batch: {self.structure.batch} sequences of {self.structure.seq} = {recipe.dp} replicas x "
-            f"{self.microbatches} microbatches x {self.micro_batch}.",
-        ]
-        if model:
-            experts = f", {model.routes} of {model.experts} experts" * bool(model.experts)
-            lines.append(
-                f"Model: {model.layers} layers, hidden {model.hidden}, feed-forward {model.feed_forward}, "
-                f"{model.heads} heads, {model.key_heads} key heads, vocabulary {model.vocabulary}{experts}."
-            )
-        return lines
-
-    def record(self) -> dict[str, object]:
-        """The same, for a JSON file."""
-        return {
-            "checked_against": self.release,
-            "recipe": self.plan.recipe,
-            "devices": self.recipe.devices,
-            "modelled_step_seconds": self.plan.step_seconds,
-            "batch": self.structure.batch,
-            "seq": self.structure.seq,
-            "gradient_checkpointing": self.recipe.recompute == "block",
-            "model": self.model and self.model._asdict(),
-        }
-
-    def note(self, text: str) -> None:
-        warnings.warn(f"{self.target} {text}", Notice, stacklevel=2)
 
 
 def launch_of(plan: Plan, target: str) -> Launch:

@@ -8,14 +8,14 @@ from typing import Any
 
 from shardsat.base.errors import InputError, Notice, located
 from shardsat.base.files import FilePath, convert, parse_json, read_text
+from shardsat.frameworks.deepspeed.reader import read_config
+from shardsat.frameworks.job import RunningJob
+from shardsat.frameworks.megatron.reader import read_flags
 from shardsat.graph.graph import Graph
 from shardsat.recipes.recipe import Recipe
 from shardsat.space.options import DEFAULTS
 from shardsat.step.structure import ModelStructure
 from shardsat.step.transformer import Transformer
-from shardsat.tasks.running.deepspeed import read_config
-from shardsat.tasks.running.job import RunningJob
-from shardsat.tasks.running.megatron import read_flags
 
 _MOST_CHARACTERS = 2**20
 _MOST_LISTED = 12

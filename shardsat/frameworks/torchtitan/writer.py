@@ -3,9 +3,9 @@
 import itertools
 from typing import Any
 
+from shardsat.frameworks.launch import Launch
+from shardsat.frameworks.shell import Flags, flags_text, launch_script
 from shardsat.step.transformer import Transformer
-from shardsat.tasks.frameworks.launch import Launch
-from shardsat.tasks.frameworks.shell import Flags, flags_text, launch_script
 
 # Its own configs, by layers, hidden, heads, key heads, head width, feed-forward and vocabulary.
 _CONFIGS = {

@@ -2,7 +2,7 @@
 
 import json
 
-from shardsat.tasks.frameworks.launch import Launch
+from shardsat.frameworks.launch import Launch
 
 
 def as_json(launch: Launch) -> str:

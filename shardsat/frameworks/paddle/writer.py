@@ -4,8 +4,8 @@ import itertools
 import re
 
 from shardsat.base.errors import InputError
+from shardsat.frameworks.launch import Launch
 from shardsat.sharding.layout import Layout
-from shardsat.tasks.frameworks.launch import Launch
 
 _USAGE = "model, optimizer = dist.parallelize(model, optimizer, make_mesh(), CONFIG)"
 

@@ -3,8 +3,8 @@
 import re
 
 from shardsat.base.errors import InputError
-from shardsat.tasks.running.job import RunningJob
-from shardsat.tasks.running.script import Script
+from shardsat.frameworks.flags import Script
+from shardsat.frameworks.job import RunningJob
 
 _DEGREES = {
     "tp": "tensor-model-parallel-size",

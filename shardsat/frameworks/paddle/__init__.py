@@ -1,0 +1,1 @@
+"""The settings of Paddle's parallelize."""

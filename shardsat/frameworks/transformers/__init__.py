@@ -1,0 +1,1 @@
+"""The settings of transformers and accelerate."""

@@ -1,1 +1,0 @@
-"""The job that a user runs today, read from a framework's own settings."""
