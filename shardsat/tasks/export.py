@@ -1,10 +1,11 @@
 """`export`, and a plan's layouts in the terms of DTensor, JAX or Paddle."""
 
 import json
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from shardsat.base.errors import InputError, located, one_of
+from shardsat.base.errors import InputError, Notice, located, one_of
 from shardsat.frameworks.writers import WRITERS
 from shardsat.plans.plan import Plan
 from shardsat.runtime.blocks import stride_of
@@ -16,6 +17,19 @@ from shardsat.tasks.launch import launch_of
 FORMAT = "shardsat.export/1"
 FORMS = ("json", "python")
 _REMEDY = "Pin it to a layout that is not partial, and plan again."
+_PADDER = '''
+def padded(name, weight):
+    """In the shape that its layout is for. Along `axis`, each block of `kept` entries is filled up with zeros."""
+    import {arrays} as arrays
+
+    for axis, kept, stored in PADDING.get(name, ()):
+        before, after = list(weight.shape)[:axis], list(weight.shape)[axis + 1 :]
+        blocks = weight.reshape([*before, -1, kept, *after])
+        zeros = arrays.zeros_like(blocks)[(slice(None),) * (axis + 1) + (slice(stored - kept),)]
+        weight = arrays.concat([blocks, zeros], axis=axis + 1).reshape([*before, -1, *after])
+    return weight
+
+'''
 
 
 class _Placement(NamedTuple):
@@ -24,6 +38,8 @@ class _Placement(NamedTuple):
 
 
 class _Target(NamedTuple):
+    arrays: str
+    """The module of the library's array functions."""
     imports: str
     mesh: str
     """Code that makes the library's mesh."""
@@ -76,6 +92,7 @@ def _jax(layout: Layout, mesh: Mesh) -> tuple[Any, str]:
 
 _TARGETS = {
     "dtensor": _Target(
+        "torch",
         "from torch.distributed.device_mesh import init_device_mesh\n"
         "from torch.distributed.tensor import Partial, Replicate, Shard\n"
         "from torch.distributed.tensor.placement_types import _StridedShard",
@@ -85,6 +102,7 @@ _TARGETS = {
         _by_mesh_axis(_dtensor),
     ),
     "jax": _Target(
+        "jax.numpy",
         "import jax\nfrom jax.sharding import AxisType, PartitionSpec",
         "def make_mesh():\n"
         "    return jax.make_mesh(MESH_SHAPE, MESH_AXES, axis_types=(AxisType.Auto,) * len(MESH_AXES))",
@@ -92,6 +110,7 @@ _TARGETS = {
         _jax,
     ),
     "paddle": _Target(
+        "paddle",
         "import numpy\nfrom paddle.distributed import Partial, ProcessMesh, Replicate, Shard",
         "def make_mesh():\n"
         "    return ProcessMesh(numpy.arange(numpy.prod(MESH_SHAPE)).reshape(MESH_SHAPE), list(MESH_AXES))",
@@ -118,7 +137,7 @@ def export(plan: Plan, to: str, form: str | None = None) -> str:
 
 
 def _layouts(plan: Plan, to: str, form: str) -> str:
-    script, target = script_of(plan), _TARGETS[to]
+    script, target = script_of(plan, takes_padding=True), _TARGETS[to]
     if script.pipeline and to == "jax":
         raise InputError(
             "the plan has a pipeline, and JAX places every array on all devices. Plan again with --pipeline none."
@@ -146,6 +165,15 @@ def _layouts(plan: Plan, to: str, form: str) -> str:
             *(f"    {name!a}: {own}," for name, own in ranks.items()),
             "}\n",
         ]
+    if padded := script.program.padded:
+        data["padding"] = {name: [each._asdict() for each in own] for name, own in padded.items()}
+        entries = (f"    {name!a}: {[tuple(each) for each in own]}," for name, own in padded.items())
+        code += ["PADDING = {", *entries, "}\n", _PADDER.format(arrays=target.arrays)]
+        message = (
+            f"the layouts of {next(iter(padded))!r} and {len(padded) - 1} other tensors are for padded shapes, "
+            "which the export lists. Pad them as it says, or plan again with --no-pad."
+        )
+        warnings.warn(message, Notice, stacklevel=3)
     for section, terminals in sections.items():
         data[section] = {}
         code.append(f"{section.upper()} = {{")

@@ -2,12 +2,14 @@
 
 import math
 
+import numpy as np
 import pytest
 
 import shardsat
-from shardsat import Graph, InputError, Mesh, Notice
+from shardsat import Graph, Mesh, Notice
 from shardsat.frontends import builtin
 from shardsat.frontends.sizes import Sizes
+from shardsat.planning.reopen import reopen
 from shardsat.step.padding import Padding, padded
 from tests.support.plans import arrays_for, assert_unsharded_results, plan_of
 from tests.support.problems import TOY
@@ -60,6 +62,13 @@ def test_what_divides_is_left_alone_and_so_is_a_dim_whose_added_entries_would_co
     assert padded(graph, Mesh("2"))[1] == {}
 
 
-def test_a_padded_plan_is_not_exported_as_if_it_were_the_models():
-    with pytest.raises(InputError, match="with --no-pad"):
-        shardsat.export(shardsat.estimate(odd_llama(True), "dp=3,zero=3", train=True), "dtensor")
+def test_an_export_pads_each_weight_to_the_shape_that_its_layout_is_for():
+    plan, names = shardsat.estimate(graph := odd_llama(True), "dp=3,tp=2,zero=3", train=True), {}
+    with pytest.warns(Notice, match="for padded shapes"):
+        exec(shardsat.export(plan, "jax", "python"), names)
+    shapes = reopen(plan).problem.schedule.program.types
+    assert names["PADDING"]
+    for name, weight in arrays_for(graph).items():
+        longer = np.asarray(names["padded"](name, weight))
+        assert longer.shape == shapes[name].shape
+        np.testing.assert_allclose(longer[longer != 0], weight[weight != 0], rtol=1e-6)
