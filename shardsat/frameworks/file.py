@@ -2,23 +2,41 @@
 
 import os
 import re
+import tomllib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
+import yaml
+
 from shardsat.base.errors import InputError, Notice, located
-from shardsat.base.files import FilePath, convert, parse_json, read_text
-from shardsat.frameworks.deepspeed.reader import read_config
+from shardsat.base.files import FilePath, parse_json, read_text
+from shardsat.frameworks.deepspeed import reader as deepspeed
+from shardsat.frameworks.given import Given
 from shardsat.frameworks.job import RunningJob
-from shardsat.frameworks.megatron.reader import read_flags
+from shardsat.frameworks.megatron import bridge
+from shardsat.frameworks.megatron import reader as megatron
+from shardsat.frameworks.script.launch import launched
+from shardsat.frameworks.torchtitan import reader as torchtitan
+from shardsat.frameworks.transformers import reader as transformers
 from shardsat.graph.graph import Graph
 from shardsat.recipes.recipe import Recipe
 from shardsat.space.options import DEFAULTS
 from shardsat.step.structure import ModelStructure
-from shardsat.step.transformer import Transformer
 
 _MOST_CHARACTERS = 2**20
 _MOST_LISTED = 12
+_PARSERS: dict[str, Callable[[str], object]] = {
+    ".json": parse_json,
+    ".toml": tomllib.loads,
+    ".yaml": yaml.safe_load,
+    ".yml": yaml.safe_load,
+}
+# Each with the settings by which its files are known.
+_READERS: list[tuple[set[str], Callable[[Given], RunningJob]]] = [
+    (each.MARKS, each.read) for each in (megatron, bridge, deepspeed, torchtitan, transformers)
+]
 
 
 def is_file(recipe: object) -> bool:
@@ -32,9 +50,33 @@ def read_job(path: FilePath) -> RunningJob:
     with located(str(path)):
         if len(text := read_text(path)) > _MOST_CHARACTERS:
             raise InputError("the file is over 1 MiB, and settings take far less. Check the path.")
-        if text.lstrip().startswith("{") or str(path).lower().endswith(".json"):
-            return read_config(convert(parse_json(text), dict[str, Any]))
-        return read_flags(text)
+        given = _settings_in(text, Path(path))
+        for marks, read in _READERS:
+            if not given.names.isdisjoint(marks):
+                return read(given)
+        raise InputError(
+            "it holds neither Megatron's flags, such as --micro-batch-size 1, nor the settings of another framework. "
+            "Give a DeepSpeed config, a .yaml of accelerate or Megatron-Bridge, a .toml or the flags of torchtitan, "
+            "or a recipe like dp=16,tp=8,zero=1,sp."
+        )
+
+
+def _settings_in(text: str, path: Path) -> Given:
+    suffix = ".json" if re.match(r'\s*\{\s*["}]', text) else path.suffix.lower()
+    if suffix not in _PARSERS:
+        return launched(text, path, megatron.MARKS | torchtitan.MARKS)
+    try:
+        if not isinstance(data := _PARSERS[suffix](text), dict):
+            raise InputError("it holds no keys. Check the path.")
+        return Given.of_keys(data)
+    except RecursionError:
+        raise InputError("it nests too deeply to be read. Check the path.") from None
+    except InputError:
+        raise
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(
+            f"not valid {suffix[1:].upper()} ({' '.join(str(error).split())[:300]}). Correct it."
+        ) from None
 
 
 def as_recipe(
@@ -68,16 +110,25 @@ def _recipe_of(
             f"--{name.replace('_', '-')} {str(value).removesuffix('.0')}" for name, value in implied.items()
         )
         _note(f"the file's settings mean {flags}, and are priced so.")
-    _note_differences(job, sizes.transformer, {"batch": sizes.batch, "seq": sizes.seq, "devices": devices})
-    return Recipe(dp=dp, **keys), {**options, **implied, "train": True}
+    if not (job.microbatches or job.recipe["micro_batch"] or options.get("microbatches") not in (None, 1)):
+        _note("the file gives no microbatch size, so the batch takes one pass. Add --microbatches N if it takes more.")
+    recipe = job.for_model(Recipe(dp=dp, **keys), sizes)
+    _note_differences(job, sizes, devices)
+    return recipe, {**options, **implied, "train": True}
 
 
-def _note_differences(job: RunningJob, model: Transformer | None, priced: dict[str, int]) -> None:
-    said = {"batch": job.batch, "seq": job.seq, "devices": job.devices, **job.model}
-    priced |= model._asdict() if model else {}
-    if others := [name for name, size in said.items() if size and priced.get(name, size) != size]:
-        listed = "; ".join(f"{name} is {said[name]} there and {priced[name]} here" for name in others)
-        _note(f"the price is not for the file's sizes: {listed}.")
+def _note_differences(job: RunningJob, sizes: ModelStructure, devices: int) -> None:
+    pairs = {
+        "batch": (job.batch, sizes.batch),
+        "seq": (job.seq, sizes.seq),
+        "devices": (job.devices, devices),
+        "dtype": (job.dtype, sizes.dtype),
+    }
+    others = [
+        f"{name} is {said} there and {own} here" for name, (said, own) in pairs.items() if said not in (None, own)
+    ]
+    if others := others + job.differences(sizes):
+        _note(f"the price is not for the file's sizes: {'; '.join(others)}.")
     if job.unmodelled:
         more = f", and {len(job.unmodelled) - _MOST_LISTED} more" * (len(job.unmodelled) > _MOST_LISTED)
         _note(f"these may change the price, and are not modelled: {', '.join(job.unmodelled[:_MOST_LISTED])}{more}.")

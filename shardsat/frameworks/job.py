@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardsat.base.errors import InputError
+from shardsat.recipes.recipe import Recipe
+from shardsat.step.structure import ModelStructure
 
 
 @dataclass
@@ -15,8 +17,6 @@ class RunningJob:
     seq: int | None = None
     dtype: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
-    model: dict[str, int] = field(default_factory=dict)
-    """The sizes that it gives, under the names of a `Transformer`'s."""
     microbatches: int | None = None
     copies: int = 1
     """Of what ZeRO shards. More than one is hybrid sharding."""
@@ -24,7 +24,7 @@ class RunningJob:
     """Settings that may change the price, and that the recipe leaves out."""
 
     def batch_on(self, devices: int | None) -> int | None:
-        """Both frameworks take one pass a step where nothing says more."""
+        """The frameworks take one pass a step where nothing says more."""
         if self.batch or not (devices := devices or self.devices) or not self.recipe["micro_batch"]:
             return self.batch
         return int(self.replicas(devices) * self.recipe["micro_batch"] * (self.microbatches or 1))
@@ -37,3 +37,11 @@ class RunningJob:
                 "Check --devices."
             )
         return devices // (tp * pp * cp)
+
+    def for_model(self, recipe: Recipe, structure: ModelStructure) -> Recipe:
+        """The recipe as the framework would run it on this model. Raises InputError if it would not."""
+        return recipe
+
+    def differences(self, structure: ModelStructure) -> list[str]:
+        """Between the model that the file describes and this one."""
+        return []

@@ -8,7 +8,7 @@ from shardsat.plans.plan import Plan
 from shardsat.recipes.recipe import Recipe
 from shardsat.recipes.targets import TARGETS
 from shardsat.step.structure import ModelStructure
-from shardsat.step.transformer import Transformer
+from shardsat.step.transformer.parts import Transformer
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,7 @@ class Launch:
 
     @property
     def dtype(self) -> str:
-        weights = (self.plan.graph.types[name] for name in self.plan.graph.parameters)
-        return max(weights, key=lambda each: each.elements).dtype
+        return self.structure.dtype
 
     def description(self) -> list[str]:
         """Lines for a comment. They hold no text of the user's, and no quote."""
@@ -59,11 +58,8 @@ class Launch:
             f"{self.microbatches} microbatches x {self.micro_batch}.",
         ]
         if model:
-            experts = f", {model.routes} of {model.experts} experts" * bool(model.experts)
-            lines.append(
-                f"Model: {model.layers} layers, hidden {model.hidden}, feed-forward {model.feed_forward}, "
-                f"{model.heads} heads, {model.key_heads} key heads, vocabulary {model.vocabulary}{experts}."
-            )
+            sizes = (f"{name.replace('_', ' ')} {size}" for name, size in model.sizes().items() if size)
+            lines.append(f"Model: {', '.join(sizes)}.")
         return lines
 
     def record(self) -> dict[str, object]:
@@ -76,7 +72,7 @@ class Launch:
             "batch": self.structure.batch,
             "seq": self.structure.seq,
             "gradient_checkpointing": self.recipe.recompute == "block",
-            "model": self.model and self.model._asdict(),
+            "model": self.model and self.model.sizes(),
         }
 
     def note(self, text: str) -> None:

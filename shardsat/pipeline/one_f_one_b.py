@@ -33,16 +33,16 @@ class OneFOneB(PipelineSchedule):
         return chunk % self.ranks
 
     @property
-    def _round(self) -> int:
+    def round(self) -> int:
         """How many microbatches a rank takes through one chunk before it turns to the next."""
         return 1 if self.interleave == 1 else self.microbatches // (self.microbatches // self.ranks)
 
     def order(self, rank: int) -> Ints:
         later, numbers = self.ranks - 1 - rank, np.arange(self.microbatches * self.interleave)
-        warm_up = later if self.interleave == 1 else (self.interleave - 1) * self._round + 2 * later
-        stretches, places = np.divmod(numbers, self._round)
+        warm_up = later if self.interleave == 1 else (self.interleave - 1) * self.round + 2 * later
+        stretches, places = np.divmod(numbers, self.round)
         rounds, turns = np.divmod(stretches, self.interleave)
-        microbatches = rounds * self._round + places
+        microbatches = rounds * self.round + places
         forward = np.column_stack([turns * self.ranks + rank, 0 * numbers, microbatches])
         backward = np.column_stack([(self.interleave - 1 - turns) * self.ranks + rank, 0 * numbers + 1, microbatches])
         # Backward pass n comes right after forward pass n + warm_up.
@@ -52,9 +52,9 @@ class OneFOneB(PipelineSchedule):
     @property
     def landmarks(self) -> frozenset[int]:
         """The first and the last of the first round, and of the last round."""
-        return frozenset([0, self._round - 1, self.microbatches - self._round, self.microbatches - 1])
+        return frozenset([0, self.round - 1, self.microbatches - self.round, self.microbatches - 1])
 
     def shortest_alike(self) -> "OneFOneB":
-        enough = self.ranks + 1 if self.interleave == 1 else _DISTINCT_ROUNDS * self._round
+        enough = self.ranks + 1 if self.interleave == 1 else _DISTINCT_ROUNDS * self.round
         shorter = replace(self, microbatches=min(self.microbatches, enough))
-        return shorter if shorter._round == self._round else self
+        return shorter if shorter.round == self.round else self

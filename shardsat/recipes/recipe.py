@@ -120,8 +120,9 @@ class Recipe:
         return Roles(data, tensor, self.sp and bool(tensor), True, **named, **manner)  # type: ignore[arg-type]
 
     @property
-    def splits_experts_over_tp(self) -> bool:
-        return self.tp > 1 and "tp" in (self.expert_axes or ())
+    def expert_tp(self) -> int:
+        """The devices that split each expert. The tensor axis does that unless it shares the experts out."""
+        return 1 if "tp" in (self.expert_axes or ()) else self.tp
 
     @property
     def storage(self) -> Storage:

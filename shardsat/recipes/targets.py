@@ -1,9 +1,13 @@
 """What each training framework can run, as recipes. docs/frameworks.md gives the reasons."""
 
+import functools
+import importlib.util
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from shardsat.recipes.megatron_models import parts_without_flags
 from shardsat.recipes.recipe import Recipe
+from shardsat.space.options import Options
 from shardsat.step.program import Recompute
 from shardsat.step.structure import ModelStructure
 
@@ -35,11 +39,27 @@ class Target(NamedTuple):
     splits_an_expert: bool = True
     """Whether tensor parallelism can split each expert while expert parallelism shares them out."""
     needs_sp_for_experts: bool = False
+    splits_experts_with_biases: bool = True
+    zero_with_sgd: tuple[int, ...] = (0, 1, 2, 3)
+    zero_with_wide_gradients: tuple[int, ...] = (0, 1, 2, 3)
+    """Those under which 16-bit weights can have 32-bit gradients."""
     builds_the_model: bool = False
-    """Whether it is told a transformer's sizes, where the others are given a model."""
+    """Whether its flags describe the model. The others are given one."""
+    needs_fused_attention: bool = False
+    needs_tp_plan: bool = False
+    """Whether the model's class in transformers must say how its layers are split."""
 
-    def faults(self, recipe: Recipe, structure: ModelStructure) -> Iterator[str]:
-        """What it cannot express. Each completes "it has no ..."."""
+    def model_faults(self, structure: ModelStructure) -> Iterator[str]:
+        """What rules out every recipe. Each completes "it has no ..."."""
+        if self.builds_the_model:
+            model = structure.architecture
+            for part in [model] if isinstance(model, str) else parts_without_flags(model):
+                yield f"flags for a model that has {part}"
+        if self.needs_fused_attention and not structure.key_heads:
+            yield "model but a transformer with fused attention"
+
+    def faults(self, recipe: Recipe, structure: ModelStructure, options: Options) -> Iterator[str]:
+        """The same, of a recipe."""
         _, tp, pp, cp, ep, zero = (getattr(recipe, key) for key in ("dp", "tp", "pp", "cp", "ep", "zero"))
         microbatches, shards = recipe.microbatches(structure.batch), recipe.zero_group or recipe.dp * cp
         zero = zero if shards > 1 else 0
@@ -51,6 +71,8 @@ class Target(NamedTuple):
             "expert parallelism": (ep > 1, self.zero_with_ep),
             "hybrid sharding": (zero and shards < recipe.dp * cp, self.hybrid),
             "microbatches": (microbatches > 1 == pp, self.zero_with_accumulation),
+            "SGD": (options.optimizer == "sgd", self.zero_with_sgd),
+            "32-bit gradients": (options.reduce_dtype == "f32" != structure.dtype, self.zero_with_wide_gradients),
         }
         for what, (is_used, stages) in together.items():
             if is_used and zero not in stages:
@@ -58,10 +80,11 @@ class Target(NamedTuple):
         yield from (what for what, is_missing in self._lacks(recipe, structure).items() if is_missing)
 
     def _lacks(self, recipe: Recipe, structure: ModelStructure) -> Mapping[str, object]:
-        model = structure.transformer
         tp, pp, cp, way = recipe.tp, recipe.pp, recipe.cp, context_way(recipe, structure)
         return {
-            "model but a transformer with fused attention": self.builds_the_model and model is None,
+            "tensor-parallel plan for the model's class": tp > 1
+            and self.needs_tp_plan
+            and has_tp_plan(structure.graph.name) is False,
             f"{recipe.recompute} recomputation": (recipe.recompute or "none") not in self.recompute,
             f"context parallelism by {way}": cp > 1 and self.cp_by and way not in self.cp_by,
             "sequence that 2 x cp x tp does not divide": cp > 1 and structure.seq % (2 * cp * tp),
@@ -71,18 +94,32 @@ class Target(NamedTuple):
             "interleaving": recipe.interleave > 1 and self.zero_in_pipelines and not self.interleaves,
             "stage without a layer": pp > 1
             and not self.has_stages_without_layers
-            and (0 in (recipe.stages or ()) or (model and pp > model.layers)),
-            "tied embeddings in a pipeline": pp > 1 and model and model.tied and not self.ties_across_stages,
+            and (0 in (recipe.stages or ()) or pp > structure.blocks.layers),
+            "tied embeddings in a pipeline": pp > 1 and not self.ties_across_stages and structure.ties_embeddings,
             "pipeline with fewer microbatches than ranks": self.fills_its_pipeline
             and recipe.microbatches(structure.batch) < pp,
             "experts that tensor parallelism splits": structure.experts
-            and recipe.ep > 1 < tp
-            and not (self.splits_an_expert or recipe.splits_experts_over_tp),
+            and recipe.ep > 1 < recipe.expert_tp
+            and not self.splits_an_expert,
+            "experts with biases that tensor parallelism splits": structure.experts
+            and recipe.expert_tp > 1
+            and not self.splits_experts_with_biases
+            and structure.transformer
+            and any(each.expert.has_biases for each in structure.transformer.mixtures),
             "experts under tensor parallelism without sp": structure.experts
             and self.needs_sp_for_experts
             and tp > 1
             and not recipe.sp,
         }
+
+
+@functools.cache
+def has_tp_plan(name: str) -> bool | None:
+    """None unless the model is named after a class of transformers, and that is installed."""
+    if not (name[:1].isupper() and name.isidentifier() and importlib.util.find_spec("transformers")):
+        return None
+    config = getattr(getattr(importlib.import_module("transformers"), name, None), "config_class", None)
+    return config and any(getattr(each, "base_model_tp_plan", None) for each in (config, *config.sub_configs.values()))
 
 
 def context_way(recipe: Recipe, structure: ModelStructure) -> str:
@@ -95,15 +132,22 @@ TARGETS = {
         zero=(0, 1, 2, 3), hybrid=(1,), zero_in_pipelines=(0, 1), zero_with_cp=(0, 1, 2, 3), zero_with_ep=(0, 1),
         recompute=("none", "selective", "block"), rough_recompute=("selective",), cp_by=("heads", "keys"), has_sp=True,
         interleaves=True, has_stages_without_layers=True, needs_sp_for_experts=True, builds_the_model=True,
+        splits_experts_with_biases=False, zero_with_sgd=(0,),
     ),
     "torchtitan": Target(
         "torchtitan 0.3.0",
         zero=(0, 2, 3), hybrid=(1, 2, 3), zero_in_pipelines=(0, 1), zero_with_cp=(1, 2, 3), zero_with_ep=(1, 2, 3),
         zero_with_accumulation=(3,), cp_by=("keys",), has_sp=True, interleaves=True, has_stages_without_layers=True,
-        ties_across_stages=False, fills_its_pipeline=True, splits_an_expert=False, builds_the_model=True,
+        ties_across_stages=False, fills_its_pipeline=True, splits_an_expert=False, needs_fused_attention=True,
+        zero_with_sgd=(),
     ),
-    "deepspeed": Target("deepspeed 0.20.3", zero=(0, 1, 2, 3), zero_with_tp=(0, 1, 2), splits_vocabulary=False),
-    "transformers": Target("transformers 5.27.1", zero=(0, 3), hybrid=(3,), splits_vocabulary=False),
+    "deepspeed": Target(
+        "deepspeed 0.20.3",
+        zero=(0, 1, 2, 3), zero_with_tp=(0, 1, 2), splits_vocabulary=False, zero_with_wide_gradients=(1, 2, 3),
+    ),
+    "transformers": Target(
+        "transformers 5.27.1", zero=(0, 3), hybrid=(3,), splits_vocabulary=False, needs_tp_plan=True
+    ),
     "paddle-parallelize": Target(
         "paddlepaddle 3.3.1", zero=(0, 1, 2, 3), zero_in_pipelines=(0, 1), recompute=("none",), fills_its_pipeline=True
     ),

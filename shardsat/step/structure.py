@@ -11,7 +11,9 @@ from shardsat.step.cutting import readers
 from shardsat.step.layers import Blocks, likeness, pipeline_blocks
 from shardsat.step.program import Program, forward_program
 from shardsat.step.shortening import Shortened, shortened
-from shardsat.step.transformer import Transformer, transformer_of
+from shardsat.step.transformer.flow import Unusual
+from shardsat.step.transformer.parts import Transformer
+from shardsat.step.transformer.stack import transformer_of
 from shardsat.step.weights import HEADS_DIM
 
 
@@ -31,6 +33,12 @@ class ModelStructure:
         routed = (node.signature for node in graph.nodes if node.has(Trait.EXPERTS | Trait.ROUTES))
         self.experts = math.gcd(*(each.index_range or 0 for each in routed))
         """The same for experts."""
+
+    @cached_property
+    def dtype(self) -> str:
+        """Of the largest weight."""
+        weights = [self.graph.types[name] for name in self.graph.parameters]
+        return max(weights, key=lambda each: each.elements).dtype if weights else "bf16"
 
     @cached_property
     def forward(self) -> Program:
@@ -61,5 +69,19 @@ class ModelStructure:
         return any(len(reading[name]) > 2 for name in self.graph.parameters)
 
     @cached_property
+    def architecture(self) -> Transformer | str:
+        """Or else what the model has that no `Transformer` describes."""
+        try:
+            return transformer_of(self.graph)
+        except Unusual as part:
+            return str(part)
+
+    @property
     def transformer(self) -> Transformer | None:
-        return transformer_of(self.graph)
+        return None if isinstance(self.architecture, str) else self.architecture
+
+    @cached_property
+    def ties_embeddings(self) -> bool:
+        nodes = self.graph.nodes
+        tables = {node.inputs[1] for node in nodes if node.op == "embedding"}.intersection(self.graph.parameters)
+        return any(node.has(Trait.PRODUCT) and not tables.isdisjoint(node.inputs) for node in nodes)

@@ -68,7 +68,7 @@ def _model_words(plan: Plan) -> list[str]:
         return ["MODEL"]
     words, model = ["--batch", str(sizes.batch), "--seq", str(sizes.seq)], sizes.transformer
     dtype = graph.types[graph.parameters[0]].dtype if graph.parameters else "bf16"
-    for layers in (None, model.layers if model else len(graph.parameters) // 2) if graph.name in BUILT_IN else ():
+    for layers in (None, len(model.layers) if model else len(graph.parameters) // 2) if graph.name in BUILT_IN else ():
         with warnings.catch_warnings(action="ignore", category=Notice), contextlib.suppress(InputError):
             asked = Sizes.checked(sizes.batch, sizes.seq, layers, dtype, plan.options.train)
             if built_in(graph.name, asked, {}).types == graph.types:

@@ -29,7 +29,7 @@ def estimate(
 ) -> Plan:
     """Price `graph` as the frameworks would run it under `recipe`. The keywords are `plan`'s options.
 
-    `recipe` may also be a file of Megatron-LM's flags, or a DeepSpeed config.
+    `recipe` may also be a launch script, or a file of a framework's settings.
 
     The plan has no bound, and its `fits` says whether it is within the memory limit. With `devices`, the recipe's
     degrees must multiply to that many.
@@ -45,7 +45,8 @@ def estimate(
     if not structure.has_batch:
         raise InputError("a recipe splits a batch, and the model has no input with one. Use plan, with pins.")
     recipe.check(structure, devices)
-    if checked.target and (lacks := list(TARGETS[checked.target].faults(recipe, structure))):
+    target = TARGETS.get(str(checked.target))
+    if target and (lacks := [*target.model_faults(structure), *target.faults(recipe, structure, checked)]):
         raise InputError(f"{checked.target} cannot run '{recipe}'. It has no {', and no '.join(lacks)}. Change that.")
     checked = options_under(recipe, checked, structure.batch)
     hardware = hardware_for(hardware, checked.costs)

@@ -28,6 +28,8 @@ def launch_of(plan: Plan, target: str) -> Launch:
     structure = structure_of(plan.graph, plan.mesh.devices, plan.options)
     if not (plan.graph.parameters and structure.has_batch):
         raise InputError(f"{target} splits a batch, and the model has no input with one. Export it --to dtensor.")
+    if lacks := list(TARGETS[target].model_faults(structure)):
+        raise InputError(f"{target} has no {', and no '.join(lacks)}. Plan with a --target that is given the model.")
     priced = plan if plan.recipe or plan.options.pins else _nearest_recipe(plan)
     if plan.options.pins:
         lacks = ["pins of single tensors"]
@@ -35,7 +37,7 @@ def launch_of(plan: Plan, target: str) -> Launch:
         lacks = list(_own_choices(plan, priced))
     else:
         recipe = _settled(Recipe(str(priced.recipe)), priced.options, structure.batch)
-        if not (lacks := list(TARGETS[target].faults(recipe, structure))):
+        if not (lacks := list(TARGETS[target].faults(recipe, structure, priced.options))):
             _note_differences(launch := Launch(priced, target, recipe, structure), plan)
             return launch
     raise InputError(
@@ -45,13 +47,6 @@ def launch_of(plan: Plan, target: str) -> Launch:
 
 
 def _note_differences(launch: Launch, asked: Plan) -> None:
-    model, graph = launch.model, asked.graph
-    own = sum(graph.types[name].elements for name in graph.parameters)
-    if model and TARGETS[launch.target].builds_the_model and own != model.parameters:
-        launch.note(
-            f"is told a plain transformer of {model.parameters:,} parameters, and the model has {own:,}. "
-            "Add the settings for its other parts, such as further norms or shared experts."
-        )
     if launch.plan is not asked:
         launch.note(f"gets the recipe {launch.plan.recipe}, which costs no more than the plan's own layouts.")
     if not launch.plan.fits:

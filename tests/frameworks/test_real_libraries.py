@@ -81,11 +81,7 @@ def test_paddle_places_the_weights_as_the_plan_does(tmp_path):
         draw = random.Random(seed)
         layers, devices = draw.choice([3, 4]), draw.choice([2, 4, 8])
         graph = shardsat.from_paddle(paddle_models.Gpt(layers), paddle_models.tokens(16))
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(
-                "shardsat.step.structure.transformer_of", lambda _, layers=layers: paddle_models.Shape(layers)
-            )
-            recipe = draw.choice(list(runnable_recipes(graph, devices, "paddle-parallelize")))
+        recipe = draw.choice(list(runnable_recipes(graph, devices, "paddle-parallelize")))
         plans.append(shardsat.estimate(graph, recipe, train=True))
         maker = f"{inspect.getsource(paddle_models)}\ndef make_model():\n    return Gpt({layers})\n"
         texts.append(exported(plans[-1], "paddle-parallelize") + maker)

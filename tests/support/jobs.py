@@ -5,7 +5,9 @@ import random
 import warnings
 
 import shardsat
+from shardsat.cost.hardware import Hardware
 from shardsat.recipes.targets import TARGETS
+from shardsat.space.options import Options
 from shardsat.step.structure import ModelStructure
 
 
@@ -21,7 +23,7 @@ def random_model(seed, experts=False):
 def runnable_recipes(graph, devices, target, interleaves=(1, 2)):
     """With even stages."""
     sizes, counts = ModelStructure(graph), range(1, devices + 1)
-    model = sizes.transformer
+    layers, options = sizes.blocks.layers, Options.checked(Hardware.load("h100"), train=True)
     for dp, tp, pp, cp in itertools.product(counts, repeat=4):
         if dp * tp * pp * cp != devices or sizes.batch % dp:
             continue
@@ -38,7 +40,7 @@ def runnable_recipes(graph, devices, target, interleaves=(1, 2)):
             "ep": [{"ep": ep} for ep in counts if ep == 1 or sizes.experts],
             "micro_batch": [{"micro_batch": size} for size in range(1, 49) if sizes.batch // dp % size == 0],
             "recompute": [{"recompute": way} for way in ("none", "selective", "block")],
-            "interleave": [{"interleave": each} for each in interleaves if each == 1 or 1 < pp <= model.layers / each],
+            "interleave": [{"interleave": each} for each in interleaves if each == 1 or 1 < pp <= layers / each],
         }
         degrees = {
             "dp": dp,
@@ -49,9 +51,9 @@ def runnable_recipes(graph, devices, target, interleaves=(1, 2)):
         }
         for choice in itertools.product(*ways.values()):
             keys = degrees | {key: value for each in choice for key, value in each.items()}
-            if pp <= model.layers:
+            if pp <= layers:
                 recipe = shardsat.Recipe(**keys)
-                if not any(recipe.faults(sizes)) and not any(TARGETS[target].faults(recipe, sizes)):
+                if not any(recipe.faults(sizes)) and not any(TARGETS[target].faults(recipe, sizes, options)):
                     yield recipe
 
 

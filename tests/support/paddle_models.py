@@ -1,17 +1,10 @@
 """A small GPT in Paddle."""
 
-from typing import NamedTuple
-
 import numpy
 import paddle
 from paddle import nn
 
 VOCABULARY, SEQ, HIDDEN, HEADS = 32, 8, 16, 4
-
-
-class Shape(NamedTuple):
-    layers: int
-    tied: bool = False
 
 
 class Block(nn.Layer):

@@ -8,12 +8,9 @@ import subprocess
 import pytest
 
 import shardsat
-from shardsat import InputError, Notice, Recipe
-from shardsat.step.transformer import transformer_of
+from shardsat import InputError, Notice
 from tests.support.jobs import exported, random_jobs, random_model, runnable_recipes
-from tests.support.plans import small_model
 
-SMALL = ["llama3-8b", "--layers", "4"]
 pytestmark = pytest.mark.filterwarnings("ignore::shardsat.Notice")
 
 
@@ -36,10 +33,10 @@ def test_no_recipe_that_the_target_runs_beats_its_plan_or_its_bound(target, devi
     assert shardsat.estimate(graph, plan.recipe, train=True, memory=memory, target=target).cost == plan.cost
 
 
-@pytest.mark.parametrize("target", ["megatron", "deepspeed"])
+@pytest.mark.parametrize("target", ["megatron", "deepspeed", "transformers"])
 def test_an_export_that_is_read_back_has_the_same_price(target, tmp_path):
     for _, plan in random_jobs(target, 4, experts=target == "megatron"):
-        for form in ("flags", "shell") if target == "megatron" else ("json",):
+        for form in ("flags", "shell") if target in ("megatron", "torchtitan") else ("json",):
             (tmp_path / "job").write_text(exported(plan, target, form))
             again = shardsat.estimate(plan.graph, tmp_path / "job")
             assert (again.cost, again.peak_memory_bytes) == (plan.cost, plan.peak_memory_bytes), plan.recipe
@@ -97,87 +94,6 @@ def test_names_stay_text_in_paddles_code():
     patterns = [each for each in compile(code, "", "exec").co_consts if isinstance(each, tuple) and "down" in each]
     assert re.fullmatch(patterns[0][0], name)
     assert "SystemExit" not in code
-
-
-SCRIPT = """#!/bin/bash
-GPUS_PER_NODE=4; NNODES=${NNODES:-2}
-TP=2  # --tensor-model-parallel-size 8 is too slow
-export WORLD_SIZE=$(($GPUS_PER_NODE * NNODES))
-ARGS=(--tensor-model-parallel-size ${TP} --sequence-parallel
-    --pipeline-model-parallel-size=2 --micro-batch-size 1 --global-batch-size "16"
-    --pipeline-model-parallel-layout 'Et|(t|)*2,tL' --seq-length 1024)
-MORE="--use-distributed-optimizer --bf16 --fp8-format hybrid \\
-    --lr 3e-4 --hidden-size 8192"
-python pretrain_gpt.py ${ARGS[@]} $MORE
-"""
-
-
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\r"), ("utf-8-sig", "\n"), ("utf-16", "\r\n")])
-def test_a_megatron_script_is_priced_as_it_stands(encoding, newline, cli, tmp_path):
-    (tmp_path / "run.sh").write_text(SCRIPT, encoding, newline=newline)
-    status, out, err = cli("estimate", *SMALL, "--recipe", tmp_path / "run.sh", "--json")
-    plan = shardsat.Plan.from_json(json.loads(out))
-    assert (status, Recipe(plan.recipe)) == (0, Recipe("dp=2,tp=2,pp=2,sp,zero=1,micro_batch=1,stages=1/1/1/1"))
-    assert (plan.graph.types["input_ids"].shape, plan.options.overlap, plan.options.reduce_dtype) == (
-        (16, 1024),
-        0,
-        "f32",
-    )
-    assert "not modelled: --fp8-format." in err
-    assert "hidden is 8192 there and 4096 here" in err
-
-
-@pytest.mark.parametrize(
-    ("flags", "stages"),
-    [
-        ("--num-layers 8 --num-layers-per-virtual-pipeline-stage 2", (2, 2, 2, 2)),
-        ("--num-layers 8 --decoder-last-pipeline-num-layers 3", (5, 3)),
-        ("--num-layers 8 --account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split", (4, 4)),
-    ],
-)
-def test_megatrons_other_ways_to_give_stages(flags, stages, tmp_path):
-    (tmp_path / "flags").write_text(f"--pipeline-model-parallel-size 2 --micro-batch-size 1 {flags}")
-    graph = shardsat.load_model("llama3-8b", train=True, layers=8, batch=4, seq=256)
-    assert shardsat.estimate(graph, tmp_path / "flags", devices=2).options.stages == stages
-
-
-def test_a_deepspeed_config_with_auto_values(llama, tmp_path):
-    zero = {"stage": 3, "offload_optimizer": {"device": "cpu", "pin_memory": True}, "reduce_bucket_size": "auto"}
-    config = {"train_batch_size": "auto", "gradient_accumulation_steps": "2", "zero_optimization": zero}
-    (tmp_path / "ds.json").write_text(json.dumps(config))
-    with pytest.warns(Notice, match=r"not modelled: zero_optimization.offload_optimizer.device\.$"):
-        assert shardsat.estimate(llama, tmp_path / "ds.json", devices=4).recipe == "dp=4,zero=3,micro_batch=2"
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("--micro-batch-size 1", "Add --devices"),
-        ("--micro-batch-size $SIZE", r"is \$SIZE, and must be a count"),
-        ("A=1\nA=2\n--micro-batch-size $A", "either 1 or 2"),
-        ("--micro-batch-size 1 --micro-batch-size 2", "as 1 and as 2"),
-        ("WORLD_SIZE=6 --tensor-model-parallel-size 4", "does not divide 6 devices"),
-        ("--pipeline-model-parallel-size 2 --pipeline-model-parallel-layout (t*999)*999", "cannot read the layout"),
-        (
-            '{"train_batch_size": 7, "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 1}',
-            "no multiple",
-        ),
-        ('{"model_type": "llama"}', "Give a DeepSpeed config"),
-        ("hello", "neither"),
-    ],
-)
-def test_bad_settings_name_their_cause(text, message, llama, tmp_path):
-    (tmp_path / "settings").write_text(text)
-    with pytest.raises(InputError, match=message):
-        shardsat.estimate(llama, tmp_path / "settings")
-
-
-@pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral"])
-def test_a_transformers_sizes_are_read_off_its_graph(name):
-    model = transformer_of(graph := small_model(name))
-    assert model.parameters == sum(graph.types[each].elements for each in graph.parameters)
-    expected = (2, 16, 4, 4, 4, 64, 24, 8, False, True) if name == "gpt2" else (2, 16, 4, 2, 4, 24, 24, 0, True, False)
-    assert (model[:10], model.experts) == (expected, 4 * (name == "mixtral"))
 
 
 def test_a_recipe_that_does_not_fit_is_exported_with_a_note(llama):

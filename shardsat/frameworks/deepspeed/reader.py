@@ -1,70 +1,90 @@
 """Reading a DeepSpeed config."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+import warnings
 
-from shardsat.base.errors import InputError, located, whole_number
-from shardsat.base.units import parse_count
+from shardsat.base.errors import InputError, Notice
+from shardsat.base.units import format_bytes
+from shardsat.frameworks.given import Given
 from shardsat.frameworks.job import RunningJob
+from shardsat.recipes.recipe import Recipe
+from shardsat.step.structure import ModelStructure
 
-_BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_BATCH = ("train-batch-size", "train-micro-batch-size-per-gpu", "gradient-accumulation-steps")
+MARKS = {*_BATCH, "zero-optimization", "zero-optimization.stage"}
 _DTYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "f16"}
+_PERSISTENCE = "zero-optimization.stage3-param-persistence-threshold"
+_USUAL_PERSISTENCE = 100_000
+# The default memory limit leaves room for so many bytes of small weights that stay whole.
+_NEGLIGIBLE_BYTES = 2**26
 # Settings that change no step's price, and the sizes of buffers, which the price takes to be well chosen.
 _HARMLESS = re.compile(
-    r"(shardsat|scheduler|fp16|bf16|bfloat16|optimizer\.params|tensorboard|wandb|csv_monitor|comet|checkpoint"
-    r"|flops_profiler|comms_logger)\..*|gradient_clipping|steps_per_print|wall_clock_breakdown|dump_state"
-    r"|zero_allow_untested_optimizer|zero_force_ds_cpu_optimizer|prescale_gradients|gradient_predivide_factor"
-    r"|zero_optimization\.(.*bucket_size|contiguous_gradients|reduce_scatter|allgather_partitions|sub_group_size"
-    r"|round_robin_gradients|stage3_(param_persistence_threshold|gather_.*)|offload_\w+\.(?!device).*)"
+    r"(shardsat|scheduler|optimizer\.params|tensorboard|wandb|csv-monitor|comet|checkpoint|activation-checkpointing"
+    r"|flops-profiler|comms-logger)\..*|(fp16|bf16|bfloat16)\.(?!.*(master|states)).*|gradient-clipping|steps-per-print"
+    r"|wall-clock-breakdown|dump-state|zero-allow-untested-optimizer|zero-force-ds-cpu-optimizer|prescale-gradients"
+    r"|gradient-predivide-factor|zero-optimization\.(.*bucket-size|contiguous-gradients|reduce-scatter"
+    r"|allgather-partitions|sub-group-size|round-robin-gradients|stage3-gather-.*|offload-\w+\.(?!device).*)"
 )
 
 
-def read_config(config: Mapping[str, Any]) -> RunningJob:
-    if config.keys().isdisjoint((*_BATCH, "zero_optimization")):
-        raise InputError("it is JSON, and has neither train_batch_size nor zero_optimization. Give a DeepSpeed config.")
-    left = dict(_flattened(config, ""))
-
-    def count(key: str, least: int = 1) -> int | None:
-        """transformers fills in "auto" from its own arguments."""
-        if (value := left.pop(key, None)) in (None, "auto"):
-            return None
-        with located(key):
-            return whole_number(parse_count(value) if isinstance(value, str) else value, "it", least)
-
-    batch, micro_batch, steps = map(count, _BATCH)
-    zero = count("zero_optimization.stage", 0) or int(left.pop("zero_optimization", None) is True)
-    tp, cp = count("tensor_parallel.autotp_size", 0) or 1, count("sequence_parallel_size") or 1
-    recipe = {"zero": zero, "tp": tp, "cp": cp, "ep": count("expert_parallel.autoep_size"), "whole_vocab": tp > 1}
-    recipe |= {"recompute": "block" if left.get("shardsat.gradient_checkpointing") else None}  # type: ignore[dict-item]
-    job = RunningJob(recipe | {"micro_batch": micro_batch}, count("shardsat.devices"), batch, count("shardsat.seq"))
-    if batch and micro_batch and steps:
-        if batch % (micro_batch * steps):
-            raise InputError(f"{_BATCH[0]} is {batch}, which is no multiple of {micro_batch} x {steps}. Correct one.")
-        # Under tensor parallelism, the batch counts either all devices or only the replicas.
-        if (counted := batch // micro_batch // steps) % tp or tp == 1:
-            job.devices = counted * tp * cp
-        else:
-            job.batch = None
-    job.microbatches = steps
-    job.dtype = next((ours for key, ours in _DTYPES.items() if left.get(f"{key}.enabled") is True), None)
-    if left.pop("zero_optimization.overlap_comm", zero == 3) is False:
-        job.options["overlap"] = 0.0
-    if "fp32" in (left.pop("communication_data_type", None), left.pop("data_types.grad_accum_dtype", None)):
-        job.options["reduce_dtype"] = "f32"
-    if (optimizer := str(left.get("optimizer.type", "adam")).lower()) in ("sgd", "adam", "adamw", "fusedadam"):
-        job.options |= {"optimizer": "sgd"} if optimizer == "sgd" else {}
-        left.pop("optimizer.type", None)
-    if "activation_checkpointing" in config:
-        job.unmodelled.append("activation_checkpointing (if the model recomputes its layers, add --recompute block)")
-    job.unmodelled += [
-        key
-        for key, value in left.items()
-        if value not in (None, False, "none") and not (_HARMLESS.fullmatch(key) or key.startswith("activation_check"))
-    ]
-    return job
+def read(given: Given) -> RunningJob:
+    return _Job(given)
 
 
-def _flattened(config: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        yield from _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+class _Job(RunningJob):
+    def __init__(self, given: Given) -> None:
+        zero = given.number("zero-optimization.stage", 0) or int(given.is_on("zero-optimization"))
+        tp, cp = given.number("tensor-parallel.autotp-size", 0) or 1, given.number("sequence-parallel-size") or 1
+        recipe = {"zero": zero, "tp": tp, "cp": cp, "whole_vocab": tp > 1}
+        super().__init__(recipe, given.number("shardsat.devices"), seq=given.number("shardsat.seq"))
+        self.recipe["ep"] = given.number("expert-parallel.autoep-size")
+        self.recipe["recompute"] = "block" if given.is_on("shardsat.gradient-checkpointing") else None
+        if zero == 3 and (shards := given.number("zero-optimization.mics-shard-size", -1) or 0) > 0:
+            self.recipe["zero_group"] = shards
+        self._persistence = given.number(_PERSISTENCE, 0)
+        self._batches(given)
+        self._weights(given)
+        if any(name.startswith("activation-checkpointing") for name in given.names):
+            self.unmodelled.append(
+                "activation_checkpointing (if the model recomputes its layers, add --recompute block)"
+            )
+        self.unmodelled += given.unheeded(_HARMLESS)
+
+    def _batches(self, given: Given) -> None:
+        self.batch, micro_batch, self.microbatches = map(given.number, _BATCH)
+        self.recipe["micro_batch"], tp, steps = micro_batch, self.recipe["tp"], self.microbatches
+        if self.batch and micro_batch and steps:
+            if self.batch % (micro_batch * steps):
+                raise InputError(
+                    f"train_batch_size is {self.batch}, which is no multiple of {micro_batch} x {steps}. Correct one."
+                )
+            # Under tensor parallelism, the batch counts either all devices or only the replicas.
+            if (counted := self.batch // micro_batch // steps) % tp or tp == 1:
+                self.devices = counted * tp * self.recipe["cp"]
+            else:
+                self.batch = None
+
+    def _weights(self, given: Given) -> None:
+        enabled = {(given.text(f"{key}.enabled") or "").lower(): ours for key, ours in _DTYPES.items()}
+        self.dtype = enabled.get("true", None if "auto" in enabled else "f32")
+        if not given.is_on("zero-optimization.overlap-comm", default=self.recipe["zero"] == 3):
+            self.options["overlap"] = 0.0
+        if "fp32" in (given.text("communication-data-type"), given.text("data-types.grad-accum-dtype")):
+            self.options["reduce_dtype"] = "f32"
+        if (optimizer := (given.text("optimizer.type") or "adam").lower()) == "sgd":
+            self.options["optimizer"] = optimizer
+        elif optimizer not in ("adam", "adamw", "fusedadam"):
+            self.unmodelled.append("optimizer.type")
+
+    def for_model(self, recipe: Recipe, structure: ModelStructure) -> Recipe:
+        """ZeRO-3 leaves small weights whole. If they add up to much, all weights are priced so."""
+        graph, most = structure.graph, _USUAL_PERSISTENCE if self._persistence is None else self._persistence
+        whole = sum(graph.types[name].nbytes for name in graph.parameters if graph.types[name].elements <= most)
+        if recipe.zero < 3 or whole <= _NEGLIGIBLE_BYTES:
+            return recipe
+        message = (
+            f"stage3_param_persistence_threshold keeps {format_bytes(whole)} of the weights whole on each device, "
+            "so the job is priced as ZeRO-2, which keeps all of them."
+        )
+        warnings.warn(message, Notice, stacklevel=2)
+        return recipe.changed(zero=2)

@@ -21,6 +21,7 @@ def as_json(launch: Launch) -> str:
         "fp16": {"enabled": launch.dtype == "f16"},
         "communication_data_type": "fp32" if options.reduce_dtype == "f32" else None,
         "data_types": {"grad_accum_dtype": "fp32"} if options.reduce_dtype == "f32" else None,
+        "zero_allow_untested_optimizer": True if options.optimizer == "sgd" and launch.zero else None,
         "shardsat": launch.record(),
     }
     return json.dumps({key: value for key, value in config.items() if value is not None}, indent=2) + "\n"

@@ -1,168 +1,153 @@
 """Reading Megatron-LM's flags."""
 
 import re
+from collections.abc import Iterator
 
-from shardsat.base.errors import InputError
-from shardsat.frameworks.flags import Script
+from shardsat.base.errors import InputError, one_of
+from shardsat.frameworks.given import Given
 from shardsat.frameworks.job import RunningJob
+from shardsat.frameworks.megatron.flags import CONTEXT_WAYS, DEGREES, GROUP_SIZE, SHARDING_STRATEGIES, model_flags
+from shardsat.frameworks.megatron.stages import rejected, stages_of
+from shardsat.pipeline.one_f_one_b import OneFOneB, can_interleave
+from shardsat.recipes.recipe import Recipe
+from shardsat.step.structure import ModelStructure
 
-_DEGREES = {
-    "tp": "tensor-model-parallel-size",
-    "pp": "pipeline-model-parallel-size",
-    "cp": "context-parallel-size",
-    "ep": "expert-model-parallel-size",
-    "micro_batch": "micro-batch-size",
-}
-_SIZES = {
-    "layers": "num-layers",
-    "hidden": "hidden-size",
-    "feed_forward": "ffn-hidden-size",
-    "heads": "num-attention-heads",
-    "key_heads": "num-query-groups",
-    "head_width": "kv-channels",
-    "experts": "num-experts",
-    "routes": "moe-router-topk",
-}
-_STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
-_MOST_LAYOUT_LETTERS = 20_000
-_MOST_REPEATS = 1000
-# The launcher's flags, those that describe the model, and those that change no step's price.
+MARKS = {*DEGREES.values(), "global-batch-size"}
+# The launchers' flags, and those that change no step's price.
 _HARMLESS = re.compile(
-    r"nnodes|nproc-per-node|node-rank|master-.*|rdzv-.*|standalone|distributed-(backend|timeout.*)"
-    r"|(padded-)?vocab-.*|max-position-embeddings|position-embedding-type|(use-)?(rotary|rope)-.*|normalization"
-    r"|norm-epsilon|swiglu|.*-bias(-linear)?|untie-.*|group-query-attention|.*-dropout|make-vocab-.*|use-flash-attn"
-    r"|use-mcore-models|moe-(grouped-gemm|aux-loss-coeff|router-load-balancing-type)|(min-)?lr(-.*)?|adam-.*"
+    r"nnodes|nproc-per-node|num-(nodes|gpus)|node-rank|master-.*|rdzv-.*|standalone|max-restarts|tee|role|hostfile"
+    r"|nodes|ntasks.*|gpus.*|gres|cpus-per-task|container-.*|jobid|mpi|output|error|wait|kill-on-bad-exit"
+    r"|distributed-(backend|timeout.*)|(padded-)?vocab-.*|max-position-embeddings|(use-)?(rotary|rope)-.*|mscale.*"
+    r"|make-vocab-.*|use-flash-attn|use-mcore-models|megatron-fsdp-main-grads-dtype|no-create-attention-mask.*"
+    r"|moe-(grouped-gemm|aux-loss-coeff|router-(load-balancing-type|bias-update-rate))|(min-)?lr(-.*)?|adam-.*"
     r"|weight-decay|clip-grad|init-method-.*|seed|.*loss-scale.*|hysteresis|train-(iters|samples)|exit-.*|eval-.*"
     r"|(.*-)?(data|tokenizer|log|logging|tensorboard|wandb|save|load|ckpt|dataloader)(-.*)?|split|merge-file|num-workers"
     r"|finetune|eod-mask-loss"
 )
+# They describe the model, but differ between ways to write the same one, or change no price.
+_NOT_COMPARED = re.compile(r".*-freq|norm-epsilon|apply-layernorm-1p|group-query-attention|add-qkv-bias|softmax-type")
 
 
-def read_flags(text: str) -> RunningJob:
-    reader = _Reader(text)
-    if reader.flags.keys().isdisjoint([*_DEGREES.values(), "global-batch-size"]):
-        raise InputError(
-            "it is neither a DeepSpeed config nor Megatron's flags, such as --micro-batch-size 1. "
-            "Give one of those, or a recipe like dp=16,tp=8,zero=1,sp."
-        )
-    return reader.job()
+def read(given: Given, is_whole: bool = True) -> RunningJob:
+    """Flags that describe a model are taken for all of a job's, unless they are known not to be `is_whole`."""
+    return _Job(given, is_whole and given.names >= {"num-layers", "hidden-size"})
 
 
-class _Reader(Script):
-    """It keeps track of the flags that it has looked at. All others are named in a note."""
+class _Job(RunningJob):
+    def __init__(self, given: Given, is_whole: bool) -> None:
+        super().__init__({key: given.number(flag) for key, flag in DEGREES.items()}, given.devices)
+        self._given, self._is_whole = given, is_whole
+        self.batch, self.seq = given.number("global-batch-size"), given.number("seq-length")
+        self.dtype = "bf16" if given.is_on("bf16") else "f16" if given.is_on("fp16") else "f32"
+        self.recipe["sp"] = given.is_on("sequence-parallel")
+        self._weights()
+        self._recomputation()
+        self._traffic()
 
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self._heeded: set[str] = set()
-
-    def text(self, flag: str) -> str | None:
-        self._heeded.add(flag)
-        return super().text(flag)
-
-    def has(self, *flags: str) -> bool:
-        self._heeded.update(flags)
-        return not self.flags.keys().isdisjoint(flags)
-
-    def job(self) -> RunningJob:
-        job = RunningJob({key: self.number(flag) for key, flag in _DEGREES.items()}, self._devices())
-        job.batch, job.seq = self.number("global-batch-size"), self.number("seq-length")
-        job.model = {name: size for name, flag in _SIZES.items() if (size := self.number(flag))}
-        job.dtype = "bf16" if self.has("bf16") else "f16" if self.has("fp16") else None
-        job.recipe["sp"] = self.has("sequence-parallel")
-        for read in (self._weights, self._chunks, self._recomputation, self._attention_and_experts):
-            read(job)
-        job.unmodelled += [
-            f"--{flag}" for flag in self.flags if flag not in self._heeded and not _HARMLESS.fullmatch(flag)
-        ]
-        return job
-
-    def _devices(self) -> int | None:
-        nodes, per_node = (Script.text(self, flag) or "" for flag in ("nnodes", "nproc-per-node"))
-        if re.fullmatch(r"\d{1,9} \d{1,9}", f"{nodes or 1} {per_node}"):
-            return int(nodes or 1) * int(per_node)
-        return self.number_of("WORLD_SIZE")
-
-    def _weights(self, job: RunningJob) -> None:
-        strategy, zero = self.text("data-parallel-sharding-strategy"), int(self.has("use-distributed-optimizer"))
-        if self.has("use-megatron-fsdp", "use-custom-fsdp", "use-torch-fsdp2"):
-            zero = _STAGES.get(strategy or "", 3)
-        job.recipe["zero"], job.copies = zero, self.number("num-distributed-optimizer-instances") or 1
-        if self.has("overlap-param-gather") != self.has("overlap-grad-reduce") and zero == 1:
-            job.unmodelled.append("the lack of --overlap-param-gather")
-        if not self.has("overlap-grad-reduce") and zero < 2:
-            job.options["overlap"] = 0.0
-        is_narrow = self.has("grad-reduce-in-bf16")
-        if self.has("accumulate-allreduce-grads-in-fp32") or (job.dtype == "bf16" and not is_narrow):
-            job.options["reduce_dtype"] = "f32"
-        if (optimizer := self.text("optimizer")) == "sgd":
-            job.options["optimizer"] = optimizer
+    def _weights(self) -> None:
+        given = self._given
+        strategy, zero = given.text("data-parallel-sharding-strategy"), int(given.is_on("use-distributed-optimizer"))
+        if given.is_on("use-megatron-fsdp", "use-custom-fsdp"):
+            zero = SHARDING_STRATEGIES.index(one_of(strategy or "optim_grads_params", SHARDING_STRATEGIES, "strategy"))
+        if given.is_on("use-torch-fsdp2"):
+            zero = 2 if given.is_on("torch-fsdp2-no-reshard-after-forward") else 3
+        self.recipe["zero"], self.copies = zero, given.number("num-distributed-optimizer-instances") or 1
+        if given.is_on("overlap-param-gather") != given.is_on("overlap-grad-reduce") and zero == 1:
+            self.unmodelled.append("the lack of --overlap-param-gather")
+        if not given.is_on("overlap-grad-reduce") and zero < 2:
+            self.options["overlap"] = 0.0
+        is_narrow = given.is_on("grad-reduce-in-bf16")
+        if given.is_on("accumulate-allreduce-grads-in-fp32") or (self.dtype == "bf16" and not is_narrow):
+            self.options["reduce_dtype"] = "f32"
+        if (optimizer := given.text("optimizer")) == "sgd":
+            self.options["optimizer"] = optimizer
         elif optimizer not in (None, "adam"):
-            job.unmodelled.append(f"--optimizer {optimizer}")
+            self.unmodelled.append(f"--optimizer {optimizer}")
 
-    def _chunks(self, job: RunningJob) -> None:
-        ranks, layers = job.recipe["pp"] or 1, job.model.get("layers")
-        first, last = (self.number(f"decoder-{end}-pipeline-num-layers") for end in ("first", "last"))
-        opens, closes = (self.has(f"account-for-{end}-in-pipeline-split") for end in ("embedding", "loss"))
-        per_chunk = self.number("num-layers-per-virtual-pipeline-stage")
-        chunks, layout = (
-            self.number("num-virtual-stages-per-pipeline-rank") or 1,
-            self.text("pipeline-model-parallel-layout"),
+    def _recomputation(self) -> None:
+        given = self._given
+        granularity = one_of(
+            given.text("recompute-granularity") or "none", ["none", "selective", "full"], "granularity"
         )
-        if ranks == 1:
-            return
-        if layout:
-            job.recipe["stages"] = _stages_of(layout)
-        elif not (first or last or opens or closes or per_chunk):
-            job.recipe["interleave"] = chunks
-        elif layers is None:
-            raise InputError("the stages depend on --num-layers, which is missing. Add it.")
-        else:
-            slots = layers + opens + closes
-            chunks = max(1, slots // ranks // per_chunk) if per_chunk else chunks
-            rest = (slots - (first or 0) - (last or 0)) // max(1, ranks - bool(first) - bool(last))
-            if ranks * chunks > slots:
-                raise InputError(
-                    f"{ranks} ranks with {chunks} chunks each are too many for {layers} layers. Use fewer."
-                )
-            stages = [count // chunks for count in [first or rest, *[rest] * (ranks - 2), last or rest]] * chunks
-            job.recipe["stages"] = (stages[0] - opens, *stages[1:-1], stages[-1] - closes)
+        if given.is_on("recompute-activations") or granularity == "selective":
+            self.recipe["recompute"] = "selective"
+            self.unmodelled.append("which modules are recomputed (the price is for attention and all cheap ops)")
+            given.all("recompute-modules")
+        elif granularity == "full" or given.is_on("checkpoint-activations"):
+            self.recipe["recompute"] = "block"
 
-    def _recomputation(self, job: RunningJob) -> None:
-        granularity, method = self.text("recompute-granularity"), self.text("recompute-method")
-        count = self.number("recompute-num-layers") or 1
-        if self.has("recompute-activations") or granularity == "selective":
-            job.recipe["recompute"] = "selective"
-            job.unmodelled.append("which modules are recomputed (the price is for attention and all cheap ops)")
-            self.has("recompute-modules")
-        elif granularity == "full" or self.has("checkpoint-activations"):
-            job.recipe["recompute"] = "block"
-            per_chunk = job.model.get("layers", 0) / (job.recipe["pp"] or 1)
-            if not 0 < per_chunk <= count if method == "block" else count > 1:
-                job.unmodelled.append(f"--recompute-num-layers {count} (the price is for every layer, one at a time)")
+    def _traffic(self) -> None:
+        way = self._given.text("cp-comm-type") or "p2p"
+        if (self.recipe["cp"] or 1) > 1:
+            self.recipe["cp_by"] = "heads" if way == CONTEXT_WAYS["heads"] else "keys"
+            if way not in (*CONTEXT_WAYS.values(), "allgather"):
+                self.unmodelled.append(f"--cp-comm-type {way} (the price is for gathered keys)")
+        if self._given.text("moe-token-dispatcher-type") not in (None, "alltoall"):
+            self.unmodelled.append("--moe-token-dispatcher-type (the price is for all-to-all)")
 
-    def _attention_and_experts(self, job: RunningJob) -> None:
-        way, tp = self.text("cp-comm-type") or "p2p", job.recipe["tp"] or 1
-        if (job.recipe["cp"] or 1) > 1:
-            job.recipe["cp_by"] = "heads" if way == "a2a" else "keys"
-            if way not in ("a2a", "all_gather", "allgather"):
-                job.unmodelled.append(f"--cp-comm-type {way} (the price is for gathered keys)")
-        if (own := self.number("expert-tensor-parallel-size") or tp) != tp and (
-            own > 1 or (job.recipe["ep"] or 1) < tp
-        ):
-            job.unmodelled.append(f"--expert-tensor-parallel-size {own}")
-        if self.text("moe-token-dispatcher-type") not in (None, "alltoall"):
-            job.unmodelled.append("--moe-token-dispatcher-type (the price is for all-to-all)")
+    def for_model(self, recipe: Recipe, structure: ModelStructure) -> Recipe:
+        given, layers = self._given, structure.blocks.layers
+        said = given.number("num-layers") or layers
+        stages = stages_of(given, recipe.pp, said) if recipe.pp > 1 else (said,)
+        if recipe.pp > 1:
+            # A model of another depth keeps only the count of chunks.
+            recipe = recipe.changed(interleave=len(stages) // recipe.pp, stages=stages if said == layers else None)
+        for rule in self._broken_rules(recipe, structure):
+            raise rejected(rule)
+        own = given.number("expert-tensor-parallel-size") or recipe.tp
+        if structure.experts and recipe.expert_axes is not None and own != recipe.expert_tp:
+            raise InputError(
+                f"--expert-tensor-parallel-size is {own}, and only {recipe.expert_tp} can be priced "
+                f"with tp={recipe.tp} and ep={recipe.ep} on {recipe.dp} replicas. Set it to that."
+            )
+        method, count = given.text("recompute-method"), given.number("recompute-num-layers") or 1
+        if recipe.recompute == "block" and (count < max(stages) if method == "block" else count > 1):
+            self.unmodelled.append(f"--recompute-num-layers {count} (the price is for every layer, one at a time)")
+        if recipe.interleave > 1 and can_interleave(recipe.pp, passes := recipe.microbatches(structure.batch)):
+            priced = OneFOneB(recipe.pp, recipe.interleave, passes).round
+            if (group := given.number(GROUP_SIZE) or recipe.pp) != priced:
+                self.unmodelled.append(f"--{GROUP_SIZE} {group} (the price is for {priced})")
+        return recipe
+
+    def _broken_rules(self, recipe: Recipe, structure: ModelStructure) -> Iterator[str]:
+        given, count = self._given, recipe.microbatches(structure.batch)
+        if given.is_on("bf16") and given.is_on("fp16"):
+            yield "--bf16 and --fp16 exclude each other"
+        if recipe.cp > 1 and (self.seq or structure.seq) % (2 * recipe.cp):
+            yield f"2 x cp = {2 * recipe.cp} must divide the sequence of {self.seq or structure.seq}"
+        if (most := given.number("max-position-embeddings")) and most < (self.seq or 0):
+            yield f"--max-position-embeddings is {most}, and must be at least --seq-length, {self.seq}"
+        if not recipe.sp and given.is_on("tp-comm-overlap"):
+            yield "--tp-comm-overlap needs --sequence-parallel"
+        if given.is_on("use-torch-fsdp2") and (recipe.pp * recipe.ep > 1 or self.dtype == "f16"):
+            yield "--use-torch-fsdp2 excludes pipelines, expert parallelism and --fp16"
+        if self.options.get("optimizer") == "sgd" and given.is_on("use-distributed-optimizer"):
+            yield "the distributed optimizer takes no SGD"
+        if given.number("num-experts") and recipe.tp > 1 and not recipe.sp:
+            yield "experts under tensor parallelism need --sequence-parallel"
+        if self._is_whole and recipe.ep > 1 and not given.number("num-experts"):
+            yield "--expert-model-parallel-size needs --num-experts"
+        is_full = given.text("recompute-granularity") == "full"
+        if self._is_whole and is_full and not given.names >= {"recompute-method", "recompute-num-layers"}:
+            yield "--recompute-granularity full needs --recompute-method and --recompute-num-layers"
+        group = given.number(GROUP_SIZE) or recipe.pp
+        if recipe.interleave > 1 and (not recipe.pp <= group <= count or 0 < count % group < recipe.pp):
+            yield f"interleaving takes the {count} microbatches in groups of {group}, and none may be under {recipe.pp}"
+
+    def differences(self, structure: ModelStructure) -> list[str]:
+        given, model, found = self._given, structure.architecture, []
+        if isinstance(model, str):
+            found += [f"the model here has {model}"] * ("hidden-size" in given.names)
+        for flag, own in {} if isinstance(model, str) else model_flags(model).items():
+            said = given.is_on(flag) if isinstance(own, bool) else given.text(flag)
+            is_said = flag in given.names or (self._is_whole and (isinstance(own, bool) or flag == "num-experts"))
+            if is_said and not _NOT_COMPARED.fullmatch(flag) and _shown(said) != _shown(own):
+                found.append(f"--{flag} is {_shown(said)} there and {_shown(own)} here")
+        self.unmodelled += given.unheeded(_HARMLESS)
+        return found
 
 
-def _stages_of(layout: str) -> tuple[int, ...]:
-    """`Et*3|(t*4|)*6,t*5L`: a bar ends a chunk, and each t is a layer."""
-
-    def repeated(match: re.Match[str]) -> str:
-        return match[1] * min(int(match[2][:9]), _MOST_LAYOUT_LETTERS // len(match[1]) + 1)
-
-    letters = layout.replace(",", "")
-    for pattern in (r"([EtmL|])\*(\d+)", r"\(([EtmL|]+)\)\*(\d+)"):
-        letters = re.sub(pattern, repeated, letters, count=_MOST_REPEATS)
-    if not re.fullmatch(r"[EtmL|]+", letters) or len(letters) >= _MOST_LAYOUT_LETTERS:
-        raise InputError(f"cannot read the layout {layout[:80]!r}. Write it like 'Et*3|(t*4|)*6,t*5L'.")
-    return tuple(chunk.count("t") for chunk in letters.split("|"))
+def _shown(value: object) -> str:
+    if value is None or isinstance(value, bool):
+        return "on" if value else "off"
+    return re.sub(r"(?<=\d)\.0+$", "", str(value)[:80])

@@ -1,12 +1,23 @@
 """A plan as Megatron-LM's flags."""
 
-from shardsat.frameworks.launch import Launch
-from shardsat.frameworks.shell import Flags, flags_text, launch_script
-from shardsat.recipes.targets import context_way
+import math
 
-SHARDING_STRATEGIES = ("no_shard", "optim", "optim_grads", "optim_grads_params")
-"""By the stage of ZeRO."""
-_ADVICE = "Add your data, tokenizer and learning rate, and what changes no price, such as the rotary base."
+from shardsat.frameworks.launch import Launch
+from shardsat.frameworks.megatron.flags import (
+    CONTEXT_WAYS,
+    DEGREES,
+    GROUP_SIZE,
+    SHARDING_STRATEGIES,
+    Values,
+    model_flags,
+)
+from shardsat.frameworks.shell import Flags, flags_text, launch_script
+from shardsat.pipeline.one_f_one_b import OneFOneB
+from shardsat.recipes.targets import context_way
+from shardsat.step.transformer.parts import Transformer
+
+_ADVICE = "Add your data, tokenizer and learning rate, and what changes no price, such as the rotary base and scaling."
+_VOCABULARY_MULTIPLE = 128
 
 
 def as_flags(launch: Launch) -> str:
@@ -20,92 +31,79 @@ def as_shell(launch: Launch) -> str:
 
 
 def _flags(launch: Launch) -> Flags:
-    batch = {"--global-batch-size": launch.structure.batch, "--micro-batch-size": launch.micro_batch}
-    return {**_model(launch), **batch, **_degrees(launch), **_weights(launch), **_recomputation(launch)}
-
-
-def _model(launch: Launch) -> Flags:
-    model, nodes = launch.model, launch.plan.graph.nodes
+    model = launch.model
     assert model is not None
-    has_dropout = any(node.op == "random_mask" or node.attrs.get("dropout") for node in nodes)
-    is_grouped = model.key_heads != model.heads
-    experts = {
-        "--num-experts": model.experts,
-        "--moe-router-topk": model.routes,
-        "--moe-token-dispatcher-type": "alltoall",
-        "--moe-grouped-gemm": not model.has_biases,
-    }
+    values = model_flags(model) | _inputs(launch, model) | _degrees(launch, model) | _weights(launch)
+    return {f"--{flag}": value for flag, value in (values | _recomputation(launch, model)).items()}
+
+
+def _inputs(launch: Launch, model: Transformer) -> Values:
+    # It pads the vocabulary to a multiple of this times tp, which must add no more than the plan does.
+    multiple = math.gcd(_VOCABULARY_MULTIPLE, -(-model.vocabulary // launch.recipe.tp))
     return {
-        "--num-layers": model.layers,
-        "--hidden-size": model.hidden,
-        "--ffn-hidden-size": model.feed_forward,
-        "--num-attention-heads": model.heads,
-        "--kv-channels": model.head_width,
-        "--group-query-attention": is_grouped,
-        "--num-query-groups": is_grouped and model.key_heads,
-        "--vocab-size": model.vocabulary,
-        "--seq-length": launch.structure.seq,
-        "--max-position-embeddings": model.positions or launch.structure.seq,
-        "--position-embedding-type": "learned_absolute" if model.positions else "rope",
-        "--normalization": "LayerNorm" if model.has_layer_norm else "RMSNorm",
-        "--swiglu": model.gated,
-        "--disable-bias-linear": not model.has_biases,
-        "--add-qkv-bias": model.has_qkv_biases and not model.has_biases,
-        "--untie-embeddings-and-output-weights": not model.tied,
-        **({} if has_dropout else {"--attention-dropout": 0.0, "--hidden-dropout": 0.0}),
-        **(experts if model.experts else {}),
-        "--bf16": launch.dtype == "bf16",
-        "--fp16": launch.dtype == "f16",
+        "make-vocab-size-divisible-by": multiple < _VOCABULARY_MULTIPLE and multiple,
+        "seq-length": launch.structure.seq,
+        "max-position-embeddings": model.positions or launch.structure.seq,
+        # Fused attention needs no mask, and the loader's takes 8 bytes for each pair of positions.
+        "no-create-attention-mask-in-dataloader": True,
+        "bf16": launch.dtype == "bf16",
+        "fp16": launch.dtype == "f16",
+        "global-batch-size": launch.structure.batch,
     }
 
 
-def _degrees(launch: Launch) -> Flags:
+def _degrees(launch: Launch, model: Transformer) -> Values:
     recipe = launch.recipe
-    by_heads = context_way(recipe, launch.structure) == "heads"
+    group = OneFOneB(recipe.pp, recipe.interleave, launch.microbatches).round
     experts = {
-        "--expert-model-parallel-size": recipe.ep,
-        "--expert-tensor-parallel-size": 1 if recipe.splits_experts_over_tp else recipe.tp,
+        "expert-tensor-parallel-size": recipe.expert_tp,
+        "moe-token-dispatcher-type": "alltoall",
+        "moe-grouped-gemm": _groups_experts(model),
     }
     return {
-        "--tensor-model-parallel-size": recipe.tp,
-        "--sequence-parallel": recipe.sp and recipe.tp > 1,
-        "--pipeline-model-parallel-size": recipe.pp,
-        "--pipeline-model-parallel-layout": recipe.stages and f"E{'|'.join(map(_layers, recipe.stages))}L",
-        "--context-parallel-size": recipe.cp,
-        "--cp-comm-type": recipe.cp > 1 and ("a2a" if by_heads else "all_gather"),
-        **(experts if launch.structure.experts else {}),
+        **{flag: getattr(recipe, key) for key, flag in DEGREES.items() if key != "ep" or model.mixtures},
+        "sequence-parallel": recipe.sp and recipe.tp > 1,
+        "pipeline-model-parallel-layout": recipe.stages and f"E{'|'.join(map(_layers, recipe.stages))}L",
+        GROUP_SIZE: recipe.interleave > 1 and group != recipe.pp and group,
+        "cp-comm-type": recipe.cp > 1 and CONTEXT_WAYS[context_way(recipe, launch.structure)],
+        **(experts if model.mixtures else {}),
     }
+
+
+def _groups_experts(model: Transformer) -> bool:
+    return any(not each.expert.has_biases for each in model.mixtures)
 
 
 def _layers(count: int) -> str:
     return f"t*{count}" if count > 1 else "t" * count
 
 
-def _weights(launch: Launch) -> Flags:
+def _weights(launch: Launch) -> Values:
     recipe, options, zero = launch.recipe, launch.plan.options, launch.zero
-    copies = recipe.dp * recipe.cp // launch.shards
+    copies, is_wide = recipe.dp * recipe.cp // launch.shards, options.reduce_dtype == "f32"
     return {
-        "--optimizer": "sgd" if options.optimizer == "sgd" else "adam",
-        "--use-distributed-optimizer": zero > 0,
-        "--num-distributed-optimizer-instances": zero == 1 < copies and copies,
-        "--use-megatron-fsdp": zero > 1,
-        "--data-parallel-sharding-strategy": zero > 1 and SHARDING_STRATEGIES[zero],
-        "--ckpt-format": zero > 1 and "fsdp_dtensor",
-        "--overlap-grad-reduce": bool(options.overlap),
-        "--overlap-param-gather": bool(options.overlap and zero),
-        "--grad-reduce-in-bf16": launch.dtype == "bf16" and options.reduce_dtype != "f32",
-        "--accumulate-allreduce-grads-in-fp32": options.reduce_dtype == "f32",
+        "optimizer": "sgd" if options.optimizer == "sgd" else "adam",
+        "use-distributed-optimizer": zero > 0,
+        "num-distributed-optimizer-instances": zero == 1 < copies and copies,
+        "use-megatron-fsdp": zero > 1,
+        "data-parallel-sharding-strategy": zero > 1 and SHARDING_STRATEGIES[zero],
+        "megatron-fsdp-main-grads-dtype": zero > 1 and is_wide and "fp32",
+        "ckpt-format": zero > 1 and "fsdp_dtensor",
+        "overlap-grad-reduce": bool(options.overlap),
+        "overlap-param-gather": bool(options.overlap and zero),
+        "grad-reduce-in-bf16": launch.dtype == "bf16" and not is_wide,
+        "accumulate-allreduce-grads-in-fp32": is_wide,
     }
 
 
-def _recomputation(launch: Launch) -> Flags:
+def _recomputation(launch: Launch, model: Transformer) -> Values:
     if launch.recipe.recompute == "block":
-        return {"--recompute-granularity": "full", "--recompute-method": "uniform", "--recompute-num-layers": 1}
+        return {"recompute-granularity": "full", "recompute-method": "uniform", "recompute-num-layers": 1}
     if launch.recipe.recompute == "selective":
         launch.note(
             "keeps the results of a dense MLP's activation, which the plan recomputes. "
             "Leave room for them, or plan again with --recompute none or block."
         )
-        modules = ["core_attn", "layernorm", *["moe_act"] * bool(launch.structure.experts)]
-        return {"--recompute-granularity": "selective", "--recompute-modules": modules}
+        modules = ["core_attn", "layernorm", *["moe_act"] * _groups_experts(model)]
+        return {"recompute-granularity": "selective", "recompute-modules": modules}
     return {}

@@ -5,10 +5,12 @@ from typing import Any
 
 from shardsat.frameworks.launch import Launch
 from shardsat.frameworks.shell import Flags, flags_text, launch_script
-from shardsat.step.transformer import Transformer
+from shardsat.frameworks.torchtitan.keys import DEGREES, DTYPES, SCHEDULES
+from shardsat.step.transformer.parts import Attention, Layer, Mlp, Transformer
 
-# Its own configs, by layers, hidden, heads, key heads, head width, feed-forward and vocabulary.
-_CONFIGS = {
+_SIZES = ("layers", "hidden", "heads", "key_heads", "head_width", "feed_forward", "vocabulary")
+# Its own configs, by those sizes.
+_CONFIGS: dict[tuple[int | None, ...], str] = {
     (32, 4096, 32, 8, 128, 14_336, 128_256): "llama3_8b",
     (80, 8192, 64, 8, 128, 28_672, 128_256): "llama3_70b",
 }
@@ -24,14 +26,17 @@ def as_shell(launch: Launch) -> str:
 
 
 def _is_like_llama(model: Transformer | None) -> bool:
-    return bool(
-        model and model.gated and not (model.experts or model.has_qkv_biases or model.has_layer_norm or model.positions)
-    )
+    if not model or not model.norm.is_rms or model.norm.adds_one or model.positions or model.dropout:
+        return False
+    (heads, key_heads, width, *_), mlp = model.attention, Mlp(model.mlps[0].width, "silu", gated=True)
+    plain = Layer(Attention(heads, key_heads, width, rotated=width), mlp)
+    return heads * width == model.hidden and set(model.layers) == {plain}
 
 
 def _flags(launch: Launch) -> Flags:
     model = launch.model
-    config = _CONFIGS.get(model[:7]) if model and _is_like_llama(model) and not model.tied else None
+    sizes = model.sizes() if model and _is_like_llama(model) and not model.tied else {}
+    config = _CONFIGS.get(tuple(sizes.get(name) for name in _SIZES))
     if config is None:
         writes = " Or export with --format python, which writes one." * _is_like_llama(model)
         launch.note(f"has no config with this model's sizes. Put yours in place of MODULE and CONFIG.{writes}")
@@ -49,21 +54,18 @@ def _settings(launch: Launch) -> dict[str, dict[str, Any]]:
     recipe, has_pipeline = launch.recipe, launch.recipe.pp > 1
     if launch.plan.options.reduce_dtype != "f32" != launch.dtype and recipe.dp * recipe.cp > 1:
         launch.note("reduces gradients in 32 bits, and the plan in fewer. To price that, add --reduce-dtype f32.")
-    if launch.dtype not in ("bf16", "f32"):
+    if launch.dtype not in DTYPES:
         launch.note(f"has no {launch.dtype}, so the settings are for bf16.")
     shards = max(1, launch.shards // recipe.cp)
     parallelism = {
         "data_parallel_replicate_degree": recipe.dp // shards,
         "data_parallel_shard_degree": shards,
         "fsdp_reshard_after_forward": "always" if launch.zero == 3 else "never",
-        "tensor_parallel_degree": recipe.tp,
         "enable_sequence_parallel": recipe.sp,
-        "context_parallel_degree": recipe.cp,
-        "expert_parallel_degree": recipe.ep,
-        "pipeline_parallel_degree": recipe.pp,
+        **{name: getattr(recipe, key) for key, name in DEGREES.items()},
     }
     pipeline = {
-        "pipeline_parallel_schedule": "Interleaved1F1B" if recipe.interleave > 1 else "1F1B",
+        "pipeline_parallel_schedule": SCHEDULES[recipe.interleave > 1],
         "pipeline_parallel_microbatch_size": launch.micro_batch,
         "module_fqns_per_model_part": _parts(recipe.stages or (0,)),
     }
@@ -71,11 +73,10 @@ def _settings(launch: Launch) -> dict[str, dict[str, Any]]:
         "seq_len": launch.structure.seq,
         "global_batch_size": launch.structure.batch,
         "local_batch_size": launch.micro_batch * (launch.microbatches if has_pipeline else 1),
-        "mixed_precision_param": "float32" if launch.dtype == "f32" else "bfloat16",
+        "mixed_precision_param": DTYPES.get(launch.dtype, DTYPES["bf16"]),
+        **({"disable_cuda_graphs": True} if has_pipeline or recipe.ep > 1 else {}),
     }
-    if has_pipeline:
-        return {"training": training | {"disable_cuda_graphs": True}, "parallelism": parallelism | pipeline}
-    return {"training": training, "parallelism": parallelism}
+    return {"training": training, "parallelism": parallelism | (pipeline if has_pipeline else {})}
 
 
 def _parts(stages: tuple[int, ...]) -> list[list[str]]:
@@ -87,7 +88,7 @@ def _parts(stages: tuple[int, ...]) -> list[list[str]]:
 
 
 def as_python(launch: Launch) -> str:
-    has_model = _is_like_llama(launch.model)
+    has_model = _is_like_llama(model := launch.model)
     usage = "Run it with --module THIS_FILE --config planned." if has_model else "Pass your config through with_plan."
     lines = [
         *(f"# {line}" for line in (*launch.description(), usage, _ADVICE)),
@@ -102,7 +103,7 @@ def as_python(launch: Launch) -> str:
         ),
         f"    config.activation_checkpoint = {'FullAC.Config()' if launch.recipe.recompute == 'block' else None}",
         "    return config",
-        _LLAMA.format(model=launch.model, seq=launch.structure.seq) if has_model else "",
+        _LLAMA.format(**model.sizes(), tied=model.tied, seq=launch.structure.seq) if model and has_model else "",
     ]
     return "\n".join(filter(None, lines)) + "\n"
 
@@ -111,18 +112,18 @@ _LLAMA = """
 
 def planned():
     config = llama3_8b()
-    model, hidden, vocabulary = config.model_spec.model, {model.hidden}, {model.vocabulary}
+    model, hidden, vocabulary = config.model_spec.model, {hidden}, {vocabulary}
     model.dim = model.norm.normalized_shape = model.tok_embeddings.embedding_dim = model.lm_head.in_features = hidden
     model.vocab_size = model.tok_embeddings.num_embeddings = model.lm_head.out_features = vocabulary
     model.lm_head.param_init = llama3._output_linear_init(hidden)
-    model.enable_weight_tying = {model.tied}
+    model.enable_weight_tying = {tied}
     model.layers = llama3._build_llama3_layers(
-        n_layers={model.layers},
+        n_layers={layers},
         dim=hidden,
-        n_heads={model.heads},
-        n_kv_heads={model.key_heads},
-        hidden_dim={model.feed_forward},
-        rope=llama3.ComplexRoPE.Config(dim={model.head_width}, max_seq_len={seq}, theta=500000),
+        n_heads={heads},
+        n_kv_heads={key_heads},
+        hidden_dim={feed_forward},
+        rope=llama3.ComplexRoPE.Config(dim={head_width}, max_seq_len={seq}, theta=500000),
         attn_backend="flex",
     )
     config.loss.loss_fn.global_vocab_size = vocabulary

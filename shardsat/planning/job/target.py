@@ -21,6 +21,8 @@ class TargetFilter:
             raise InputError(f"--target looks for the fastest of a framework's recipes, and takes no {flag}. Drop one.")
         if not structure.has_batch:
             raise InputError("a framework splits a batch, and the model has no input with one. Leave out --target.")
+        if lacks := list(self._target.model_faults(structure)):
+            raise InputError(f"{options.target} has no {', and no '.join(lacks)}. Choose another --target, or none.")
         self.options = replace(options, pipeline=str(self._degrees["pp"])) if self._degrees else options
         self._lacking: dict[str, None] = {}
         """What alone kept some recipe from being run."""
@@ -36,7 +38,7 @@ class TargetFilter:
             return False
         if recipe.tp > 1 and recipe.whole_vocab == self._target.splits_vocabulary:
             return False
-        faults = list(self._target.faults(recipe, self._structure))
+        faults = list(self._target.faults(recipe, self._structure, self.options))
         self._lacking.update(dict.fromkeys(faults if len(faults) == 1 else ()))
         return not faults
 

@@ -1,0 +1,1 @@
+"""What a shell script would launch, worked out without running it."""

@@ -1,0 +1,74 @@
+"""Reading accelerate's YAML, or the arguments of transformers as we export them."""
+
+import re
+
+from shardsat.base.errors import InputError, one_of
+from shardsat.frameworks.given import Given
+from shardsat.frameworks.job import RunningJob
+
+MARKS = {"distributed-type", "distributed-config.fsdp-size"}
+_DTYPES = {"bf16": "bf16", "fp16": "f16", "no": "f32", "false": "f32"}
+# FSDP's first strategies, in the order of their numbers, each with its stage of ZeRO.
+_STRATEGIES = {"full_shard": 3, "shard_grad_op": 2, "no_shard": 0, "hybrid_shard": 3, "hybrid_shard_zero2": 2}
+_HARMLESS = re.compile(
+    r"shardsat\..*|distributed-config\.tp-plan.*|compute-environment|debug|downcast-bf16|enable-cpu-affinity|gpu-ids"
+    r"|machine-rank|main-.*|rdzv-.*|same-network|tpu-.*|fsdp-config\.fsdp-(version|auto-wrap-policy|state-dict-type"
+    r"|transformer-layer-cls-to-wrap|cpu-ram-efficient-loading|sync-module-states|use-orig-params|.*-prefetch.*)"
+    r"|deepspeed-config\.(zero3-.*|gradient-clipping|deepspeed-(multinode-launcher|hostfile))"
+)
+
+
+def read(given: Given) -> RunningJob:
+    job = _of_accelerate(given) if "distributed-type" in given.names else _of_arguments(given)
+    job.recipe["whole_vocab"] = (job.recipe.get("tp") or 1) > 1
+    job.unmodelled += given.unheeded(_HARMLESS)
+    return job
+
+
+def _of_arguments(given: Given) -> RunningJob:
+    copies, shards, tp = (
+        given.number(f"distributed-config.{name}-size") or 1 for name in ("dp-replicate", "fsdp", "tp")
+    )
+    job = RunningJob({"tp": tp, "zero": 3 * (shards > 1)}, copies * shards * tp, seq=given.number("shardsat.seq"))
+    job.copies, job.microbatches = copies, given.number("training-arguments.gradient-accumulation-steps")
+    job.recipe["micro_batch"] = given.number("training-arguments.per-device-train-batch-size")
+    job.recipe["recompute"] = "block" if given.is_on("training-arguments.gradient-checkpointing") else None
+    job.dtype = [*(_DTYPES[name] for name in ("bf16", "fp16") if given.is_on(f"training-arguments.{name}")), "f32"][0]
+    job.options = {"optimizer": "sgd"} if given.text("training-arguments.optim") == "sgd" else {}
+    return job
+
+
+def _of_accelerate(given: Given) -> RunningJob:
+    job = RunningJob({"zero": 0, "micro_batch": None}, given.number("num-processes"))
+    kind = one_of(given.text("distributed-type"), ["no", "false", "multi_gpu", "fsdp", "deepspeed"], "distributed_type")
+    precision, machines = (given.text("mixed-precision") or "").lower(), given.number("num-machines") or 1
+    job.dtype = _DTYPES.get(precision)
+    job.unmodelled += [f"mixed_precision: {precision}"] * bool(precision and not job.dtype)
+    if kind == "deepspeed":
+        if other := given.text("deepspeed-config.deepspeed-config-file"):
+            raise InputError(f"its settings are in {other[:200]}. Give that file, with --devices {job.devices or 'N'}.")
+        zero = given.number("deepspeed-config.zero-stage", 0)
+        job.recipe["zero"] = 2 if zero is None else zero
+        job.microbatches = given.number("deepspeed-config.gradient-accumulation-steps")
+        job.options = {} if zero == 3 else {"overlap": 0.0}
+    elif kind == "fsdp":
+        strategy = _strategy(given)
+        job.recipe["zero"], job.copies = _STRATEGIES[strategy], machines if strategy.startswith("hybrid") else 1
+        job.recipe["recompute"] = "block" if given.is_on("fsdp-config.fsdp-activation-checkpointing") else None
+    copies, _, tp, cp = (
+        given.number(f"parallelism-config.parallelism-config-{name}-size")
+        for name in ("dp-replicate", "dp-shard", "tp", "cp")
+    )
+    job.recipe |= {"tp": tp, "cp": cp, "cp_by": "keys" if (cp or 1) > 1 else None}
+    job.copies = copies or job.copies
+    return job
+
+
+def _strategy(given: Given) -> str:
+    """FSDP2 has a switch in its place."""
+    texts = [given.text(f"fsdp-config.fsdp-{name}") for name in ("sharding-strategy", "reshard-after-forward")]
+    text = next(filter(None, texts), "true").lower()
+    others = {"true": "full_shard", "false": "shard_grad_op"} | {
+        str(at): name for at, name in enumerate(_STRATEGIES, 1)
+    }
+    return one_of(others.get(text, text), _STRATEGIES, "sharding strategy")
