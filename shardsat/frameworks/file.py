@@ -114,7 +114,9 @@ def _recipe_of(
         _note("the file gives no microbatch size, so the batch takes one pass. Add --microbatches N if it takes more.")
     recipe = job.for_model(Recipe(dp=dp, **keys), sizes)
     _note_differences(job, sizes, devices)
-    return recipe, {**options, **implied, "train": True}
+    own = {"software": options.get("target") or job.software, "buffers": job.buffer_bytes(sizes)}
+    own = {name: value for name, value in own.items() if options.get(name) is None}
+    return recipe, {**options, **implied, **own, "train": True}
 
 
 def _note_differences(job: RunningJob, sizes: ModelStructure, devices: int) -> None:

@@ -10,6 +10,7 @@ from shardsat.step.structure import ModelStructure
 
 @dataclass
 class RunningJob:
+    software: str
     recipe: dict[str, Any]
     """Keys of a recipe, but for `dp`, which takes the devices that are left."""
     devices: int | None = None
@@ -41,6 +42,10 @@ class RunningJob:
     def for_model(self, recipe: Recipe, structure: ModelStructure) -> Recipe:
         """The recipe as the framework would run it on this model. Raises InputError if it would not."""
         return recipe
+
+    def buffer_bytes(self, structure: ModelStructure) -> int | None:
+        """None if they are those of the software's record."""
+        return None
 
     def differences(self, structure: ModelStructure) -> list[str]:
         """Between the model that the file describes and this one."""

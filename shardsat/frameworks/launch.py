@@ -48,6 +48,12 @@ class Launch:
     def dtype(self) -> str:
         return self.structure.dtype
 
+    @property
+    def has_unusual_attention(self) -> bool:
+        """Whether transformers' usual attention would need a mask or its scores, which the plan does not hold."""
+        attentions = (node.attrs for node in self.plan.graph.nodes if node.op == "flash_attention")
+        return any(0 < (each["window"] or 0) < self.structure.seq or each["has_sinks"] for each in attentions)
+
     def description(self) -> list[str]:
         """Lines for a comment. They hold no text of the user's, and no quote."""
         recipe, model = self.recipe, self.model

@@ -13,9 +13,11 @@ from shardsat.cost.measured import MeasuredCosts
 from shardsat.cost.model import CostModel
 from shardsat.cost.peak import PeakCosts
 from shardsat.cost.routes import Router
+from shardsat.cost.software import SOFTWARE
 from shardsat.graph.graph import Graph
 from shardsat.pipeline.one_f_one_b import check_microbatches
 from shardsat.sharding.mesh import Mesh
+from shardsat.space.buffers import buffer_terms
 from shardsat.space.memory import memory_terms
 from shardsat.space.options import Costs, Options
 from shardsat.space.pins import parse_pins, resolve_pins, saved_by
@@ -26,8 +28,10 @@ from shardsat.step.experts import with_queues
 from shardsat.step.fusion import Kernels, fuse
 from shardsat.step.layers import layer_borders, pipeline_blocks
 from shardsat.step.padding import padded
-from shardsat.step.partition import even_stages
+from shardsat.step.partition import even_stages, of_first_layers
 from shardsat.step.program import Pipeline, Program, forward_program
+from shardsat.step.software import add_loss_and_buffers
+from shardsat.step.spelling import spelled_out
 from shardsat.step.structure import ModelStructure
 from shardsat.step.training import training_program
 
@@ -68,9 +72,10 @@ def problem_on(schedule: Schedule, router: Router, options: Options) -> Problem:
     needing = next((each.pin for each in fixed.values() if each.layout.is_co_sharded), None)
     if needing and not options.co_shard:
         warnings.warn(f"co-sharding is on, because pin '{needing}' needs it.", Notice, stacklevel=4)
+    terms = memory_terms(schedule)
     return Problem(
         schedule=schedule,
-        holdings=memory_terms(schedule, overlapped=options.overlap == "auto"),
+        holdings=terms + buffer_terms(schedule, terms, overlapped=options.overlap == "auto"),
         costs=router.costs,
         router=router,
         fixed=fixed,
@@ -98,7 +103,11 @@ def pipeline_axis(mesh: Mesh, options: Options) -> str | None:
 
 
 def forward_pass(graph: Graph, devices: int, options: Options) -> Program:
-    return forward_program(with_queues(graph, devices, options.expert_load, lower=options.experts == "all-to-all"))
+    software = SOFTWARE[options.software]
+    software = software._replace(copies_layers=False) if devices == 1 else software
+    graph = spelled_out(graph) if software.runs_modules else graph
+    graph = with_queues(graph, devices, options.expert_load, lower=options.experts == "all-to-all")
+    return replace(forward_program(graph), software=software)
 
 
 def structure_of(graph: Graph, devices: int, options: Options) -> ModelStructure:
@@ -112,6 +121,8 @@ def build_program(graph: Graph, devices: int, options: Options, ranks: int, uncu
 
     def forward(one_microbatch: Graph) -> Program:
         program = forward_pass(one_microbatch, devices, options)
+        if count := options.recompute_layers:
+            program.recomputable = of_first_layers(program, Pipeline(ranks, interleave, options.stages or ()), count)
         if ranks == 1:
             return replace(program, borders=layer_borders(program) if fused else [])
         blocks = pipeline_blocks(program)
@@ -134,6 +145,8 @@ def build_program(graph: Graph, devices: int, options: Options, ranks: int, uncu
         program = forward(graph)
     if fused:
         fuse(program)
+    if options.train:
+        add_loss_and_buffers(program, options.loss, options.buffers)
     return program
 
 

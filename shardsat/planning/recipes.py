@@ -37,7 +37,7 @@ def options_under(recipe: Recipe, options: Options, batch: int) -> Options:
             raise InputError(f"the recipe '{recipe}' means --{name} {value}, which is for training. Add --train.")
     if recipe.ep > 1:
         said["experts"] = "all-to-all"
-    options = replace(options, co_shard=True, **said)
+    options = replace(options, co_shard=True, recompute_layers=recipe.recompute_layers, **said)
     if (share := batch // recipe.dp) % (count := int(options.microbatches)):
         raise InputError(
             f"{count} microbatches do not divide a replica's {share} sequences. "

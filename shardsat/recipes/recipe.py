@@ -46,6 +46,8 @@ class Recipe:
     micro_batch: int | None = None
     """Sequences for each replica and pass. By default all of its share."""
     recompute: Recompute | None = None
+    recompute_layers: int | None = None
+    """With whole layers recomputed, only the first so many of each chunk are."""
     interleave: int = 1
     stages: tuple[int, ...] | None = None
     """The layers in each chunk. By default they are as even as possible."""
@@ -63,6 +65,8 @@ class Recipe:
             if self.devices > MAX_DEVICES:
                 raise InputError(f"it has {self.devices} devices, and may have at most {MAX_DEVICES}.")
             self._check_zero_group()
+            if self.recompute_layers and self.recompute != "block":
+                raise InputError("recompute_layers counts layers that are recomputed whole. Add recompute=full.")
             if self.pp == 1 and (self.interleave > 1 or len(self.stages or ()) > 1):
                 raise InputError(f"{'stages' if self.stages else 'interleave'} needs a pipeline. Add pp=2 or more.")
             if self.stages and self.interleave == 1 and len(self.stages) % self.pp == 0:

@@ -40,10 +40,13 @@ def families(model: ModelStructure, devices: int, ranks: int, microbatches: int,
             )
 
 
-def recomputing(recipe: Recipe, options: Options) -> list[Recipe]:
-    """The same with each further way to recompute. Those only add ops and moves."""
-    ways = ("selective", "block") if options.recompute == "auto" and recipe.recompute is None else ()
-    return [recipe.changed(recompute=each) for each in ways]
+def recomputing(recipe: Recipe, layers: int, options: Options) -> list[Recipe]:
+    """The same with each further way to recompute, or with one more layer a chunk. Those only add ops and moves."""
+    if options.recompute != "auto" or (recipe.recompute and not recipe.recompute_layers):
+        return []
+    ways = [] if recipe.recompute else [recipe.changed(recompute=each) for each in ("selective", "block")]
+    more = (recipe.recompute_layers or 0) + 1
+    return ways + [recipe.changed(recompute="block", recompute_layers=more)] * (more * recipe.pp < layers)
 
 
 def _with_experts(recipe: Recipe, experts: int) -> Iterator[Recipe]:

@@ -5,6 +5,7 @@ import importlib.util
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from shardsat.cost.software import LOSS_CHUNKS
 from shardsat.recipes.megatron_models import parts_without_flags
 from shardsat.recipes.recipe import Recipe
 from shardsat.space.options import Options
@@ -28,6 +29,7 @@ class Target(NamedTuple):
     recompute: tuple[Recompute, ...] = ("none", "block")
     rough_recompute: tuple[Recompute, ...] = ()
     """Those of them in which it keeps more than is priced. A search never chooses one, but a user may."""
+    recomputes_some_layers: bool = False
     cp_by: tuple[str, ...] = ()
     has_sp: bool = False
     splits_vocabulary: bool = True
@@ -38,16 +40,21 @@ class Target(NamedTuple):
     """Whether it needs as many microbatches as ranks."""
     splits_an_expert: bool = True
     """Whether tensor parallelism can split each expert while expert parallelism shares them out."""
+    splits_experts_beside_tp: bool = True
     needs_sp_for_experts: bool = False
     splits_experts_with_biases: bool = True
     zero_with_sgd: tuple[int, ...] = (0, 1, 2, 3)
     zero_with_wide_gradients: tuple[int, ...] = (0, 1, 2, 3)
     """Those under which 16-bit weights can have 32-bit gradients."""
+    narrow_gradients: bool = True
+    dtypes: tuple[str, ...] = ("bf16", "f16", "f32")
+    fuses: bool = True
+    chunks_the_loss: bool = True
     builds_the_model: bool = False
     """Whether its flags describe the model. The others are given one."""
     needs_fused_attention: bool = False
-    needs_tp_plan: bool = False
-    """Whether the model's class in transformers must say how its layers are split."""
+    needs_class_plans: tuple[str, ...] = ()
+    """The kinds of parallelism for which the model's class in transformers must say how its layers are split."""
 
     def model_faults(self, structure: ModelStructure) -> Iterator[str]:
         """What rules out every recipe. Each completes "it has no ..."."""
@@ -55,6 +62,8 @@ class Target(NamedTuple):
             model = structure.architecture
             for part in [model] if isinstance(model, str) else parts_without_flags(model):
                 yield f"flags for a model that has {part}"
+        if structure.dtype not in self.dtypes:
+            yield f"training in {structure.dtype}"
         if self.needs_fused_attention and not structure.key_heads:
             yield "model but a transformer with fused attention"
 
@@ -77,15 +86,28 @@ class Target(NamedTuple):
         for what, (is_used, stages) in together.items():
             if is_used and zero not in stages:
                 yield " with ".join(filter(None, (f"zero={zero}" * bool(stages), what)))
-        yield from (what for what, is_missing in self._lacks(recipe, structure).items() if is_missing)
+        is_chunked, is_wide = options.loss == "chunked", "f32" in (options.reduce_dtype, structure.dtype)
+        lacks = {
+            **self._lacks(recipe, structure),
+            "gradients of under 32 bits": not (is_wide or self.narrow_gradients),
+            "fused kernels": options.kernels == "fused" and not self.fuses,
+            "chunked loss": is_chunked and not self.chunks_the_loss,
+            f"chunked loss unless {LOSS_CHUNKS} x cp x tp divides the sequence": is_chunked
+            and self.chunks_the_loss
+            and structure.seq % (LOSS_CHUNKS * cp * tp),
+        }
+        yield from (what for what, is_missing in lacks.items() if is_missing)
 
     def _lacks(self, recipe: Recipe, structure: ModelStructure) -> Mapping[str, object]:
         tp, pp, cp, way = recipe.tp, recipe.pp, recipe.cp, context_way(recipe, structure)
         return {
-            "tensor-parallel plan for the model's class": tp > 1
-            and self.needs_tp_plan
-            and has_tp_plan(structure.graph.name) is False,
+            **{
+                f"{kind}_plan for the model's class": has_class_plan(structure.graph.name, kind) is False
+                for kind in self.needs_class_plans
+                if getattr(recipe, kind) > 1
+            },
             f"{recipe.recompute} recomputation": (recipe.recompute or "none") not in self.recompute,
+            "recompute_layers": recipe.recompute_layers and not self.recomputes_some_layers,
             f"context parallelism by {way}": cp > 1 and self.cp_by and way not in self.cp_by,
             "sequence that 2 x cp x tp does not divide": cp > 1 and structure.seq % (2 * cp * tp),
             "sequence parallelism": recipe.sp and tp > 1 and not self.has_sp,
@@ -101,6 +123,7 @@ class Target(NamedTuple):
             "experts that tensor parallelism splits": structure.experts
             and recipe.ep > 1 < recipe.expert_tp
             and not self.splits_an_expert,
+            "expert parallelism beside tensor parallelism": recipe.ep > 1 < tp and not self.splits_experts_beside_tp,
             "experts with biases that tensor parallelism splits": structure.experts
             and recipe.expert_tp > 1
             and not self.splits_experts_with_biases
@@ -114,12 +137,13 @@ class Target(NamedTuple):
 
 
 @functools.cache
-def has_tp_plan(name: str) -> bool | None:
+def has_class_plan(name: str, kind: str) -> bool | None:
     """None unless the model is named after a class of transformers, and that is installed."""
     if not (name[:1].isupper() and name.isidentifier() and importlib.util.find_spec("transformers")):
         return None
     config = getattr(getattr(importlib.import_module("transformers"), name, None), "config_class", None)
-    return config and any(getattr(each, "base_model_tp_plan", None) for each in (config, *config.sub_configs.values()))
+    configs = (config, *config.sub_configs.values()) if config else ()
+    return config and any(getattr(each, f"base_model_{kind}_plan", None) for each in configs)
 
 
 def context_way(recipe: Recipe, structure: ModelStructure) -> str:
@@ -129,26 +153,31 @@ def context_way(recipe: Recipe, structure: ModelStructure) -> str:
 TARGETS = {
     "megatron": Target(
         "megatron-core 0.21.0",
-        zero=(0, 1, 2, 3), hybrid=(1,), zero_in_pipelines=(0, 1), zero_with_cp=(0, 1, 2, 3), zero_with_ep=(0, 1),
-        recompute=("none", "selective", "block"), rough_recompute=("selective",), cp_by=("heads", "keys"), has_sp=True,
+        zero=(0, 1, 2, 3), hybrid=(1, 2, 3), zero_in_pipelines=(0, 1), zero_with_cp=(0, 1, 2, 3),
+        zero_with_ep=(0, 1, 2, 3), zero_with_sgd=(0,), recompute=("none", "selective", "block"),
+        rough_recompute=("selective",), recomputes_some_layers=True, cp_by=("heads", "keys"), has_sp=True,
         interleaves=True, has_stages_without_layers=True, needs_sp_for_experts=True, builds_the_model=True,
-        splits_experts_with_biases=False, zero_with_sgd=(0,),
+        splits_experts_with_biases=False, chunks_the_loss=False,
     ),
     "torchtitan": Target(
         "torchtitan 0.3.0",
         zero=(0, 2, 3), hybrid=(1, 2, 3), zero_in_pipelines=(0, 1), zero_with_cp=(1, 2, 3), zero_with_ep=(1, 2, 3),
         zero_with_accumulation=(3,), cp_by=("keys",), has_sp=True, interleaves=True, has_stages_without_layers=True,
         ties_across_stages=False, fills_its_pipeline=True, splits_an_expert=False, needs_fused_attention=True,
-        zero_with_sgd=(),
+        zero_with_sgd=(), narrow_gradients=False, dtypes=("bf16", "f32"),
     ),
     "deepspeed": Target(
         "deepspeed 0.20.3",
-        zero=(0, 1, 2, 3), zero_with_tp=(0, 1, 2), splits_vocabulary=False, zero_with_wide_gradients=(1, 2, 3),
+        zero=(0, 1, 2, 3), zero_with_ep=(0, 1, 2), zero_with_wide_gradients=(1, 2, 3), splits_vocabulary=False,
+        splits_experts_beside_tp=False, fuses=False, needs_class_plans=("ep",),
     ),
     "transformers": Target(
-        "transformers 5.27.1", zero=(0, 3), hybrid=(3,), splits_vocabulary=False, needs_tp_plan=True
+        "transformers 5.27.1",
+        zero=(0, 3), hybrid=(3,), zero_with_ep=(3,), zero_with_wide_gradients=(), splits_vocabulary=False,
+        splits_an_expert=False, dtypes=("bf16", "f32"), needs_class_plans=("tp", "ep"),
     ),
     "paddle-parallelize": Target(
-        "paddlepaddle 3.3.1", zero=(0, 1, 2, 3), zero_in_pipelines=(0, 1), recompute=("none",), fills_its_pipeline=True
+        "paddlepaddle 3.3.1", zero=(0, 1, 2, 3), zero_in_pipelines=(0, 1), recompute=("none",), fills_its_pipeline=True,
+        fuses=False, chunks_the_loss=False,
     ),
 }  # fmt: skip

@@ -92,6 +92,13 @@ class Bubbles:
         most: Floats = np.where(spare < 0, -1, fewest + spare // np.maximum(1, kept + least * stashed))
         return most
 
+    def held_at_cuts(self, resident: Floats, saved: float) -> Floats:
+        """By schedule and rank. `resident` is at a chunk's start and at its end, and `saved` at its start."""
+        turns, (is_first, is_last) = self.chunks[:, None] / self.ranks, np.eye(self.ranks)[[0, -1]]
+        in_flight = self._in_flight - is_first * np.array([each.in_flight[0] for each in self.schedules])[:, None]
+        held: Floats = (turns - is_first) * resident[0] + (turns - is_last) * resident[1] + in_flight * saved
+        return held
+
     @functools.cached_property
     def _in_flight(self) -> Floats:
         """By schedule and rank, over all of its chunks."""

@@ -88,8 +88,3 @@ def longer_streams(usage: Floats) -> Multipliers:
     return Multipliers(
         0, tuple(float(each + once > 0) for each, once in beyond), tuple(float(each > 0) for each, _ in beyond)
     )
-
-
-def busy_time(usage: Floats, repeats: Repeats, overlap: Overlap) -> float:
-    """Of a rank that uses just this."""
-    return float(usage @ time_prices(repeats, overlap, longer_streams(usage)))

@@ -220,10 +220,10 @@ class _Splitter:
             if each.port in self._ends and schedule.ports[each.port].tensor not in self._loose
         ]
         point = self._fullest_point([each for each in holdings if self._blocks[each.port] == last])
-        for port, twin, start, end, category, item_bytes in holdings:
+        for holding in holdings:
+            (port, twin, start, end, _, item_bytes), is_resident = holding, holding.is_resident
             block, form = self._blocks[port], self._forms[schedule.ports[port].tensor]
             is_saved = start <= schedule.seed_point < end and schedule.program.trained
-            is_resident = category in ("weights", "gradients", "optimizer")
             if not start <= point < end or not (is_resident or is_saved or block == last):
                 continue
             resource = resources.RESIDENT if is_resident or block == last else resources.STASH

@@ -136,8 +136,7 @@ class Templates:
     def _holdings(self, is_cut: bool) -> Ints:
         """In columns. No weight is fetched ahead across a cut."""
         terms = memory_terms(self.problem.schedule) if is_cut else self.problem.holdings
-        resident = ("weights", "gradients", "optimizer")
-        rows = [(*each[:4], each.item_bytes, each.category in resident) for each in terms]
+        rows = [(*each[:4], each.item_bytes, each.is_resident) for each in terms]
         return np.array(rows, dtype=np.int64).reshape(-1, 6).T
 
     @functools.cached_property
@@ -311,16 +310,17 @@ class Overlay:
 
     def cut(self, sizes: Floats, costs: CostModel) -> Floats:
         """The least that one adds at either of its ends, by resource. Each device of the tensor axis sends a part."""
-        problem, usage = self._step.problem, np.zeros(resources.COUNT)
+        problem, program, usage = self._step.problem, self._step.problem.schedule.program, np.zeros(resources.COUNT)
+        buffers = sizes[0] * program.microbatches * program.software.keeps_receive_buffers
 
         def sending(port: int) -> Floats:
             pieces = sizes.prod(where=(self._digits[port] >= 0) | (np.arange(len(AXES)) == _TP))
-            has_gradient = f"{problem.schedule.ports[port].tensor}:grad" in problem.schedule.program.types
-            time = self._step.moves.half_send(costs, int(problem.type_at(port).nbytes // pieces))
-            return np.array([time, time * has_gradient])
+            has_gradient = f"{problem.schedule.ports[port].tensor}:grad" in program.types
+            time = self._step.moves.half_send(costs, size := int(problem.type_at(port).nbytes // pieces))
+            return np.array([time, time * has_gradient, size * buffers * has_gradient])
 
-        usage[list(resources.MOVES)] = np.min(
-            [sum(map(sending, ports), np.zeros(2)) for ports in self._step.crossing], axis=0
+        usage[[*resources.MOVES, resources.RESIDENT]] = np.min(
+            [sum(map(sending, ports), np.zeros(3)) for ports in self._step.crossing], axis=0
         )
         return usage
 

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from shardsat.base.units import format_bytes, format_seconds
+from shardsat.cost.software import OWN
 from shardsat.plans.plan import Plan
 from shardsat.plans.records import PlannedCollective, Reason
 from shardsat.report.folding import fold
@@ -69,10 +70,12 @@ def heading(plan: Plan) -> str:
     overlap = "overlap within windows" if options.overlap == "auto" else f"{options.overlap:.0%} overlap"
     remarks = {
         "co-sharding on": options.co_shard,
-        "blocks recomputed": options.recompute == "block",
+        "some layers recomputed" if options.recompute_layers else "blocks recomputed": options.recompute == "block",
         "selective recomputation": options.recompute == "selective",
         "recomputation chosen": options.recompute == "auto",
         f"{options.microbatches} microbatches": options.microbatches not in (1, "auto"),
+        f"priced for {options.software}": options.software != OWN,
+        "chunked loss": options.loss == "chunked",
         f"gradients in {options.reduce_dtype}": options.reduce_dtype,
         "peak costs": options.costs == "peak",
         f"{options.kernels} kernels": options.kernels != usual["kernels"],

@@ -13,7 +13,6 @@ import numpy as np
 
 from shardsat.base.errors import InputError
 from shardsat.cost.routes import Hop
-from shardsat.rules.ops.update import state_bytes
 from shardsat.runtime.blocks import assemble, block_of, places, region
 from shardsat.runtime.exchange import Wires, run_hop
 from shardsat.runtime.instructions import Compute, Counted, Transfer
@@ -75,8 +74,7 @@ class Simulator:
         """Room for the gradients and the optimizer's state."""
         for name, update in updates.items():
             self._reserve(f"{name}:grad", update.gradient, update.gradient.tensor.item_bytes)
-            optimizer = update.step.node.attrs["optimizer"]
-            self._reserve(f"{name}:optimizer", update.state, state_bytes(optimizer, update.arrival.tensor))
+            self._reserve(f"{name}:optimizer", update.state, update.step.node.attrs["state"])
 
     def add(self, total: Sharded, term: Sharded) -> Sharded:
         return Sharded(

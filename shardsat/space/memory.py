@@ -4,13 +4,11 @@ A move between equal layouts makes no copy. So while a port's source is alive, t
 two differ; once the source is gone, it counts in full. The scratch space of moves comes on top (see routes).
 """
 
-import bisect
 from collections import defaultdict
-from collections.abc import Hashable
 from typing import Literal, NamedTuple
 
+from shardsat.cost.software import LOSS_CHUNKS
 from shardsat.rules.ops.definition import Trait
-from shardsat.rules.ops.update import state_bytes
 from shardsat.space.timeline import Schedule, Slot
 from shardsat.step.program import Pass
 
@@ -28,32 +26,14 @@ class Holding(NamedTuple):
     category: Category
     item_bytes: int
 
+    @property
+    def is_resident(self) -> bool:
+        """Whether it is there once for the whole step, and not for each microbatch."""
+        return self.start == 0 and self.category != "activations"
 
-def memory_terms(schedule: Schedule, overlapped: bool = False) -> list[Holding]:
-    return _Ledger(schedule).terms() + (_in_flight(schedule) if overlapped else [])
 
-
-def _in_flight(schedule: Schedule) -> list[Holding]:
-    """To run beside compute, a weight is fetched during the product before, and a gradient sent during the next."""
-    program, terms = schedule.program, []
-    weights, gradients = program.weight_like(), program.gradient_like()
-
-    def run_of(port: int, phase: Pass) -> Hashable:
-        """In a pipeline, the passes of one microbatch do not follow each other."""
-        return (schedule.chunks[port], phase) if program.pipeline.ranks > 1 else None
-
-    products_in: dict[Hashable, list[int]] = defaultdict(list)
-    for (node, phase, _), slot in zip(program.steps, schedule.slots, strict=True):
-        if node.has(Trait.PRODUCT | Trait.EXPERTS):
-            products_in[run_of(slot.results[0], phase)].append(slot.point)
-    for source, target, phase, point in schedule.moves:
-        name, products = schedule.ports[target].tensor, products_in[run_of(target, phase)]
-        at, item_bytes = bisect.bisect(products, point), program.types[name].item_bytes
-        if phase != "update" and name in weights and at > 0 and schedule.ports[target].role != "saved":
-            terms.append(Holding(target, source, products[at - 1], point, "temporaries", item_bytes))
-        elif phase != "update" and name in gradients and at < len(products):
-            terms.append(Holding(source, target, point + 1, products[at] + 1, "temporaries", item_bytes))
-    return terms
+def memory_terms(schedule: Schedule) -> list[Holding]:
+    return _Ledger(schedule).terms()
 
 
 class _Ledger:
@@ -74,6 +54,8 @@ class _Ledger:
         """For each result that stays inside a fused kernel, or that is one of its op's operands: those operands."""
         self._link_ports()
         self._gather_sends()
+        if program.software.runs_modules:
+            self._free_as_autograd_does()
         self._extend_lives()
 
     def _resident_groups(self) -> list[tuple[list[str], Category]]:
@@ -116,6 +98,19 @@ class _Ledger:
             for (operand,), (result,), _ in slots:
                 self._end[operand], self._start[result] = slots[-1].point + 1, slots[0].point
 
+    def _free_as_autograd_does(self) -> None:
+        """An op's gradients are one call, which holds all that it reads to its end. A loss is several calls."""
+        schedule, program = self._schedule, self._schedule.program
+        calls: dict[int, list[Slot]] = defaultdict(list)
+        for (node, phase, origin), slot in zip(program.steps, schedule.slots, strict=True):
+            if phase == "backward" and node.outputs[0] not in program.remade:
+                calls[origin].append(slot)
+        of_the_loss = program.logits.tensors if program.logits else ()
+        for slots in calls.values():
+            for port in (port for slot in slots for port in slot.operands):
+                if schedule.ports[port].tensor not in of_the_loss:
+                    self._end[port] = slots[-1].point + 1
+
     def _extend_lives(self) -> None:
         """A port that may be sharing older memory cannot hand it on: it lives as long as those that it feeds."""
         ports = self._schedule.ports
@@ -133,11 +128,11 @@ class _Ledger:
     def terms(self) -> list[Holding]:
         schedule, program = self._schedule, self._schedule.program
         written_into = {move.source: move.target for move in schedule.moves if move.target in self._resident}
+        arrivals = self._late_arrivals(written_into)
         for port, (name, role, _) in enumerate(schedule.ports):
             source, start, end = self._source[port], self._start[port], self._end[port]
             if port in self._resident:
-                arrives_late = name == program.seed and name not in program.trained and program.microbatches == 1
-                self._hold(port, ALWAYS, schedule.seed_point if arrives_late else 0, end, self._resident[port])
+                self._hold(port, ALWAYS, arrivals.get(port, 0), end, self._resident[port])
             elif port in self._views or port in self._unwritten:
                 continue
             elif role == "result":
@@ -159,13 +154,43 @@ class _Ledger:
                 self._hold(move.target, move.source, move.point, move.point + 1, "temporaries")
         for step, slot in zip(program.steps, schedule.slots, strict=True):
             if step.phase == "update":
-                item_bytes = state_bytes(step.node.attrs["optimizer"], step.node.signature.results[0])
+                item_bytes = step.node.attrs["state"]
                 self._terms.append(Holding(slot.operands[0], ALWAYS, 0, schedule.horizon, "optimizer", item_bytes))
                 if step.node.signature.peers:  # The sum over a weight's copies is made whenever the first is updated.
                     self._hold(slot.operands[0], ALWAYS, schedule.update_point, schedule.horizon, "temporaries")
+        self._hold_for_the_loss()
         return self._terms
+
+    def _late_arrivals(self, written_into: dict[int, int]) -> dict[int, int]:
+        """The resident ports that need no room at the start of the step, each with the point from which it does."""
+        schedule, program, found = self._schedule, self._schedule.program, {}
+        if program.microbatches == 1 and program.seed and program.seed not in program.trained:
+            found[schedule.stages[program.seed, "held"]] = schedule.seed_point
+        if program.microbatches == program.pipeline.ranks == 1 and program.software.frees_gradients:
+            found |= {held: self._start[at] for at, held in written_into.items() if self._resident[held] == "gradients"}
+        return found
+
+    def _hold_for_the_loss(self) -> None:
+        program = self._schedule.program
+        if (logits := program.logits) is None:
+            return
+        steps = [pair for pair in zip(program.steps, self._schedule.slots, strict=True) if pair[0].phase != "update"]
+        if logits.is_chunked:  # Each chunk's term of the last weight's gradient is made beside their sum.
+            gradients = program.gradient_like()
+            for (node, _, origin), (_, (port, *_), point) in steps:
+                if origin == logits.origin and node.has(Trait.PRODUCT) and node.outputs[0] in gradients:
+                    self._hold(port, ALWAYS, point, point + 1, "temporaries")
+        elif size := program.software.saved_logit_bytes:
+            unwritten = logits.tensors & program.unwritten
+            inside = [slot for step, slot in steps if step.node.outputs[0] in unwritten]
+            if inside:
+                span = inside[0].point, inside[-1].point + 1
+                self._terms.append(Holding(inside[0].results[0], ALWAYS, *span, "activations", size))
 
     def _hold(self, port: int, twin: int, start: int, end: int, category: Category) -> None:
         if start < end:
-            item_bytes = self._schedule.program.types[self._schedule.ports[port].tensor].item_bytes
+            program, name = self._schedule.program, self._schedule.ports[port].tensor
+            item_bytes = program.types[name].item_bytes
+            if program.logits and program.logits.is_chunked and name in program.logits.tensors:
+                item_bytes = -(-item_bytes // LOSS_CHUNKS)
             self._terms.append(Holding(port, twin, start, end, category, item_bytes))

@@ -10,6 +10,7 @@ from shardsat.base.errors import InputError, located, one_of, whole_number
 from shardsat.base.files import convert
 from shardsat.base.units import parse_bytes, parse_count, parse_seconds, parse_share
 from shardsat.cost.hardware import Hardware
+from shardsat.cost.software import OWN, SOFTWARE, Kernels, Loss, Software
 from shardsat.rules.ops.update import OPTIMIZERS
 from shardsat.sharding.tensor import FLOATS, parse_dtype
 from shardsat.solver.settings import checked_gap, checked_seconds, checked_seed, checked_steps, checked_threads
@@ -19,11 +20,10 @@ from shardsat.step.program import Recompute
 Objective = Literal["time", "bytes", "memory"]
 Encoding = Literal["auto", "direct", "table"]
 Costs = Literal["measured", "peak"]
-Kernels = Literal["fused", "eager"]
 Overlap = float | Literal["auto"]
 Count = int | Literal["auto"]
 Experts = Literal["all-to-all", "gather"]
-TARGET_NAMES = ("megatron", "torchtitan", "deepspeed", "transformers", "paddle-parallelize")
+TARGET_NAMES = tuple(name for name in SOFTWARE if name != OWN)
 MAX_MICROBATCHES = 2**16
 _MAX_INTERLEAVE = _MAX_EXPERT_LOAD = 1024
 _LONGEST_RUN = 10_000
@@ -43,6 +43,8 @@ class Declaration(NamedTuple):
     """What a default of None stands for, under each cost model."""
     by_search: tuple[Any, Any] | None = None
     """What a default of None stands for on a given mesh, and where the mesh is chosen."""
+    by_software: bool = False
+    """Whether a default of None stands for the software's own, where it has one."""
 
 
 def option(default: Any, check: Callable[[Any], Any], help: str | None = None, **rest: Any) -> Any:
@@ -103,6 +105,15 @@ def _spelled_out(stages: str) -> Iterator[int]:
 
 def _target(name: str | None) -> str | None:
     return None if name is None else one_of(name, TARGET_NAMES, "target")
+
+
+def _software(name: str | None) -> str:
+    return OWN if name is None else one_of(name, SOFTWARE, "software")
+
+
+def _buffers(size: int | str | None) -> int | None:
+    with located("buffers"):
+        return None if size is None else 0 if size in (0, "0") else parse_bytes(size)
 
 
 def _optimizer(name: str) -> str:
@@ -166,8 +177,12 @@ class Options:
         metavar="7/8/8/7", training_only=True,
     )  # fmt: skip
     reduce_dtype: str | None = option(
-        None, _gradient_dtype, "Of the weights' gradients. Default: the weights' own.",
-        metavar="DTYPE", training_only=True,
+        None, _gradient_dtype, "Of the weights' gradients. Default: the weights' own, or the software's.",
+        metavar="DTYPE", training_only=True, by_software=True,
+    )  # fmt: skip
+    loss: Loss = choice(
+        None, get_args(Loss), "kind of loss", "A chunked loss never holds all the logits. Default: the software's.",
+        training_only=True, by_software=True,
     )  # fmt: skip
     costs: Costs = choice("measured", get_args(Costs), "cost model", "Prices fitted to measurements, or peak rates.")
     overlap: Overlap = option(
@@ -176,8 +191,8 @@ class Options:
     )  # fmt: skip
     kernels: Kernels = choice(
         None, get_args(Kernels), "kind of kernels",
-        "Whether chains of cheap ops run as one kernel. Default: fused, or eager at peak costs.",
-        by_costs={"measured": "fused", "peak": "eager"},
+        "Whether chains of cheap ops run as one kernel. Default: the software's, or eager at peak costs.",
+        by_costs={"measured": "fused", "peak": "eager"}, by_software=True,
     )  # fmt: skip
     experts: Experts = choice(
         None, get_args(Experts), "way to run experts",
@@ -196,6 +211,14 @@ class Options:
     target: str | None = option(
         None, _target, "Search only what this framework can run.", metavar="|".join(TARGET_NAMES), training_only=True
     )
+    software: str = option(
+        None, _software, "Whose kernels, copies and buffers to price. Default: the target's, or our torch back end's.",
+        metavar="|".join(SOFTWARE), training_only=True,
+    )  # fmt: skip
+    buffers: int | None = option(
+        None, _buffers, "What the software sets aside for its collectives. Default: as under the exported settings.",
+        metavar="SIZE", training_only=True,
+    )  # fmt: skip
     memory: int | None = option("hardware", _memory, "Limit per device: 40GiB, 40GB, bytes or none.", metavar="SIZE")
     objective: Objective = choice("time", get_args(Objective), "objective", "What to minimise.")
     pins: list[str] = option((), _pins)
@@ -216,6 +239,8 @@ class Options:
         None, checked_threads, "For CP-SAT. Default: the cores, up to 8.", metavar="N", read=parse_count
     )
     seed: int = option(0, checked_seed, "For CP-SAT.", metavar="N", read=parse_count)
+    recompute_layers: int | None = option(None, lambda count: count and whole_number(count, "recompute_layers"))
+    """Only a recipe says it."""
     constrained: bool = option(False, bool)
     """Whether the user added constraints in Python, which no file can hold."""
 
@@ -223,12 +248,16 @@ class Options:
     def checked(hardware: Hardware, chooses_mesh: bool = False, **given: Any) -> "Options":
         """Those that are not given have their defaults."""
         costs = DECLARED["costs"].check(given.get("costs", DEFAULTS["costs"]))
-        values = {}
-        for name, value in (DEFAULTS | given).items():
+        target = _target(given.get("target"))
+        named = _software(given.get("software") or target if given.get("train") else given.get("software"))
+        software, values = SOFTWARE[named], {}
+        for name, value in (DEFAULTS | given | {"software": named}).items():
             declared = DECLARED[name]
+            value = getattr(software, name) if value is None and declared.by_software else value
             applies = bool(given.get("train")) or not declared.training_only
             values[name] = _checked(declared, value, costs, chooses_mesh and applies)
-            if not applies and values[name] != _checked(declared, declared.default, costs):
+            usual = getattr(Software(), name) if declared.by_software else declared.default
+            if not applies and values[name] != _checked(declared, usual, costs):
                 raise InputError(f"--{name.replace('_', '-')} is for training. Add --train, or leave it out.")
         values["memory"] = memory_limit(values["memory"], hardware, costs)
         values["co_shard"] |= chooses_mesh
@@ -237,6 +266,20 @@ class Options:
     @staticmethod
     def from_json(data: object, hardware: Hardware) -> "Options":
         return Options.checked(hardware, **vars(convert(data, Options)))
+
+    def beyond_software(self) -> dict[str, Any]:
+        """The choices that are not the software's defaults, and so are the user's."""
+        software = SOFTWARE[self.software]
+        return {
+            name: getattr(self, name)
+            for name, declared in DECLARED.items()
+            if declared.by_software and getattr(self, name) != _checked(declared, getattr(software, name), self.costs)
+        }
+
+    def under(self, software: str) -> dict[str, Any]:
+        """The keywords that ask the same of other software."""
+        unsaid = {name: None for name, declared in DECLARED.items() if declared.by_software}
+        return self.keywords() | unsaid | self.beyond_software() | {"software": software, "buffers": None}
 
     def keywords(self) -> dict[str, Any]:
         """For `plan`, to ask the same again."""
@@ -255,5 +298,5 @@ def _checked(declared: Declaration, value: Any, costs: Costs, chooses_mesh: bool
 
 DECLARED: dict[str, Declaration] = {each.name: each.metadata[Declaration] for each in dataclasses.fields(Options)}
 DEFAULTS = {name: declared.default for name, declared in DECLARED.items()}
-KEYWORDS = [name for name in DECLARED if name != "constrained"]
+KEYWORDS = [name for name in DECLARED if name not in ("recompute_layers", "constrained")]
 """The options that `plan` takes by these names."""

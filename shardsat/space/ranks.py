@@ -14,8 +14,6 @@ from shardsat.space.memory import Holding
 from shardsat.space.timeline import Move, Schedule
 from shardsat.step.program import Pass, Program
 
-_RESIDENT = ("weights", "gradients", "optimizer")
-
 
 @dataclass(eq=False)
 class Rank:
@@ -86,9 +84,10 @@ def _lay_out(
         waiting = _runs([each.others[turn] for each in passes], ends)
         shown = [(spans[key], shift) for key, shifts in rank.shifts.items() if key[0] == chunk for shift in shifts]
         done, back = spans[chunk, "forward"].stop, spans[chunk, "backward"].start
-        for port, twin, start, end, category, size in by_chunk[chunk]:
-            if category in _RESIDENT:
-                rank.holdings.append(Holding(port, twin, 0, rank.horizon, category, size))
+        for holding in by_chunk[chunk]:
+            port, twin, start, end, category, size = holding
+            if holding.is_resident or (start, end) == (schedule.update_point, schedule.horizon):
+                rank.holdings.append(holding._replace(start=start and ends[len(passes)], end=rank.horizon))
                 continue
             for span, shift in shown:
                 if (first := max(start, span.start)) < (stop := min(end, span.stop)):

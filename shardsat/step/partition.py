@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Sequence
 
 from shardsat.base.errors import InputError
-from shardsat.step.layers import Blocks
-from shardsat.step.program import Pipeline
+from shardsat.step.layers import Blocks, pipeline_blocks
+from shardsat.step.program import Pipeline, Program
 
 
 def fewest_layers(blocks: Blocks, ranks: int, interleave: int) -> list[int]:
@@ -68,3 +68,13 @@ def chunk_blocks(blocks: Blocks, ranks: int, interleave: int, stages: Sequence[i
     if 0 in sizes:
         raise InputError(f"stages {text} leaves chunk {sizes.index(0)} with nothing to run. Give it a layer.")
     return tuple(sizes)
+
+
+def of_first_layers(program: Program, pipeline: Pipeline, count: int) -> set[str]:
+    """The tensors of so many layers at the start of each chunk. With no stages given, the chunks are even."""
+    blocks, (ranks, interleave, stages) = pipeline_blocks(program), pipeline
+    chunk_blocks(blocks, ranks, interleave, stages := stages or even_stages(blocks, ranks, interleave))
+    borders = [*blocks.starts, len(program.steps)]
+    firsts = itertools.accumulate(stages, initial=int(blocks.opens))
+    spans = (slice(borders[at], borders[at + min(count, layers)]) for at, layers in zip(firsts, stages, strict=False))
+    return {name for span in spans for step in program.steps[span] for name in step.node.outputs}

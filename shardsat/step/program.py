@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from shardsat.base.errors import InputError
+from shardsat.cost.software import Software
 from shardsat.graph.builder import make_node, unused_name
 from shardsat.graph.graph import Graph
 from shardsat.rules.ops import OPS
@@ -33,6 +34,15 @@ class Pipeline(NamedTuple):
     """How many layers each chunk has."""
 
 
+class Logits(NamedTuple):
+    tensors: set[str]
+    """They and all that the loss makes of their size, in both passes."""
+    origin: int
+    """The step that makes them."""
+    is_chunked: bool
+    """Whether they are made and used in pieces, one after the other."""
+
+
 @dataclass
 class Program:
     graph: Graph
@@ -58,6 +68,8 @@ class Program:
     """For each result of an op that the backward pass runs again, the forward tensor that it equals."""
     rewritten: set[str] = field(default_factory=set)
     """Those of them that a kernel of their own writes, as in the forward pass."""
+    recomputable: set[str] | None = None
+    """If only some layers are recomputed, their tensors."""
     optional: set[str] = field(default_factory=set)
     """The backward pass's tensors that a plan may leave unmade. There are some only if the solver chooses."""
     unwritten: set[str] = field(default_factory=set)
@@ -73,6 +85,10 @@ class Program:
     """The forward step at which each chunk of the pipeline starts."""
     copies: dict[str, str] = field(default_factory=dict)
     """A chunk has its own copy of an input or a parameter that an earlier chunk reads too. For each, the original."""
+    software: Software = field(default_factory=Software)
+    logits: Logits | None = None
+    buffers: dict[str, int] = field(default_factory=dict)
+    """The tensors that stand for memory which the software sets aside, with its bytes."""
 
     def block_at(self, origin: int) -> int:
         return bisect.bisect(self.borders, origin)

@@ -101,6 +101,7 @@ def made_again(program: Program, recompute: Recompute, unwritten: set[str]) -> t
     # What a block hands on is always saved, or making one block again would need all those before it.
     inside, handed_on = _blocks(program)
     unwritten = unwritten - handed_on
+    inside = inside if program.recomputable is None else inside & program.recomputable
     match recompute:
         case "block" | "auto":
             return _results_of_whole_kernels(program, inside, unwritten) - handed_on, unwritten

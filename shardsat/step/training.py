@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from shardsat.base.errors import InputError, located
+from shardsat.cost.software import state_bytes
 from shardsat.graph.builder import unused_name
 from shardsat.graph.graph import Graph
 from shardsat.rules.ops import OPS
@@ -46,7 +47,8 @@ def training_program(
     for gradient, name in program.trained.items():
         writer = Writer(program, "update", first_use.get(name, 0), name)
         copies = holders[program.copies.get(name, name)]
-        writer.emit("update", gradient, optimizer=optimizer, dtype=graph.types[name].dtype, copies=copies)
+        state = state_bytes(optimizer, weight := graph.types[name], program.software)
+        writer.emit("update", gradient, optimizer=optimizer, dtype=weight.dtype, copies=copies, state=state)
     return program
 
 

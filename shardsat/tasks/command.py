@@ -9,6 +9,7 @@ from typing import Any
 from shardsat.base.errors import InputError, Notice
 from shardsat.base.units import format_bytes, parse_bytes
 from shardsat.cost.hardware import PRESETS
+from shardsat.cost.software import OWN
 from shardsat.frontends.builtin import BUILT_IN, built_in
 from shardsat.frontends.sizes import Sizes
 from shardsat.plans.plan import Plan
@@ -16,14 +17,17 @@ from shardsat.space.options import DECLARED, Options
 from shardsat.step.structure import ModelStructure
 
 # They say what the job is, where the other options say what to search.
-_OF_THE_JOB = ("train", "optimizer", "reduce_dtype", "costs", "overlap", "kernels", "expert_load", "memory")
+_OF_THE_JOB = ("train", "optimizer", "costs", "overlap", "expert_load", "memory")
+_OF_THE_SOFTWARE = ("software", "kernels", "loss", "reduce_dtype", "buffers")
 
 
 def repeating_command(plan: Plan) -> str:
     """A plan does not say which files it came from, so MODEL and HARDWARE stand for those."""
     searched, options = plan.searched, vars(plan.options) | (plan.searched.asked if plan.searched else {})
     if plan.recipe and plan.lower_bound is None:
-        options = {name: options[name] for name in (*_OF_THE_JOB, "pins", "recompute", "microbatches")}
+        options = {
+            name: options[name] for name in (*_OF_THE_JOB, *_OF_THE_SOFTWARE, "pins", "recompute", "microbatches")
+        }
         return _command("estimate", plan, ["--recipe", plan.recipe], options)
     if searched and searched.devices:
         return _command("plan", plan, ["--devices", str(searched.devices)], options)
@@ -32,13 +36,15 @@ def repeating_command(plan: Plan) -> str:
 
 def targeted_command(plan: Plan, target: str) -> str:
     options = {name: getattr(plan.options, name) for name in _OF_THE_JOB} | {"train": True, "target": target}
+    options |= plan.options.beyond_software()
     return f"{_command('plan', plan, ['--devices', str(plan.mesh.devices)], options)} -o targeted.json"
 
 
 def _command(verb: str, plan: Plan, where: list[str], options: dict[str, Any]) -> str:
     chooses_mesh = where[0] == "--devices"
-    usual = Options.checked(plan.hardware, chooses_mesh, train=options["train"], costs=plan.options.costs)
-    defaults = vars(usual) | {"train": False, "costs": "measured", "threads": options.get("threads")}
+    given = {name: options.get(name) for name in ("train", "costs", "target", "software")}
+    defaults = vars(Options.checked(plan.hardware, chooses_mesh, **given)) | {"threads": options.get("threads")}
+    defaults |= {"train": False, "costs": "measured", "target": None, "software": given["target"] or OWN}
     preset = PRESETS.get(plan.hardware.name)
     hardware = plan.hardware.name if preset and plan.hardware in (preset, preset.nominal()) else "HARDWARE"
     words = ["shardsat", verb, *_model_words(plan), *where, *["--hardware", hardware] * (hardware != "h100")]

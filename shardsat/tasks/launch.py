@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from shardsat.base.errors import InputError, Notice
+from shardsat.base.units import format_bytes, format_seconds
 from shardsat.frameworks.launch import Launch
 from shardsat.planning.building import structure_of
 from shardsat.planning.reopen import as_priced_today
@@ -37,8 +38,12 @@ def launch_of(plan: Plan, target: str) -> Launch:
         lacks = list(_own_choices(plan, priced))
     else:
         recipe = _settled(Recipe(str(priced.recipe)), priced.options, structure.batch)
-        if not (lacks := list(TARGETS[target].faults(recipe, structure, priced.options))):
-            _note_differences(launch := Launch(priced, target, recipe, structure), plan)
+        run = priced if priced.options.software == target else _run_by(priced, target)
+        lacks = list(TARGETS[target].faults(recipe, structure, run.options))
+        if plan.lower_bound is not None and plan.fits and not run.fits:
+            lacks.append(f"room for it: with its own copies, the peak is {format_bytes(run.peak_memory_bytes or 0)}")
+        if not lacks:
+            _note_differences(launch := Launch(run, target, recipe, structure), plan)
             return launch
     raise InputError(
         f"{target} cannot express this plan. It has no {', and no '.join(lacks)}. "
@@ -46,9 +51,18 @@ def launch_of(plan: Plan, target: str) -> Launch:
     )
 
 
+def _run_by(plan: Plan, software: str) -> Plan:
+    with warnings.catch_warnings(action="ignore", category=Notice):
+        keywords = plan.options.under(software) | {"target": None}
+        return estimate(plan.graph, str(plan.recipe), hardware=plan.hardware, **keywords)
+
+
 def _note_differences(launch: Launch, asked: Plan) -> None:
-    if launch.plan is not asked:
+    if not asked.recipe:
         launch.note(f"gets the recipe {launch.plan.recipe}, which costs no more than the plan's own layouts.")
+    if asked.options.software != launch.target:
+        time, peak = format_seconds(launch.plan.step_seconds or 0), format_bytes(launch.plan.peak_memory_bytes or 0)
+        launch.note(f"has kernels and copies of its own, with which a step takes {time} and {peak}.")
     if not launch.plan.fits:
         launch.note("will run out of memory under these settings: the recipe does not fit.")
 

@@ -72,7 +72,8 @@ def test_no_split_that_fits_is_below_any_bound(schedule, random):
         assert 0.5 * least <= lp.solve(Deadline()).bound <= least
     bubbles = Bubbles([schedule], lambda: known._replace(others=()))
     repeats = resources.Repeats(schedule.microbatches, schedule.microbatches, 1)
-    busy = resources.busy_time(usage.blocks.sum(axis=0), repeats, "auto") / schedule.microbatches
+    whole = usage.blocks.sum(axis=0)
+    busy = whole @ resources.time_prices(repeats, "auto", resources.longer_streams(whole)) / schedule.microbatches
     bubbles._draw(0, Deadline())
     assert bubbles.bounds(np.array([busy + (schedule.chunks - 1) * usage.cut.sum()]))[0] <= min(fitting.values())
     prices = resources.time_prices(repeats, "auto")

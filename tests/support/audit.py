@@ -54,9 +54,16 @@ def covers(covered, plan, blocks):
     return bool(plan.recipe) and any(
         each.stage_sizes["ep"] == own.stage_sizes["ep"]
         and all(getattr(each, key) == getattr(own, key) for key in keys)
-        and (each.recompute == own.recompute or not (each.recompute or covered.mesh))
+        and recomputes_alike(each, own, exactly=bool(covered.mesh))
         for each in covered.recipes
     )
+
+
+def recomputes_alike(covered, own, exactly):
+    if not exactly and covered.recompute_layers:
+        return covered.recompute_layers <= (own.recompute_layers or 0)
+    is_same = (covered.recompute, covered.recompute_layers) == (own.recompute, own.recompute_layers)
+    return is_same or not (covered.recompute or exactly)
 
 
 def check(bounds, plans):
@@ -92,13 +99,16 @@ def random_recipe(draw, model, devices, splits_experts):
     zero, group = draw.randrange(4) * (dp * cp > 1), cp * draw.choice(divisors(dp))
     interleave = draw.randint(1, max(1, min(3, (layers + 2) // pp))) if pp > 1 else 1
     micro_batch = draw.choice(divisors(max(1, model.batch // dp)))
+    stages = random_stages(draw, layers, pp * interleave) if pp > 1 and draw.random() < 0.6 else None
+    recompute = draw.choice([None, None, "selective", "block", "block"])
+    shortest = min(stages or [layers // (pp * interleave) - (pp * interleave > 2)])
+    some = draw.randint(0, max(0, min(shortest, (layers - 1) // pp))) if recompute == "block" else 0
     return Recipe(
         dp=dp, tp=tp, pp=pp, cp=cp, zero=zero, zero_group=group if zero and group < dp * cp else None,
         ep=draw.choice(divisors(model.experts or 1)) if splits_experts else 1, sp=tp > 1 and draw.random() < 0.5,
         whole_vocab=tp > 1 and draw.random() < 0.3, cp_by=draw.choice([None, "keys"]) if cp > 1 else None,
         micro_batch=micro_batch if micro_batch < model.batch // dp else None, interleave=interleave,
-        recompute=draw.choice([None, None, "selective", "block"]),
-        stages=random_stages(draw, layers, pp * interleave) if pp > 1 and draw.random() < 0.6 else None,
+        recompute=recompute, recompute_layers=some or None, stages=stages,
     )  # fmt: skip
 
 

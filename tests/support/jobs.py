@@ -23,7 +23,7 @@ def random_model(seed, experts=False):
 def runnable_recipes(graph, devices, target, interleaves=(1, 2)):
     """With even stages."""
     sizes, counts = ModelStructure(graph), range(1, devices + 1)
-    layers, options = sizes.blocks.layers, Options.checked(Hardware.load("h100"), train=True)
+    layers, options = sizes.blocks.layers, Options.checked(Hardware.load("h100"), train=True, target=target)
     for dp, tp, pp, cp in itertools.product(counts, repeat=4):
         if dp * tp * pp * cp != devices or sizes.batch % dp:
             continue
@@ -39,7 +39,8 @@ def runnable_recipes(graph, devices, target, interleaves=(1, 2)):
             "cp_by": [{"cp_by": way} for way in ("heads", "keys")] if cp > 1 else [{}],
             "ep": [{"ep": ep} for ep in counts if ep == 1 or sizes.experts],
             "micro_batch": [{"micro_batch": size} for size in range(1, 49) if sizes.batch // dp % size == 0],
-            "recompute": [{"recompute": way} for way in ("none", "selective", "block")],
+            "recompute": [{"recompute": way} for way in ("none", "selective", "block")]
+            + [{"recompute": "block", "recompute_layers": 1}] * (2 * pp <= layers),
             "interleave": [{"interleave": each} for each in interleaves if each == 1 or 1 < pp <= layers / each],
         }
         degrees = {
@@ -67,7 +68,7 @@ def random_jobs(target, count, experts=False):
                 if seed % 8 == 0:
                     yield sizes, shardsat.plan(graph, devices=devices, train=True, target=target)
                 else:
-                    yield sizes, shardsat.estimate(graph, draw.choice(recipes), train=True)
+                    yield sizes, shardsat.estimate(graph, draw.choice(recipes), train=True, target=target)
 
 
 def exported(plan, to, form=None):

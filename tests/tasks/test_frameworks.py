@@ -19,12 +19,13 @@ def llama():
     return shardsat.load_model("llama3-8b", train=True, layers=4, batch=16, seq=2048)
 
 
-@pytest.mark.parametrize(("target", "devices", "memory"), [("deepspeed", 4, "9GiB"), ("torchtitan", 2, "15GiB")])
+@pytest.mark.parametrize(("target", "devices", "memory"), [("deepspeed", 4, "13GiB"), ("torchtitan", 2, "15GiB")])
 def test_no_recipe_that_the_target_runs_beats_its_plan_or_its_bound(target, devices, memory):
     graph = shardsat.load_model("llama3-8b", train=True, layers=2, batch=4, seq=2048)
     plan = shardsat.plan(graph, devices=devices, train=True, target=target, memory=memory, gap=0)
     priced = [
-        shardsat.estimate(graph, each, train=True, memory=memory) for each in runnable_recipes(graph, devices, target)
+        shardsat.estimate(graph, each, train=True, memory=memory, target=target)
+        for each in runnable_recipes(graph, devices, target)
     ]
     best = min(each.cost for each in priced if each.fits)
     assert plan.lower_bound <= plan.cost <= best
@@ -33,7 +34,7 @@ def test_no_recipe_that_the_target_runs_beats_its_plan_or_its_bound(target, devi
     assert shardsat.estimate(graph, plan.recipe, train=True, memory=memory, target=target).cost == plan.cost
 
 
-@pytest.mark.parametrize("target", ["megatron", "deepspeed", "transformers"])
+@pytest.mark.parametrize("target", ["megatron", "torchtitan", "deepspeed", "transformers"])
 def test_an_export_that_is_read_back_has_the_same_price(target, tmp_path):
     for _, plan in random_jobs(target, 4, experts=target == "megatron"):
         for form in ("flags", "shell") if target in ("megatron", "torchtitan") else ("json",):

@@ -15,15 +15,16 @@ MARKS = {*_BATCH, "zero-optimization", "zero-optimization.stage"}
 _DTYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "f16"}
 _PERSISTENCE = "zero-optimization.stage3-param-persistence-threshold"
 _USUAL_PERSISTENCE = 100_000
+_USUAL_ELEMENTS = {"reduce-bucket-size": 5 * 10**8, "stage3-max-live-parameters": 10**9}
 # The default memory limit leaves room for so many bytes of small weights that stay whole.
 _NEGLIGIBLE_BYTES = 2**26
-# Settings that change no step's price, and the sizes of buffers, which the price takes to be well chosen.
+# Settings that change no step's price.
 _HARMLESS = re.compile(
     r"(shardsat|scheduler|optimizer\.params|tensorboard|wandb|csv-monitor|comet|checkpoint|activation-checkpointing"
     r"|flops-profiler|comms-logger)\..*|(fp16|bf16|bfloat16)\.(?!.*(master|states)).*|gradient-clipping|steps-per-print"
     r"|wall-clock-breakdown|dump-state|zero-allow-untested-optimizer|zero-force-ds-cpu-optimizer|prescale-gradients"
     r"|gradient-predivide-factor|zero-optimization\.(.*bucket-size|contiguous-gradients|reduce-scatter"
-    r"|allgather-partitions|sub-group-size|round-robin-gradients|stage3-gather-.*|offload-\w+\.(?!device).*)"
+    r"|allgather-partitions|sub-group-size|round-robin-gradients|stage3-(gather|max-reuse)-.*|offload-\w+\.(?!device).*)"
 )
 
 
@@ -31,17 +32,25 @@ def read(given: Given) -> RunningJob:
     return _Job(given)
 
 
+def _elements(given: Given, name: str) -> int:
+    """A trainer makes "auto" smaller than the usual size."""
+    count = given.number(f"zero-optimization.{name}", 0)
+    return _USUAL_ELEMENTS[name] if count is None else count
+
+
 class _Job(RunningJob):
     def __init__(self, given: Given) -> None:
         zero = given.number("zero-optimization.stage", 0) or int(given.is_on("zero-optimization"))
         tp, cp = given.number("tensor-parallel.autotp-size", 0) or 1, given.number("sequence-parallel-size") or 1
         recipe = {"zero": zero, "tp": tp, "cp": cp, "whole_vocab": tp > 1}
-        super().__init__(recipe, given.number("shardsat.devices"), seq=given.number("shardsat.seq"))
-        self.recipe["ep"] = given.number("expert-parallel.autoep-size")
+        super().__init__("deepspeed", recipe, given.number("shardsat.devices"), seq=given.number("shardsat.seq"))
+        ep = given.number("expert-parallel.autoep-size")
+        self.recipe["ep"] = ep if given.is_on("expert-parallel.enabled") else None
         self.recipe["recompute"] = "block" if given.is_on("shardsat.gradient-checkpointing") else None
         if zero == 3 and (shards := given.number("zero-optimization.mics-shard-size", -1) or 0) > 0:
             self.recipe["zero_group"] = shards
         self._persistence = given.number(_PERSISTENCE, 0)
+        self._elements = {name: _elements(given, name) for name in _USUAL_ELEMENTS}
         self._batches(given)
         self._weights(given)
         if any(name.startswith("activation-checkpointing") for name in given.names):
@@ -75,6 +84,14 @@ class _Job(RunningJob):
             self.options["optimizer"] = optimizer
         elif optimizer not in ("adam", "adamw", "fusedadam"):
             self.unmodelled.append("optimizer.type")
+
+    def buffer_bytes(self, structure: ModelStructure) -> int | None:
+        """Two buckets take turns below stage 3. That stage has one, and the weights that it fetched ahead or kept."""
+        weights = [structure.graph.types[name] for name in structure.graph.parameters]
+        bucket, live = self._elements.values()
+        total, size = sum(each.elements for each in weights), max(each.item_bytes for each in weights)
+        other = bucket if self.recipe["zero"] < 3 else min(total, live)
+        return (bucket + other) * (4 if "reduce_dtype" in self.options else size)
 
     def for_model(self, recipe: Recipe, structure: ModelStructure) -> Recipe:
         """ZeRO-3 leaves small weights whole. If they add up to much, all weights are priced so."""

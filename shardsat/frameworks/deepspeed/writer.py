@@ -2,6 +2,7 @@
 
 import json
 
+from shardsat.cost.software import bucket_elements
 from shardsat.frameworks.launch import Launch
 
 
@@ -9,14 +10,28 @@ def as_json(launch: Launch) -> str:
     recipe, options = launch.recipe, launch.plan.options
     if recipe.recompute == "block":
         launch.note("has no setting for recomputation. Turn it on in the model: model.gradient_checkpointing_enable().")
-    zero: dict[str, object] = {"stage": launch.zero, "overlap_comm": bool(options.overlap)}
+    if options.loss == "chunked":
+        launch.note("has no setting for a chunked loss. Turn it on in the model, with Liger's kernels for example.")
+    if launch.has_unusual_attention:
+        launch.note('leaves attention to the model. Load it with attn_implementation="flex_attention", as priced.')
+    graph = launch.plan.graph
+    bucket = bucket_elements(
+        sum(graph.types[name].elements for name in graph.parameters if name in graph.requires_grad)
+    )
+    zero = {"stage": launch.zero, "overlap_comm": bool(options.overlap), "reduce_bucket_size": bucket}
+    sharded_weights = {
+        "stage3_param_persistence_threshold": 0,
+        "stage3_max_reuse_distance": 0,
+        "stage3_max_live_parameters": bucket,
+    }
     config = {
         # Under tensor parallelism DeepSpeed checks it against all devices or the replicas, as it was started.
         "train_batch_size": launch.structure.batch if recipe.tp == 1 else None,
         "train_micro_batch_size_per_gpu": launch.micro_batch,
         "gradient_accumulation_steps": launch.microbatches,
-        "zero_optimization": zero | ({"stage3_param_persistence_threshold": 0} if launch.zero == 3 else {}),
+        "zero_optimization": zero | (sharded_weights if launch.zero == 3 else {}),
         "tensor_parallel": {"autotp_size": recipe.tp} if recipe.tp > 1 else None,
+        "expert_parallel": {"enabled": True, "autoep_size": recipe.ep} if recipe.ep > 1 else None,
         "bf16": {"enabled": launch.dtype == "bf16"},
         "fp16": {"enabled": launch.dtype == "f16"},
         "communication_data_type": "fp32" if options.reduce_dtype == "f32" else None,

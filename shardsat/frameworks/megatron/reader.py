@@ -35,7 +35,7 @@ def read(given: Given, is_whole: bool = True) -> RunningJob:
 
 class _Job(RunningJob):
     def __init__(self, given: Given, is_whole: bool) -> None:
-        super().__init__({key: given.number(flag) for key, flag in DEGREES.items()}, given.devices)
+        super().__init__("megatron", {key: given.number(flag) for key, flag in DEGREES.items()}, given.devices)
         self._given, self._is_whole = given, is_whole
         self.batch, self.seq = given.number("global-batch-size"), given.number("seq-length")
         self.dtype = "bf16" if given.is_on("bf16") else "f16" if given.is_on("fp16") else "f32"
@@ -101,7 +101,9 @@ class _Job(RunningJob):
                 f"with tp={recipe.tp} and ep={recipe.ep} on {recipe.dp} replicas. Set it to that."
             )
         method, count = given.text("recompute-method"), given.number("recompute-num-layers") or 1
-        if recipe.recompute == "block" and (count < max(stages) if method == "block" else count > 1):
+        if recipe.recompute == "block" and method == "block":
+            recipe = recipe.changed(recompute_layers=count)
+        elif recipe.recompute == "block" and count > 1:
             self.unmodelled.append(f"--recompute-num-layers {count} (the price is for every layer, one at a time)")
         if recipe.interleave > 1 and can_interleave(recipe.pp, passes := recipe.microbatches(structure.batch)):
             priced = OneFOneB(recipe.pp, recipe.interleave, passes).round

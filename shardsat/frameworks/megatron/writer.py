@@ -84,7 +84,7 @@ def _weights(launch: Launch) -> Values:
     return {
         "optimizer": "sgd" if options.optimizer == "sgd" else "adam",
         "use-distributed-optimizer": zero > 0,
-        "num-distributed-optimizer-instances": zero == 1 < copies and copies,
+        "num-distributed-optimizer-instances": zero > 0 and copies > 1 and copies,
         "use-megatron-fsdp": zero > 1,
         "data-parallel-sharding-strategy": zero > 1 and SHARDING_STRATEGIES[zero],
         "megatron-fsdp-main-grads-dtype": zero > 1 and is_wide and "fp32",
@@ -98,7 +98,8 @@ def _weights(launch: Launch) -> Values:
 
 def _recomputation(launch: Launch, model: Transformer) -> Values:
     if launch.recipe.recompute == "block":
-        return {"recompute-granularity": "full", "recompute-method": "uniform", "recompute-num-layers": 1}
+        method, count = ("block", layers) if (layers := launch.recipe.recompute_layers) else ("uniform", 1)
+        return {"recompute-granularity": "full", "recompute-method": method, "recompute-num-layers": count}
     if launch.recipe.recompute == "selective":
         launch.note(
             "keeps the results of a dense MLP's activation, which the plan recomputes. "

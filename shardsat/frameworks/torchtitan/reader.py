@@ -18,11 +18,13 @@ _HARMLESS = re.compile(
 
 
 def read(given: Given) -> RunningJob:
-    job = RunningJob({key: given.number(f"parallelism.{plain(name)}") or 1 for key, name in DEGREES.items()})
+    job = RunningJob(
+        "torchtitan", {key: given.number(f"parallelism.{plain(name)}") or 1 for key, name in DEGREES.items()}
+    )
     job.seq, job.batch = given.number("training.seq-len"), _unless_open(given.number("training.global-batch-size", -1))
     dtype = given.text("training.mixed-precision-param") or DTYPES["bf16"]
     job.dtype = next((ours for ours, theirs in DTYPES.items() if theirs == dtype), None)
-    job.options = {} if job.dtype == "f32" else {"reduce_dtype": "f32"}
+    job.options = {} if given.is_on("compile.enable", "training.compile") else {"kernels": "eager"}
     is_split = given.is_on("parallelism.enable-sequence-parallel", default=True)
     job.recipe["sp"] = is_split and job.recipe["tp"] > 1 and not given.is_on("parallelism.no-enable-sequence-parallel")
     job.recipe["cp_by"] = "keys" if job.recipe["cp"] > 1 else None

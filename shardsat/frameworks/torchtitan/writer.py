@@ -52,10 +52,6 @@ def _flags(launch: Launch) -> Flags:
 
 def _settings(launch: Launch) -> dict[str, dict[str, Any]]:
     recipe, has_pipeline = launch.recipe, launch.recipe.pp > 1
-    if launch.plan.options.reduce_dtype != "f32" != launch.dtype and recipe.dp * recipe.cp > 1:
-        launch.note("reduces gradients in 32 bits, and the plan in fewer. To price that, add --reduce-dtype f32.")
-    if launch.dtype not in DTYPES:
-        launch.note(f"has no {launch.dtype}, so the settings are for bf16.")
     shards = max(1, launch.shards // recipe.cp)
     parallelism = {
         "data_parallel_replicate_degree": recipe.dp // shards,
@@ -73,10 +69,11 @@ def _settings(launch: Launch) -> dict[str, dict[str, Any]]:
         "seq_len": launch.structure.seq,
         "global_batch_size": launch.structure.batch,
         "local_batch_size": launch.micro_batch * (launch.microbatches if has_pipeline else 1),
-        "mixed_precision_param": DTYPES.get(launch.dtype, DTYPES["bf16"]),
+        "mixed_precision_param": DTYPES[launch.dtype],
         **({"disable_cuda_graphs": True} if has_pipeline or recipe.ep > 1 else {}),
     }
-    return {"training": training, "parallelism": parallelism | (pipeline if has_pipeline else {})}
+    compiling = {"enable": launch.plan.options.kernels == "fused"}
+    return {"training": training, "parallelism": parallelism | (pipeline if has_pipeline else {}), "compile": compiling}
 
 
 def _parts(stages: tuple[int, ...]) -> list[list[str]]:

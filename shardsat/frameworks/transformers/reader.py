@@ -3,15 +3,17 @@
 import re
 
 from shardsat.base.errors import InputError, one_of
-from shardsat.frameworks.given import Given
+from shardsat.frameworks.given import Given, plain
 from shardsat.frameworks.job import RunningJob
+from shardsat.frameworks.transformers.keys import DTYPES, SWITCHES
 
 MARKS = {"distributed-type", "distributed-config.fsdp-size"}
 _DTYPES = {"bf16": "bf16", "fp16": "f16", "no": "f32", "false": "f32"}
 # FSDP's first strategies, in the order of their numbers, each with its stage of ZeRO.
 _STRATEGIES = {"full_shard": 3, "shard_grad_op": 2, "no_shard": 0, "hybrid_shard": 3, "hybrid_shard_zero2": 2}
 _HARMLESS = re.compile(
-    r"shardsat\..*|distributed-config\.tp-plan.*|compute-environment|debug|downcast-bf16|enable-cpu-affinity|gpu-ids"
+    r"model-arguments\.attn-implementation|training-arguments\.accelerator-config\..*\.sync-each-batch"
+    r"|shardsat\..*|distributed-config\.(tp|fsdp)-plan.*|compute-environment|debug|downcast-bf16|enable-cpu-affinity|gpu-ids"
     r"|machine-rank|main-.*|rdzv-.*|same-network|tpu-.*|fsdp-config\.fsdp-(version|auto-wrap-policy|state-dict-type"
     r"|transformer-layer-cls-to-wrap|cpu-ram-efficient-loading|sync-module-states|use-orig-params|.*-prefetch.*)"
     r"|deepspeed-config\.(zero3-.*|gradient-clipping|deepspeed-(multinode-launcher|hostfile))"
@@ -29,17 +31,23 @@ def _of_arguments(given: Given) -> RunningJob:
     copies, shards, tp = (
         given.number(f"distributed-config.{name}-size") or 1 for name in ("dp-replicate", "fsdp", "tp")
     )
-    job = RunningJob({"tp": tp, "zero": 3 * (shards > 1)}, copies * shards * tp, seq=given.number("shardsat.seq"))
+    recipe, seq = {"tp": tp, "zero": 3 * (shards > 1)}, given.number("shardsat.seq")
+    job = RunningJob("transformers", recipe, copies * shards * tp, seq=seq)
     job.copies, job.microbatches = copies, given.number("training-arguments.gradient-accumulation-steps")
+    job.recipe["ep"] = given.number("distributed-config.ep-size")
     job.recipe["micro_batch"] = given.number("training-arguments.per-device-train-batch-size")
     job.recipe["recompute"] = "block" if given.is_on("training-arguments.gradient-checkpointing") else None
-    job.dtype = [*(_DTYPES[name] for name in ("bf16", "fp16") if given.is_on(f"training-arguments.{name}")), "f32"][0]
+    is_narrow = given.is_on("training-arguments.bf16") | (given.text("model-arguments.dtype") == DTYPES["bf16"])
+    job.dtype = "bf16" if is_narrow else "f32"
     job.options = {"optimizer": "sgd"} if given.text("training-arguments.optim") == "sgd" else {}
+    job.options |= {
+        name: value for key, (name, value) in SWITCHES.items() if given.is_on(f"training-arguments.{plain(key)}")
+    }
     return job
 
 
 def _of_accelerate(given: Given) -> RunningJob:
-    job = RunningJob({"zero": 0, "micro_batch": None}, given.number("num-processes"))
+    job = RunningJob("transformers", {"zero": 0, "micro_batch": None}, given.number("num-processes"))
     kind = one_of(given.text("distributed-type"), ["no", "false", "multi_gpu", "fsdp", "deepspeed"], "distributed_type")
     precision, machines = (given.text("mixed-precision") or "").lower(), given.number("num-machines") or 1
     job.dtype = _DTYPES.get(precision)
@@ -47,7 +55,7 @@ def _of_accelerate(given: Given) -> RunningJob:
     if kind == "deepspeed":
         if other := given.text("deepspeed-config.deepspeed-config-file"):
             raise InputError(f"its settings are in {other[:200]}. Give that file, with --devices {job.devices or 'N'}.")
-        zero = given.number("deepspeed-config.zero-stage", 0)
+        job.software, zero = "deepspeed", given.number("deepspeed-config.zero-stage", 0)
         job.recipe["zero"] = 2 if zero is None else zero
         job.microbatches = given.number("deepspeed-config.gradient-accumulation-steps")
         job.options = {} if zero == 3 else {"overlap": 0.0}

@@ -1,25 +1,56 @@
-"""A plan as the arguments of transformers' `DistributedConfig` and `TrainingArguments`."""
+"""A plan as the arguments of transformers' `DistributedConfig`, `from_pretrained` and `TrainingArguments`."""
 
 import json
+import re
+from collections import Counter
 
 from shardsat.frameworks.launch import Launch
-from shardsat.recipes.targets import has_tp_plan
+from shardsat.frameworks.transformers.keys import DTYPES, SWITCHES
+from shardsat.recipes.targets import has_class_plan
+
+_IN_A_STACK = re.compile(r"(.+?)\.\d+\.")
 
 
 def as_json(launch: Launch) -> str:
-    recipe = launch.recipe
+    recipe, options = launch.recipe, launch.plan.options
     degrees = {"dp_replicate_size": recipe.dp // launch.shards, "fsdp_size": launch.shards, "tp_size": recipe.tp}
+    degrees |= {"ep_size": recipe.ep} if recipe.ep > 1 else {}
     # A model's own plan would split the output layer and then gather its logits, which is not what was priced.
     whole_vocabulary = {"tp_plan": {"lm_head": "replicate"}} if recipe.tp > 1 else {}
     training: dict[str, object] = {
         "per_device_train_batch_size": launch.micro_batch,
         "gradient_accumulation_steps": launch.microbatches,
         "gradient_checkpointing": recipe.recompute == "block",
-        "bf16": launch.dtype == "bf16",
-        "fp16": launch.dtype == "f16",
+        # The weights are loaded in the plan's dtype. Autocast would widen the norms and activations of other models.
+        "bf16": launch.dtype == "bf16" and bool(launch.model and launch.model.norm.is_rms),
+        "fp16": False,
+        **{key: True for key, (name, value) in SWITCHES.items() if getattr(options, name) == value},
     }
-    training |= {"optim": "sgd"} if launch.plan.options.optimizer == "sgd" else {}
-    if recipe.tp > 1 and not has_tp_plan(launch.plan.graph.name):
-        launch.note("splits the layers by the model's own tp_plan. Check that your class has one, or nothing is split.")
-    config = {"distributed_config": degrees | whole_vocabulary, "training_arguments": training}
+    training |= {"optim": "sgd"} if options.optimizer == "sgd" else {}
+    # With no replicas, the gradients would otherwise stay whole until the last microbatch.
+    if launch.microbatches > 1 and launch.shards == recipe.dp > 1:
+        training["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
+    loading = {"dtype": DTYPES[launch.dtype]} | (
+        {"attn_implementation": "flex_attention"} if launch.has_unusual_attention else {}
+    )
+    for kind in ("tp", "ep"):
+        if getattr(recipe, kind) > 1 and not has_class_plan(launch.plan.graph.name, kind):
+            launch.note(f"splits layers by the model's own {kind}_plan. Check that your class has one.")
+    config = {
+        "distributed_config": degrees | whole_vocabulary | _fsdp_plan(launch),
+        "model_arguments": loading,
+        "training_arguments": training,
+    }
     return json.dumps(config | {"shardsat": launch.record()}, indent=2) + "\n"
+
+
+def _fsdp_plan(launch: Launch) -> dict[str, dict[str, str]]:
+    """The usual one knows only Llama's names, and gathers all of any other model at once."""
+    graph = launch.plan.graph
+    stacks = {found[1]: None for name in graph.parameters if (found := _IN_A_STACK.match(name))}
+    if launch.recipe.dp == 1 or list(stacks) == ["model.layers"]:
+        return {}
+    reads = Counter(name for node in graph.nodes for name in node.inputs)
+    others = (name for name in graph.parameters if not _IN_A_STACK.match(name) and name.endswith(".weight"))
+    alone = (name.removesuffix(".weight") for name in others if reads[name] == 1 and graph.types[name].rank > 1)
+    return {"fsdp_plan": dict.fromkeys([*(f"{each}.*" for each in stacks), *alone], "free_full_weight")}

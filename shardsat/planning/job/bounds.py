@@ -30,7 +30,7 @@ class Covered(NamedTuple):
     splits: Splits | None = None
     recipes: tuple[Recipe, ...] | None = None
     """If given, only these recipes, with any interleaving and stages. With no mesh, also with any ZeRO,
-    and with any recomputation where they have none."""
+    with any recomputation where they have none, and with more recomputed layers. No chunk is shorter than those."""
 
     def __str__(self) -> str:
         if self.mesh is None:

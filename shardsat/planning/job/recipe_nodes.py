@@ -143,7 +143,7 @@ class Family(Node):
             return
         variants = (
             each
-            for each in recomputing(self._widest, options)
+            for each in recomputing(self._widest, search.job.structure.blocks.layers, options)
             if any(map(search.allows, storages(each, options.train)))
         )
         yield from (Family(search, self._bubbles, each, self.bound) for each in variants)
@@ -170,8 +170,9 @@ class Family(Node):
 
 def _totals(search: RecipeSearch, bubbles: Bubbles, usage: Usage) -> Floats:
     repeats = Repeats(1, 1, 1 / bubbles.microbatches)
-    uncut = resources.busy_time(usage.blocks.sum(axis=0), repeats, search.job.options.overlap)
-    totals: Floats = uncut + (bubbles.chunks - 1) * usage.cut.sum()
+    whole = usage.blocks.sum(axis=0)
+    prices = resources.time_prices(repeats, search.job.options.overlap, resources.longer_streams(whole))
+    totals: Floats = whole @ prices + (bubbles.chunks - 1) * (usage.cut @ prices).sum()
     return totals
 
 
@@ -182,7 +183,8 @@ def _most_blocks(search: RecipeSearch, bubbles: Bubbles, usage: Usage) -> Floats
     if bubbles.ranks == 1 or room == math.inf:
         fits = resident.sum() + (saved.cumsum() + usage.working).max() <= room
         return np.full((len(bubbles.schedules), bubbles.ranks), math.inf if fits else -1)
-    return bubbles.most_blocks(resident, saved, room - usage.working[-1] * np.eye(bubbles.ranks)[-1])
+    at_cuts = bubbles.held_at_cuts(usage.cut[:, resources.RESIDENT], usage.cut[0, resources.STASH])
+    return bubbles.most_blocks(resident, saved, room - at_cuts - usage.working[-1] * np.eye(bubbles.ranks)[-1])
 
 
 def _busiest(search: RecipeSearch, bubbles: Bubbles, usage: Usage, most_blocks: Floats | None = None) -> Floats:
@@ -245,8 +247,11 @@ class RecipeSplits(Pipelined):
 
     def splits(self) -> Splits:
         splits, blocks = super().splits(), self.job.structure.blocks
-        for chunk, is_no_layer in ((0, blocks.opens), (-1, blocks.closes)) if self._search.needs_layers else ():
-            splits = splits.limited(chunk, 1 + is_no_layer, splits.blocks)
+        fewest = self._recipe.recompute_layers or int(self._search.needs_layers)
+        others = [blocks.opens, *[False] * (self.schedule.chunks - 2), blocks.closes]
+        for chunk, is_no_layer in enumerate(others):
+            if fewest + is_no_layer > 1:
+                splits = splits.limited(chunk, fewest + is_no_layer, splits.blocks)
         return splits
 
     def node_for(self, split: Split, bound: Bound) -> Node:

@@ -37,6 +37,13 @@ class Usage(NamedTuple):
     working: Floats
     """By block, the most bytes that it holds beyond what is saved."""
 
+    def plus_for_each_chunk(self, amounts: Floats) -> "Usage":
+        """The first chunk starts at no cut, but it always has the first block."""
+        blocks, cut = self.blocks.copy(), self.cut.copy()
+        blocks[0] += amounts
+        cut[0] += amounts
+        return self._replace(blocks=blocks, cut=cut)
+
     def known(self, overlap: Overlap, rounding: float) -> KnownUsage:
         blocks = self.blocks.copy()
         blocks[-1, resources.RESIDENT] += self.working[-1]
@@ -55,6 +62,8 @@ class RecipeUsages:
         self._compute: dict[tuple[Overlay, bytes], Floats] = {}
         self._overlays = functools.cache(self._overlay)
         self._of_weights = functools.cache(self._weights_usage)
+        self._of_ops = functools.cache(self._ops_usage)
+        self._held = functools.cache(self._memory)
 
     def _laid(self, recipe: Recipe, zero: int) -> Laid:
         sizes, model = recipe.stage_sizes, self._job.structure
@@ -128,6 +137,18 @@ class RecipeUsages:
 
     def of_family(self, widest: Recipe) -> Usage:
         """What all of its recipes use: the ops, the activations' moves and the sends."""
+        if not widest.recompute_layers:
+            return self._of_ops(widest)
+        none, whole = (self._of_ops(each) for each in _extremes(widest))
+        return none.plus_for_each_chunk(
+            widest.recompute_layers * self._of_layers(whole.blocks - none.blocks).min(axis=0)
+        )
+
+    def _of_layers(self, by_block: Floats) -> Floats:
+        blocks = self._job.structure.blocks
+        return by_block[int(blocks.opens) : len(by_block) - blocks.closes]
+
+    def _ops_usage(self, widest: Recipe) -> Usage:
         self.compute_times([widest])
         (overlay, stand_ins, sizes), costs = self._laid(widest, 0), self._costs(widest)
         usage = self._compute[overlay, sizes.tobytes()] + overlay.traffic(sizes, costs, of_weights=False) * (
@@ -137,12 +158,20 @@ class RecipeUsages:
         return Usage(usage[stand_ins], np.array([cut, cut]), np.zeros(len(stand_ins)))
 
     def with_memory(self, family: Usage, recipe: Recipe) -> Usage:
-        """Where a size does not divide, a tensor is larger than the templates have it."""
-        overlay, stand_ins, sizes = self._laid(recipe, recipe.zero)
-        resident, saved, working = overlay.memory(sizes)[:, stand_ins] * (1 - _ROUNDOFF)
+        resident, saved, working = self._held(_extremes(recipe)[0] if recipe.recompute_layers else recipe)
         blocks = family.blocks.copy()
         blocks[:, resources.RESIDENT], blocks[:, resources.STASH] = resident, saved
-        return family._replace(blocks=blocks, working=working)
+        if not recipe.recompute_layers:
+            return family._replace(blocks=blocks, working=working)
+        _, less, other = self._held(_extremes(recipe)[1])
+        spared = recipe.recompute_layers * self._of_layers(saved - less).max() * (1 + _ROUNDOFF)
+        usage = family._replace(blocks=blocks, working=np.minimum(working, other))
+        return usage.plus_for_each_chunk(-spared * np.eye(resources.COUNT)[resources.STASH])
+
+    def _memory(self, recipe: Recipe) -> Floats:
+        """Where a size does not divide, a tensor is larger than the templates have it."""
+        overlay, stand_ins, sizes = self._laid(recipe, recipe.zero)
+        return overlay.memory(sizes)[:, stand_ins] * (1 - _ROUNDOFF)
 
     def with_weights(self, usage: Usage, recipe: Recipe) -> Usage:
         """With the update, and the moves of weights and gradients."""
@@ -158,6 +187,11 @@ class RecipeUsages:
             sizes, costs, of_weights=True
         )
         return usage * (1 - _ROUNDOFF)
+
+
+def _extremes(recipe: Recipe) -> tuple[Recipe, Recipe]:
+    """With no layer recomputed, and with all."""
+    return recipe.changed(recompute=None, recompute_layers=None), recipe.changed(recompute_layers=None)
 
 
 @functools.cache

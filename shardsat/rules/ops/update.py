@@ -9,20 +9,14 @@ _FLOPS_PER_ELEMENT = {"adam": 12, "sgd": 2, "none": 0}
 OPTIMIZERS = tuple(_FLOPS_PER_ELEMENT)
 
 
-def state_bytes(optimizer: str, parameter: TensorType) -> int:
-    """Per element. Adam keeps two moments of 32 bits or more, and a 32-bit master copy of a narrower weight."""
-    if optimizer != "adam":
-        return 0
-    return 12 if parameter.item_bytes < 4 else 2 * parameter.item_bytes
-
-
 @backward_op("update")
-def update(grad: TensorType, *, optimizer: str, dtype: str, copies: int = 1) -> Outcome:
+def update(grad: TensorType, *, optimizer: str, dtype: str, copies: int = 1, state: int = 0) -> Outcome:
     """From the gradient to the change of a weight of this dtype, in the state's layout. With `none` it just passes.
 
-    If several stages of a pipeline hold `copies` of the weight, they first add up their gradients.
+    If several stages of a pipeline hold `copies` of the weight, they first add up their gradients. `state` is in
+    bytes for each element.
     """
     flops = _FLOPS_PER_ELEMENT[one_of(optimizer, OPTIMIZERS, "optimizer")] * grad.elements
     weight = TensorType.checked(grad.shape, dtype)
-    traffic = (grad.item_bytes + 2 * state_bytes(optimizer, weight), weight.item_bytes) if flops else (0, 0)
+    traffic = (grad.item_bytes + 2 * state, weight.item_bytes) if flops else (0, 0)
     return Outcome(bind("... -> ...", [grad.shape]), weight.dtype, flops, traffic=traffic, peers=copies - 1)

@@ -36,7 +36,7 @@ Source = Literal["unaided", "plan", "given", "recipe"]
 
 _SHAPING_THE_STEP = (
     "recompute", "microbatches", "pipeline", "interleave", "stages", "reduce_dtype", "kernels", "experts",
-    "expert_load", "pad",
+    "expert_load", "pad", "software", "loss", "buffers",
 )  # fmt: skip
 
 
@@ -107,8 +107,8 @@ def compare(
         if not isinstance(where, Mesh):
             raise InputError("--against compares two plans on one mesh. Give --mesh, or use diff for plans on two.")
         other, name = (against, "the given plan") if isinstance(against, Plan) else (Plan.load(against), str(against))
-        options["kernels"] = options.get("kernels") or other.options.kernels  # Its layouts are for that step's ops.
-        options["experts"] = options.get("experts") or other.options.experts
+        for key in ("kernels", "experts", "software", "loss", "buffers"):  # Its layouts are for that step's ops.
+            options[key] = options.get(key) or getattr(other.options, key)
         if other.pipeline and (options.get("pipeline") or PIPELINE_AXIS in where.names):
             options["stages"] = options.get("stages") or other.options.stages
         given = _given_plan(other, name, graph, where, options)
@@ -132,6 +132,7 @@ def _given_recipe(recipe: Recipe, options: Mapping[str, Any], graph: Graph, devi
         *(["recompute"] if recipe.recompute else []),
     }
     shared = {name: value for name, value in options.items() if name in (*KEYWORDS, "hardware") and name not in its_own}
+    shared["software"] = options.get("software") or options.get("target")
     found = estimate(graph, recipe, devices=devices, **shared)
     figures = {name: getattr(found, name) for name in Baseline.__struct_fields__ if hasattr(found, name)}
     return Baseline(name=str(recipe), source="recipe", repairs=0, losses=[], **figures)

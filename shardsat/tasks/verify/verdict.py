@@ -8,6 +8,7 @@ import numpy as np
 
 from shardsat.base.errors import whole_number
 from shardsat.base.units import format_bytes, format_seconds
+from shardsat.cost.software import OWN
 from shardsat.planning.reopen import Unsound, priced_afresh, reopen
 from shardsat.plans.plan import Plan
 from shardsat.runtime.kernels.foreign import lacks_kernel
@@ -99,15 +100,18 @@ def _tallied(tally: Tally, claim: str) -> Iterator[tuple[bool, str]]:
 
 def _whole_step(plan: Plan, script: Script, rng: np.random.Generator) -> Iterator[tuple[bool, str]]:
     simulated, is_as_priced = check_whole_step(script, rng)
+    is_own = (plan.options.software, plan.options.loss) == (OWN, "plain")
     peaks = (
         [each.peak_memory_bytes for each in plan.pipeline.stages] if plan.pipeline else [plan.peak_memory_bytes or 0]
     )
     for number, (rank, peak) in enumerate(zip(simulated.ranks, peaks, strict=True)):
-        if is_as_priced and rank.peak_bytes > peak:
+        if is_own and is_as_priced and rank.peak_bytes > peak:
             where = f" on rank {number}" if plan.pipeline else ""
             raise Mismatch(f"the simulated step holds {rank.peak_bytes} bytes{where}, above the plan's peak of {peak}.")
     what = "every op's blocks, the outputs" + " and the gradients" * plan.options.train
     sent, held = format_bytes(simulated.bytes_sent), format_bytes(simulated.peak_bytes)
     yield True, f"whole step: {what} equal the unsharded ones; {sent} sent, {held} held"
-    if not is_as_priced:
+    if not is_own:
+        yield False, "simulated memory: the simulator holds tensors as our own back end does, with a plain loss"
+    elif not is_as_priced:
         yield False, "simulated memory: the random data loads some expert more than was priced"

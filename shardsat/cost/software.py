@@ -1,0 +1,76 @@
+"""What each framework holds and fuses, under the settings that we export. docs/frameworks.md gives the reasons."""
+
+from typing import Literal, NamedTuple
+
+from shardsat.sharding.tensor import TensorType
+
+Kernels = Literal["fused", "eager"]
+Loss = Literal["plain", "chunked"]
+OWN = "shardsat"
+LOSS_CHUNKS = 8
+_BUCKET_ELEMENTS, _LEAST_BUCKETS = 5 * 10**8, 32
+
+
+class Software(NamedTuple):
+    """Bytes are for each element. A default of None leaves the choice to the cost model or to the weights."""
+
+    kernels: Kernels | None = None
+    loss: Loss = "plain"
+    reduce_dtype: str | None = None
+    """These three are the defaults of the options."""
+    runs_modules: bool = False
+    """Whether it runs the model's own code, in which a norm is many ops, under autograd."""
+    saved_logit_bytes: int = 0
+    """What a fused loss saves, beside the logits."""
+    master_weights: bool = True
+    sgd_master_weights: bool = False
+    sgd_momentum: bool = False
+    frees_gradients: bool = False
+    """Whether a gradient takes no room until the backward pass makes it."""
+    keeps_sharded_gradients: bool = False
+    """Whether that is not so where the weight is gathered for use."""
+    update_bytes: int = 0
+    """The copies of a narrow gradient that it makes for the update."""
+    pipeline_update_bytes: int = 0
+    """The same in a pipeline, of any gradient."""
+    moves_layers: bool = False
+    """Whether it gathers weights, and scatters gradients, a whole layer at a time."""
+    copies_layers: bool = False
+    """Whether it makes those copies also of what is not sharded, as FSDP2 does."""
+    buckets: int = 0
+    """How many it sets aside for gradients on their way, and for weights that it fetches ahead."""
+    keeps_receive_buffers: bool = False
+    """One for each microbatch, at each end of each chunk of a pipeline."""
+
+
+SOFTWARE = {
+    OWN: Software(),
+    "megatron": Software(
+        saved_logit_bytes=4, sgd_master_weights=True, sgd_momentum=True, update_bytes=4, moves_layers=True
+    ),
+    "torchtitan": Software(
+        loss="chunked", reduce_dtype="f32", frees_gradients=True, pipeline_update_bytes=4, moves_layers=True,
+        copies_layers=True, keeps_receive_buffers=True,
+    ),
+    "deepspeed": Software(
+        "eager", runs_modules=True, sgd_master_weights=True, frees_gradients=True, keeps_sharded_gradients=True,
+        update_bytes=4, buckets=2,
+    ),
+    "transformers": Software(
+        "eager", runs_modules=True, master_weights=False, frees_gradients=True, moves_layers=True, copies_layers=True
+    ),
+    "paddle-parallelize": Software("eager", runs_modules=True),
+}  # fmt: skip
+
+
+def state_bytes(optimizer: str, weight: TensorType, software: Software) -> int:
+    """Adam keeps two moments. With a master copy of a narrow weight, all three have 32 bits."""
+    is_narrow = weight.item_bytes < 4
+    if optimizer == "adam":
+        return 12 if is_narrow and software.master_weights else 2 * weight.item_bytes
+    return 4 * (is_narrow * software.sgd_master_weights + software.sgd_momentum) if optimizer == "sgd" else 0
+
+
+def bucket_elements(parameters: int) -> int:
+    """DeepSpeed's usual size, but only a small share of a small model."""
+    return max(1, min(_BUCKET_ELEMENTS, parameters // _LEAST_BUCKETS))

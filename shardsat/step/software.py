@@ -1,0 +1,41 @@
+"""What the software changes in a training step: how it holds the loss's logits, and its buffers."""
+
+from shardsat.cost.software import Loss, bucket_elements
+from shardsat.graph.builder import make_node, unused_name
+from shardsat.rules.ops.definition import Trait
+from shardsat.step.program import Logits, Program, Step
+
+
+def add_loss_and_buffers(program: Program, loss: Loss, buffer_bytes: int | None) -> None:
+    software = program.software
+    program.logits = _logits(program, is_chunked=loss == "chunked")
+    if software.runs_modules and program.logits:  # Torch broadcasts a gradient by its strides.
+        broadcasts = {node.outputs[0] for node, _, _ in program.steps if node.op == "expand"}
+        program.unwritten |= broadcasts & program.logits.tensors
+    if buffer_bytes is None and program.trained:
+        gradients = [program.types[name] for name in program.trained]
+        elements = bucket_elements(sum(each.elements for each in gradients))
+        buffer_bytes = software.buckets * elements * max(each.item_bytes for each in gradients)
+    if buffer_bytes:
+        _set_aside(program, buffer_bytes)
+
+
+def _logits(program: Program, is_chunked: bool) -> Logits | None:
+    """Of the last cross entropy, from the product that makes them on."""
+    losses = [node for node in program.graph.nodes if node.op == "cross_entropy_with_softmax"]
+    elements = losses and losses[-1].signature.operands[0].elements
+    products = (step for step in reversed(program.steps) if step.phase == "forward" and step.node.has(Trait.PRODUCT))
+    if (head := next(products, None)) is None or head.node.signature.results[0].elements != elements:
+        return None
+    after = [step for step in program.steps if step.origin >= head.origin and step.phase != "update"]
+    made = {name for step in after if step.origin > head.origin for name in step.node.outputs} | {*head.node.outputs}
+    tensors = {name for name in made - program.stored() if program.types[name].elements == elements}
+    return Logits(tensors - set(program.outputs), head.origin, is_chunked)
+
+
+def _set_aside(program: Program, size: int) -> None:
+    """Memory goes with tensors, so the buffers get one of a single element, which no plan can split."""
+    name = unused_name("buffers", program.types)
+    node = make_node(program.types, "full", (), {"shape": (), "value": 0, "dtype": "f32"}, (name,))
+    program.types[name], program.buffers = node.signature.results[0], {name: size}
+    program.steps.insert(sum(step.phase != "update" for step in program.steps), Step(node, "backward", 0))
