@@ -35,6 +35,7 @@ wheel:
 	env/bin/shardsat $(SMALL_JOB) -o plan.json && env/bin/shardsat verify plan.json && env/bin/shardsat report plan.json
 
 # Each export goes to the real library. Their pins clash with ours, so each has a folder of its own on top of .venv.
+# MODELS may name a folder of Hugging Face configs to export too.
 frameworks: $(addprefix $(FRAMEWORKS)/,megatron torchtitan deepspeed)
 	FRAMEWORKS=$(abspath $(FRAMEWORKS)) $(BIN)/pytest -q -rfE tests/frameworks
 

@@ -31,12 +31,13 @@ _DECODER |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 _NO_DROPOUT = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
 MODELS: dict[str, dict[str, Any]] = {
     "llama": _DECODER,
-    "qwen3": _DECODER,
     "gemma": _DECODER,
     "gpt2": {"n_embd": 128, "n_head": 4, "n_layer": 12, "vocab_size": 2048, "bos_token_id": 0, "eos_token_id": 0}
     | _NO_DROPOUT,
     "mixtral": _DECODER | {"num_local_experts": 4, "intermediate_size": 224},
 }
+# The generator's states would count here, and on a GPU they are in the host's memory.
+_CHECKPOINTS = {"use_reentrant": False, "preserve_rng_state": False}
 LAYOUTS = {
     "transformers": ("dp=1", "dp=4", "dp=4,zero=3"),
     "deepspeed": ("dp=4", "dp=4,zero=1", "dp=4,zero=2", "dp=4,zero=3"),
@@ -53,7 +54,7 @@ def under_transformers(folder: str, config: dict[str, Any], start_counting: Call
     spread = {"distributed_config": degrees} if config["shardsat"]["devices"] > 1 else {}
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, **config["model_arguments"], **spread).train()
     if config["training_arguments"]["gradient_checkpointing"]:
-        model.gradient_checkpointing_enable()
+        model.gradient_checkpointing_enable(_CHECKPOINTS)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
     def step(microbatches: Sequence[torch.Tensor]) -> None:
@@ -79,7 +80,7 @@ def under_deepspeed(folder: str, config: dict[str, Any], start_counting: Callabl
     start_counting()
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder)).train()
     if config["shardsat"]["gradient_checkpointing"]:
-        model.gradient_checkpointing_enable()
+        model.gradient_checkpointing_enable(_CHECKPOINTS)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
 
@@ -135,24 +136,28 @@ def main() -> None:
     parser.add_argument("--targets", nargs="+", default=list(LAYOUTS), choices=LAYOUTS)
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
     parser.add_argument("--micro-batch", type=int, default=2)
+    parser.add_argument("--quick", action="store_true", help="one case, to see that the experiment runs")
     args = parser.parse_args()
+    ways, layouts = list(itertools.product(("none", "block"), (1, 2))), LAYOUTS
+    if args.quick:
+        args.targets, args.models = ["transformers"], ["llama"]
+        ways, layouts = ways[-1:], {"transformers": LAYOUTS["transformers"][-1:]}
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
     os.environ["DS_ACCELERATOR"] = "cpu"
     for target in args.targets:
         importlib.import_module(target)  # Once, and not in every process.
-    ways = list(itertools.product(("none", "block"), (1, 2)))
     print_heading(["Model", "Target", "Layout", *(f"{recompute}, {count}" for recompute, count in ways)])
     for kind in args.models:
         with tempfile.TemporaryDirectory() as folder:
             config = transformers.AutoConfig.for_model(kind, **MODELS[kind])
             transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-            for target, layout in ((each, layout) for each in args.targets for layout in LAYOUTS[each]):
+            for target, layout in ((each, layout) for each in args.targets for layout in layouts[each]):
                 found = [
                     peaks(target, folder, shardsat.Recipe(layout, micro_batch=args.micro_batch, recompute=way), count)
                     for way, count in ways
                 ]
-                cells = (f"{planned / real:.3f} of {real / 2**20:.0f} MiB" for planned, real in found)
+                cells = (f"{planned / real:.4f} of {real / 2**20:.0f} MiB" for planned, real in found)
                 print(f"| {kind} | {target} | `{layout}` | {' | '.join(cells)} |", flush=True)
 
 

@@ -29,8 +29,12 @@ class Software(NamedTuple):
     """Whether a gradient takes no room until the backward pass makes it."""
     keeps_sharded_gradients: bool = False
     """Whether that is not so where the weight is gathered for use."""
+    keeps_gathered_experts: bool = False
+    """Whether their weights stay whole until the backward pass, since autograd saves a view of them."""
     update_bytes: int = 0
     """The copies of a narrow gradient that it makes for the update."""
+    repacks_gradients: bool = False
+    """Whether it keeps only its own part of them for the update, and flattens that if its weights are whole."""
     pipeline_update_bytes: int = 0
     """The same in a pipeline, of any gradient."""
     moves_layers: bool = False
@@ -54,10 +58,11 @@ SOFTWARE = {
     ),
     "deepspeed": Software(
         "eager", runs_modules=True, sgd_master_weights=True, frees_gradients=True, keeps_sharded_gradients=True,
-        update_bytes=4, buckets=2,
+        keeps_gathered_experts=True, update_bytes=4, repacks_gradients=True, buckets=2,
     ),
     "transformers": Software(
-        "eager", runs_modules=True, master_weights=False, frees_gradients=True, moves_layers=True, copies_layers=True
+        "eager", runs_modules=True, master_weights=False, frees_gradients=True, moves_layers=True, copies_layers=True,
+        buckets=1,
     ),
     "paddle-parallelize": Software("eager", runs_modules=True),
 }  # fmt: skip

@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardsat.cost.software import LOSS_CHUNKS
 from shardsat.recipes.megatron_models import parts_without_flags
@@ -53,6 +53,8 @@ class Target(NamedTuple):
     builds_the_model: bool = False
     """Whether its flags describe the model. The others are given one."""
     needs_fused_attention: bool = False
+    expert_presets: tuple[str, ...] = ()
+    """If it can share out only the experts of some of transformers' types of model, those."""
     needs_class_plans: tuple[str, ...] = ()
     """The kinds of parallelism for which the model's class in transformers must say how its layers are split."""
 
@@ -123,6 +125,10 @@ class Target(NamedTuple):
             "experts that tensor parallelism splits": structure.experts
             and recipe.ep > 1 < recipe.expert_tp
             and not self.splits_an_expert,
+            "expert parallelism for this type of model": recipe.ep > 1
+            and self.expert_presets
+            and (types := {each.model_type for each in _config_classes(structure.graph.name)})
+            and types.isdisjoint(self.expert_presets),
             "expert parallelism beside tensor parallelism": recipe.ep > 1 < tp and not self.splits_experts_beside_tp,
             "experts with biases that tensor parallelism splits": structure.experts
             and recipe.expert_tp > 1
@@ -137,13 +143,18 @@ class Target(NamedTuple):
 
 
 @functools.cache
-def has_class_plan(name: str, kind: str) -> bool | None:
-    """None unless the model is named after a class of transformers, and that is installed."""
+def _config_classes(name: str) -> tuple[Any, ...]:
+    """There are none unless the model is named after a class of transformers, and that is installed."""
     if not (name[:1].isupper() and name.isidentifier() and importlib.util.find_spec("transformers")):
-        return None
+        return ()
     config = getattr(getattr(importlib.import_module("transformers"), name, None), "config_class", None)
-    configs = (config, *config.sub_configs.values()) if config else ()
-    return config and any(getattr(each, f"base_model_{kind}_plan", None) for each in configs)
+    return (config, *config.sub_configs.values()) if config else ()
+
+
+def has_class_plan(name: str, kind: str) -> bool | None:
+    """None if the class is not known."""
+    found = [getattr(each, f"base_model_{kind}_plan", None) for each in _config_classes(name)]
+    return any(found) if found else None
 
 
 def context_way(recipe: Recipe, structure: ModelStructure) -> str:
@@ -169,7 +180,8 @@ TARGETS = {
     "deepspeed": Target(
         "deepspeed 0.20.3",
         zero=(0, 1, 2, 3), zero_with_ep=(0, 1, 2), zero_with_wide_gradients=(1, 2, 3), splits_vocabulary=False,
-        splits_experts_beside_tp=False, fuses=False, needs_class_plans=("ep",),
+        splits_experts_beside_tp=False, fuses=False,
+        expert_presets=("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_5_moe_text", "deepseek_v2", "deepseek_v3"),
     ),
     "transformers": Target(
         "transformers 5.27.1",

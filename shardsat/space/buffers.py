@@ -15,7 +15,8 @@ def buffer_terms(schedule: Schedule, terms: list[Holding], overlapped: bool) -> 
     """They come on top of the formula's own `terms`."""
     moves_layers = schedule.program.software.moves_layers
     moving = _layers_in_flight(schedule, terms) if moves_layers else _in_flight(schedule) if overlapped else ()
-    return [each for each in (*moving, *_copies(schedule), *_early_gradients(schedule, terms)) if each.start < each.end]
+    kept = (*_copies(schedule), *_early_gradients(schedule, terms), *_gathered_experts(schedule))
+    return [each for each in (*moving, *kept) if each.start < each.end]
 
 
 def _run_of(schedule: Schedule, port: int, phase: Pass) -> Hashable:
@@ -70,13 +71,16 @@ def _layers_in_flight(schedule: Schedule, terms: list[Holding]) -> Iterator[Hold
 
 
 def _reads_of_copies(schedule: Schedule) -> tuple[set[int], list[Holding]]:
-    """The ports at which blocks first read their weights. A weight that several blocks read stays whole instead."""
+    """The ports at which blocks first read their weights.
+
+    A weight that several blocks read stays whole instead, and so does the buffer that it was gathered into.
+    """
     reads, blocks = _first_reads(schedule), defaultdict[str, list[int]](list)
     for (name, phase, _), port in reads.items():
         blocks[name] += [port] * (phase == "forward")
     tied = {name: ports[0] for name, ports in blocks.items() if len(ports) > 1}
     lasting = [
-        Holding(port, ALWAYS, 1, schedule.update_point, "temporaries", schedule.program.types[name].item_bytes)
+        Holding(port, ALWAYS, 1, schedule.update_point, "temporaries", 2 * schedule.program.types[name].item_bytes)
         for name, port in tied.items()
     ]
     return {port for (name, _, _), port in reads.items() if name not in tied}, lasting
@@ -112,9 +116,14 @@ def _copies(schedule: Schedule) -> Iterator[Holding]:
         yield Holding(schedule.stages[name, "held"], ALWAYS, 0, horizon, "temporaries", size)
     for (node, phase, _), slot in zip(program.steps, schedule.slots, strict=True):
         if phase == "update":
-            size = software.update_bytes * (node.signature.operands[0].item_bytes < 4)
-            if size := max(size, software.pipeline_update_bytes * (program.pipeline.ranks > 1)):
-                yield Holding(slot.operands[0], ALWAYS, schedule.update_point, horizon, "temporaries", size)
+            state, start, own = slot.operands[0], schedule.update_point, node.signature.operands[0].item_bytes
+            if software.repacks_gradients:
+                weight = schedule.stages[program.trained[node.inputs[0]], "held"]
+                yield Holding(state, ALWAYS, start, horizon, "gradients", own)
+                yield Holding(state, weight, start := start + 1, horizon, "temporaries", own)
+            in_a_pipeline = software.pipeline_update_bytes * (program.pipeline.ranks > 1)
+            if size := max(software.update_bytes * (own < 4), in_a_pipeline):
+                yield Holding(state, ALWAYS, start, horizon, "temporaries", size)
         elif node.has(Trait.SENDS) and software.keeps_receive_buffers:
             size = program.microbatches * node.signature.results[0].item_bytes
             yield Holding(slot.results[0], ALWAYS, 0, horizon, "temporaries", size)
@@ -128,3 +137,19 @@ def _early_gradients(schedule: Schedule, terms: list[Holding]) -> Iterator[Holdi
     for term in (each for each in terms if each.category == "gradients"):
         if (name := program.trained[schedule.ports[term.port].tensor]) in reads:
             yield term._replace(port=schedule.stages[name, "held"], twin=reads[name], start=1, end=term.start)
+
+
+def _gathered_experts(schedule: Schedule) -> Iterator[Holding]:
+    """From the forward pass to their gradient, in the layers that are not recomputed."""
+    if not (program := schedule.program).software.keeps_gathered_experts:
+        return
+    starts, steps = block_starts(program), list(zip(program.steps, schedule.slots, strict=True))
+    redone = {origin for (node, _, origin), _ in steps if node.op == "dispatch" and node.outputs[0] in program.remade}
+    routing = {bisect.bisect(starts, origin) for (node, _, origin), _ in steps if node.op == "dispatch"}
+    saving = routing - {bisect.bisect(starts, origin) for origin in redone}
+    points = {port: slot.point for _, slot in steps for port in slot.ports}
+    done = {node.outputs[0]: slot.point for (node, _, _), slot in steps}
+    for (name, phase, block), port in _first_reads(schedule).items():
+        if phase == "forward" and block in saving and (tensor := program.types[name]).rank > 2:
+            span = points[port] + 1, done.get(f"{name}:grad", schedule.update_point)
+            yield Holding(port, schedule.stages[name, "held"], *span, "temporaries", tensor.item_bytes)

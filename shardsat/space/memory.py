@@ -7,7 +7,6 @@ two differ; once the source is gone, it counts in full. The scratch space of mov
 from collections import defaultdict
 from typing import Literal, NamedTuple
 
-from shardsat.cost.software import LOSS_CHUNKS
 from shardsat.rules.ops.definition import Trait
 from shardsat.space.timeline import Schedule, Slot
 from shardsat.step.program import Pass
@@ -132,6 +131,8 @@ class _Ledger:
         for port, (name, role, _) in enumerate(schedule.ports):
             source, start, end = self._source[port], self._start[port], self._end[port]
             if port in self._resident:
+                is_repacked = program.software.repacks_gradients and self._resident[port] == "gradients"
+                end = schedule.update_point + 1 if is_repacked else end
                 self._hold(port, ALWAYS, arrivals.get(port, 0), end, self._resident[port])
             elif port in self._views or port in self._unwritten:
                 continue
@@ -190,7 +191,5 @@ class _Ledger:
     def _hold(self, port: int, twin: int, start: int, end: int, category: Category) -> None:
         if start < end:
             program, name = self._schedule.program, self._schedule.ports[port].tensor
-            item_bytes = program.types[name].item_bytes
-            if program.logits and program.logits.is_chunked and name in program.logits.tensors:
-                item_bytes = -(-item_bytes // LOSS_CHUNKS)
+            item_bytes = program.held_bytes.get(name) or program.types[name].item_bytes
             self._terms.append(Holding(port, twin, start, end, category, item_bytes))

@@ -87,6 +87,8 @@ class Program:
     """A chunk has its own copy of an input or a parameter that an earlier chunk reads too. For each, the original."""
     software: Software = field(default_factory=Software)
     logits: Logits | None = None
+    held_bytes: dict[str, int] = field(default_factory=dict)
+    """For each element of the tensors that the software holds in part, or several times."""
     buffers: dict[str, int] = field(default_factory=dict)
     """The tensors that stand for memory which the software sets aside, with its bytes."""
 

@@ -1,23 +1,42 @@
 """What the software changes in a training step: how it holds the loss's logits, and its buffers."""
 
-from shardsat.cost.software import Loss, bucket_elements
+from shardsat.cost.software import LOSS_CHUNKS, Loss, bucket_elements
 from shardsat.graph.builder import make_node, unused_name
 from shardsat.rules.ops.definition import Trait
 from shardsat.step.program import Logits, Program, Step
+
+_ROUTE_BYTES = 40
 
 
 def add_loss_and_buffers(program: Program, loss: Loss, buffer_bytes: int | None) -> None:
     software = program.software
     program.logits = _logits(program, is_chunked=loss == "chunked")
-    if software.runs_modules and program.logits:  # Torch broadcasts a gradient by its strides.
-        broadcasts = {node.outputs[0] for node, _, _ in program.steps if node.op == "expand"}
-        program.unwritten |= broadcasts & program.logits.tensors
+    if program.logits and program.logits.is_chunked:
+        sizes = {name: program.types[name].item_bytes for name in program.logits.tensors}
+        program.held_bytes |= {name: -(-size // LOSS_CHUNKS) for name, size in sizes.items()}
+    if software.runs_modules:
+        _as_modules_hold_them(program)
     if buffer_bytes is None and program.trained:
         gradients = [program.types[name] for name in program.trained]
         elements = bucket_elements(sum(each.elements for each in gradients))
         buffer_bytes = software.buckets * elements * max(each.item_bytes for each in gradients)
     if buffer_bytes:
         _set_aside(program, buffer_bytes)
+
+
+def _as_modules_hold_them(program: Program) -> None:
+    """A loss's gradient is broadcast by its strides. Experts keep their results twice, and the order of the routes."""
+    views = program.views()
+    for node, phase, _ in program.steps:
+        result = node.outputs[0]
+        if node.op == "expand" and program.logits and result in program.logits.tensors:
+            program.unwritten.add(result)
+        elif node.op == "collect" and (phase == "forward" or result in program.remade):
+            program.held_bytes[result] = 2 * program.types[result].item_bytes
+            choice = node.inputs[1]
+            while choice in views:
+                choice = views[choice].node.inputs[0]
+            program.held_bytes[choice] = _ROUTE_BYTES
 
 
 def _logits(program: Program, is_chunked: bool) -> Logits | None:

@@ -7,6 +7,7 @@ import shlex
 import sys
 import tempfile
 import typing
+import warnings
 from pathlib import Path
 
 
@@ -48,7 +49,42 @@ def megatron(text, devices):
         "heads": config.num_attention_heads,
         "key_heads": config.num_query_groups,
         "feed_forward": config.ffn_hidden_size,
+        "recompute_layers": config.recompute_num_layers if config.recompute_method == "block" else None,
+        "parameters": megatrons_parameters(args, config),
     }
+
+
+def megatrons_parameters(args, config):
+    """Of the model that it builds on one device, with torch's layers and no storage."""
+    import torch
+    from megatron.core import parallel_state
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+    from megatron.core.transformer.dot_product_attention import DotProductAttention
+
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("gloo", rank=0, world_size=1, store=torch.distributed.HashStore())
+        parallel_state.initialize_model_parallel()
+        torch.cuda.current_device, torch.cuda.is_current_stream_capturing = lambda: "meta", lambda: False
+        plain_init = DotProductAttention.__init__  # It lacks the keywords of latent attention, which add no weights.
+        DotProductAttention.__init__ = lambda *own, k_channels=0, v_channels=0, **named: plain_init(*own, **named)
+        torch.cuda.Stream = object
+        warnings.warn = lambda *_, **__: None  # It passes a keyword of Python 3.12's.
+    alone = {f"{kind}_parallel_size": 1 for kind in ("tensor_model", "pipeline_model", "context", "expert_model")}
+    alone |= {"expert_tensor_parallel_size": 1, "virtual_pipeline_model_parallel_size": None}
+    alone |= {"pipeline_model_parallel_layout": None, "sequence_parallel": False, "recompute_granularity": None}
+    plain = dict.fromkeys(("moe_grouped_gemm", "persist_layer_norm", "gradient_accumulation_fusion"), False)
+    vars(config).update(alone, **plain, perform_initialization=False, use_cpu_initialization=True)
+    with torch.device("meta"):
+        model = GPTModel(
+            config,
+            get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization=config.normalization),
+            vocab_size=args.vocab_size,
+            max_sequence_length=args.max_position_embeddings,
+            share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
+            position_embedding_type=args.position_embedding_type,
+        )
+    return sum(each.numel() for each in model.parameters())
 
 
 def torchtitan(text, devices):
@@ -99,6 +135,7 @@ def deepspeed(text, devices):
         "dp": config.world_size // tp,
         "tp": tp,
         "zero": int(config.zero_optimization_stage),
+        "ep": config.expert_parallel_config.autoep_size,
         "batch": config.train_batch_size // tp,
         "micro_batch": config.train_micro_batch_size_per_gpu,
     }
@@ -116,6 +153,7 @@ def transformers(text, devices):
         "dp": config.dp_size,
         "tp": config.tp_size,
         "zero": 3 * (config.fsdp_size > 1),
+        "ep": config.ep_size,
         "batch": config.dp_size * training.per_device_train_batch_size * training.gradient_accumulation_steps,
         "micro_batch": training.per_device_train_batch_size,
         "recompute": "block" if training.gradient_checkpointing else "none",

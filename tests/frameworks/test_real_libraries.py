@@ -15,6 +15,8 @@ from tests.support import paddle_models
 from tests.support.jobs import exported, random_jobs, runnable_recipes
 
 HERE = Path(__file__).parent
+_SIZES = ("hidden", "heads", "key_heads", "feed_forward")
+pytestmark = pytest.mark.filterwarnings("ignore::shardsat.Notice")
 
 
 def run(script, library, path):
@@ -40,7 +42,8 @@ def assert_same_job(found, plan, sizes):
         "stages": list(plan.options.stages) if plan.pipeline else None,
         "micro_batch": sizes["batch"] // recipe.dp // plan.options.microbatches,
         "recompute": plan.options.recompute,
-        "parameters": sum(plan.graph.types[name].elements for name in plan.graph.parameters),
+        "recompute_layers": recipe.recompute_layers,
+        "parameters": sum(plan.graph.types[name].elements for name in plan.graph.requires_grad),
     }
     assert found == {key: expected[key] for key in found}, plan.recipe
 
@@ -49,11 +52,50 @@ def assert_same_job(found, plan, sizes):
     ("library", "form"), [("megatron", None), ("torchtitan", "python"), ("deepspeed", None), ("transformers", None)]
 )
 def test_the_library_reads_the_same_job(library, form, tmp_path):
-    sizes, plans = zip(*random_jobs(library, 32, experts=library == "megatron"), strict=True)
+    sizes, plans = zip(*random_jobs(library, 32, experts=library != "torchtitan"), strict=True)
     assert len(plans) > 20
     texts = [exported(plan, library, form) for plan in plans]
     for found, plan, own in zip(parsed(library, plans, texts, tmp_path), plans, sizes, strict=True):
         assert_same_job(found, plan, own)
+        assert_read_back_alike(plan, library, tmp_path)
+
+
+def assert_read_back_alike(plan, library, folder):
+    (folder / "job").write_text(exported(plan, library))
+    again = shardsat.estimate(plan.graph, folder / "job")
+    assert (again.cost, again.peak_memory_bytes) == (plan.cost, plan.peak_memory_bytes), (plan.recipe, again.recipe)
+
+
+@pytest.fixture(scope="module")
+def real_models(tmp_path_factory):
+    """At full width and four layers: the configs in the folder that MODELS names, or else a few of our own."""
+    if not (folder := os.environ.get("MODELS")):
+        for kind in ("mistral", "mixtral", "gpt_oss", "deepseek_v3", "qwen3_moe", "gpt2"):
+            folder = folder or tmp_path_factory.mktemp("models")
+            Path(folder, f"{kind}.json").write_text(json.dumps({"model_type": kind}))
+    paths = sorted(Path(folder).glob("*.json"))
+    return {path.stem: shardsat.load_model(path, train=True, layers=4, batch=8, seq=512) for path in paths}
+
+
+@pytest.mark.parametrize("library", ["megatron", "deepspeed", "transformers"])
+def test_real_models_are_exported_as_they_are_or_refused(library, real_models, tmp_path):
+    plans = []
+    for name, graph in real_models.items():
+        for recipe in ("dp=4,ep=4,zero=2", "dp=4,ep=4,zero=3", "dp=4,zero=3"):
+            try:
+                plans.append(shardsat.estimate(graph, recipe, train=True, target=library))
+            except shardsat.InputError as error:
+                refusal = error
+            else:
+                assert_read_back_alike(plans[-1], library, tmp_path)
+                break
+        else:
+            print(f"{name}: {refusal}")
+    assert len(plans) > len(real_models) / 2
+    found = parsed(library, plans, [exported(plan, library) for plan in plans], tmp_path)
+    for each, plan in zip(found, plans, strict=True):
+        kept = {key: value for key, value in each.items() if key not in _SIZES}
+        assert_same_job(kept, plan, {"batch": 8, "seq": 512, "layers": 4})
 
 
 @pytest.mark.parametrize("library", ["megatron", "torchtitan"])
@@ -69,9 +111,7 @@ def test_the_flags_of_full_sized_models(library, tmp_path):
     )
     found = parsed(library, plans, [exported(plan, library) for plan in plans], tmp_path)
     for each, plan, (_, batch, layers) in zip(found, plans, [*jobs, jobs[0]], strict=True):
-        each = {
-            key: value for key, value in each.items() if key not in ("hidden", "heads", "key_heads", "feed_forward")
-        }
+        each = {key: value for key, value in each.items() if key not in _SIZES}
         assert_same_job(each, plan, {"batch": batch, "seq": 8192, "layers": layers})
 
 
@@ -104,10 +144,14 @@ def test_paddle_places_the_weights_as_the_plan_does(tmp_path):
         ("transformers", "dp=2,tp=2,zero=3,whole_vocab,micro_batch=2"),
         ("transformers", "dp=4,zero=3,zero_group=2,recompute=full"),
         ("transformers", "dp=2"),
+        ("deepspeed", "dp=2,tp=2,zero=3,whole_vocab"),
+        ("deepspeed", "dp=2,ep=2,zero=1"),
+        ("transformers", "dp=4,ep=2,zero=3"),
     ],
 )
 def test_a_tiny_llama_trains_as_in_one_process(library, recipe, tmp_path):
     dims = {"hidden": 32, "heads": 4, "key_heads": 2, "feed_forward": 64, "vocabulary": 64}
+    dims |= {"experts": 4} if "ep" in recipe else {}
     graph = shardsat.load_model("llama3-8b", train=True, batch=8, seq=16, layers=2, dtype="f32", dims=dims)
     (tmp_path / "config.json").write_text(exported(shardsat.estimate(graph, recipe, train=True), library))
     run("train.py", library, tmp_path / "config.json")

@@ -16,7 +16,9 @@ STEPS = 3
 
 def llama(sizes):
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(
+    config = transformers.AutoConfig.for_model(
+        "mixtral" if sizes["experts"] else "llama",
+        num_local_experts=sizes["experts"],
         num_hidden_layers=sizes["layers"],
         hidden_size=sizes["hidden"],
         intermediate_size=sizes["feed_forward"],
@@ -25,7 +27,7 @@ def llama(sizes):
         vocab_size=sizes["vocabulary"],
         use_cache=False,
     )
-    return transformers.LlamaForCausalLM(config)
+    return transformers.AutoModelForCausalLM.from_config(config)
 
 
 def batches(job):
@@ -58,7 +60,8 @@ def under_deepspeed(config, _):
         model.gradient_checkpointing_enable()
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
     config = config | {"zero_allow_untested_optimizer": True, "gradient_clipping": 0}
-    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), lr=0.5), config=config)
+    config |= {"optimizer": {"type": "SGD", "params": {"lr": 0.5}}}
+    engine, *_ = deepspeed.initialize(model=model, model_parameters=list(model.parameters()), config=config)
     for batch in batches(job):
         losses = []
         for part in own_microbatches(batch, tp, config["train_micro_batch_size_per_gpu"]):
@@ -73,7 +76,10 @@ def under_transformers(config, folder):
 
     job, training = config["shardsat"], config["training_arguments"]
     degrees = DistributedConfig(**config["distributed_config"])
-    model = transformers.LlamaForCausalLM.from_pretrained(folder, distributed_config=degrees).train()
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, distributed_config=degrees, **config["model_arguments"]
+    )
+    model.train()
     if training["gradient_checkpointing"]:
         model.gradient_checkpointing_enable()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5, foreach=False)

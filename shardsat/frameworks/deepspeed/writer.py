@@ -10,6 +10,8 @@ def as_json(launch: Launch) -> str:
     recipe, options = launch.recipe, launch.plan.options
     if recipe.recompute == "block":
         launch.note("has no setting for recomputation. Turn it on in the model: model.gradient_checkpointing_enable().")
+    if recipe.ep > 1:
+        launch.note('gives the experts their own group only in an optimizer that it makes. Add yours as "optimizer".')
     if options.loss == "chunked":
         launch.note("has no setting for a chunked loss. Turn it on in the model, with Liger's kernels for example.")
     if launch.has_unusual_attention:
