@@ -400,6 +400,27 @@ def test_bags_scatters_rotations_and_norms_at_zero(function):
     assert_imports(Applying(function), sample(3, 4), torch.tensor([2, 1, 0, 0, 2, 1]))
 
 
+SATURATED = torch.tensor([[0.0, 1.0, 0.25], [1.0, 0.0, 0.0]], dtype=torch.float64)
+HIDDEN = torch.tensor([[-torch.inf, -torch.inf], [0.0, -torch.inf]], dtype=torch.float64)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, ids: F.binary_cross_entropy(x, SATURATED.round()),
+        lambda x, ids: F.binary_cross_entropy(x, SATURATED.flip(0), SATURATED[0] + 1, reduction="sum") / 1e12,
+        lambda x, ids: F.binary_cross_entropy(x / 2 + 0.25, x.flip(0), reduction="none"),
+        lambda x, ids: torch.ops.aten._safe_softmax(x[:, :2] + HIDDEN, 1),
+        lambda x, ids: F.scaled_dot_product_attention(x, x, x, HIDDEN),
+        lambda x, ids: torch.cdist(x, x, compute_mode="use_mm_for_euclid_dist"),
+        lambda x, ids: F.lp_pool1d(x[None, :, 1:], 2, 2),
+    ],
+)
+def test_gradients_are_finite_at_saturated_values_where_torchs_are(function):
+    assert_imports(Applying(function), x := SATURATED.clone().requires_grad_(), torch.tensor([0]))
+    assert x.grad.isfinite().all()
+
+
 def test_tracing_leaves_no_value_of_its_own_on_the_module():
     class Keeping(torch.nn.Linear):
         extra = 0.0

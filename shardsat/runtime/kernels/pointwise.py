@@ -110,7 +110,14 @@ def slope_at(call: Call, function: str, point: Array) -> Array:
     return _SLOPES[function](call, point)
 
 
-KERNELS["chain_rule"] = in_wide_floats(lambda call, grad, point: grad * slope_at(call, call.attrs["function"], point))
+@kernel_of("chain_rule")
+@in_wide_floats
+def _chain_rule(call: Call, grad: Array, point: Array) -> Array:
+    slope = slope_at(call, call.attrs["function"], point)
+    # As in torch, the flat side of relu stops even an infinite gradient, such as that of a root at 0.
+    return call.or_zero(slope, grad) if call.attrs["function"] == "relu" else grad * slope
+
+
 KERNELS["power"] = lambda call, x, y: call.promoted(x) ** call.promoted(y)
 KERNELS["relu"] = lambda call, x: call.or_zero(~(x < 0), x)
 KERNELS["where"] = lambda call, condition, x, y: call.xp.where(condition != 0, call.promoted(x), call.promoted(y))

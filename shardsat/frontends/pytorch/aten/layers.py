@@ -229,6 +229,20 @@ def _adaptive_avg_pool(to: Lowerer, x: Ref, output_size: Ints) -> Ref:
     return to.op("mean", x, axis=tuple(range(-len(output_size), 0)), keepdim=True)
 
 
+@lowers("binary_cross_entropy")
+def _binary_cross_entropy(to: Lowerer, x: Ref, target: Ref, weight: Ref | None = None, reduction: int = 1) -> Ref:
+    """Torch bounds the logarithms and, apart from them, the slope. So both are finite at 0 and at 1."""
+    x, target = (to.cast(each, "f64" if to.expected.dtype == "f64" else "f32") for each in (x, target))
+    fixed = to.op("stop_gradient", x)
+    logs = to.op("log", fixed), to.op("log1p", to.scale(fixed, -1))
+    hit, miss = (composites.clip(to, each, -100, None) for each in logs)
+    losses = to.op("subtract", to.op("multiply", to.scale(target, 1, -1), miss), to.op("multiply", target, hit))
+    variance = composites.clip(to, to.op("multiply", fixed, to.scale(fixed, -1, 1)), 1e-12, None)
+    losses = to.op("with_slope", losses, x, to.op("divide", to.op("subtract", fixed, target), variance))
+    losses = to.op("multiply", losses, weight) if weight else losses
+    return to.op("mean" if reduction == 1 else "sum", losses) if reduction else losses
+
+
 @lowers("cross_entropy_loss")
 def _cross_entropy(
     to: Lowerer, logits: Ref, target: Ref, weight: Ref | None = None, reduction: int = 1, ignore_index: int = -100

@@ -102,6 +102,23 @@ def _softmax(to: Lowerer, x: Ref, dim: int, dtype: Any = None) -> Ref:
     return to.op("softmax", to.cast(x, to.expected.dtype), axis=dim)
 
 
+@lowers("_safe_softmax")
+def _safe_softmax(to: Lowerer, x: Ref, dim: int, dtype: Any = None) -> Ref:
+    """A row of nothing but -inf gives zeros. The softmax must not see it, or the gradient would be NaN."""
+    x = to.cast(x, to.expected.dtype)
+    is_empty = to.elementwise("equal", to.op("max", x, axis=dim, keepdim=True), -math.inf)
+    return to.op("masked", to.op("softmax", to.op("masked", x, is_empty, keep=False), axis=dim), is_empty, keep=False)
+
+
+@lowers("_euclidean_dist")
+def _euclidean_distances(to: Lowerer, x: Ref, y: Ref) -> Ref:
+    """Between all rows of `x` and all of `y`."""
+    own, other = (to.op("sum", composites.power(to, each, 2), axis=-1, keepdim=True) for each in (x, y))
+    lengths = to.op("add", own, to.reshape(other, (*to.shape(y)[:-2], 1, to.shape(y)[-2])))
+    squares = to.op("subtract", lengths, to.scale(to.op("matmul", x, y, trans_y=True), 2))
+    return composites.root(to, to.op("relu", squares))
+
+
 @lowers("log_softmax", "_log_softmax")
 def _log_softmax(to: Lowerer, x: Ref, dim: int, dtype: Any = None) -> Ref:
     return composites.log_softmax(to, to.cast(x, to.expected.dtype), dim)
