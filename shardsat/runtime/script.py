@@ -68,6 +68,8 @@ class Script:
     legs: dict[tuple[int, Pass], Leg]
     """By chunk and pass, in the order in which a microbatch meets them."""
     updates: dict[str, Update]
+    is_fused: bool
+    """Whether a back end is to run its cheap ops together."""
 
     @cached_property
     def forward(self) -> list[Instruction]:
@@ -152,7 +154,7 @@ def sound(plan: Plan) -> Reopened:
 
 
 def script_of(plan: Plan, takes_padding: bool = False) -> Script:
-    script = write_script(sound(plan))
+    script = write_script(sound(plan), plan.options.kernels == "fused")
     if script.program.padded and not takes_padding:
         raise InputError(
             f"the plan pads {next(iter(script.program.padded))!r}, so its layouts do not fit the model's own tensors. "
@@ -161,7 +163,7 @@ def script_of(plan: Plan, takes_padding: bool = False) -> Script:
     return script
 
 
-def write_script(plan: Reopened) -> Script:
+def write_script(plan: Reopened, is_fused: bool = False) -> Script:
     problem, layouts = plan
     schedule, program = problem.schedule, problem.schedule.program
     graph = program.graph
@@ -208,6 +210,7 @@ def write_script(plan: Reopened) -> Script:
         held(program.outputs),
         legs,
         updates,
+        is_fused,
     )
     _free_after_last_use(script)
     return script

@@ -7,8 +7,9 @@ import torch
 from torch.nn import functional
 
 from shardsat.runtime.kernels.attention import causal_mask, mask_and_sinks, with_sinks
-from shardsat.runtime.kernels.call import KERNELS, Call
+from shardsat.runtime.kernels.call import Call
 from shardsat.runtime.kernels.library import Array
+from shardsat.torch.slabs import attention_grad_in_slabs, attention_in_slabs
 
 _ATEN = torch.ops.aten
 
@@ -79,9 +80,11 @@ def _by_public_kernel(call: Call, query: Array, key: Array, value: Array, mask: 
     """It picks any fused kernel that fits, and keeps the log-sum-exp to itself."""
     part, *others = _parts(call, key.shape[2], mask)
     part = _Part(slice(None), mask=causal_mask(call, key.shape[2])) if others else part
+    if (group := query.shape[1] // key.shape[1]) > 1:  # Else only the kernel that holds all scores would be left.
+        key, value = (each.repeat_interleave(group, 1) for each in (key, value))
     return functional.scaled_dot_product_attention(
         query, key[:, :, part.keys], value[:, :, part.keys], part.mask,
-        is_causal=part.causal, scale=call.attrs["scale"], enable_gqa=query.shape[1] > key.shape[1],
+        is_causal=part.causal, scale=call.attrs["scale"],
     ).transpose(1, 2)  # fmt: skip
 
 
@@ -96,12 +99,12 @@ def attention(needs_log_sums: bool, call: Call, *operands: Array) -> Any:
         if not needs_log_sums:
             placeholder = query.new_zeros([span.size for span in call.results[1]])
             return [_by_public_kernel(call, query, key, value, mask), placeholder]
-    return KERNELS[call.node.op](call, *operands)
+    return attention_in_slabs(call, *operands)
 
 
 def attention_grad(needs_log_sums: bool, call: Call, *operands: Array) -> Any:
     if call.attrs["dropout"] or call.attrs["soft_cap"]:
-        return KERNELS[call.node.op](call, *operands)
+        return attention_grad_in_slabs(call, *operands)
     grad, output, query, key, value = _turned(call, *operands[:2], *operands[3:6])
     mask, scale = operands[6] if len(operands) > 6 else None, call.attrs["scale"]
     parts = _parts(call, key.shape[2], mask)
@@ -112,7 +115,7 @@ def attention_grad(needs_log_sums: bool, call: Call, *operands: Array) -> Any:
         joined = [functools.reduce(torch.add, of_queries), *(_for_all_keys(each, key) for each in (of_keys, of_values))]
         return [each.transpose(1, 2) for each in joined]
     if needs_log_sums:
-        return KERNELS[call.node.op](call, *operands)
+        return attention_grad_in_slabs(call, *operands)
     with torch.enable_grad():  # The public kernel's backward pass is reached only by running its forward one again.
         leaves = [each.detach().requires_grad_() for each in operands[3 : 3 + len(call.results)]]
         query, key, value = _turned(call, *leaves[:3])

@@ -8,7 +8,8 @@ import torch
 from torch import distributed
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from shardsat.torch.cluster import local, whole
+from shardsat.runtime.kernels.library import Array
+from shardsat.torch.cluster import Cluster, as_bytes, local, whole
 from shardsat.torch.padding import unpadded
 from shardsat.torch.weights import Weights
 
@@ -18,6 +19,8 @@ class Checkpoints:
         self._weights = weights
         self._lent: list[tuple[str, Any, int]] = []
         """The copies that state dicts got in place of padded weights, each with its version at the time."""
+        # Made now, since it takes all ranks, and later only the stages with padded weights ask for it.
+        self._stage = weights.cluster.along(weights.cluster.mesh.names)[0] if weights.program.padded else None
         module.register_state_dict_post_hook(functools.partial(self._on_save))
         module.register_load_state_dict_pre_hook(self._on_load)
         if "transformers" in sys.modules and isinstance(module, sys.modules["transformers"].PreTrainedModel):
@@ -45,7 +48,7 @@ class Checkpoints:
             return
         cluster = weights.cluster
         written = torch.tensor([int(local(copy)._version != at) for _, copy, at in lent], device=cluster.device)
-        distributed.all_reduce(written, group=cluster.along(cluster.mesh.names)[0])
+        distributed.all_reduce(written, group=self._stage)
         for (name, copy, _), is_written in zip(lent, written.tolist(), strict=True):
             if is_written:
                 local(weights[name]).copy_(local(weights.stored(name, copy, weights.terminals[name])))
@@ -58,14 +61,28 @@ class Checkpoints:
             values = whole(value)
             if not any(cluster.place.values()):
                 by_name[weights.paths.get(key, key)] = values.cpu()
-        if cluster.across_stages:
-            stages: list[Any] = [None] * distributed.get_world_size(cluster.across_stages)
-            distributed.gather_object(by_name, None if cluster.stage else stages, None, cluster.across_stages, 0)
-            by_name = {name: value for own in stages for name, value in (own or {}).items()}
+        if cluster.across_stages and not any(cluster.place.values()):
+            by_name = _at_first_stage(cluster, by_name)
         if cluster.is_first:
             state = by_name | {path: by_name[name] for path, name in weights.paths.items() if name in by_name}
             type(module).save_pretrained(module, *args, **options | {"state_dict": state, "is_main_process": True})
         distributed.barrier(cluster.everyone)
+
+
+def _at_first_stage(cluster: Cluster, own: dict[str, Array]) -> dict[str, Array]:
+    """All stages' tensors, on the host. They travel through the devices, so they go one at a time."""
+    group, found = cluster.across_stages, dict(own)
+    listed: list[Any] = [None] * distributed.get_world_size(group)
+    distributed.all_gather_object(listed, {name: (each.shape, each.dtype) for name, each in own.items()}, group)
+    for stage, forms in list(enumerate(listed))[1:]:
+        for name, (shape, dtype) in forms.items():
+            if cluster.stage == stage:
+                distributed.send(as_bytes(own[name].to(cluster.device).contiguous()), group=group, group_dst=0)
+            elif cluster.stage == 0:
+                arriving = torch.empty(shape, dtype=dtype, device=cluster.device)
+                distributed.recv(as_bytes(arriving), group=group, group_src=stage)
+                found[name] = arriving.cpu()
+    return found
 
 
 def without_padding(weights: Weights, name: str, tensor: Any) -> Any:

@@ -18,6 +18,7 @@ _STAGED: "weakref.WeakKeyDictionary[Weights, set[str]]" = weakref.WeakKeyDiction
 
 def clip_across_stages(weights: Weights, counted_elsewhere: set[str]) -> None:
     """Torch has no hook for this, so its function for the total norm is wrapped. Other gradients pass through it."""
+    _STAGED.pop(weights, None)  # The last to have run comes last.
     _STAGED[weights] = counted_elsewhere
     clip_grad._get_total_norm = torch.nn.utils.get_total_norm = _total_norm
 
@@ -27,9 +28,10 @@ def _total_norm(
 ) -> Array:
     tensors, order = [tensors] if torch.is_tensor(tensors) else list(tensors), float(norm_type)
     given = set(map(id, tensors))
-    for weights, counted_elsewhere in _STAGED.items():
+    for weights, counted_elsewhere in reversed(list(_STAGED.items())):
         names = {id(weights[name].grad): name for name in weights.here}
-        if not given.isdisjoint(names):
+        # A stage that has no gradients gives none, and the others wait for it all the same.
+        if not tensors or not given.isdisjoint(names):
             own = [each for each in tensors if names.get(id(each)) not in counted_elsewhere]
             norm = whole(_own_norm(own, order, False, foreach)).to(weights.cluster.device, torch.float32)
             total = norm.clone() if order == math.inf else norm**order

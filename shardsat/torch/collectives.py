@@ -38,7 +38,8 @@ class Bucket:
         while self._flights:
             arrived = {at: block for places, land in self._flights for at, block in zip(places, land(), strict=True)}
             self._flights = self._start(arrived)
-        return self._results
+        results, self._results = self._results, []  # Or they would live as long as the bucket does.
+        return results
 
     def _start(self, arrived: dict[int, Array]) -> list[tuple[Sequence[int], Callable[[], list[Array]]]]:
         alike: dict[Hashable, list[tuple[int, Hop, Array]]] = defaultdict(list)
@@ -81,22 +82,24 @@ class _Flight:
         return pieces if self._is_in_order else pieces[[self._order.index(each) for each in range(len(pieces))]]
 
     def _call(self, hop: Hop, outgoing: Array) -> tuple[Array, Any]:
-        how = {"group": self._group, "async_op": True}
+        start, group = self._cluster.start, self._group
         match hop.collective:
             case Collective.ALL_GATHER:
                 received = outgoing.new_empty((len(self._order), outgoing.shape[1]))
-                return received, distributed.all_gather_single(as_bytes(received), as_bytes(outgoing), **how)
+                return received, start(distributed.all_gather_single, group, as_bytes(received), as_bytes(outgoing))
             case Collective.REDUCE_SCATTER:
                 terms = _reducible(outgoing)
                 total = terms.new_empty((1, terms.shape[1]))
-                return total, distributed.reduce_scatter_single(total.view(-1), terms.view(-1), _operation(hop), **how)
+                return total, start(distributed.reduce_scatter_single, group, total[0], terms.view(-1), _operation(hop))
             case Collective.ALL_REDUCE:
                 total = _reducible(outgoing)
-                return total, distributed.all_reduce(total, _operation(hop), **how)
+                return total, start(distributed.all_reduce, group, total, _operation(hop))
             case Collective.ALL_TO_ALL | Collective.PERMUTE:
                 received = torch.empty_like(outgoing)
                 sizes = self._pair(hop, outgoing.nbytes) if hop.collective is Collective.PERMUTE else ()
-                return received, distributed.all_to_all_single(as_bytes(received), as_bytes(outgoing), *sizes, **how)
+                return received, start(
+                    distributed.all_to_all_single, group, as_bytes(received), as_bytes(outgoing), *sizes
+                )
             case Collective.SLICE:
                 raise ValueError("a slice sends nothing")
             case _:
@@ -115,7 +118,7 @@ class _Flight:
         return incoming, outgoing
 
     def land(self) -> list[Array]:
-        self._work.wait()
+        self._cluster.wait(self._work)
         received, first = self._received, self._hops[0]
         if first.collective in (Collective.ALL_REDUCE, Collective.REDUCE_SCATTER):
             received = (received / len(self._order) if first.before.reduction == "avg" else received).to(self._dtype)

@@ -4,6 +4,7 @@ Under torchrun this process is one of the ranks. Otherwise a fresh interpreter r
 for each device: they then share one import of torch, and nothing of the caller's.
 """
 
+import dataclasses
 import gc
 import os
 import pickle
@@ -47,6 +48,8 @@ def run_on_torch(script: Script, arrays: Mapping[str, Array], floats: str | None
         loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
         environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": os.pathsep.join(sys.path)}
         done = subprocess.run([sys.executable, "-m", __name__, folder], env=environment, capture_output=True, text=True)
+        if (refusal := Path(folder, "refusal")).exists():
+            raise InputError(refusal.read_text())
         if done.returncode:
             cause = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
             raise InputError(f"the torch processes failed ({cause}). Try --dtype f32, or smaller sizes.")
@@ -77,7 +80,8 @@ def _run_in_job(script: Script, arrays: Mapping[str, Array], floats: str | None,
 
 
 def _run_on_mesh(script: Script, arrays: Mapping[str, Array], floats: str | None, draw: int) -> dict[str, Array]:
-    kind = "cuda" if "nccl" in distributed.get_backend() else "cpu"
+    # After a bare init_process_group(), the back end has no name, but its configuration has.
+    kind = "cuda" if "nccl" in distributed.get_backend_config() else "cpu"
     cluster = Cluster(script, init_device_mesh(kind, script.cluster.sizes, mesh_dim_names=script.cluster.names))
     if script.pipeline:
         return _run_stages(Stages(script, cluster, floats), arrays, draw)
@@ -93,7 +97,8 @@ def run_rank(script: Script, rank: Rank, arrays: Mapping[str, Array], draw: int)
         return assemble(everyone, terminal.tensor.shape, terminal.layout, script.mesh)
 
     rank.counts = counts_of(script.program, arrays.__getitem__)
-    return script.run(
+    legs = {key: leg._replace(instructions=rank.as_kernels(leg.instructions)) for key, leg in script.legs.items()}
+    return dataclasses.replace(script, legs=legs).run(
         rank, arrays, draw, lambda _, terminal, array: rank.block_of(torch.tensor(array), terminal), fetch
     )
 
@@ -136,7 +141,12 @@ def _worker(index: int, folder: Path, job: tuple[Script, dict[str, Array], str |
     torch.set_num_threads(1)
     store = (folder / "store").as_uri()
     distributed.init_process_group("gloo", init_method=store, rank=index, world_size=job[0].cluster.devices)
-    results = _run_in_job(*job)
+    try:
+        results = _run_in_job(*job)
+    except InputError as error:
+        (own := folder / f"refusal{index}").write_text(str(error))
+        own.replace(folder / "refusal")
+        raise
     if index == 0:
         (folder / "results").write_bytes(pickle.dumps(results))
     distributed.destroy_process_group()

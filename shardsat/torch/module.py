@@ -81,6 +81,12 @@ def _refuse_to_generate(*_: Any, **__: Any) -> NoReturn:
 
 def _checked_floats(module: Any, graph: Graph, script: Script) -> str | None:
     """Checks that the module is the planned one. Returns its dtype if that is wider than the plan's."""
+    has_forward = getattr(module.forward, "__func__", None) is not torch.nn.Module.forward
+    if graph.returns is None and has_forward:
+        raise InputError(
+            f"the plan's graph, {graph.name!r}, was not captured from torch, so it may compute something else than "
+            f"{type(module).__name__}'s forward. Plan this module, with shardsat.from_torch or from its config.json."
+        )
     own = dict(module.named_parameters())
     if strangers := [name for name in graph.parameters if name not in own]:
         raise InputError(f"the module has no parameter {strangers[0]!r}. {suggest(strangers[0], own)}")
@@ -98,9 +104,6 @@ def _checked_floats(module: Any, graph: Graph, script: Script) -> str | None:
         if script.updates and parameter.requires_grad and name not in graph.requires_grad:
             raise InputError(f"{name!r} is frozen in the plan but not in the module. Freeze it, or plan again.")
         differing |= {dtype} - {planned.dtype}
-    if graph.returns is None:
-        message = f"the plan's graph, {graph.name!r}, was not captured from torch. It replaces the module's forward."
-        warnings.warn(message, Notice, stacklevel=3)
     if not differing:
         return None
     floats = max(differing, key=ITEM_BYTES.__getitem__)
@@ -112,8 +115,9 @@ def _checked_floats(module: Any, graph: Graph, script: Script) -> str | None:
 class PlannedForward:
     def __init__(self, module: Any, plan: Plan, device_mesh: Any, gather_output: bool, own_share: bool) -> None:
         reopened = sound(plan)
-        script = write_script(reopened)
-        floats, cluster = _checked_floats(module, plan.graph, script), Cluster(script, device_mesh)
+        script = write_script(reopened, plan.options.kernels == "fused")
+        floats = _checked_floats(module, plan.graph, script)
+        cluster = Cluster(script, device_mesh, plan.peak_memory_bytes)
         if script.pipeline:
             check_stages(script)
         self.plan = plan
@@ -127,8 +131,9 @@ class PlannedForward:
                 buffer.data = cluster.from_first_rank(buffer)
         self._step = Step(script, self.weights, floats, gather_output)
         self._variants = Variants(module, plan, reopened, self._step, self.weights)
-        if stages := self._step.stages:
-            clip_across_stages(self.weights, {name for name, own in script.holders.items() if not stages.has(own[0])})
+        self._counted_elsewhere = {
+            name for name, own in script.holders.items() if (stages := self._step.stages) and not stages.has(own[0])
+        }
         if longer := [name for name in plan.graph.parameters if name in script.program.padded]:
             message = f"the plan pads {len(longer)} of the parameters with zeros, such as {longer[0]!r}, so they grow."
             warnings.warn(message, Notice, stacklevel=3)
@@ -139,7 +144,7 @@ class PlannedForward:
     @torch._disable_dynamo  # type: ignore[untyped-decorator]
     def _run(self, is_compiling: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_compiling:
-            message = "torch.compile leaves a planned module as it is: it runs the plan's kernels one by one."
+            message = "torch.compile leaves a planned module as it is: the plan says which kernels are fused."
             warnings.warn(message, Notice, stacklevel=2)
         self.checkpoints.take_back()
         cluster, given = self.weights.cluster, Call.of(self.__signature__, args, kwargs)
@@ -154,6 +159,7 @@ class PlannedForward:
         if empty := [name for name, each in tensors.items() if each.is_meta]:
             raise InputError(f"{empty[0]!r} is on the meta device, and has no values. Call to_empty, and load them.")
         if step.stages:
+            clip_across_stages(self.weights, self._counted_elsewhere)
             by_name = pipelined_step(step, tensors, functools.partial(self._write, tensors))
         else:
             by_name = step(tensors)
@@ -182,7 +188,7 @@ class PlannedForward:
         return value.clone() if name in graph.writes else value
 
     def _replacing(self, call: Call) -> Variant:
-        """A graph that was not captured from the module takes tensors by name, or else in order, at its own sizes."""
+        """The graph of a module that has no forward takes tensors by name, or else in order, at its own sizes."""
         graph, program = self.plan.graph, self._step.script.program
         wanted = [name for name in graph.inputs if not torch.is_tensor(self._attribute(name))]
         unnamed = iter(name for name in wanted if name not in call.tensors)

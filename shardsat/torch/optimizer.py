@@ -1,8 +1,9 @@
 """An ordinary torch optimizer, with its state where the plan wants it."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -13,8 +14,10 @@ from shardsat.torch.checkpoints import without_padding
 from shardsat.torch.cluster import local
 from shardsat.torch.collectives import Journey, along
 from shardsat.torch.module import PlannedForward, planned_forward
+from shardsat.torch.streams import batched
 
 _MASTER = "master"
+_WIDE_BYTES = 4
 # These work on plain blocks, which is faster. Any other gets DTensors, so that its norms are of whole tensors.
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta", "ASGD", "Rprop")
 
@@ -55,62 +58,91 @@ class _OnShards(torch.optim.Optimizer):  # type: ignore[misc]
         own = {each for group in self.param_groups for each in group["params"]}
         return {weights[name]: name for name in weights.updates if weights[name] in own}
 
+    @torch.optim.Optimizer.profile_hook_step  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         self.planned.checkpoints.take_back()
-        weights, groups, state = self.planned.weights, self.param_groups, self.state
+        weights = self.planned.weights
         weights.settle()
         names = {weight: name for weight, name in self.names().items() if weight.grad is not None}
+        listed = (each for group in self.param_groups for each in group["params"])
+        others = {each: each for each in listed if each not in names and each.grad is not None}
+        # The plan has no room for wide copies of all gradients. But other optimizers may count their calls.
+        sized = [(name, self._wide_bytes(name) if self.takes_blocks else 0) for name in names.values()]
         with torch.no_grad():
-            made = weights.carry_out({name: self._stand_in(name, weight) for weight, name in names.items()})
-        shards = {weight: made[name][0] for weight, name in names.items()}
-        listed = [group["params"] for group in groups]
-        try:
-            self.state = defaultdict(dict, state | dict(made.values()))
-            for group in groups:
-                group["params"] = [shards.get(each, each) for each in group["params"]]
-            super().step()
-            stepped = self.state
-        finally:
-            self.state = state
-            for group, own in zip(groups, listed, strict=True):
-                group["params"] = own
-        stand_ins = set(shards.values())
-        state.update((weight, own) for weight, own in stepped.items() if weight not in stand_ins)
-        with torch.no_grad():
-            weights.carry_out({names[each]: self._back(names[each], own, stepped[own]) for each, own in shards.items()})
+            for bucket in batched(weights.cluster, sized) or [[]]:
+                self._update(bucket, others)
+                others = {}
         return loss
 
-    step.hooked = True  # type: ignore[attr-defined]  # Torch's hooks already run around the step within.
+    step.hooked = True  # Or torch would add its hooks again.
 
-    def _stand_in(self, name: str, weight: Any) -> Journey:
-        """A parameter's shard, with its gradient, and that shard's state."""
+    def _wide_bytes(self, name: str) -> int:
+        weights = self.planned.weights
+        _, tensor, layout = weights.updates[name].state
+        return _WIDE_BYTES * tensor.elements // weights.cluster.mesh.pieces(layout.split_axes)
+
+    def _update(self, bucket: list[str], others: dict[Any, Any]) -> None:
+        """`others` are the parameters that the plan has no updates for. They stand in for themselves."""
+        weights = self.planned.weights
+        shards: dict[str, _Shard] = weights.carry_out({name: self._shard(name) for name in bucket})
+        largest = max(map(self._wide_bytes, bucket), default=0) if self.takes_blocks else 0
+        count = max(1, -(-largest // weights.cluster.bucket_bytes))
+        for number in range(count):
+            pieces = {name: self._stand_in(name, *each.piece(number, count)) for name, each in shards.items()}
+            states = defaultdict(dict, {each: self.state[each] for each in others} | dict(pieces.values()))
+            self._step_on(others | {weights[name]: piece for name, (piece, _) in pieces.items()}, states)
+            self.state.update((each, states[each]) for each in others)
+            for name, (piece, _) in pieces.items():
+                piece.grad = None
+                shards[name].keep(local(piece), states[piece], number, count)
+            others = {}
+        weights.carry_out({name: self._back(name, each) for name, each in shards.items()})
+
+    def _step_on(self, stand_ins: dict[Any, Any], states: dict[Any, dict[str, Any]]) -> None:
+        """The optimizer's own step, without its hooks, on these alone."""
+        state, listed = self.state, [group["params"] for group in self.param_groups]
+        try:
+            self.state = states
+            for group in self.param_groups:
+                group["params"] = [stand_ins[each] for each in group["params"] if each in stand_ins]
+            super().step.__wrapped__(self)
+        finally:
+            self.state = state
+            for group, own in zip(self.param_groups, listed, strict=True):
+                group["params"] = own
+
+    def _shard(self, name: str) -> Journey:
         weights, state = self.planned.weights, {}
+        weight = weights[name]
         wide = torch.promote_types(weight.dtype, torch.float32)
         for key, value in self.state.get(weight, {}).items():
             is_per_element = _is_per_element(key, value, weight)
-            state[key] = (yield from weights.to_state(name, value)).to(wide) if is_per_element else value
-        values = yield from weights.to_state(name, weight)
-        if (master := state.pop(_MASTER, None)) is not None:
-            # Whatever has changed a weight since the last step, such as loading it, wins over the master copy.
-            values = torch.where(master.to(values.dtype) == values, master, values)
-        shard, gradient = values.to(wide), (yield from weights.to_state(name, weight.grad)).to(wide)
-        if not self.takes_blocks:
-            terminal = weights.updates[name].state
-            shard, gradient = (weights.cluster.as_dtensor(each, terminal) for each in (shard, gradient))
-            state = self._as_dtensors(name, state, local(shard))
-        shard.grad = gradient
-        return shard, state
+            state[key] = (yield from weights.to_state(name, value)).to(wide).contiguous() if is_per_element else value
+        values = (yield from weights.to_state(name, weight)).contiguous()
+        master = state.pop(_MASTER) if _MASTER in state else values.to(wide)
+        return _Shard(values, master, (yield from weights.to_state(name, weight.grad)).contiguous(), state, {})
 
-    def _back(self, name: str, shard: Array, state: dict[str, Any]) -> Journey:
-        weights, block = self.planned.weights, local(shard)
+    def _stand_in(self, name: str, master: Array, gradient: Array, state: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """What the optimizer takes for the parameter, and its state."""
+        if not self.takes_blocks:
+            weights = self.planned.weights
+            master, gradient = (
+                weights.cluster.as_dtensor(each, weights.updates[name].state) for each in (master, gradient)
+            )
+            state = self._as_dtensors(name, state, local(master))
+        master.grad = gradient
+        return master, state
+
+    def _back(self, name: str, shard: "_Shard") -> Journey:
+        weights, block = self.planned.weights, shard.master
         weight = weights[name]
-        kept = state | {_MASTER: block} if block.dtype != weight.dtype else state
+        kept = shard.stepped | {_MASTER: block} if block.dtype != weight.dtype else shard.stepped
         if kept:
             self.state[weight] = self._as_dtensors(name, kept, block)
         own = local(weight)
-        arrived = yield from along(weights.updates[name].outbound.hops, block.to(weight.dtype))
+        arrived = yield from along(weights.updates[name].outbound.hops, shard.values.copy_(block))
         if arrived.data_ptr() != own.data_ptr():
             own.copy_(arrived)
         torch.autograd.graph.increment_version(weight)
@@ -155,6 +187,48 @@ class _OnShards(torch.optim.Optimizer):  # type: ignore[misc]
                     self.state[weight][key] = weights.stored(name, value, weights.updates[name].state).clone()
                 elif torch.is_tensor(value) and key != "step":
                     self.state[weight][key] = value.clone()
+
+
+class _Shard(NamedTuple):
+    """A parameter in the state's layout. An optimizer's temporaries are as large as what it is given: a piece."""
+
+    values: Array
+    master: Array
+    gradient: Array
+    state: dict[str, Any]
+    stepped: dict[str, Any]
+    """The state after the step."""
+
+    def piece(self, number: int, count: int) -> tuple[Array, Array, dict[str, Any]]:
+        """Of the master copy, the gradient and the state."""
+        values, master, gradient = (_cut(each, number, count) for each in self[:3])
+        if master.data_ptr() != values.data_ptr():
+            # Whatever has changed a weight since the last step, such as loading it, wins over the master copy.
+            master.copy_(torch.where(master.to(values.dtype) == values, master, values))
+        state = dict(self.state)
+        for key, value in state.items() if count > 1 else ():
+            # Each piece moves the counters on, so each gets its own.
+            state[key] = (
+                _cut(value, number, count) if _is_per_element(key, value, self.master) else copy.deepcopy(value)
+            )
+        return master, gradient.to(master.dtype), state
+
+    def keep(self, piece: Array, state: dict[str, Any], number: int, count: int) -> None:
+        """Most optimizers work in place, and these copies then do nothing."""
+        _cut(self.master, number, count).copy_(piece)
+        for key, value in state.items():
+            if count > 1 and _is_per_element(key, value, piece):
+                if key not in self.stepped:
+                    self.stepped[key] = self.state[key] if key in self.state else value.new_empty(self.master.shape)
+                _cut(self.stepped[key], number, count).copy_(value)
+            else:
+                self.stepped[key] = value
+
+
+def _cut(block: Array, number: int, count: int) -> Array:
+    """A view of one of `count` pieces. It has no gaps, which fused optimizers could not take."""
+    start, end = (block.numel() * each // count for each in (number, number + 1))
+    return block.view(-1)[start:end] if count > 1 else block.detach()
 
 
 def _has_shape(value: Any, shape: Any) -> bool:

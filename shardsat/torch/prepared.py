@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from shardsat.rules.ops.definition import Node
 from shardsat.rules.ops.einsum import equation_of
 from shardsat.rules.ops.pieces import slice_bounds
 from shardsat.rules.ops.views import permutation
@@ -16,6 +17,10 @@ from shardsat.torch.cluster import alone
 Prepared = Callable[..., Any]
 """Takes the operands' blocks, and returns the result's, or a list of them."""
 
+CPU_ELEMENTS = 2**17
+"""On a CPU, the temporaries of a smaller tensor are not worth the time that it takes to avoid them."""
+
+_MOST_SLABS = 32
 _RESHAPES = ("identity", "stop_gradient", "reshape", "squeeze", "unsqueeze", "flatten")
 _SAME_IN_TORCH = ("add", "subtract", "multiply", "divide", "negative", "exp", "log", "tanh", "sqrt", "rsqrt", "sigmoid")
 
@@ -35,6 +40,14 @@ def prepared(call: Call) -> Prepared:
         return results if node.signature.is_view else list(map(alone, results))
 
     return run
+
+
+def takes_any_length(node: Node) -> bool:
+    """Whether a cheap op's prepared kernel works on experts' queues too, which may be longer than their types say."""
+    if node.op in ("slice", "pad", "split", "split_with_num", "concat"):
+        return not node.attrs.get("decrease_axis")
+    is_elementwise = all(each.shape in ((), node.signature.results[0].shape) for each in node.signature.operands)
+    return is_elementwise and not node.signature.is_view and node.op not in ("with_slope", "expand")
 
 
 def _direct(call: Call) -> Prepared | None:
@@ -78,10 +91,21 @@ def _as_one_product(call: Call) -> Prepared | None:
 
     def multiply(x: Array, y: Array) -> Array:
         x, y = (y, x) if is_swapped else (x, y)
-        product = torch.mm(first(x), second(y)).view(shape)
+        product = _product(first(x), second(y)).view(shape)
         return product if order == sorted(order) else product.permute(order)
 
     return multiply if call.node.signature.results[0].is_float else None
+
+
+def _product(x: Array, y: Array) -> Array:
+    """Most CPUs first make all of a 16-bit product in 32 bits, so there a large one is made in slabs of rows."""
+    slabs = min(_MOST_SLABS, len(x) * y.shape[1] // CPU_ELEMENTS)
+    if slabs < 2 or not x.is_cpu or x.element_size() > 2:
+        return torch.mm(x, y)
+    product = x.new_empty((len(x), y.shape[1]))
+    for rows, slab in zip(x.chunk(slabs), product.chunk(slabs), strict=True):
+        torch.mm(rows, y, out=slab)
+    return product
 
 
 def _as_matrix(term: str, rows: list[str], columns: list[str], sizes: dict[str, int]) -> Callable[[Array], Array]:

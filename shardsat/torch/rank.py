@@ -2,16 +2,22 @@
 
 from collections.abc import Sequence
 
+import torch
+
+from shardsat.rules.ops.definition import Trait
 from shardsat.rules.ops.routing import QUEUE_DIMS
-from shardsat.runtime.instructions import Compute, Counted, Transfer
+from shardsat.runtime.grouping import Group, grouped
+from shardsat.runtime.instructions import Compute, Counted, Instruction, Transfer
 from shardsat.runtime.kernels import run_kernel
+from shardsat.runtime.kernels.call import Call
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script, Terminal
 from shardsat.step.program import Program
 from shardsat.torch.cluster import Cluster, alone
 from shardsat.torch.collectives import Bucket, along
+from shardsat.torch.compiled import GroupKernel
 from shardsat.torch.library import TorchLibrary
-from shardsat.torch.prepared import Prepared, prepared
+from shardsat.torch.prepared import Prepared, prepared, takes_any_length
 
 
 class Rank:
@@ -20,10 +26,11 @@ class Rank:
         self.library = TorchLibrary(script.program, cluster.device, floats)
         self.draw = 0
         self.counts: Counted = {}
-        varying = set(script.program.count_names()) | _queued(script.program)
-        self._kernels = {
-            each.step: self._kernel(each, varying) for each in script.instructions if isinstance(each, Compute)
-        }
+        self._script = script
+        self._queues = _queued(script.program)
+        self._varying = set(script.program.count_names()) | self._queues
+        """The tensors that follow the data."""
+        self._kernels: dict[Compute, Prepared] = {}
         # Groups are made now, in one order on every rank, rather than in the middle of a step.
         moves = [each.hops for each in script.instructions if isinstance(each, Transfer)]
         for hops in moves + [each.from_weight for each in script.updates.values()]:
@@ -31,10 +38,27 @@ class Rank:
                 if hop.axes:
                     cluster.along(hop.axes)
 
-    def _kernel(self, op: Compute, varying: set[str]) -> Prepared:
-        """`varying` has the counts and the experts' queues, which follow the data."""
-        call, node = op.call_at(self.cluster.mesh, self.cluster.place, self.library), op.node
-        if "seed" not in node.attrs and varying.isdisjoint(node.inputs + node.outputs):
+    def as_kernels(self, instructions: Sequence[Instruction]) -> list[Instruction]:
+        """One pass, with its cheap ops in groups if the plan counts on that."""
+        gradients = {update.gradient.register for update in self._script.updates.values()}
+        return grouped(instructions, gradients, self._fuses)
+
+    def _fuses(self, op: Compute) -> bool:
+        node = op.node
+        varying = self._varying.intersection(node.inputs + node.outputs)
+        if not self._script.is_fused or not (node.has(Trait.FUSES) or node.signature.is_view):
+            return False
+        return not varying or (varying <= self._queues and takes_any_length(node))
+
+    def _call(self, op: Compute) -> Call:
+        return op.call_at(self.cluster.mesh, self.cluster.place, self.library)
+
+    def _kernel(self, op: Compute) -> Prepared:
+        if isinstance(op, Group):
+            calls = [self._call(each) for each in op.ops]
+            return GroupKernel(op, calls, self._queues, lambda: self.library.full((), self.draw, torch.int64))
+        call, node = self._call(op), op.node
+        if "seed" not in node.attrs and self._varying.isdisjoint(node.inputs + node.outputs):
             return prepared(call)
 
         def run(*blocks: Array) -> list[Array]:
@@ -44,7 +68,9 @@ class Rank:
         return run
 
     def compute(self, op: Compute, operands: Sequence[Array]) -> list[Array]:
-        results = self._kernels[op.step](*operands)
+        if op not in self._kernels:
+            self._kernels[op] = self._kernel(op)
+        results = self._kernels[op](*operands)
         return results if isinstance(results, list) else [results]
 
     def transfer(self, move: Transfer, value: Array) -> Array:

@@ -36,9 +36,7 @@ class Stages:
             if self.has(own)
         }
         """By the names of the weights that are trained here."""
-        self._sharing = {
-            name: self._group_of(holders) for name, holders in script.holders.items() if name in self.updates
-        }
+        self._sharing = {name: cluster.across(map(self.owner, holders)) for name, holders in script.holders.items()}
         self._chunks = [_Chunk(self, chunk) for chunk in range(cluster.stage, ranks * interleave, ranks)]
         stages = [self._stage(each) for each in self._chunks]
         settings = {
@@ -60,19 +58,11 @@ class Stages:
     def owner(self, name: str) -> int:
         return self.script.chunk_of[name] % self.script.program.pipeline.ranks
 
-    def _group_of(self, holders: list[str]) -> Any:
-        members = sorted(
-            {distributed.get_global_rank(self.cluster.across_stages, self.owner(each)) for each in holders}
-        )
-        return self.cluster.group_of(members) if len(members) > 1 else None
-
     def _stage(self, chunk: "_Chunk") -> Any:
         device, (ranks, interleave, _) = self.rank.library.device, self.script.program.pipeline
         given, made = (torch.empty(size, device=device, requires_grad=True) for size in chunk.message_sizes)
         given = given if chunk.number else given.detach()
-        return PipelineStage(
-            chunk, chunk.number, ranks * interleave, device, given, made, group=self.cluster.across_stages
-        )
+        return _Stage(chunk, chunk.number, ranks * interleave, device, given, made, group=self.cluster.across_stages)
 
     def step(
         self, load: Callable[[str, int], Array], keep: Callable[[str, int, Array], None], draw: int, trains: bool = True
@@ -108,6 +98,40 @@ class Stages:
         return (yield from along([], None))
 
 
+class _Stage(PipelineStage):  # type: ignore[misc]
+    """Torch would keep a buffer for every microbatch and direction. Here one lasts from its receive to its pass."""
+
+    def _setup_forward_recv_info(self, *args: Any, **kwargs: Any) -> None:
+        super()._setup_forward_recv_info(*args, **kwargs)
+        _release(*self.args_recv_info.values())
+
+    def _create_grad_recv_info(self, *args: Any, **kwargs: Any) -> Any:
+        _release(receives := super()._create_grad_recv_info(*args, **kwargs))
+        return receives
+
+    def _get_recv_ops(self, receives: Any) -> Any:
+        for each in receives:
+            if each.buffer is not None:
+                each.buffer = each.buffer.new_empty(each.tensor_meta.shape)
+        return super()._get_recv_ops(receives)
+
+    def _retrieve_recv_activations(self, microbatch: int) -> Any:
+        arrived = super()._retrieve_recv_activations(microbatch)
+        _release(self.args_recv_info[microbatch])
+        return arrived
+
+    def _retrieve_recv_grads(self, microbatch: int) -> Any:
+        arrived = super()._retrieve_recv_grads(microbatch)
+        _release(self.grad_recv_info[microbatch])
+        return arrived
+
+
+def _release(*microbatches: Any) -> None:
+    for each in itertools.chain(*microbatches):
+        if each.buffer is not None:  # Torch takes None to mean that nothing arrives.
+            each.buffer = each.buffer.new_empty(0)
+
+
 class _Alternating(Schedule1F1B):  # type: ignore[misc]
     """1F1B, without torch's refusal of fewer microbatches than ranks. Its passes need no such thing."""
 
@@ -130,7 +154,7 @@ class _Chunk(torch.nn.Module):  # type: ignore[misc]
             {name: each for name, each in terminals.items() if script.chunk_of[name] == number}
             for terminals in (script.sources, script.outputs)
         )
-        self._passes = [Pass(script, each.instructions) for each in self._legs]
+        self._passes = [Pass(script, stages.rank, each.instructions) for each in self._legs]
         self.start(trains=True)
 
     def start(self, trains: bool) -> None:
@@ -161,7 +185,7 @@ class _Chunk(torch.nn.Module):  # type: ignore[misc]
         rank, leg, size = self._stages.rank, self._legs[is_backward], self.message_sizes[not is_backward]
         rank.draw = self._stages.first_draw + microbatch
         registers.update(zip((each.register for each in leg.arriving), self._parts(message, leg.arriving), strict=True))
-        self._passes[is_backward].run(rank, registers, self._stages.add_up)
+        self._passes[is_backward].run(registers, self._stages.add_up)
         leaving = torch.zeros(size, device=rank.library.device)
         for terminal, part in zip(leg.leaving, self._parts(leaving, leg.leaving), strict=True):
             part.copy_(registers.pop(terminal.register))

@@ -29,9 +29,9 @@ class Step:
         self.rank = self.stages.rank if self.stages else Rank(script, weights.cluster, floats)
         self._floats = floats
         self.is_random = any(node.attrs.get("dropout", "seed" in node.attrs) for node in script.program.graph.nodes)
-        self._forward = Pass(script, script.forward)
+        self._forward = Pass(script, self.rank, script.forward)
         # With a scalar loss the pass starts by making a 1, whose place is taken by what autograd hands down.
-        self._backward = Pass(script, script.backward[0 if script.seed else 1 :])
+        self._backward = Pass(script, self.rank, script.backward[0 if script.seed else 1 :])
 
     def like(self, script: Script) -> "Step":
         return Step(script, self.weights, self._floats, self.gathers_output)
@@ -60,7 +60,7 @@ class Step:
         sources = zip(self.script.sources.values(), tensors, strict=True)
         registers = {terminal.register: self.rank.block_of(tensor, terminal) for terminal, tensor in sources}
         self.rank.draw = self.draw()
-        self._forward.run(self.rank, registers)
+        self._forward.run(registers)
         return registers, self.rank.draw
 
     def backward(self, registers: Registers, draw: int, seed: Array, wanted: set[str]) -> dict[str, Any]:
@@ -81,7 +81,7 @@ class Step:
                 return (yield from weights.receive(name, update, term, closes))
             return cluster.as_dtensor((yield from along(update.inbound.hops, term)), update.state)
 
-        gradients = self._backward.run(self.rank, registers, onward)
+        gradients = self._backward.run(registers, onward)
         for name in script.program.graph.inputs:
             if terminal := script.outputs.get(f"{name}:grad"):
                 gradients[name] = cluster.as_dtensor(registers[terminal.register], terminal)

@@ -3,11 +3,10 @@
 While one bucket of weights is used, the next is fetched. While one bucket of gradients fills, the last is reduced.
 """
 
-import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
-from shardsat.cost.measured import BUCKET_BYTES
 from shardsat.runtime.instructions import Compute, Instruction, Transfer
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script
@@ -16,21 +15,24 @@ from shardsat.torch.cluster import Cluster
 from shardsat.torch.collectives import Bucket, Journey, along
 from shardsat.torch.rank import Rank
 
+Item = TypeVar("Item")
 Registers = dict[int, Array]
 Onward = Callable[[str, Array], Journey]
 """What becomes of a parameter's gradient, once it lies as the plan holds it."""
 
 
 class Pass:
-    def __init__(self, script: Script, instructions: Sequence[Instruction]) -> None:
+    def __init__(self, script: Script, rank: Rank, instructions: Sequence[Instruction]) -> None:
         weights = {update.gradient.register: name for name, update in script.updates.items()}
-        self._instructions = instructions = _without_idle_moves(instructions, set(weights))
+        self._rank = rank
+        self._instructions = instructions = rank.as_kernels(instructions)
         self._fetches = _fetches(instructions, set(script.program.graph.parameters))
         self._gradients = {each: weights[each.writes[0]] for each in instructions if each.writes[0] in weights}
         self._read = {register for each in instructions for register in each.reads}
 
-    def run(self, rank: Rank, registers: Registers, onward: Onward | None = None) -> dict[str, Array]:
+    def run(self, registers: Registers, onward: Onward | None = None) -> dict[str, Array]:
         """Returns what `onward` makes of each gradient."""
+        rank = self._rank
         fetches = [
             (along(move.hops, registers[source]), _largest(rank, move)) for move, source in self._fetches.items()
         ]
@@ -48,6 +50,7 @@ class Pass:
                     registers[each.writes[0]] = block = rank.transfer(each, block)
                     hops = []
                 reduced.add(_then(along(hops, block), onward, self._gradients[each]), size)
+                del block
             elif not each.hops or len(each.reads) > 1:
                 registers[each.writes[0]] = registers[each.reads[-1]]
             elif each in self._fetches:
@@ -57,25 +60,6 @@ class Pass:
             for register in each.frees:
                 registers.pop(register, None)
         return dict(zip(self._gradients.values(), reduced.finish(), strict=False))
-
-
-def _without_idle_moves(instructions: Sequence[Instruction], kept: set[int]) -> list[Instruction]:
-    """Most moves leave their tensor where it is. What reads such a move's target reads its source instead."""
-    freed = {register for each in instructions for register in each.frees}
-    same: dict[int, int] = {}
-    found: list[Instruction] = []
-    for each in instructions:
-        reads = tuple(same.get(register, register) for register in each.reads)
-        is_idle = isinstance(each, Transfer) and (not each.hops or len(reads) > 1)
-        if is_idle and each.writes[0] in freed and each.writes[0] not in kept:
-            same[each.writes[0]] = reads[-1]
-        else:
-            found.append(dataclasses.replace(each, reads=reads))
-    freed -= same.keys()
-    for each in reversed(found):
-        each.frees = tuple(freed.intersection(each.reads + each.writes))
-        freed.difference_update(each.frees)
-    return found
 
 
 def _then(journey: Journey, onward: Onward, name: str) -> Journey:
@@ -104,16 +88,22 @@ def _fetches(instructions: Sequence[Instruction], parameters: set[str]) -> dict[
     return found
 
 
+def batched(cluster: Cluster, items: Iterable[tuple[Item, int]]) -> deque[list[Item]]:
+    """As many at a time as a bucket holds. Each comes with its bytes."""
+    found: deque[list[Item]] = deque()
+    room = 0
+    for item, size in items:
+        if size > room or not found:
+            found.append([])
+            room = cluster.bucket_bytes
+        found[-1].append(item)
+        room -= size
+    return found
+
+
 def in_buckets(cluster: Cluster, journeys: Iterable[tuple[Journey, int]]) -> Iterator[Array]:
     """The journeys' results, in order. Each comes with its bytes. One bucket is always under way."""
-    waiting: deque[list[Journey]] = deque()
-    room = 0
-    for journey, size in journeys:
-        if size > room or not waiting:
-            waiting.append([])
-            room = BUCKET_BYTES
-        waiting[-1].append(journey)
-        room -= size
+    waiting = batched(cluster, journeys)
     bucket = Bucket(cluster, waiting.popleft() if waiting else [])
     while results := deque(bucket.finish()):
         bucket = Bucket(cluster, waiting.popleft() if waiting else [])
@@ -134,7 +124,7 @@ class Conveyor:
     def add(self, journey: Journey, size: int) -> None:
         self._filling.append(journey)
         self._bytes += size
-        if self._bytes >= BUCKET_BYTES:
+        if self._bytes >= self._cluster.bucket_bytes:
             self._send()
 
     def _send(self) -> None:

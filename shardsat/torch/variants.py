@@ -126,7 +126,9 @@ class Variants:
         args, kwargs = call.form.unflatten(call.with_tensors(examples).leaves)
         rules = {node.attrs["function"]: node.attrs["rule"] for node in self._plan.graph.nodes if node.op == "custom"}
         no_autocast = torch.autocast(self._weights.cluster.device.type, enabled=False)
-        with torch.inference_mode(False), self._as_it_was(), torch.random.fork_rng([]), no_autocast:
+        # A checkpoint around the module would count what tracing saves, and miss it when it runs the module again.
+        unwatched = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
+        with torch.inference_mode(False), self._as_it_was(), torch.random.fork_rng([]), no_autocast, unwatched:
             return import_module(self._module, args, rules, keywords=kwargs)
 
     def _example(self, name: str, tensor: Any) -> Any:
@@ -182,9 +184,8 @@ class Variants:
         assert self._reopened is not None
         plan = self._plan
         has_gradient = graph.outputs[0] in needing_gradients(forward_program(graph))
-        script = write_script(
-            adapted(plan, self._reopened, graph, plan.options.train and _trains() and has_gradient, self._states)
-        )
+        trains = plan.options.train and _trains() and has_gradient
+        script = write_script(adapted(plan, self._reopened, graph, trains, self._states), self._planned.script.is_fused)
         if script.pipeline:
             check_stages(script)
             if _holders(script) != _holders(self._planned.script):

@@ -9,6 +9,7 @@ import weakref
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardsat.runtime.kernels.library import LONG_NAMES, Array
@@ -84,13 +85,14 @@ class Weights:
             adds_up = weight.grad is None or self.cluster.lies_as(weight.grad, held.layout)
             if adds_up and not closes:
                 self._unsettled[name] = update
-                return self.cluster.as_dtensor(term, held)
+                return _unless_added(weight, self.cluster.as_dtensor(term, held))
             earlier = self._unsettled.pop(name, None)
             if weight.grad is not None and earlier and adds_up:
-                term, weight.grad = term + local(weight.grad), None
+                term, weight.grad = local(weight.grad).add_(term), None
             elif weight.grad is not None and earlier:
                 weight.grad = yield from self._settled(name, weight.grad, earlier)
-        return (yield from self.from_state(name, (yield from along(update.inbound.hops, term))))
+        settled = yield from self.from_state(name, (yield from along(update.inbound.hops, term)))
+        return _unless_added(weight, settled) if torch.autograd._is_checkpoint_valid() else settled
 
     def from_state(self, name: str, block: Array) -> Journey:
         """A settled gradient, from its block in the state's layout."""
@@ -138,6 +140,15 @@ def here(script: Script, cluster: Cluster) -> set[str]:
     """The parameters that this process's stage reads."""
     ranks, parameters = script.program.pipeline.ranks, script.program.graph.parameters
     return {script.original(name) for name in parameters if script.chunk_of[name] % ranks == cluster.stage}
+
+
+def _unless_added(weight: Any, term: Any) -> Any:
+    """Autograd adds terms only once it has them all, which doubles the gradients. It is needed only to call hooks."""
+    is_alike = isinstance(weight.grad, DTensor) and weight.grad.placements == term.placements
+    if not is_alike or weight._backward_hooks or weight._post_accumulate_grad_hooks:
+        return term
+    local(weight.grad).add_(local(term))
+    return None
 
 
 def _place(module: Any, path: str) -> tuple[Any, str]:

@@ -5,6 +5,7 @@ import itertools
 import os
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -268,7 +269,9 @@ def a_pipeline_counts_labels_clips_and_takes_other_batches():
             norms = [nn.utils.clip_grad_norm_(each.parameters(), 0.01, order).item() for each in (ours, plain)]
             assert norms[0] == pytest.approx(norms[1], rel=1e-4)
         ours.load_state_dict(llama(tie_word_embeddings=True, vocab_size=33)[0].state_dict())
-        ours.save_pretrained(folder := f"{sys.argv[1]}/stages")
+        with mock.patch.object(distributed, "recv", wraps=distributed.recv) as receiving:
+            ours.save_pretrained(folder := f"{sys.argv[1]}/stages")
+        assert (receiving.call_count > 1) == (distributed.get_rank() == 0)  # A GPU need not hold a whole stage.
         assert_same_weights(transformers.LlamaForCausalLM.from_pretrained(folder), plain)
 
     return run

@@ -8,14 +8,17 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+from torch import distributed
 from torch.distributed import TCPStore
 
 import shardsat
+from shardsat.torch import launch
 from tests.support.plans import arrays_for, assert_unsharded_results, plan_of, small_model, tour
-from tests.torch import everyday, job, ranks
+from tests.torch import everyday, job, mechanics, ranks
 
 
 @functools.cache
@@ -28,7 +31,9 @@ def outcomes(module):
 
 
 @pytest.mark.xdist_group("torch job")
-@pytest.mark.parametrize(("name", "module"), [(name, each) for each in (job, everyday) for name in each.scenario])
+@pytest.mark.parametrize(
+    ("name", "module"), [(name, each) for each in (job, everyday, mechanics) for name in each.scenario]
+)
 def test_on_four_ranks(name, module):
     for outcome in outcomes(module):
         assert outcome[name] == "passed", outcome[name]
@@ -56,6 +61,22 @@ def test_the_back_ends_run_pipelines_experts_and_chosen_recomputation(backend, n
     assert plan.pipeline or any(op.op == "either" and op.operands[0] == "absent" for op in plan.ops)
     # The router's shares pass through 32 bits, as in the model that this one copies.
     assert_unsharded_results(plan, arrays, shardsat.run(plan, arrays, backend).outputs, 1e-9 if name == "mlp" else 1e-7)
+
+
+def test_a_job_with_a_bare_process_group_takes_the_devices_of_its_back_end():
+    graph = small_model("mlp", "f64", layers=1)
+    plan, arrays = plan_of(graph, "a=1", train=True), arrays_for(graph)
+    distributed.init_process_group(store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        assert_unsharded_results(plan, arrays, shardsat.run(plan, arrays, "torch").outputs)
+        with (
+            mock.patch.object(distributed, "get_backend_config", return_value="cuda:nccl"),
+            mock.patch.object(launch, "init_device_mesh", side_effect=lambda kind, *_, **__: sys.exit(kind)),
+            pytest.raises(SystemExit, match="cuda"),
+        ):
+            shardsat.run(plan, arrays, "torch")
+    finally:
+        distributed.destroy_process_group()
 
 
 def test_the_command_runs_as_the_ranks_of_a_torchrun_job(tmp_path):

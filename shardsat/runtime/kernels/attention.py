@@ -22,8 +22,8 @@ def _rotary(call: Call, x: Array, cos: Array, sin: Array) -> Array:
 def causal_mask(call: Call, keys: int) -> Array:
     """[query, key]. The first result of attention, and of its gradient, lies as the queries do."""
     start, size = call.results[0][1]
-    behind = (start + call.library.arange(size))[:, None] - call.library.arange(keys)
-    return (behind >= 0) & (behind < call.attrs["window"]) if call.attrs["window"] else behind >= 0
+    own, seen = (start + call.library.arange(size))[:, None], call.library.arange(keys)
+    return (seen <= own) & (seen > own - call.attrs["window"]) if call.attrs["window"] else seen <= own
 
 
 def _score_scale(call: Call, query: Array) -> float:

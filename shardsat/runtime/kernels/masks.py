@@ -19,7 +19,7 @@ def _random_bits(call: Call, part: Region, seed: int) -> Array:
     """A hash in wrapping 32-bit integers, which are the widest that all three libraries have by default."""
     library = call.library
     # The leading dim keeps NumPy from treating the state as a scalar, whose overflow it warns of.
-    state = _scrambled(library.full((1,), seed % 2**31, library.dtype("i32")))
+    state = _scrambled(library.cast(library.arange(1) + seed % 2**31, "i32"))
     for coordinate in (library.arange(1) + call.draw, *call.positions(part)):
         state = _scrambled(_scrambled(state) + library.cast(coordinate, "i32") + 1)
     return (state & (2**_BITS - 1)).reshape(tuple(span.size for span in part))

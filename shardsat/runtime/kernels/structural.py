@@ -170,6 +170,9 @@ def _take_along_axis(call: Call, x: Array, index: Array) -> Array:
 
 @kernel_of("scatter_along_axis")
 def _scatter_along_axis(call: Call, grad: Array, index: Array) -> Array:
+    if index.shape[axis := call.attrs["axis"]] == 1:  # A compiler can fuse a comparison, but must write a scatter.
+        is_chosen = call.positions(call.results[0])[axis] == call.library.cast(index, "i64")
+        return call.or_zero(is_chosen, call.promoted(grad))
     where = call.positions(whole_region(tuple(index.shape)))
     where[call.attrs["axis"]], inside = _in_block(call, index, call.results[0][call.attrs["axis"]])
     return call.library.add_at(call.shape, where, call.or_zero(inside, call.promoted(grad)))
