@@ -16,7 +16,7 @@ from shardsat.runtime.batches import merged, share_of, stacked
 from shardsat.runtime.evaluate import counts_of
 from shardsat.runtime.instructions import execute
 from shardsat.runtime.kernels.library import Array
-from shardsat.runtime.script import Script, script_of
+from shardsat.runtime.script import Script, check_software, script_of
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.mesh import Mesh
 
@@ -122,6 +122,7 @@ class Step:
 def parallelize(plan: Plan, mesh: Any = None) -> Step:
     """The plan's step on a `jax.sharding.Mesh` with the plan's axes. By default, on the first devices there are."""
     script = _without_a_pipeline(script_of(plan))
+    check_software(plan)
     if mesh is None:
         return Step(script, default_mesh(script.mesh))
     if list(getattr(mesh, "shape", {}).items()) != list(script.mesh.to_json().items()):

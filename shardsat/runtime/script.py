@@ -1,12 +1,14 @@
 """A plan as straight-line code that every device runs."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from shardsat.base.errors import InputError
+from shardsat.base.errors import InputError, Notice
 from shardsat.cost.routes import Hop
+from shardsat.cost.software import OWN
 from shardsat.planning.reopen import Reopened, Unsound, reopen
 from shardsat.plans.plan import Plan
 from shardsat.rules.ops.definition import Trait
@@ -151,6 +153,15 @@ def sound(plan: Plan) -> Reopened:
         return reopen(plan)
     except Unsound as error:
         raise InputError(f"the plan is not sound: {error} Plan again, and change layouts with pins.") from None
+
+
+def check_software(plan: Plan) -> None:
+    """For a back end that trains, and so must keep to the plan's memory."""
+    if plan.options.loss == "chunked":
+        raise InputError("the plan counts on a chunked loss, and ours holds all the logits. Plan with --loss plain.")
+    if plan.options.software != OWN:
+        message = f"the plan is priced for {plan.options.software}. Here it takes other time and memory."
+        warnings.warn(message, Notice, stacklevel=3)
 
 
 def script_of(plan: Plan, takes_padding: bool = False) -> Script:

@@ -13,7 +13,7 @@ from shardsat.graph.graph import Graph
 from shardsat.plans.plan import Plan
 from shardsat.runtime.batches import whole_type
 from shardsat.runtime.kernels.library import Array
-from shardsat.runtime.script import Script, sound, write_script
+from shardsat.runtime.script import Script, check_software, sound, write_script
 from shardsat.sharding.tensor import ITEM_BYTES, parse_dtype
 from shardsat.torch.calls import Call, joined, own_rows
 from shardsat.torch.checkpoints import Checkpoints
@@ -115,6 +115,7 @@ def _checked_floats(module: Any, graph: Graph, script: Script) -> str | None:
 class PlannedForward:
     def __init__(self, module: Any, plan: Plan, device_mesh: Any, gather_output: bool, own_share: bool) -> None:
         reopened = sound(plan)
+        check_software(plan)
         script = write_script(reopened, plan.options.kernels == "fused")
         floats = _checked_floats(module, plan.graph, script)
         cluster = Cluster(script, device_mesh, plan.peak_memory_bytes)

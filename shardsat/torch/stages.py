@@ -38,6 +38,7 @@ class Stages:
         """By the names of the weights that are trained here."""
         self._sharing = {name: cluster.across(map(self.owner, holders)) for name, holders in script.holders.items()}
         self._chunks = [_Chunk(self, chunk) for chunk in range(cluster.stage, ranks * interleave, ranks)]
+        self._sends: list[Any] | None = [] if interleave > 1 else None
         stages = [self._stage(each) for each in self._chunks]
         settings = {
             "n_microbatches": script.program.microbatches,
@@ -62,7 +63,9 @@ class Stages:
         device, (ranks, interleave, _) = self.rank.library.device, self.script.program.pipeline
         given, made = (torch.empty(size, device=device, requires_grad=True) for size in chunk.message_sizes)
         given = given if chunk.number else given.detach()
-        return _Stage(chunk, chunk.number, ranks * interleave, device, given, made, group=self.cluster.across_stages)
+        stage = _Stage(chunk, chunk.number, ranks * interleave, device, given, made, group=self.cluster.across_stages)
+        stage.sends = self._sends
+        return stage
 
     def step(
         self, load: Callable[[str, int], Array], keep: Callable[[str, int, Array], None], draw: int, trains: bool = True
@@ -77,6 +80,8 @@ class Stages:
         with torch.set_grad_enabled(trains):
             run = self._schedule.step if trains else self._schedule.eval
             run(*([tickets] if self.cluster.stage == 0 else []), target=tickets)
+        while self._sends:
+            self._sends.pop()[0].wait()
         registers, self.sums = self.sums, {}
         own = [name for name in self.script.updates if self.has(name)] if trains else []
         journeys = [
@@ -99,7 +104,26 @@ class Stages:
 
 
 class _Stage(PipelineStage):  # type: ignore[misc]
-    """Torch would keep a buffer for every microbatch and direction. Here one lasts from its receive to its pass."""
+    """Torch would keep each message for long. Here one lasts until it is sent, and from its receive to its pass."""
+
+    sends: list[Any] | None = None
+    """Those under way, each with its ops. The interleaved schedule would keep them all until the step ends."""
+
+    def get_fwd_send_ops(self, microbatch: int) -> Any:
+        ops = super().get_fwd_send_ops(microbatch)
+        for output in self.fwd_cache[microbatch][0] if ops else ():  # Autograd needs only its shape.
+            output.data = output.new_empty(1).expand_as(output)
+        return self._left_to_the_schedule(ops)
+
+    def get_bwd_send_ops(self, microbatch: int) -> Any:
+        return self._left_to_the_schedule(super().get_bwd_send_ops(microbatch))
+
+    def _left_to_the_schedule(self, ops: list[Any]) -> list[Any]:
+        if self.sends is None or not ops:
+            return ops
+        self.sends[:] = [each for each in self.sends if not each[0].is_completed()]
+        self.sends += [(work, ops) for work in distributed.batch_isend_irecv(ops)]
+        return []
 
     def _setup_forward_recv_info(self, *args: Any, **kwargs: Any) -> None:
         super()._setup_forward_recv_info(*args, **kwargs)

@@ -96,6 +96,19 @@ def test_a_plan_for_our_back_end_is_priced_again_when_it_is_exported():
         shardsat.export(tight, "deepspeed")
 
 
+def test_our_back_ends_refuse_a_chunked_loss_but_its_numbers_verify():
+    plan = estimate(graph=llama(seq=8, layers=1), loss="chunked")
+    assert shardsat.verify(plan).failure is None
+    with pytest.raises(InputError, match="--loss plain"):
+        shardsat.jax.parallelize(plan)
+
+
+@pytest.mark.parametrize("target", ["megatron", "torchtitan", "deepspeed", "transformers"])
+def test_a_targets_plan_is_stored_verified_and_reported(target, cli, tmp_path):
+    estimate("dp=2,zero=3", llama(2, seq=16, layers=2), target=target).save(tmp_path / "plan.json")
+    assert [cli(command, tmp_path / "plan.json")[0] for command in ("verify", "report")] == [0, 0]
+
+
 def test_only_the_first_layers_of_each_chunk_are_recomputed():
     graph = llama(2, layers=6)
     plan = estimate("pp=2,micro_batch=1,stages=4/2,recompute=full,recompute_layers=3", graph)
