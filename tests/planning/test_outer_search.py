@@ -151,7 +151,8 @@ def test_no_recipe_that_fits_is_cheaper_than_the_plan_or_than_the_best_recipe():
 
 def test_with_no_time_the_plan_is_the_best_recipe():
     found = plan_of(small_model("llama"), devices=4, train=True, time_limit=0)
-    assert (found.status, found.recipe, found.lower_bound) == ("feasible", found.searched.best_recipe.recipe, 0)
+    assert (found.status, found.recipe) == ("feasible", found.searched.best_recipe.recipe)
+    assert 0 < found.lower_bound < found.cost
     assert plan_of(small_model("llama"), "pp=2,a=2", train=True, pipeline="pp", time_limit=0).status == "feasible"
 
 

@@ -279,9 +279,8 @@ class JobSearch:
             best = BestRecipe(str(recipes.best.recipe), recipes.best.cost / 1e9, is_proved)
         planned = [each.candidate for each in self._contenders if each.has_plan]
         lowest: dict[str, float] = {}
-        for bound in sorted(
-            (node.bound for node in self._meshes.nodes if not node.has_plan), key=lambda each: each.value
-        ):
+        open_bounds = (node.bound for node in self._meshes.nodes if not node.has_plan and node.bound.value < math.inf)
+        for bound in sorted(open_bounds, key=lambda each: each.value):
             lowest.setdefault(str(bound.covers), bound.value)
         bounded = [Rival(name, in_units(int(least), job.options.objective)) for name, least in lowest.items()]
         return Searched(
