@@ -81,6 +81,7 @@ def test_any_pipeline_computes_the_unsharded_step_within_each_ranks_memory(data,
         plan = plan_of(graph, mesh, train=True, pipeline="pp", gap=0.3, **data.draw(st.fixed_dictionaries(options)))
     except InputError:
         assume(False)
+    assert plan.gap <= 0.3
     arrays = arrays_for(graph)
     run = shardsat.run(Plan.from_json(json.loads(json.dumps(plan.to_json()))), arrays)
     assert_unsharded_results(plan, arrays, run.outputs, 1e-5)

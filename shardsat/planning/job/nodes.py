@@ -80,7 +80,8 @@ class BestFirst:
             # Planning is dear, so it waits until no bound could beat the plan that it is expected to get.
             enough = -math.inf if is_late and not self.has_plan else min(cutoff, heavy.bound.value * self._worth_a_look)
         if node := self._next_light(enough):
-            self._refine(node, min(enough, node.bound.value * _STRIDE) if self.has_plan else enough, deadline)
+            further = node.bound.value * _STRIDE + 1  # A bound of 0 must move too.
+            self._refine(node, min(enough, further) if self.has_plan else enough, deadline)
         elif heavy:
             self._refine(heapq.heappop(self._heavy)[-1], cutoff, deadline)
             self.has_plan |= heavy.has_plan
