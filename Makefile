@@ -7,7 +7,7 @@ SMALL_JOB := plan llama3-8b --layers 8 --train --devices 8 --batch 32 --seq 4096
 # Packages are compiled as they are first imported, and the many processes of the tests must find that work done.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test browser lint wheel benchmark frameworks
+.PHONY: demo test browser lint wheel benchmark experiments frameworks
 
 demo: .venv/.core
 	$(BIN)/shardsat $(MAIN_JOB)
@@ -52,6 +52,10 @@ $(FRAMEWORKS)/torchtitan: | .venv/.dev
 $(FRAMEWORKS)/deepspeed: | .venv/.dev
 	$(ADD) --no-deps --no-build-isolation deepspeed==0.20.3
 	$(ADD) hjson py-cpuinfo msgpack einops ninja && mv $@.part $@
+
+# Each benchmark and study in its quick mode, to see that it still runs.
+experiments: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rfE -n 2 tests/experiments
 
 benchmark: .venv/.dev
 	$(BIN)/python experiments/whole_job.py

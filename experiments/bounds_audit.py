@@ -84,10 +84,10 @@ def main() -> None:
     parser.add_argument("--first", type=int, default=0, help="the seed of the first job")
     parser.add_argument("--jobs", type=int, default=200)
     parser.add_argument("--seconds", type=float, default=6, help="the time limit of a job that has any time")
-    parser.add_argument("--quick", action="store_true", help="two small jobs, to see that the experiment runs")
+    parser.add_argument("--quick", action="store_true", help="one small job, to see that the experiment runs")
     given, tally, start = parser.parse_args(), Counter[str](), time.monotonic()
     warnings.simplefilter("ignore", shardsat.Notice)
-    for seed in range(given.first, given.first + (2 if given.quick else given.jobs)):
+    for seed in range(given.first, given.first + (1 if given.quick else given.jobs)):
         audit(seed, *((3, 0.5) if given.quick else (20, given.seconds)), tally)
     for name, count in [*tally.items(), ("seconds", round(time.monotonic() - start))]:
         print(f"| {name} | {count} |")

@@ -1,11 +1,9 @@
-"""The README, the docstrings and the benchmark run as written."""
+"""The README, the manual and the docstrings run as written."""
 
 import doctest
 import gzip
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -71,30 +69,3 @@ def test_every_public_name_and_op_is_documented():
         undocumented = [name for name in module.__all__ if not re.search(rf"`[\w.]*\b{name}\b", PAGES["python.md"])]
         assert undocumented == [] and all(getattr(module, name) for name in module.__all__)
     assert [name for name in OPS if f"`{name}`" not in PAGES["formats.md"]] == []
-
-
-@pytest.mark.parametrize(
-    "study",
-    [
-        "models",
-        "sweep_speed",
-        "price_of_greed",
-        "against_shardy",
-        "co_sharding",
-        "rediscovery",
-        "compare_encodings",
-        "ablation",
-    ],
-)
-def test_a_study_writes_its_tables_and_plots_by_the_public_api(study, tmp_path):
-    script = ROOT / "experiments" / f"{study}.py"
-    assert "from shardsat" not in script.read_text() and "import shardsat." not in script.read_text()
-    cases = ["--cases", ROOT / "tests" / "data" / "paddle" / "cases.jsonl.gz"] * (study == "price_of_greed")
-    done = subprocess.run(
-        [sys.executable, script, "--quick", "--out", tmp_path, *cases], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    tables = list(tmp_path.glob("*.csv"))
-    assert tables and all(
-        len(each.read_text().splitlines()) > 1 and each.with_suffix(".png").exists() for each in tables
-    )

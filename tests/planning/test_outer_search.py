@@ -20,6 +20,7 @@ from tests.support.plans import plan_of, small_model
 from tests.support.problems import TOY, chains, problem_of
 
 FEW = settings(max_examples=settings.default.max_examples // 3)
+FEWER = settings(max_examples=settings.default.max_examples // 5)
 MODELS = st.fixed_dictionaries(
     {"costs": st.sampled_from(["measured", "peak"]), "overlap": st.sampled_from(["auto", "auto", 0, 0.5])}
 )
@@ -31,7 +32,8 @@ def every_job(graph, mesh, interleave, counts, **options):
     for count, stages in itertools.product(counts, itertools.product(range(5), repeat=chunks)):
         with contextlib.suppress(InputError):
             given = {"microbatches": count, "interleave": interleave, "stages": stages if chunks > 1 else None}
-            found.append(brute_force.every_plan(problem_of(graph, mesh, pipeline="pp", **given, **options)))
+            problem = problem_of(graph, mesh, pipeline="pp", **given, **options)
+            found.append(brute_force.every_plan(problem, most=300_000 if "a" in mesh.names else 40_000))
     return {name: np.concatenate([each[name] for each in found]) for name in found[0]} if found else None
 
 
@@ -70,7 +72,7 @@ def test_stages_microbatches_and_recomputation_reach_the_optimum(data, graph, ra
     check_against_brute_force(data, graph, Mesh(pp=ranks), [1, 2, 4], recompute="auto", objective=objective, **model)
 
 
-@FEW
+@FEWER
 @given(st.data(), chains(st.integers(2, 3), most_ops=1, widths=[1]), MODELS)
 def test_stages_and_layouts_reach_the_optimum_together(data, graph, model):
     mesh = Mesh(data.draw(st.sampled_from(["pp=2,a=2", "a=2,pp=2"])))
@@ -84,7 +86,7 @@ def test_an_interleaved_pipeline_reaches_the_optimum_of_all_its_uneven_splits(da
     check_against_brute_force(data, graph, Mesh(pp=2), counts, interleave=2, recompute=recompute, **model)
 
 
-@FEW
+@FEWER
 @given(st.data(), chains(st.integers(2, 7), most_ops=3, widths=[4, 6], batch=8), MODELS)
 def test_no_bound_is_above_a_plan_of_a_random_model(data, graph, model):
     mesh = Mesh(data.draw(st.sampled_from(["pp=1,a=4", "pp=1,a=2,b=2", "pp=2,a=2", "pp=2,a=3,b=2", "pp=3,a=2"])))

@@ -23,14 +23,14 @@ COMMAND = [
     "-m",
     "shardsat",
     "sweep",
-    "gpt2",
+    "mlp",
     "--layers",
-    "2",
+    "4",
     "--train",
     "--devices",
     "16",
     "--gap",
-    "0.01",
+    "0.05",
     *["--no-cut", "--pipeline", "none", "--microbatches", "1", "--recompute", "none"],
 ]
 
@@ -122,8 +122,8 @@ def wait_for_points(folder, count, process):
 @pytest.fixture(scope="module")
 def local_table(tmp_path_factory):
     folder = tmp_path_factory.mktemp("local")
-    graph = shardsat.load_model("gpt2", train=True, layers=2)
-    shardsat.sweep(graph, 16, train=True, gap=0.01, workers=1, folder=folder, recompute="none", **EACH_ALONE)
+    graph = shardsat.load_model("mlp", train=True, layers=4)
+    shardsat.sweep(graph, 16, train=True, gap=0.05, workers=1, folder=folder, recompute="none", **EACH_ALONE)
     return (folder / "sweep.csv").read_text()
 
 

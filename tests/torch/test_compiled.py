@@ -14,6 +14,9 @@ from shardsat.torch import compiled
 from tests.torch.everyday import assert_same_step, follower
 from tests.torch.job import from_module, mixture
 
+# One after another, they share what the compiler finds out about the machine.
+pytestmark = pytest.mark.xdist_group("compiled")
+
 
 @pytest.fixture(autouse=True)
 def one_rank(monkeypatch):

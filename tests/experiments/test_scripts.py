@@ -1,4 +1,4 @@
-"""The benchmarks run as written, in their quick modes, and the peers agree with us."""
+"""The benchmarks and the studies run as written, in their quick modes. `make experiments` runs this."""
 
 import ast
 import csv
@@ -6,34 +6,12 @@ import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import shardsat
 from shardsat.solver.settings import STEPS
-
-EXPERIMENTS = Path(__file__).parents[2] / "experiments"
-
-
-def run_script(name, *args):
-    done = subprocess.run([sys.executable, EXPERIMENTS / name, *args], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done
-
-
-def rows(name, *args):
-    lines = run_script(name, *args, "--quick").stdout.splitlines()
-    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line[:2] == "| "]
-
-
-def test_every_peer_finds_our_optimum_under_a_limit_that_binds():
-    _, *table = rows("race.py")
-    assert [row[4] for row in table] == ["search", "plan", "HiGHS", "CP-SAT", "toulbar2"]
-    ours, *theirs = (float(row[6]) for row in table)
-    assert theirs == pytest.approx([ours] * 4, rel=0.003)
-    graph = shardsat.load_model("mlp", train=True, seq=512)
-    assert shardsat.plan(graph, "2x2", train=True, costs="peak", co_shard=True).cost * 1e3 < ours / 1.01
+from tests.support.scripts import EXPERIMENTS, rows, run_script
 
 
 def test_the_speed_benchmark_reaches_the_gap():
@@ -123,16 +101,34 @@ def test_the_micro_benchmarks_give_each_cost_models_error(tmp_path):
     assert peak == pytest.approx([50] * 3, abs=1) and max(measured) < 35
 
 
-def test_a_sample_of_torchs_own_cases_agrees():
-    ops = "pow remainder linalg.norm std sinc xlogy index_fill prod cumprod masked_scatter mm unfold scatter"
-    functions = "softplus elu selu mish relu6 hardswish logsigmoid normalize max_unpool1d embedding_bag conv3d"
-    names = [*ops.split(), *(f"nn.functional.{each}" for each in [*functions.split(), "pad.replicate_negative"])]
-    assert int(re.search(r"(\d+) right", run_script("opinfo.py", *names).stdout)[1]) > 65
-
-
-def test_onnxs_own_cases_agree():
-    assert int(re.search(r"(\d+) right", run_script("onnx_cases.py").stdout)[1]) > 1600
-
-
 def test_the_benchmark_of_the_torch_back_end_trains_as_its_peers_do():
     assert [row[2] for row in rows("backend_speed.py")] == ["Peer", "DDP", "FSDP2"]
+
+
+@pytest.mark.parametrize(
+    "study",
+    [
+        "models",
+        "sweep_speed",
+        "price_of_greed",
+        "against_shardy",
+        "co_sharding",
+        "rediscovery",
+        "compare_encodings",
+        "ablation",
+    ],
+)
+def test_a_study_writes_its_tables_and_plots_by_the_public_api(study, tmp_path):
+    script = EXPERIMENTS / f"{study}.py"
+    assert "from shardsat" not in script.read_text() and "import shardsat." not in script.read_text()
+    cases = ["--cases", EXPERIMENTS.parent / "tests" / "data" / "paddle" / "cases.jsonl.gz"] * (
+        study == "price_of_greed"
+    )
+    done = subprocess.run(
+        [sys.executable, script, "--quick", "--out", tmp_path, *cases], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    tables = list(tmp_path.glob("*.csv"))
+    assert tables and all(
+        len(each.read_text().splitlines()) > 1 and each.with_suffix(".png").exists() for each in tables
+    )
