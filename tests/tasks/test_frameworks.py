@@ -43,6 +43,12 @@ def test_an_export_that_is_read_back_has_the_same_price(target, tmp_path):
             assert (again.cost, again.peak_memory_bytes) == (plan.cost, plan.peak_memory_bytes), plan.recipe
 
 
+def test_deepspeeds_bucket_is_the_priced_one_where_weights_are_padded(tmp_path):
+    plan = shardsat.estimate(random_model(0)[0], "dp=3,zero=2", train=True, target="deepspeed")
+    (tmp_path / "job").write_text(exported(plan, "deepspeed"))
+    assert shardsat.estimate(plan.graph, tmp_path / "job").peak_memory_bytes == plan.peak_memory_bytes
+
+
 def test_two_commands_give_a_launch_script(cli, tmp_path):
     job = ["llama3-8b", "--layers", "32", "--train", "--devices", "16", "--batch", "32", "--target", "megatron"]
     status, out, _ = cli("plan", *job, "-o", tmp_path / "plan.json")

@@ -4,6 +4,14 @@ import json
 
 from shardsat.cost.software import bucket_elements
 from shardsat.frameworks.launch import Launch
+from shardsat.plans.plan import Plan
+from shardsat.step.padding import padded
+
+
+def _priced_bucket(plan: Plan) -> int:
+    """The price sizes it by the weights as they are stored, with their padding."""
+    graph = padded(plan.graph, plan.mesh)[0] if plan.options.pad else plan.graph
+    return bucket_elements(sum(graph.types[name].elements for name in graph.parameters if name in graph.requires_grad))
 
 
 def as_json(launch: Launch) -> str:
@@ -16,10 +24,7 @@ def as_json(launch: Launch) -> str:
         launch.note("has no setting for a chunked loss. Turn it on in the model, with Liger's kernels for example.")
     if launch.has_unusual_attention:
         launch.note('leaves attention to the model. Load it with attn_implementation="flex_attention", as priced.')
-    graph = launch.plan.graph
-    bucket = bucket_elements(
-        sum(graph.types[name].elements for name in graph.parameters if name in graph.requires_grad)
-    )
+    bucket = _priced_bucket(launch.plan)
     zero = {"stage": launch.zero, "overlap_comm": bool(options.overlap), "reduce_bucket_size": bucket}
     sharded_weights = {
         "stage3_param_persistence_threshold": 0,
