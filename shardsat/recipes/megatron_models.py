@@ -28,6 +28,9 @@ def parts_without_flags(model: Transformer) -> Iterator[str]:
         yield "a scale of its own on attention's scores"
     if not first.latent and any(each != model.norm._replace(width=first.head_width) for each in first.norms):
         yield "norms on queries and keys that are not for each head"
+    # The flag that norms the keys' latent would put a norm of its own before such queries.
+    if first.latent and first.norms and not first.latent.query_rank:
+        yield "a norm on its keys' latent, and queries with no latent"
     for mixture in model.mixtures[:1]:
         yield from _of_experts(mixture)
 

@@ -66,6 +66,7 @@ def test_megatrons_flags_describe_the_plans_own_model(kind, config, flags, tmp_p
         ("bert", TINY["bert"], "attention that is not plainly causal"),
         ("gemma", TINY["gemma"], "embeddings that are scaled"),
         ("llama", TINY["llama"] | {"hidden_act": "gelu"}, "a gate by gelu"),
+        ("deepseek_v3", DEEPSEEK | {"q_lora_rank": None}, "queries with no latent"),
     ],
 )
 def test_a_model_that_megatron_cannot_build_is_refused(kind, config, part, tmp_path):
