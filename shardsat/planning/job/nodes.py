@@ -68,6 +68,10 @@ class BestFirst:
         self._next_light(0)
         return self._light[0][0] if self._light else math.inf
 
+    def promises(self, share: float) -> bool:
+        """Whether some node's estimate is below this share of the bound of the one that would be planned now."""
+        return bool(self._promising and self._heavy) and self._promising[0][0].guess < share * self._heavy[0][1]
+
     def step(self, deadline: Deadline, is_late: bool = False, most: Effort = Effort.LONG_PROOF) -> bool:
         """Refine one node, if there is one that needs at most that effort. If it `is_late`, getting a plan is first."""
         cutoff = self._cutoff()

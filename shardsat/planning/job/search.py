@@ -42,9 +42,12 @@ from shardsat.step.partition import chunk_blocks, even_stages
 
 # When this share of the time is gone, the recipes make way for the meshes; and then, the best mesh so far is planned.
 _RECIPES_SHARE, _PATIENCE = 0.2, 0.6
+# The first recipe shows where to look among the meshes. So it may wait longer, while others promise to be far better.
+_FIRST_RECIPE_SHARE, _FAR_BETTER = 0.45, 0.85
 # A mesh's plan is expected to lie above its bound by this share of the gap.
 _EXPECTED_LOSS = 0.4
-_BETWEEN_REPORTS = 0.1
+# Finding the least bound takes longer as nodes pile up, so reports get rarer.
+_BETWEEN_REPORTS, _RARER = 0.1, 1.02
 _MOST_MISFITS = 6
 _MOST_RIVALS = 400
 _CHOSEN = ("recompute", "microbatches", "pipeline", "interleave")
@@ -178,7 +181,8 @@ class JobSearch:
         if self._target and not any(any(recipes.families(*key)) for key in self._candidates.schedules):
             raise self._target.refusal(self._devices)
         while recipes.best is None and recipes.priced < _MOST_MISFITS:
-            if not self._open_recipes.step(Deadline(), is_late=self._is_past(_RECIPES_SHARE)):
+            share = _FIRST_RECIPE_SHARE if self._open_recipes.promises(_FAR_BETTER) else _RECIPES_SHARE
+            if not self._open_recipes.step(Deadline(), is_late=self._is_past(share)):
                 break
         for root in self._roots:  # The recipes have done the work for it, and time may be up.
             root.bound_by_compute(0, Deadline())
@@ -207,7 +211,7 @@ class JobSearch:
     def _report(self) -> None:
         job = self._job
         if job.settings.report and (self._deadline.elapsed > self._next_report or job.best is not self._best_reported):
-            self._next_report, self._best_reported = self._deadline.elapsed + _BETWEEN_REPORTS, job.best
+            self._next_report, self._best_reported = self._deadline.elapsed * _RARER + _BETWEEN_REPORTS, job.best
             if (bound := self._bound) < math.inf:
                 job.settings.report(Progress(job.best.cost if job.best else None, int(bound)))
 
