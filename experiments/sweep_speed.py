@@ -15,9 +15,7 @@ def main() -> None:
     graph = shardsat.load_model("llama3-8b", **sizes)
     small = {"devices": 4, "memory": None, "workers": 1}
     start = time.perf_counter()
-    found = shardsat.sweep(
-        graph, train=True, costs="peak", seed=given.seed, **small if given.quick else {"devices": 64}
-    )
+    found = shardsat.sweep(graph, train=True, seed=given.seed, **small if given.quick else {"devices": 64})
     outcome = f"{found.best.mesh}, {sum(point.status == 'cut' for point in found.points)} of {len(found.points)} cut"
     rows.append({"job": "8B sweep", "seconds": time.perf_counter() - start, "outcome": outcome})
     limit = "4GiB" if given.quick else "90GiB"
