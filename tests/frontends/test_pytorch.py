@@ -414,6 +414,7 @@ HIDDEN = torch.tensor([[-torch.inf, -torch.inf], [0.0, -torch.inf]], dtype=torch
         lambda x, ids: F.scaled_dot_product_attention(x, x, x, HIDDEN),
         lambda x, ids: torch.cdist(x, x, compute_mode="use_mm_for_euclid_dist"),
         lambda x, ids: F.lp_pool1d(x[None, :, 1:], 2, 2),
+        lambda x, ids: (x - 0.5).clamp(min=0).sqrt(),
     ],
 )
 def test_gradients_are_finite_at_saturated_values_where_torchs_are(function):
