@@ -34,7 +34,7 @@ def shortened(graph: Graph) -> Shortened:
     program = forward_program(graph)
     nodes, stacks = [step.node for step in program.steps], layer_stacks(program)
     borders = set(layer_borders(program))
-    aligned = (stack for stack in stacks if borders.issuperset(range(stack.start, stack.end + 1, stack.length)))
+    aligned = [_between(borders, stack) for stack in stacks]
     long = [stack for stack in aligned if stack.layers > _KEPT and _is_regular(graph, nodes, stack)]
     short, renamed, repeats = graph.without_ops(), dict[str, str](), dict[frozenset[str], int]()
     left_out = {at for start, length, layers in long for at in range(start + 2 * length, start + (layers - 1) * length)}
@@ -43,19 +43,31 @@ def shortened(graph: Graph) -> Shortened:
         for kept, dropped in zip(middle, before_last, strict=True):
             renamed.update(zip(dropped.outputs, kept.outputs, strict=True))
         repeats[frozenset(name for node in middle for name in node.outputs)] = layers - 2
+    # The graph's own ops stay, and not their lowerings: how the software holds the logits goes by the loss's op.
+    unmade = {name for at in left_out for name in nodes[at].outputs}
     short.nodes = [
         node._replace(inputs=tuple(renamed.get(name, name) for name in node.inputs))
-        for at, node in enumerate(nodes)
-        if at not in left_out
+        for node in graph.nodes
+        if unmade.isdisjoint(node.outputs)
     ]
-    gone = {name for at in left_out for name in nodes[at].inputs + nodes[at].outputs}
+    gone = {name for node in graph.nodes for name in node.inputs + node.outputs}
     gone -= {name for node in short.nodes for name in node.inputs + node.outputs}
-    short.types = {name: tensor for name, tensor in program.types.items() if name not in gone}
+    short.types = {name: tensor for name, tensor in graph.types.items() if name not in gone}
     short.parameters = [name for name in graph.parameters if name not in gone]
     short.requires_grad = graph.requires_grad - gone
-    expected = [(stack.length, _KEPT if stack in long else stack.layers) for stack in stacks]
+    expected = [
+        (stack.length, stack.layers - (part.layers - _KEPT if part in long else 0))
+        for stack, part in zip(stacks, aligned, strict=True)
+    ]
     is_seen_alike = [stack[1:] for stack in layer_stacks(forward_program(short))] == expected
     return Shortened(short, repeats) if long and is_seen_alike else Shortened(graph, {})
+
+
+def _between(borders: set[int], stack: Stack) -> Stack:
+    """Its whole layers. It starts inside one if the first layer makes something for all, such as a mask."""
+    start = min((each for each in borders if each >= stack.start), default=stack.end)
+    part = Stack(start, stack.length, max(0, stack.end - start) // stack.length)
+    return part if borders.issuperset(range(start, part.end + 1, part.length)) else part._replace(layers=0)
 
 
 def _is_regular(graph: Graph, nodes: list[Node], stack: Stack) -> bool:
