@@ -21,7 +21,9 @@ def random_job(draw: random.Random) -> tuple[shardsat.Graph, int, dict[str, Any]
     heads = draw.choice([4, 6, 12])
     dims = {"hidden": 64 * heads * draw.choice([1, 4]), "heads": heads, "vocabulary": draw.choice([1024, 32003])}
     model = draw.choice(["llama3-8b", "llama3-8b", "gpt2", "mixtral-8x7b"])
-    if model != "gpt2":
+    if model == "gpt2":
+        dims |= {"flash": draw.randrange(2), "dropout": draw.randrange(2)}
+    else:
         dims |= {"key_heads": draw.choice(divisors(heads)), "feed_forward": draw.choice([1536, 2048, 7000])}
         dims |= {"tied": draw.randrange(2)} | ({"experts": draw.choice([2, 4, 6])} if model == "mixtral-8x7b" else {})
     sizes = {"layers": draw.choice([1, 1, 2, 3, 5, 6]), "batch": draw.choice([1, 3, 5, 6, 8, 10, 12, 30])}
@@ -30,6 +32,7 @@ def random_job(draw: random.Random) -> tuple[shardsat.Graph, int, dict[str, Any]
         "hardware": draw.choice(["h100", "a100", "tpu-v5p"]),
         "costs": draw.choice(["measured", "measured", "peak"]),
         "target": draw.choice([None] * len(TARGET_NAMES) + list(TARGET_NAMES)),
+        "loss": draw.choice([None, None, "chunked"]),
     }
     return graph, draw.choice([2, 4, 6, 6, 8, 12, 12]), options
 
@@ -48,9 +51,8 @@ def audit(seed: int, recipes: int, seconds: float, tally: Counter[str]) -> None:
         tally["refused"] += 1
         tally["below the bound"] += len(rivals)
         return
-    if options[
-        "target"
-    ]:  # A search never chooses selective recomputation for Megatron-LM, which keeps more than is priced.
+    # A search never chooses selective recomputation for Megatron-LM, which keeps more than is priced.
+    if options["target"]:
         rivals = [each for each in rivals if each.options.recompute != "selective"]
     best = plan.searched.best_recipe
     faster = [each for each in rivals if best and best.proved and each.cost < 0.995 * best.step_seconds]
