@@ -47,7 +47,8 @@ def study(row: Row) -> dict[str, Any]:
     # The run fitted, so its peak is allowed even where that is above the default limit.
     job["memory"] = max(priced.options.memory, priced.peak_memory_bytes)
     plan = shardsat.plan(graph, devices=used.devices, **job)
-    best = plan.searched.best_recipe
+    # A search that runs out of time may not have come to the recipe that was used.
+    best = min(plan.searched.best_recipe or priced, priced, key=lambda each: each.step_seconds)
     better, gains = shardsat.Recipe(best.recipe), {"layouts op by op": best.step_seconds / plan.step_seconds}
     for choice, keys in CHOICES.items():
         with contextlib.suppress(shardsat.InputError):

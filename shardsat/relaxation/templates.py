@@ -269,10 +269,10 @@ class Overlay:
         for signature, own in kernels.signatures.items():
             times[own] = self._step.problem.costs.kernel_time(signature, Work(work[0][own], work[1][own], work[2][own]))
         # Floats may round a time up to the next nanosecond.
-        usage = np.maximum(0, times.T - 1) @ kernels.cells / self._doubt(sizes)[:, None]
+        usage = np.maximum(0, times.T - 1) @ kernels.cells / self.doubt(sizes)[:, None]
         return usage.reshape(len(sizes), self._blocks, resources.COUNT)
 
-    def _doubt(self, sizes: Floats) -> Floats:
+    def doubt(self, sizes: Floats) -> Floats:
         """Where the tensor axis cannot split the weights, it may split anything else. That gains at most its size."""
         return np.array([1 if self._can_split_weights(int(each)) else each for each in sizes[:, _TP]])
 
@@ -328,7 +328,7 @@ class Overlay:
         """Three rows, by block: what is always held, what a microbatch saves, and the most beyond those."""
         masks, differs, by_kind = self._holdings
         held = (differs @ (sizes > 1) | ~differs.any(axis=1)) / subset_sizes(sizes[None])[0, masks]
-        resident, saved, live = np.split(held @ by_kind / self._doubt(sizes[None]), [self._blocks, 2 * self._blocks])
+        resident, saved, live = np.split(held @ by_kind / self.doubt(sizes[None]), [self._blocks, 2 * self._blocks])
         most = np.array([live[points].max(initial=0) for points in self._step.points])
         return np.array([resident, saved, np.maximum(0, most - saved) if self._is_cut else most - saved.cumsum()])
 

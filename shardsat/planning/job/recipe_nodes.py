@@ -132,12 +132,14 @@ class Family(Node):
         self._usage = search.usages.of_family(widest)
         self._totals = _totals(search, bubbles, self._usage)
         known = bound._replace(covers=bound.covers._replace(recipes=(widest,)))
-        self.bound, self.estimate = _lowest(search, bubbles, known, self._totals, 0, Deadline())
+        self.bound, estimate = _lowest(search, bubbles, known, self._totals, 0, Deadline())
+        # A tensor axis that cannot split the weights is more likely to lose that factor than to gain it.
+        self.estimate = Estimate(estimate.guess * search.usages.doubt(widest) ** 2)
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         search, options = self._search, self._search.job.options
         busiest = _busiest(search, self._bubbles, self._usage)
-        self.bound, self.estimate = _lowest(search, self._bubbles, self.bound, self._totals, enough, deadline, busiest)
+        self.bound, _ = _lowest(search, self._bubbles, self.bound, self._totals, enough, deadline, busiest)
         if self.bound.value >= enough:
             yield self
             return
