@@ -33,6 +33,7 @@ from shardsat.step.partition import even_stages
 
 BEST_RECIPE_GAP = 0.005
 """No recipe is faster by more than this share than the one that is called the best."""
+_LEANER = {None: ("selective", "block"), "selective": ("block",), "block": ("block",)}
 
 
 @dataclass
@@ -64,6 +65,20 @@ class RecipeSearch:
         job = self.job
         found = families(job.structure, self.devices, ranks, microbatches, job.options)
         return (each for each in found if any(map(self.allows, storages(each, job.options.train))))
+
+    def price(self, recipe: Recipe) -> float:
+        """It is offered as a plan. Its cost is infinite if it does not fit, or cannot run."""
+        job = self.job
+        unsaid = replace(job.options, recompute="none", microbatches=1, interleave=1, pipeline=None, stages=None)
+        with warnings.catch_warnings(action="ignore", category=Notice), contextlib.suppress(InputError):
+            options = options_under(recipe, unsaid, job.structure.batch)
+            problem, found = priced_recipe(job.structure.graph, recipe, job.hardware, options)
+            job.offer(planned := Planned(problem, options, found, str(recipe)))
+            self.priced += 1
+            if found.fits(problem):
+                self.best = min(self.best or planned, planned, key=lambda each: each.cost)
+                return planned.cost
+        return math.inf
 
 
 def _lowest(
@@ -271,19 +286,14 @@ class OneRecipe(Node):
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()
-        search, job, cost = self._search, self._search.job, math.inf
-        unsaid = replace(job.options, recompute="none", microbatches=1, interleave=1, pipeline=None, stages=None)
-        with warnings.catch_warnings(action="ignore", category=Notice), contextlib.suppress(InputError):
-            options = options_under(self._recipe, unsaid, job.structure.batch)
-            problem, found = priced_recipe(job.structure.graph, self._recipe, job.hardware, options)
-            job.offer(planned := Planned(problem, options, found, str(self._recipe)))
-            search.priced += 1
-            if found.fits(problem):
-                self.has_plan = True
-                cost, search.trusts_templates = (
-                    planned.cost,
-                    search.trusts_templates and planned.cost >= self.bound.value,
-                )
-                search.best = min(search.best or planned, planned, key=lambda each: each.cost)
+        search, job = self._search, self._search.job
+        cost = search.price(self._recipe)
+        search.trusts_templates &= cost >= self.bound.value
+        # Templates may count too little memory, and then the next best recipes tend not to fit either.
+        for way in _LEANER[self._recipe.recompute] if job.options.recompute == "auto" else ():
+            leaner = self._recipe.changed(recompute=way, recompute_layers=None)
+            if search.best is None and leaner != self._recipe and search.allows(leaner):
+                search.price(leaner)
+        self.has_plan = search.best is not None
         self.bound, self.effort = job.raised(self.bound._replace(value=0), cost, Argument.PRICE), Effort.SPENT
         yield self
