@@ -32,7 +32,8 @@ from shardsat.space.problem import Problem
 
 AXES = ("microbatches", *STAGE_AXES, "slots")
 """The columns of all arrays of sizes and of digits. The last makes up for how the experts' queues are rounded."""
-_TP, _STAGE = AXES.index("tp"), slice(1, -1)
+_CP, _TP, _STAGE = AXES.index("cp"), AXES.index("tp"), slice(1, -1)
+_COST_OF_LOST_SPLITS = 0.3
 _BITS = 1 << np.arange(len(AXES))
 _SOMEWHERE = 99
 """The digit of an axis that shrinks a tensor, and never moves it. It is no dim's number."""
@@ -269,12 +270,25 @@ class Overlay:
         for signature, own in kernels.signatures.items():
             times[own] = self._step.problem.costs.kernel_time(signature, Work(work[0][own], work[1][own], work[2][own]))
         # Floats may round a time up to the next nanosecond.
-        usage = np.maximum(0, times.T - 1) @ kernels.cells / self.doubt(sizes)[:, None]
+        usage = np.maximum(0, times.T - 1) @ kernels.cells / self._doubt(sizes)[:, None]
         return usage.reshape(len(sizes), self._blocks, resources.COUNT)
 
-    def doubt(self, sizes: Floats) -> Floats:
+    def _doubt(self, sizes: Floats) -> Floats:
         """Where the tensor axis cannot split the weights, it may split anything else. That gains at most its size."""
         return np.array([1 if self._can_split_weights(int(each)) else each for each in sizes[:, _TP]])
+
+    def optimism(self, sizes: Floats) -> float:
+        """A guess at how many times its bound a recipe costs, where the templates have to assume the best.
+
+        A tensor axis that cannot split the weights more likely loses its size than gains it. And attention that is
+        written out op by op gathers what a split of the sequence would spare.
+        """
+        is_unsure = sizes[_CP] > 1 and self._loses_sequence_split
+        return float(self._doubt(sizes[None])[0] ** 2 * (1 + _COST_OF_LOST_SPLITS * is_unsure))
+
+    @functools.cached_property
+    def _loses_sequence_split(self) -> bool:
+        return bool((self._digits[:, _CP] == _SOMEWHERE).any())
 
     @functools.cached_property
     def _moves(self) -> list[list[_Move]]:
@@ -328,7 +342,7 @@ class Overlay:
         """Three rows, by block: what is always held, what a microbatch saves, and the most beyond those."""
         masks, differs, by_kind = self._holdings
         held = (differs @ (sizes > 1) | ~differs.any(axis=1)) / subset_sizes(sizes[None])[0, masks]
-        resident, saved, live = np.split(held @ by_kind / self.doubt(sizes[None]), [self._blocks, 2 * self._blocks])
+        resident, saved, live = np.split(held @ by_kind / self._doubt(sizes[None]), [self._blocks, 2 * self._blocks])
         most = np.array([live[points].max(initial=0) for points in self._step.points])
         return np.array([resident, saved, np.maximum(0, most - saved) if self._is_cut else most - saved.cumsum()])
 

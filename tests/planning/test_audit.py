@@ -14,6 +14,7 @@ from shardsat import InputError, Mesh
 from shardsat.planning.job.bounds import Argument
 from shardsat.planning.job.job import Job
 from shardsat.planning.job.recipe_nodes import RecipeSearch
+from shardsat.planning.job.recipe_usage import RecipeUsages
 from shardsat.recipes.space import storages
 from tests.support import audit
 from tests.support.plans import plan_of, small_model
@@ -188,3 +189,13 @@ def test_templates_that_overstate_a_price_are_trusted_no_further(monkeypatch):
         ),
     )
     assert 0 < plan_of(graph, devices=2, train=True, target="deepspeed").lower_bound < true.lower_bound
+
+
+def test_a_recipe_that_fits_is_found_at_once_where_templates_count_too_little_memory(monkeypatch):
+    graph = shardsat.load_model("gpt2", train=True, layers=6, batch=2, seq=1024, dims={"flash": 0, "vocabulary": 512})
+    lean = shardsat.estimate(graph, "dp=2,recompute=block", train=True)
+    counted = RecipeUsages._memory
+    monkeypatch.setattr(RecipeUsages, "_memory", lambda *given: 0 * counted(*given))
+    monkeypatch.setattr("shardsat.planning.job.search._MOST_MISFITS", 1)
+    found = shardsat.plan(graph, devices=2, train=True, pipeline=1, memory=lean.peak_memory_bytes, time_limit=0)
+    assert found.fits and found.options.recompute != "none"

@@ -148,8 +148,7 @@ class Family(Node):
         self._totals = _totals(search, bubbles, self._usage)
         known = bound._replace(covers=bound.covers._replace(recipes=(widest,)))
         self.bound, estimate = _lowest(search, bubbles, known, self._totals, 0, Deadline())
-        # A tensor axis that cannot split the weights is more likely to lose that factor than to gain it.
-        self.estimate = Estimate(estimate.guess * search.usages.doubt(widest) ** 2)
+        self.estimate = Estimate(estimate.guess * search.usages.optimism(widest))
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         search, options = self._search, self._search.job.options

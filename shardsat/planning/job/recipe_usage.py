@@ -132,10 +132,9 @@ class RecipeUsages:
             [self._compute[overlay, sizes.tobytes()][stand_ins].sum() for overlay, stand_ins, sizes in laid]
         )
 
-    def doubt(self, recipe: Recipe) -> float:
-        """The factor by which its templates are lowered, if its tensor axis does not divide the weights."""
+    def optimism(self, recipe: Recipe) -> float:
         overlay, _, sizes = self._laid(recipe, 0)
-        return float(overlay.doubt(sizes[None])[0])
+        return overlay.optimism(sizes)
 
     def _costs(self, recipe: Recipe) -> CostModel:
         return self._job.relaxations.costs_on(recipe.mesh, "pp" if recipe.pp > 1 else None)
