@@ -4,8 +4,6 @@ import ast
 import csv
 import json
 import re
-import subprocess
-import sys
 
 import pytest
 
@@ -124,10 +122,7 @@ def test_a_study_writes_its_tables_and_plots_by_the_public_api(study, tmp_path):
     cases = ["--cases", EXPERIMENTS.parent / "tests" / "data" / "paddle" / "cases.jsonl.gz"] * (
         study == "price_of_greed"
     )
-    done = subprocess.run(
-        [sys.executable, script, "--quick", "--out", tmp_path, *cases], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
+    run_script(script.name, "--quick", "--out", tmp_path, *cases)
     tables = list(tmp_path.glob("*.csv"))
     assert tables and all(
         len(each.read_text().splitlines()) > 1 and each.with_suffix(".png").exists() for each in tables
