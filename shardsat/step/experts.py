@@ -8,7 +8,7 @@ from shardsat.base.errors import InputError, located
 from shardsat.graph.builder import unused_name
 from shardsat.graph.graph import Graph
 from shardsat.rules.ops.definition import Node, Trait
-from shardsat.rules.ops.routing import QUEUE_DIMS
+from shardsat.rules.ops.routing import QUEUE_DIMS, even_slots
 from shardsat.sharding.tensor import Shape
 from shardsat.step.resize import resized
 
@@ -73,9 +73,9 @@ def _queues(start: Node, devices: int, load: float) -> Shape:
     (batch, positions, routes), (*_, experts, _, width) = start.signature.operands[1].shape, start.attrs["shape"]
     outer = math.gcd(batch, devices)
     inner = math.gcd(positions, math.lcm(devices // outer, math.gcd(devices, _LEAST_POSITION_GROUPS)))
-    even = math.ceil(load * (batch // outer) * (positions // inner) * routes / experts)
+    even = even_slots((batch // outer) * (positions // inner), routes, experts, load)
     # Queues grow when the step runs, so no plan may split their slots. No mesh axis divides this many.
-    slots = next(count for count in itertools.count(max(2, even)) if math.gcd(count, devices) == 1)
+    slots = next(count for count in itertools.count(even) if math.gcd(count, devices) == 1)
     return outer, inner, experts, slots, width
 
 
@@ -101,7 +101,8 @@ def _lower(graph: Graph, node: Node) -> None:
     (*leading, width), (experts, halves, _, _) = graph.types[x].shape, graph.types[up].shape
     tokens, routes = (math.prod(leading[:1]), math.prod(leading[1:])), graph.types[choice].shape[-1]
     choice = shaped(choice, routes)
-    queues = op("dispatch", shaped(x, 1, width), choice, shape=(*tokens, experts, routes, width))
+    slots = even_slots(tokens[1], routes, experts)
+    queues = op("dispatch", shaped(x, 1, width), choice, shape=(tokens[0], 1, experts, slots, width))
     wide = op("einsum", queues, up, equation="abesd,ehfd->abeshf")
     gate, *others = (op("slice", wide, axes=[4], starts=[at], ends=[at + 1], decrease_axis=[4]) for at in range(halves))
     activation = node.attrs["activation"]

@@ -13,6 +13,7 @@ import transformers
 import shardsat
 from shardsat import InputError, Notice
 from shardsat.runtime.evaluate import evaluate
+from shardsat.step.experts import with_queues
 from shardsat.step.training import training_program
 from tests.support.plans import plan_of
 from tests.support.tiny_models import TINY
@@ -214,3 +215,10 @@ def test_speech_recognition_trains_and_diffusers_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"_class_name": "UNet2DModel"}')
     with pytest.raises(InputError, match="config of diffusers"):
         shardsat.load_model(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_queues_have_room_for_the_load_and_not_for_every_token_at_every_expert(kind, tmp_path):
+    graph = load(tmp_path, kind, {"num_local_experts": 256}, layers=1, batch=2**24, seq=4096)
+    [queues] = [node.attrs["shape"] for node in with_queues(graph, 1, 1, lower=True).nodes if node.op == "dispatch"]
+    assert math.prod(queues[:4]) == 2**24 * 4096 * 2

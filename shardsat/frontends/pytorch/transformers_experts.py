@@ -1,10 +1,13 @@
 """Transformers' mixtures of experts, as ops of ours. They would otherwise loop over the experts, or run them all."""
 
 import contextlib
+import math
 from typing import Any
 
 import torch
 from torch.nn import functional
+
+from shardsat.rules.ops.routing import even_slots
 
 _ACTIVATIONS: dict[str, Any] = {
     "silu": functional.silu,
@@ -18,10 +21,8 @@ torch.library.define(
     "shardsat::experts", "(Tensor x, Tensor choice, Tensor share, Tensor up, Tensor down, str activation) -> Tensor"
 )
 torch.library.register_fake("shardsat::experts", lambda x, *_: torch.empty_like(x))
-torch.library.define("shardsat::dispatch", "(Tensor x, Tensor choice, int experts) -> Tensor")
-torch.library.register_fake(
-    "shardsat::dispatch", lambda x, choice, experts: x.new_empty((len(x), 1, experts, choice.shape[1], x.shape[-1]))
-)
+torch.library.define("shardsat::dispatch", "(Tensor x, Tensor choice, int[] queues) -> Tensor")
+torch.library.register_fake("shardsat::dispatch", lambda x, _, queues: x.new_empty((*queues, x.shape[-1])))
 torch.library.define("shardsat::by_expert", "(Tensor queues, Tensor weight, bool transposed) -> Tensor")
 torch.library.register_fake(
     "shardsat::by_expert",
@@ -33,27 +34,34 @@ torch.library.register_fake(
 )
 
 
-def routed_forward(part: Any) -> Any:
+def routed_forward(part: Any, batch: int) -> Any:
     """A forward pass for a module that holds experts, and None for any other."""
     if hasattr(part, "has_gate") and hasattr(part, "down_proj"):
-        return _experts_forward(part)
+        return _experts_forward(part, batch)
     experts = getattr(part, "experts", None)
     runs_them_all = hasattr(experts, "gate_up_proj") and not hasattr(experts, "has_gate")
     if runs_them_all and isinstance(getattr(part, "router", None), torch.nn.Linear) and hasattr(part, "shared_expert"):
-        return _scaled_inputs_forward(part)
+        return _scaled_inputs_forward(part, batch)
     return None
 
 
-def _scaled_inputs_forward(part: Any) -> Any:
+def _dispatch(x: Any, choice: Any, experts: Any, batch: int) -> Any:
+    """Each sequence is a group, so that the batch can still be cut into microbatches."""
+    groups, count = math.gcd(len(x), batch), len(experts.down_proj)
+    slots = even_slots(len(x) // groups, choice.shape[1], count)
+    return torch.ops.shardsat.dispatch(x, choice, (groups, 1, count, slots))
+
+
+def _scaled_inputs_forward(part: Any, batch: int) -> Any:
     """The router's score scales an expert's input. It is zero for the others, and they have no biases."""
 
     def forward(hidden_states: Any) -> Any:
         x, experts, ops = hidden_states.flatten(0, -2), part.experts, torch.ops.shardsat
         scores, logits = part.router(x)
         choice = logits.topk(part.top_k, dim=1).indices
-        queues = ops.dispatch(x, choice, len(experts.down_proj))
+        queues = _dispatch(x, choice, experts, batch)
         shares = scores.gather(1, choice).view(*hidden_states.shape[:-1], -1, 1)
-        queues = queues * ops.dispatch(shares.flatten(0, -3), choice, len(experts.down_proj))
+        queues = queues * _dispatch(shares.flatten(0, -3), choice, experts, batch)
         gate, up = ops.by_expert(queues, experts.gate_up_proj, True).chunk(2, dim=-1)
         served = ops.collect(ops.by_expert(up * experts.act_fn(gate), experts.down_proj, True), choice)
         return part.shared_expert(x) + served.sum(1), logits
@@ -61,12 +69,12 @@ def _scaled_inputs_forward(part: Any) -> Any:
     return forward
 
 
-def _experts_forward(experts: Any) -> Any:
+def _experts_forward(experts: Any, batch: int) -> Any:
     activation = _activation(experts)
 
     def forward(hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
         if activation is None:
-            return _in_queues(experts, hidden_states, top_k_index, top_k_weights)
+            return _in_queues(experts, hidden_states, top_k_index, top_k_weights, batch)
         up, down = experts.gate_up_proj if experts.has_gate else experts.up_proj, experts.down_proj
         if experts.is_transposed:
             up, down = up.transpose(1, 2), down.transpose(1, 2)
@@ -76,14 +84,14 @@ def _experts_forward(experts: Any) -> Any:
     return forward
 
 
-def _in_queues(experts: Any, x: Any, choice: Any, share: Any) -> Any:
+def _in_queues(experts: Any, x: Any, choice: Any, share: Any, batch: int) -> Any:
     """Biases, and gates of any kind, are ordinary ops on the experts' queues."""
 
     def linear(queues: Any, name: str) -> Any:
         product = torch.ops.shardsat.by_expert(queues, getattr(experts, name), experts.is_transposed)
         return product + getattr(experts, f"{name}_bias")[:, None] if experts.has_bias else product
 
-    queues = torch.ops.shardsat.dispatch(x, choice, len(experts.down_proj))
+    queues = _dispatch(x, choice, experts, batch)
     wide = linear(queues, "gate_up_proj" if experts.has_gate else "up_proj")
     active = experts._apply_gate(wide) if experts.has_gate else experts.act_fn(wide)
     served = torch.ops.shardsat.collect(linear(active, "down_proj"), choice)

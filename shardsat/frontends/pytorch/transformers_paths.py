@@ -73,8 +73,9 @@ def training_paths(module: Any, arguments: Any, notes: list[str]) -> Iterator[No
                 "rand",
                 lambda *size, **rest: 1.0 if size == ([],) and _is_transformers() else _USUAL_RAND(*size, **rest),
             )
+        batch = next((len(each) for each in _pytree.tree_leaves(arguments) if torch.is_tensor(each) and each.ndim), 1)
         for part in module.modules():
-            if "forward" not in vars(part) and (forward := routed_forward(part)):
+            if "forward" not in vars(part) and (forward := routed_forward(part, batch)):
                 patch(part, "forward", forward)
         yield
 

@@ -30,6 +30,11 @@ def grouped(choice: Shape, queues: Shape) -> tuple[int, int, int, int]:
     return outer, batch // outer, inner, positions // inner
 
 
+def even_slots(tokens: int, routes: int, experts: int, load: float = 1) -> int:
+    """The slots of a queue that gets `load` times an even share of a group's tokens. One slot would broadcast."""
+    return max(2, math.ceil(load * tokens * routes / experts))
+
+
 def _rule(notation: str, shapes: list[Shape], choice: TensorType, queues: Shape, **rest: object) -> Rule:
     check_indices(choice, "choices")
     if choice.rank != 3 or len(queues) != QUEUE_DIMS + 1:

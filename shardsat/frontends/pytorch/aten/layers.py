@@ -107,12 +107,13 @@ def _experts(to: Lowerer, x: Ref, choice: Ref, share: Ref, up: Ref, down: Ref, a
 
 
 @lowers("shardsat.dispatch")
-def _dispatch(to: Lowerer, x: Ref, choice: Ref, experts: int) -> Ref:
+def _dispatch(to: Lowerer, x: Ref, choice: Ref, queues: Ints) -> Ref:
     if to.rank(x) == 3:  # A value for each route, of the tokens that were dispatched before.
         choices = next(node.inputs[1] for node in reversed(to.graph.nodes) if node.op == "dispatch")
         return to.op("dispatch", to.reshape(x, (*to.shape(choices), to.shape(x)[2])), choices, shape=to.expected.shape)
     *leading, width = to.shape(x := to.unflattened(x))
-    tokens = (leading[0], math.prod(leading[1:]))
+    batch = queues[0] if leading[0] % queues[0] else leading[0]
+    tokens = (batch, math.prod(leading) // batch)
     return to.op(
         "dispatch", to.reshape(x, (*tokens, 1, width)), to.reshape(choice, (*tokens, -1)), shape=to.expected.shape
     )
