@@ -102,11 +102,12 @@ def pipeline_axis(mesh: Mesh, options: Options) -> str | None:
     return axis
 
 
-def forward_pass(graph: Graph, devices: int, options: Options) -> Program:
+def forward_pass(graph: Graph, devices: int, options: Options, ranks: int = 1) -> Program:
     software = SOFTWARE[options.software]
     software = software._replace(copies_layers=False) if devices == 1 else software
     graph = spelled_out(graph) if software.runs_modules else graph
-    graph = with_queues(graph, devices, options.expert_load, lower=options.experts == "all-to-all")
+    sharers = options.queue_devices or devices // ranks
+    graph = with_queues(graph, sharers, options.expert_load, lower=options.experts == "all-to-all")
     return replace(forward_program(graph), software=software)
 
 
@@ -120,7 +121,7 @@ def build_program(graph: Graph, devices: int, options: Options, ranks: int, uncu
     check_microbatches(ranks, interleave, microbatches)
 
     def forward(one_microbatch: Graph) -> Program:
-        program = forward_pass(one_microbatch, devices, options)
+        program = forward_pass(one_microbatch, devices, options, 1 if uncut else ranks)
         if count := options.recompute_layers:
             program.recomputable = of_first_layers(program, Pipeline(ranks, interleave, options.stages or ()), count)
         if ranks == 1:

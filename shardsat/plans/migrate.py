@@ -1,5 +1,6 @@
 """From the plan files of earlier releases to today's format. Nothing else knows that there were any."""
 
+import math
 from typing import Any
 
 from msgspec import structs, to_builtins
@@ -20,7 +21,7 @@ _OLD_OPTIONS = {
     "recompute": "none", "microbatches": 1, "pipeline": None, "interleave": 1, "stages": None, "reduce_dtype": None,
     "costs": "peak", "overlap": 0.0, "kernels": "eager", "experts": "gather", "expert_load": 1.0, "pad": False,
     "target": None, "tie_layers": False, "without": [], "constrained": False,
-    "loss": "plain", "software": "shardsat", "buffers": None, "recompute_layers": None,
+    "loss": "plain", "software": "shardsat", "buffers": None, "recompute_layers": None, "queue_devices": None,
 }  # fmt: skip
 _OLD_FIELDS = dict.fromkeys(("hidden_seconds", "tied_lower_bound", "recipe", "recomputed", "pipeline", "searched"))
 
@@ -41,6 +42,9 @@ def migrate(file: Json) -> Json:
                 file[key] = step(convert(file[key], Json))
     if isinstance(mesh := file.get("mesh"), dict) and "pp" in mesh and (file.get("options") or {}).get("train"):
         file["options"]["pipeline"] = file["options"]["pipeline"] or "none"  # The name alone made no pipeline.
+    if isinstance(mesh, dict) and file.get("pipeline") and file.get("options"):
+        with located("mesh"):
+            file["options"]["queue_devices"] = math.prod(convert(mesh, dict[str, int]).values())
     with located("ops"):
         return _without_repeated_gradients(file) if "ops" in file and "stages" in file else file
 

@@ -11,6 +11,7 @@ from shardsat.rules.ops.definition import Node, Trait
 from shardsat.rules.ops.routing import QUEUE_DIMS, even_slots
 from shardsat.sharding.tensor import Shape
 from shardsat.step.resize import resized
+from shardsat.step.weights import EXPERTS_DIM
 
 # Even where the batch alone has a group for each device, tensor or context parallelism may cut a sequence this often.
 _LEAST_POSITION_GROUPS = 8
@@ -27,7 +28,7 @@ def with_queues(graph: Graph, devices: int, load: float, lower: bool) -> Graph:
     longest: dict[str, str] = {}
     for name, start in sources.items():
         tensor = graph.types[name]
-        leading = _queues(start, devices, load)[:QUEUE_DIMS]
+        leading = queue_dims(start.signature.operands[1].shape, start.attrs["shape"][EXPERTS_DIM], devices, load)
         result.types[name] = tensor._replace(shape=leading + tensor.shape[QUEUE_DIMS:])
     for node in graph.nodes:
         names = node.inputs + node.outputs
@@ -69,14 +70,15 @@ def filled_share(start: Node) -> Fraction:
     return Fraction(start.signature.operands[1].elements, math.prod(start.attrs["shape"][:QUEUE_DIMS]))
 
 
-def _queues(start: Node, devices: int, load: float) -> Shape:
-    (batch, positions, routes), (*_, experts, _, width) = start.signature.operands[1].shape, start.attrs["shape"]
+def queue_dims(choices: Shape, experts: int, devices: int, load: float) -> Shape:
+    """Those before the width."""
+    batch, positions, routes = choices
     outer = math.gcd(batch, devices)
     inner = math.gcd(positions, math.lcm(devices // outer, math.gcd(devices, _LEAST_POSITION_GROUPS)))
     even = even_slots((batch // outer) * (positions // inner), routes, experts, load)
     # Queues grow when the step runs, so no plan may split their slots. No mesh axis divides this many.
     slots = next(count for count in itertools.count(even) if math.gcd(count, devices) == 1)
-    return outer, inner, experts, slots, width
+    return outer, inner, experts, slots
 
 
 def _lowered(graph: Graph) -> Graph:

@@ -11,8 +11,7 @@ from shardsat.graph.builder import unused_name
 from shardsat.graph.graph import Graph
 from shardsat.rules.ops.definition import Node, Trait
 from shardsat.rules.rule import Term
-from shardsat.sharding.tensor import TensorType
-from shardsat.step.batch import leading_input
+from shardsat.step.batch import batch_size, leading_input
 from shardsat.step.resize import resized
 
 _GUARDS_AGAINST_ZERO = ("maximum", "where", "scale")
@@ -53,20 +52,28 @@ class Microbatch(NamedTuple):
 def microbatch_of(graph: Graph, count: int) -> Microbatch:
     with located(f"cannot cut the batch into {count} microbatches"):
         dims = _trace_batch(graph, count)
-        small = copy.copy(graph)
-        small.types = {name: _cut(tensor, dims.get(name), count) for name, tensor in graph.types.items()}
-        small.nodes = []
-        for node in graph.nodes:
-            names = node.inputs + node.outputs
-            with located(f"the {node.op} that makes {node.outputs[0]!r}"):
-                is_cut = not dims.keys().isdisjoint(names)
-                small.nodes.append(resized(node, [small.types[name].shape for name in names]) if is_cut else node)
-        return _with_statistics(small, graph, dims, count)
+        return _with_statistics(_scaled(graph, dims, 1, count), graph, dims, count)
 
 
-def _cut(tensor: TensorType, batch: BatchDim | None, count: int) -> TensorType:
-    shape = tuple(size // count if batch and dim == batch.dim else size for dim, size in enumerate(tensor.shape))
-    return tensor._replace(shape=shape)
+def with_batch(graph: Graph, size: int) -> Graph:
+    """The same model for so many examples."""
+    return _scaled(graph, _trace_batch(graph, own := batch_size(graph)), size, own)
+
+
+def _scaled(graph: Graph, dims: dict[str, BatchDim], times: int, count: int) -> Graph:
+    result = copy.copy(graph)
+    result.types, result.nodes = dict(graph.types), []
+    for name, (dim, _) in dims.items():
+        shape = graph.types[name].shape
+        result.types[name] = graph.types[name]._replace(
+            shape=(*shape[:dim], shape[dim] * times // count, *shape[dim + 1 :])
+        )
+    for node in graph.nodes:
+        names = node.inputs + node.outputs
+        with located(f"the {node.op} that makes {node.outputs[0]!r}"):
+            is_cut = not dims.keys().isdisjoint(names)
+            result.nodes.append(resized(node, [result.types[name].shape for name in names]) if is_cut else node)
+    return result
 
 
 def _trace_batch(graph: Graph, count: int) -> dict[str, BatchDim]:
@@ -101,9 +108,9 @@ def _carried(node: Node, position: int, batch: BatchDim, count: int) -> list[tup
             break
         outer //= sizes[factor]
     # An index may point at any example, or send to any.
-    with_batch = [any(found in factors for factors in term) for term in terms]
-    indexed = node.has(Trait.LOOKUP) and not with_batch[-1]
-    scattered = node.has(Trait.SCATTER) and not with_batch[0]
+    has_batch = [any(found in factors for factors in term) for term in terms]
+    indexed = node.has(Trait.LOOKUP) and not has_batch[-1]
+    scattered = node.has(Trait.SCATTER) and not has_batch[0]
     if found is None or found in rule.whole or indexed or scattered:
         raise InputError(f"the {node.op} that makes {node.outputs[0]!r} needs all of the batch. Use one microbatch.")
     return [
