@@ -20,7 +20,7 @@ from torch.utils import _pytree
 import shardsat
 from shardsat.runtime.evaluate import evaluate
 from shardsat.step.program import forward_program
-from shardsat.step.training import needing_gradients, training_program
+from shardsat.step.training import training_program
 
 EDGES = [-np.inf, -1000, -30, -6, -3, -2, -1, -0.5, 0, 0.5, 1, 2, 3, 6, 30, 1000, np.inf]
 FAULTS = ("wrong value", "wrong gradient", "traceback")
@@ -87,7 +87,7 @@ def judge(op, sample: SampleInput) -> tuple[str, str]:
             return "unknown op", next(node.attrs["function"] for node in graph.nodes if node.op == "custom")
         if "empty" in op.name or any(node.op.startswith("random") or node.attrs.get("dropout") for node in graph.nodes):
             return "not a case", ""
-        trains = expected[0].requires_grad and graph.outputs[0] in needing_gradients(forward_program(graph))
+        trains = expected[0].requires_grad and graph.outputs[0] in forward_program(graph).needing_gradients()
         program = training_program(graph, "sgd") if trains else forward_program(graph)
         seed = torch.rand(expected[0].shape, dtype=torch.float64) + 0.5 if program.seed else torch.ones(())
         arrays = dict(zip(graph.inputs, (each.numpy() for each in given), strict=True))

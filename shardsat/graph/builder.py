@@ -68,6 +68,8 @@ class GraphBuilder:
         self.returns: Returned = None
         self.writes: dict[str, str] = {}
         """For each input that the model overwrites, such as a running mean, the output that is its new value."""
+        self.layers: list[tuple[str | None, str | None]] = []
+        """If they need not be looked for: for each, the last tensor that is made before it, and its own last."""
         self.names_number_layers = True
         """Whether weights with names like `layers.3.w` tell the layers. If not, only repeats of ops do."""
 

@@ -71,6 +71,11 @@ def layer_stacks(program: Program) -> list[Stack]:
 
 def layer_spans(program: Program) -> list[range]:
     """Each layer's forward steps."""
+    if layers := program.graph.layers:
+        after: dict[str | None, int] = {
+            name: at + 1 for at, step in enumerate(program.steps) for name in step.node.outputs
+        }
+        return [range(after.get(before, 0), after[last]) for before, last in layers]
     repeated = [
         range(at, at + stack.length)
         for stack in layer_stacks(program)

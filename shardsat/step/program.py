@@ -124,6 +124,13 @@ class Program:
                 found.update(node.outputs)
         return found | self.weight_like()
 
+    def needing_gradients(self) -> set[str]:
+        needing = set(self.graph.requires_grad)
+        for node, _, _ in self.steps:
+            if OPS[node.op].differentiable and not needing.isdisjoint(node.inputs):
+                needing.update(name for name in node.outputs if self.types[name].is_float)
+        return needing
+
     def gradient_like(self) -> set[str]:
         """The parameters' gradients, and the terms of no larger size that go into nothing else."""
         found = set(self.trained)

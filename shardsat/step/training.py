@@ -71,7 +71,7 @@ class _Tape:
         self._remaker = remaker
         self._reduce_dtype = reduce_dtype
         self._parameters = set(program.graph.parameters)
-        self._needing = needing_gradients(program)
+        self._needing = program.needing_gradients()
         self._terms: dict[str, list[str]] = {}
         """For each tensor, the terms of its gradient that are yet to be added."""
         self._final_names: dict[str, str] = {}
@@ -179,14 +179,6 @@ class _Tape:
             (op, inputs, outputs, attrs, signature), phase, origin = program.steps[index]
             inputs, outputs = (tuple(names.get(name, name) for name in side) for side in (inputs, outputs))
             program.steps[index] = Step(Node(op, inputs, outputs, attrs, signature), phase, origin)
-
-
-def needing_gradients(program: Program) -> set[str]:
-    needing = set(program.graph.requires_grad)
-    for node, _, _ in program.steps:
-        if OPS[node.op].differentiable and not needing.isdisjoint(node.inputs):
-            needing.update(name for name in node.outputs if program.types[name].is_float)
-    return needing
 
 
 def _fitted(writer: Writer, grad: str, operand: TensorType) -> str:

@@ -23,7 +23,6 @@ from shardsat.runtime.kernels.library import LONG_NAMES
 from shardsat.runtime.script import Script, write_script
 from shardsat.step.microbatches import microbatch_of
 from shardsat.step.program import forward_program
-from shardsat.step.training import needing_gradients
 from shardsat.torch.calls import Call, agree, settings_of
 from shardsat.torch.step import Step
 from shardsat.torch.weights import Weights
@@ -183,7 +182,7 @@ class Variants:
     def _script_for(self, graph: Graph) -> Script:
         assert self._reopened is not None
         plan = self._plan
-        has_gradient = graph.outputs[0] in needing_gradients(forward_program(graph))
+        has_gradient = graph.outputs[0] in forward_program(graph).needing_gradients()
         trains = plan.options.train and _trains() and has_gradient
         script = write_script(adapted(plan, self._reopened, graph, trains, self._states), self._planned.script.is_fused)
         if script.pipeline:

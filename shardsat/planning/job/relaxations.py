@@ -66,7 +66,7 @@ class Relaxations:
     @functools.cached_property
     def _short(self) -> Shortened:
         """A pin may name any layer."""
-        return Shortened(self._structure.graph, {}) if self._options.pins else self._structure.short
+        return Shortened(self._structure.graph) if self._options.pins else self._structure.short
 
     @functools.cached_property
     def _stages_change_nothing(self) -> bool:
@@ -79,9 +79,7 @@ class Relaxations:
     def has_equal_layers(self) -> bool:
         """Whether a rank's problem is the same wherever its layers start."""
         blocks = self._structure.blocks
-        is_one_stack = (
-            list(self._short.repeats.values()) == [blocks.layers - 2] and len(set(self._structure.kinds)) == 1
-        )
+        is_one_stack = self._short.has_one_kind and len(set(self._structure.kinds)) == 1
         return is_one_stack and blocks.opens and blocks.closes and len(set(self._skeleton(1, True).blocks[1:-1])) == 1
 
     def _key(self, ranks: int, microbatches: int) -> tuple[int, bool]:
