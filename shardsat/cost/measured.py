@@ -8,7 +8,7 @@ import numpy as np
 from shardsat.cost.hardware import Hardware, whole_nanoseconds
 from shardsat.cost.links import Group, collective_seconds, group_along, message_bytes
 from shardsat.cost.model import CostModel, Traffic, Work
-from shardsat.rules.ops.definition import Scores, Signature
+from shardsat.rules.ops.definition import Scores
 from shardsat.sharding.layout import Axes
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.moves import Collective, on_a_ring
@@ -26,17 +26,17 @@ class MeasuredCosts(CostModel):
         self._group = functools.cache(lambda axes: group_along(axes, cluster, hardware.devices_per_node))
         self._memory_rate = hardware.memory_bandwidth * hardware.memory_efficiency
 
-    def kernel_time(self, signature: Signature, work: Work) -> Any:
+    def kernel_time(self, work: Work, scores: Scores | None = None) -> Any:
         """A launch, and then arithmetic or memory traffic, whichever is slower."""
-        hardware, (sharers, touched, query_pieces) = self.hardware, work
-        latency, flops = hardware.kernel_latency, float(signature.flops) / sharers / hardware.flops_efficiency
-        if scores := signature.scores:
+        hardware, (counted, launches, sharers, touched, query_pieces) = self.hardware, work
+        latency, flops = hardware.kernel_latency, 1.0 * counted / sharers / hardware.flops_efficiency
+        if scores:
             needed = _needed_share(scores, query_pieces)
             ramp = 1 + hardware.attention_ramp / (2 * needed * scores.keys)
             efficiency = hardware.attention_efficiency * (_BACKWARD_ATTENTION_RATE if scores.backward else 1)
-            latency, flops = hardware.attention_latency, float(signature.flops) * needed * ramp / sharers / efficiency
+            latency, flops = hardware.attention_latency, 1.0 * counted * needed * ramp / sharers / efficiency
         busy = np.maximum(flops / hardware.flops, touched / self._memory_rate) / hardware.sustained_share
-        seconds = signature.launches * latency + busy
+        seconds = launches * latency + busy
         return np.ceil(seconds * 1e9) if seconds.ndim else whole_nanoseconds(seconds)
 
     def placement(self, axes: Axes) -> Group:

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import Any, ClassVar, NamedTuple
 
 from shardsat.cost.hardware import Hardware
-from shardsat.rules.ops.definition import Node, Signature, Trait
+from shardsat.rules.ops.definition import Node, Scores, Signature, Trait
 from shardsat.sharding.layout import Axes, Layouts, local_elements
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.moves import Collective
@@ -37,8 +37,10 @@ class Strategy(NamedTuple):
 
 
 class Work(NamedTuple):
-    """All that an op's time depends on, besides its signature. Each is a number, or an array with one for each case."""
+    """All that an op's time depends on. Each is a whole number, or an array of floats with one for each case."""
 
+    flops: Any
+    launches: Any
     sharers: Any
     """How many devices share its FLOPs."""
     touched: Any
@@ -67,18 +69,18 @@ class CostModel(ABC):
     def strategies(self, signature: Signature, layouts: Layouts) -> tuple[Strategy, ...]:
         """One for each variant of the op that can run on these layouts. The plain one comes first."""
         is_run = not layouts[-1].is_absent
-        time = int(self.kernel_time(signature, self._work(signature, layouts))) if is_run else 0
+        time = int(self.kernel_time(self._work(signature, layouts), signature.scores)) if is_run else 0
         return (Strategy(PLAIN, layouts, time, scratch_bytes=0),)
 
     @abstractmethod
-    def kernel_time(self, signature: Signature, work: Work) -> Any:
+    def kernel_time(self, work: Work, scores: Scores | None = None) -> Any:
         """In whole nanoseconds. It never falls as the bytes grow."""
 
     def even_time(self, signature: Signature, devices: int) -> int:
         """No strategy is quicker: the op is split over all devices, and attention by whole sequences."""
         tensors = zip(signature.operands + signature.results, signature.traffic, strict=True)
         touched = sum(tensor.elements // devices * size for tensor, size in tensors)
-        return int(self.kernel_time(signature, Work(devices, touched)))
+        return int(self.kernel_time(Work(signature.flops, signature.launches, devices, touched), signature.scores))
 
     def between_stages(self, node: Node, local_bytes: int) -> Traffic:
         """What an op's exchange with other stages takes, on each side that has a part in it.
@@ -115,7 +117,8 @@ class CostModel(ABC):
         )
         sharers = self.mesh.pieces({axis for layout in layouts for axis in layout.split_axes})
         scores = signature.scores
-        return Work(sharers, touched, self.mesh.pieces(layouts[scores.query_operand].dims[1]) if scores else 1)
+        query_pieces = self.mesh.pieces(layouts[scores.query_operand].dims[1]) if scores else 1
+        return Work(signature.flops, signature.launches, sharers, touched, query_pieces)
 
     def strategy(self, signature: Signature, layouts: Layouts, variant: str = PLAIN) -> Strategy:
         (found,) = (each for each in self._remembered(signature, layouts) if each.variant == variant)

@@ -6,7 +6,7 @@ import numpy as np
 
 from shardsat.cost.hardware import nanoseconds
 from shardsat.cost.model import CostModel, Traffic, Work
-from shardsat.rules.ops.definition import Signature
+from shardsat.rules.ops.definition import Scores
 from shardsat.sharding.layout import Axes
 from shardsat.sharding.moves import Collective, on_a_ring
 
@@ -14,13 +14,13 @@ from shardsat.sharding.moves import Collective, on_a_ring
 class PeakCosts(CostModel):
     merges_axes = has_buckets = False
 
-    def kernel_time(self, signature: Signature, work: Work) -> Any:
+    def kernel_time(self, work: Work, scores: Scores | None = None) -> Any:
         """Arithmetic or memory traffic, whichever is slower."""
-
-        def exactly(sharers: int, touched: int) -> int:
-            return max(nanoseconds(signature.flops, self.hardware.flops * sharers), self.memory_time(touched))
-
-        return np.frompyfunc(exactly, 2, 1)(work.sharers, work.touched)
+        hardware, (flops, _, sharers, touched, _) = self.hardware, work
+        if isinstance(touched, np.ndarray):
+            seconds = np.maximum(flops / (hardware.flops * sharers), touched / round(hardware.memory_bandwidth))
+            return np.ceil(seconds * 1e9)
+        return max(nanoseconds(flops, hardware.flops * sharers), self.memory_time(touched))
 
     def placement(self, axes: Axes) -> tuple[int, bool]:
         return self.cluster.pieces(axes), all(map(self._is_inside_node, axes))

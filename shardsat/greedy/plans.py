@@ -13,7 +13,7 @@ from shardsat.greedy.staging import Stager
 from shardsat.greedy.starts import Spreader, Starts
 from shardsat.greedy.walk import Start, Walker
 from shardsat.rules.ops.definition import Trait
-from shardsat.sharding.layout import Layout
+from shardsat.sharding.layout import Axes, Layout
 from shardsat.sharding.tensor import Shape
 from shardsat.space.problem import Problem
 from shardsat.space.ties import copy_ties
@@ -112,15 +112,19 @@ class Baselines:
         types, spreader = self._problem.schedule.program.types, Spreader(self._problem.mesh, self._problem.co_shard)
 
         @functools.cache
-        def kept(shape: Shape, used: Layout, computed: Layout) -> _Kept:
+        def kept(shape: Shape, shards: Axes, used: Layout, computed: Layout) -> _Kept:
             whole_first = sorted(range(len(shape)), key=lambda dim: bool(used.dims[dim]))
             gradient = computed._replace(dims=used.dims).reduced(used.split_axes)
-            sharded = spreader.spread(gradient, shape, storage.shards if storage.zero else (), whole_first)
+            sharded = spreader.spread(gradient, shape, shards if storage.zero else (), whole_first)
             state = Layout(sharded.dims)
             weight = state if storage.zero == 3 else None
             return _Kept(state, sharded if storage.zero >= 2 else gradient, weight, weight)
 
-        return lambda name, used, computed: kept(types[name].shape, used, computed)
+        def storing(name: str, used: Layout, computed: Layout) -> _Kept:
+            shards = storage.shards + (storage.expert_shards if name in self.starts.weights.experts else ())
+            return kept(types[name].shape, shards, used, computed)
+
+        return storing
 
     def from_plan(self, name: str, layouts: Sequence[Layout]) -> Iterator[GreedyPlan]:
         """Inputs, weights and their state lie as in another plan, so that only the merge makes a difference."""

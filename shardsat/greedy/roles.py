@@ -20,6 +20,8 @@ class Roles(NamedTuple):
     context: Axes = ()
     experts: Axes = ()
     """Those of the other axes that split the experts, in place of what they split elsewhere."""
+    expert_tensor: Axes | None = None
+    """Those that split each expert, likewise. By default they are the remaining tensor axes."""
     gathers_keys: bool = False
     """Whether the context axes split attention by its queries even where they could split its heads."""
     whole_vocabulary: bool = False
@@ -37,6 +39,8 @@ class Storage(NamedTuple):
     shards: Axes = ()
     regathers: bool = False
     """Whether activations are saved as they are held, where a gathered copy could be kept instead."""
+    expert_shards: Axes = ()
+    """Further axes for the experts, whose optimizer has a group of its own."""
 
 
 def name_of(roles: Roles, storage: Storage) -> str:
@@ -48,6 +52,7 @@ def name_of(roles: Roles, storage: Storage) -> str:
     tensor = f"tensor{' and sequence' if roles.sequence else ''} parallel ({'*'.join(roles.tensor)})"
     name = " + ".join(text for text, axes in ((data, sharing), (tensor, roles.tensor)) if axes)
     name += f" + expert parallel ({'*'.join(roles.experts)})" if roles.experts else ""
+    name += f" + {_STAGE_NAMES[storage.zero]} of experts" if storage.zero and not sharing else ""
     return f"{name}, lean" if storage.regathers else name
 
 

@@ -47,7 +47,10 @@ class Starts:
     def start(self, roles: Roles) -> Start:
         problem, types = self._problem, self._problem.schedule.program.types
         spread = functools.cache(Spreader(problem.mesh, roles.co_shard and problem.co_shard).spread)
-        others = tuple(axis for axis in problem.mesh.names if axis not in roles.tensor)
+        names = problem.mesh.names
+
+        def without(axes: Axes, among: Axes = names) -> Axes:
+            return tuple(axis for axis in among if axis not in axes)
 
         def placed(name: str, axes: Axes, dims: Sequence[int]) -> Layout:
             return spread(Layout.replicated(types[name].rank), types[name].shape, axes, dims)
@@ -64,18 +67,21 @@ class Starts:
         by_experts = {
             name: placed(name, roles.experts, (dim,)) for name, dim in self.weights.experts.items() if dim >= 0
         }
+        usual = without(roles.experts, roles.tensor)
+        in_experts = usual if roles.expert_tensor is None else roles.expert_tensor
         for parameter, dim, (step, place), tokens, result, result_tokens, sums in self._split_by(roles):
-            port = problem.schedule.slots[step].operands[place]
+            port, axes = problem.schedule.slots[step].operands[place], roles.tensor
+            axes = in_experts if parameter in by_experts else axes
             whole = by_experts.get(parameter, Layout.replicated(types[parameter].rank))
-            weight = sources.setdefault(parameter, spread(whole, types[parameter].shape, roles.tensor, (dim,)))
-            kept = others + whole.split_axes if weight.split_axes else problem.mesh.names
-            before[port] = respread(problem.type_at(port).shape, kept, roles.data, tokens)
+            weight = sources.setdefault(parameter, spread(whole, types[parameter].shape, axes, (dim,)))
+            kept = without(axes) if weight.split_axes else names
+            before[port] = respread(problem.type_at(port).shape, kept, without(axes, roles.data), tokens)
             if roles.sequence and sums:
-                after[result] = respread(types[result].shape, problem.mesh.names, roles.tensor, result_tokens[::-1])
+                scattered = tuple(axis for axis in axes if axis in roles.tensor)
+                after[result] = respread(types[result].shape, names, scattered, result_tokens[::-1])
             elif parameter in self.weights.tables:  # Left partial, it would be reduced once for each of its readers.
                 after[result] = lambda layout: layout.reduced(roles.tensor)
-        by_heads, names = roles.tensor + roles.context, problem.mesh.names
-        staying = tuple(axis for axis in names if axis not in roles.experts)
+        by_heads, others, staying = roles.tensor + roles.context, without(roles.tensor), without(roles.experts)
         for node, ports in self._forward:
             result, shape = node.outputs[0], node.signature.results[0].shape
             if node.has(Trait.ATTENTION):
@@ -96,7 +102,7 @@ class Starts:
             elif node.op == "dispatch" and roles.experts:
                 for name in node.outputs:
                     after[name] = respread(types[name].shape, staying, roles.experts, (EXPERTS_DIM,))
-            elif node.op == "collect" and roles.experts:
+            elif node.op == "collect" and (roles.experts or in_experts != usual):
                 before[ports[0]] = _by_groups(spread, problem.type_at(ports[0]).shape, roles)
         return Start(by_experts | sources, before, after, fused=True)
 

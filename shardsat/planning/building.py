@@ -107,7 +107,7 @@ def forward_pass(graph: Graph, devices: int, options: Options, ranks: int = 1) -
     software = software._replace(copies_layers=False) if devices == 1 else software
     graph = spelled_out(graph) if software.runs_modules else graph
     sharers = options.queue_devices or devices // ranks
-    graph = with_queues(graph, sharers, options.expert_load, lower=options.experts == "all-to-all")
+    graph = with_queues(graph, sharers, options.expert_load, options.experts == "all-to-all", options.position_groups)
     return replace(forward_program(graph), software=software)
 
 

@@ -35,8 +35,9 @@ def options_under(recipe: Recipe, options: Options, batch: int) -> Options:
             raise InputError(f"the recipe '{recipe}' means --{name} {value}, and {other} was given. Leave one out.")
         if value != _UNSAID[name] and not options.train:
             raise InputError(f"the recipe '{recipe}' means --{name} {value}, which is for training. Add --train.")
-    if recipe.ep > 1:
+    if recipe.ep > 1 or recipe.expert_tp != recipe.tp:
         said["experts"] = "all-to-all"
+    said["position_groups"] = recipe.position_groups
     options = replace(options, co_shard=True, recompute_layers=recipe.recompute_layers, **said)
     if (share := batch // recipe.dp) % (count := int(options.microbatches)):
         raise InputError(

@@ -21,7 +21,8 @@ _OLD_OPTIONS = {
     "recompute": "none", "microbatches": 1, "pipeline": None, "interleave": 1, "stages": None, "reduce_dtype": None,
     "costs": "peak", "overlap": 0.0, "kernels": "eager", "experts": "gather", "expert_load": 1.0, "pad": False,
     "target": None, "tie_layers": False, "without": [], "constrained": False,
-    "loss": "plain", "software": "shardsat", "buffers": None, "recompute_layers": None, "queue_devices": None,
+    "loss": "plain", "software": "shardsat", "buffers": None, "recompute_layers": None,
+    "position_groups": 1, "queue_devices": None,
 }  # fmt: skip
 _OLD_FIELDS = dict.fromkeys(("hidden_seconds", "tied_lower_bound", "recipe", "recomputed", "pipeline", "searched"))
 

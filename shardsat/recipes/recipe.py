@@ -1,7 +1,6 @@
 """A layout as engineers say it: `dp=16,tp=8,zero=1,sp`."""
 
 import dataclasses
-import functools
 import math
 import re
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from shardsat.base.errors import InputError, located, one_of, whole_number
 from shardsat.base.units import parse_count
 from shardsat.greedy.roles import Roles, Storage
 from shardsat.pipeline.one_f_one_b import can_interleave
+from shardsat.recipes.axes import Axis, mesh_of, stage_axes
 from shardsat.sharding.mesh import MAX_DEVICES, Mesh, divisors
 from shardsat.space.options import parse_stages
 from shardsat.step.program import Recompute
@@ -20,13 +20,13 @@ _SWITCHES = {"true": True, "yes": True, "on": True, "1": True, "false": False, "
 _SWITCHED = ("sp", "whole_vocab")
 _OTHER_NAMES = {
     **{f"{word}_parallel": f"{word[0]}p" for word in ("data", "tensor", "pipeline", "context", "expert", "sequence")},
+    "expert_tensor_parallel": "etp",
     "mp": "tp",
     "vpp": "interleave",
     "mbs": "micro_batch",
     "microbatch": "micro_batch",
 }
 _CONTEXT_WAYS = ("heads", "keys")
-STAGE_AXES = ("replica", "dp", "ep", "cp", "tp")
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -38,7 +38,9 @@ class Recipe:
     pp: int = 1
     cp: int = 1
     ep: int = 1
-    """The experts are split over this many of the other devices: those of dp first, and then all of cp or of tp."""
+    """The experts are shared out among this many of a stage's devices."""
+    etp: int | None = None
+    """Each expert is split over this many. By default that is `tp`, less those of its devices that `ep` needs."""
     zero: int = 0
     zero_group: int | None = None
     """The devices that ZeRO shards over. By default all `dp * cp`; fewer is hybrid sharding."""
@@ -99,42 +101,44 @@ class Recipe:
         return (self.zero_group or self.dp * self.cp) // self.cp
 
     @property
-    def stage_sizes(self) -> dict[str, int]:
-        """The data-parallel devices are `replica`, which hybrid sharding has, `dp` and `ep` together."""
-        shards = self.shards
-        experts = math.gcd(self.ep, shards)
-        return dict(zip(STAGE_AXES, (self.dp // shards, shards // experts, experts, self.cp, self.tp), strict=True))
+    def expert_tp(self) -> int:
+        needed = self.ep // math.gcd(self.ep, self.shards * self.cp)
+        return self.etp or self.tp // math.gcd(self.tp, needed)
+
+    @property
+    def position_groups(self) -> int:
+        """Into how many pieces it cuts a sequence."""
+        return self.cp * (self.tp if self.sp else 1)
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        """Those of a stage."""
+        return stage_axes(self.dp // self.shards, self.shards, self.cp, self.tp, self.ep, self.expert_tp)
 
     @property
     def mesh(self) -> Mesh:
-        return _mesh_of(self.pp, *self.stage_sizes.values())
-
-    @property
-    def expert_axes(self) -> tuple[str, ...] | None:
-        """None if no axes make up `ep` devices."""
-        further = {self.cp * self.tp: ("cp", "tp"), self.tp: ("tp",), self.cp: ("cp",), 1: ()}
-        axes = further.get(self.ep // math.gcd(self.ep, self.shards))
-        return None if axes is None else self._axes("ep", *axes)
+        return mesh_of(self.pp, self.axes)
 
     @property
     def roles(self) -> Roles:
-        tensor, data = self._axes("tp"), self._axes("replica", "dp", "ep")
-        named = {"context": self._axes("cp"), "experts": self.expert_axes or ()}
-        manner = {"gathers_keys": self.cp_by == "keys", "whole_vocabulary": self.whole_vocab}
-        return Roles(data, tensor, self.sp and bool(tensor), True, **named, **manner)  # type: ignore[arg-type]
-
-    @property
-    def expert_tp(self) -> int:
-        """The devices that split each expert. The tensor axis does that unless it shares the experts out."""
-        return 1 if "tp" in (self.expert_axes or ()) else self.tp
+        return Roles(
+            data=self._named("replica", "dp"),
+            tensor=self._named("tp"),
+            sequence=self.sp and self.tp > 1,
+            context=self._named("cp"),
+            experts=self._named("ep"),
+            expert_tensor=self._named("etp"),
+            gathers_keys=self.cp_by == "keys",
+            whole_vocabulary=self.whole_vocab,
+        )
 
     @property
     def storage(self) -> Storage:
         """Megatron-LM's sequence parallelism saves a layer's inputs split, and gathers them again."""
-        return Storage(self.zero, self._axes("dp", "ep", "cp"), regathers=self.roles.sequence)
+        return Storage(self.zero, self._named("dp", "cp"), self.roles.sequence, expert_shards=self._named("tp"))
 
-    def _axes(self, *wanted: str) -> tuple[str, ...]:
-        return tuple(axis for axis in self.mesh.splitting_axes if axis in wanted)
+    def _named(self, *degrees: str) -> tuple[str, ...]:
+        return tuple(each.name for each in self.axes if each.degree in degrees or each.in_experts in degrees)
 
     def microbatches(self, batch: int) -> int:
         return batch // self.dp // self.micro_batch if self.micro_batch else 1
@@ -156,7 +160,7 @@ class Recipe:
             yield f"tp={self.tp} does not divide the {model.key_heads} key heads"
         if model.batch % self.dp:
             yield f"dp={self.dp} does not divide the batch of {model.batch}"
-        if model.seq % (pieces := self.cp * (self.tp if self.sp else 1)):
+        if model.seq % (pieces := self.position_groups):
             yield f"the sequence of {model.seq} does not divide into {'cp x tp' if self.sp else 'cp'} = {pieces} pieces"
         if self.micro_batch and model.batch // self.dp % self.micro_batch:
             yield f"micro_batch={self.micro_batch} does not divide a replica's {model.batch // self.dp} sequences"
@@ -166,8 +170,11 @@ class Recipe:
             yield f"ep={self.ep} splits experts, and the model has none"
         if model.experts % self.ep:
             yield f"ep={self.ep} does not divide the {model.experts} experts"
-        if self.expert_axes is None:
-            yield f"ep={self.ep} is not a divisor of the {self.shards} data-parallel devices, times cp, tp, both or 1"
+        if self.etp not in (None, self.tp) and not model.experts:
+            yield f"etp={self.etp} splits experts, and the model has none"
+        if (group := self.shards * self.cp * self.tp) % (self.ep * self.expert_tp):
+            sharers = f"{'zero_group x tp' if self.zero_group else 'dp x cp x tp'} = {group}"
+            yield f"ep x etp = {self.ep} x {self.expert_tp} does not divide {sharers}"
         if self.pp > 1 and self.pp * self.interleave > (blocks := len(model.blocks.starts)):
             yield f"pp x interleave is {self.pp * self.interleave}, and the model has only {blocks} blocks to cut"
         if (
@@ -198,7 +205,10 @@ class Recipe:
         interleaves = 1 < pp <= len(model.blocks.starts) / self.interleave
         interleaves = interleaves and can_interleave(pp, shares[-1] // (micro_batch or 1))
         changed: dict[str, Any] = {"dp": dp, "tp": tp, "cp": cp, "pp": pp, "micro_batch": micro_batch}
-        changed |= {"zero_group": group, "ep": math.gcd(self.ep, model.experts or 1, (group or dp * cp) // cp)}
+        changed |= {"zero_group": group, "etp": None}
+        if model.experts and self.etp:
+            changed["etp"] = math.gcd(self.etp, (group or dp * cp) * tp)
+        changed["ep"] = math.gcd(self.ep, model.experts or 1, (group or dp * cp) * tp // (changed["etp"] or 1))
         changed |= {} if interleaves and pp == self.pp else {"interleave": 1, "stages": None}
         return Recipe(**vars(self) | changed)
 
@@ -211,11 +221,6 @@ class Recipe:
 
 
 _KEYS = [each.name for each in dataclasses.fields(Recipe)]
-
-
-@functools.lru_cache(maxsize=4096)
-def _mesh_of(*sizes: int) -> Mesh:
-    return Mesh({axis: size for axis, size in zip(("pp", *STAGE_AXES), sizes, strict=True) if size > 1} or {"dp": 1})
 
 
 def _entries(text: str) -> dict[str, str]:

@@ -70,7 +70,7 @@ class BlockSolver:
         self._join_shares = np.array([(share, 1 - share) for share in rarer]).reshape(-1, 2)
         """The rarer kind gets what a join adds, so that equal layers keep equal bounds."""
 
-    def solve(self, values: Floats, tables: Tables, prices: Floats, effort: Effort) -> list[Solved]:
+    def solve(self, tables: Tables, prices: Floats, effort: Effort) -> list[Solved]:
         """Frequent kinds go first, and the others adapt to them."""
         solved: dict[int, Solved] = {}
         prices = np.maximum(prices, _LEAST_PRICE)
@@ -80,7 +80,7 @@ class BlockSolver:
         for kind, _ in self.counts.most_common():
             network = self.networks.by_kind[kind]
             own = np.zeros(network.nodes[:, kernels.CHOICES].sum())
-            kernels.own_costs(network.nodes, network.terms, network.scales, network.states, values, prices, own)
+            kernels.own_costs(network.nodes, network.terms, network.scales, network.states, tables.values, prices, own)
             if any(each.usage is None for each in solved.values()):
                 solved[kind] = _unsolved(network, own)
                 continue
@@ -93,7 +93,7 @@ class BlockSolver:
                 ):
                     start, choices = network.nodes[border.node, :2]
                     own[start : start + choices - 1] += _beyond(border, belief, tables, prices[border.resource])
-            solved[kind] = _Block(network, memories[kind], values, tables, prices, own, most).solve(effort)
+            solved[kind] = _Block(network, memories[kind], tables, prices, own, most).solve(effort)
             effort = effort._replace(enough=math.inf)
         return [solved[kind] for kind in range(len(solved))]
 
@@ -134,7 +134,6 @@ class BlockSolver:
 class _Block(NamedTuple):
     network: Network
     memory: _Memory
-    values: Floats
     tables: Tables
     prices: Floats
     own: Floats
@@ -192,7 +191,7 @@ class _Block(NamedTuple):
 
     def _usage(self, solution: Ints) -> Floats:
         usage = np.zeros(resources.COUNT)
-        kernels.add_usage(*self._shared, self.network.terms, self.network.scales, self.values, solution, usage)
+        kernels.add_usage(*self._shared, self.network.terms, self.network.scales, self.tables.values, solution, usage)
         return usage
 
     def _rounded(self, enough: float) -> Ints:
@@ -235,14 +234,3 @@ def _unsolved(network: Network, own: Floats) -> Solved:
 def _typical(network: Network, own: Floats) -> float:
     """What the block costs with nothing split."""
     return float(own[network.nodes[:, kernels.OWN]].sum())
-
-
-def least_usage(networks: Networks, values: Floats) -> Floats:
-    """By mesh, kind and resource, what is used if each op takes its fastest choice and no move costs anything."""
-    found = np.zeros((len(values), len(networks.by_kind), resources.COUNT))
-    starts = np.array([place.start for place in networks.values.values()], dtype=np.int64)
-    least = np.minimum.reduceat(values, starts, axis=1) if len(starts) else values
-    for kind, network in enumerate(networks.by_kind):
-        by_term = least[:, np.searchsorted(starts, network.terms[:, kernels.TERM_VALUES])] * network.scales
-        found[:, kind] = by_term @ (network.terms[:, kernels.TERM_RESOURCE, None] == np.arange(resources.COUNT))
-    return found

@@ -10,6 +10,7 @@ import numpy as np
 
 from shardsat.relaxation.blocks import Solved
 from shardsat.relaxation.networks import Networks
+from shardsat.relaxation.scaling import Scale
 from shardsat.relaxation.skeleton import Form, Op
 from shardsat.relaxation.states import FIRST_CLASS, Classes, digits
 from shardsat.rules.ops.definition import Trait
@@ -23,15 +24,16 @@ _WHOLE, _PARTS = "whole sequences", "parts of sequences"
 
 
 class RestrictedDomain:
-    def __init__(self, networks: Networks, solutions: list[list[Solved]]) -> None:
+    def __init__(self, networks: Networks, scale: Scale, solutions: list[list[Solved]]) -> None:
         self._networks = networks
         self._first = solutions[0]
         self._states: dict[tuple[Shape, bool], dict[Classes, set[int]]] = defaultdict(lambda: defaultdict(set))
+        shape = functools.cache(scale.shape)
         for solved in solutions:
             for kind, own in enumerate(solved):
                 for _, forms, states in self._choices(kind, own):
                     for form, state in zip(forms, states, strict=True):
-                        self._states[form.tensor.shape, form.is_weight][form.classes].add(state)
+                        self._states[shape(form.tensor.shape), form.is_weight][form.classes].add(state)
 
     def _choices(self, kind: int, solved: Solved) -> Iterator[tuple[Op | None, tuple[Form, ...], list[int]]]:
         network, vertices = self._networks.by_kind[kind], self._networks.skeleton.kinds[kind].vertices

@@ -17,6 +17,7 @@ from shardsat.relaxation.domains import RestrictedDomain
 from shardsat.relaxation.master import Mixture, best_mixture
 from shardsat.relaxation.pricing import Tables
 from shardsat.relaxation.resources import Multipliers, Repeats
+from shardsat.relaxation.scaling import Scale
 from shardsat.relaxation.usage import KnownUsage, LeastCosts
 from shardsat.space.options import Overlap
 
@@ -77,7 +78,7 @@ class Evaluated(NamedTuple):
 @dataclass(eq=False)
 class Relaxation:
     setting: Setting
-    values: Floats
+    scale: Scale
     least: Floats
     """By block, the least that it can use of each resource."""
     tables: Callable[[], Tables]
@@ -89,7 +90,7 @@ class Relaxation:
     _settled: dict[Load, Evaluated] = field(default_factory=dict)
 
     def least_time(self, load: Load) -> float:
-        """If each op takes its fastest choice, and no move costs anything."""
+        """If each op is split evenly, and no move costs anything."""
         return float(load.of(self.least) @ resources.time_prices(load.repeats, self.setting.overlap)) * (1 - _ROUNDOFF)
 
     def is_settled(self, load: Load) -> bool:
@@ -169,7 +170,7 @@ class Relaxation:
                 np.flatnonzero(costs <= costs.min(initial=math.inf) * (1 + _CLOSE * self.setting.tolerance)).tolist()
             )
         mixed = [self._seen[at] for at, weight in weights.most_common() if weight > 0 or at in close]
-        return RestrictedDomain(self.setting.solver.networks, mixed) if mixed else None
+        return RestrictedDomain(self.setting.solver.networks, self.scale, mixed) if mixed else None
 
     def _best_mixture(self, load: Load, penalty: float) -> Mixture | None:
         return best_mixture(self._usages(load), load.repeats, self.setting.overlap, load.in_flight, load.limit, penalty)
@@ -203,7 +204,7 @@ class Relaxation:
 
     def _solve(self, prices: Floats, effort: Effort) -> tuple[LeastCosts, list[Solved]]:
         solver = self.setting.solver
-        solved = solver.solve(self.values, self.tables(), prices, effort)
+        solved = solver.solve(self.tables(), prices, effort)
         return solver.least_costs(solved, self.tables(), prices), solved
 
     def _evaluate(self, load: Load, at: Multipliers, enough: float) -> Evaluated:

@@ -23,11 +23,19 @@ class Table(NamedTuple):
     """What an edge's table depends on. With `item_bytes`, it is one of memory."""
 
     nbytes: int
+    growth: int
     classes: int
     is_weight: bool
     item_bytes: int
     closes: int | None = None
     """For an edge that closes a ring, its resource. Each evaluation fills such a table anew."""
+
+
+class Held(NamedTuple):
+    """What the share of a tensor that a device holds depends on, beside its state."""
+
+    classes: int
+    growth: int
 
 
 class Border(NamedTuple):
@@ -76,8 +84,8 @@ class Networks:
         self.axes = axes
         self.ops: dict[Op, tuple[OpStates, Ints]] = {}
         """With each, the ports' states in all of its choices."""
-        self.values: dict[Op | int, slice] = {}
-        """An op's times; or for a number of classes, the share of a tensor that a device holds in each state."""
+        self.values: dict[Op | Held, slice] = {}
+        """An op's times, or the share of a tensor that a device holds in each state."""
         self.tables: dict[Table, slice] = {}
         rings = {one for one, other in itertools.pairwise(skeleton.blocks) if one == other}
         self.by_kind = [self._network(kind, number in rings) for number, kind in enumerate(skeleton.kinds)]
@@ -94,7 +102,7 @@ class Networks:
 
     def _table(self, form: Form, item_bytes: int, closes: int | None = None) -> Table:
         nbytes = form.tensor.elements * item_bytes or form.tensor.nbytes
-        table = Table(nbytes, form.classes.number, form.is_weight, item_bytes, closes)
+        table = Table(nbytes, form.growth, form.classes.number, form.is_weight, item_bytes, closes)
         _reserve(self.tables, table, 2 * states_in(form, self.axes) ** 2)
         return table
 
@@ -155,7 +163,7 @@ class Networks:
                 terms.append((node, listed(count, np.arange(count)), _reserve(self.values, op, count), counted_as))
                 scales.append(1.0)
         for end, form, item_bytes, resource in kind.held:
-            start = _reserve(self.values, form.classes.number, states_in(form, self.axes))
+            start = _reserve(self.values, Held(form.classes.number, form.growth), states_in(form, self.axes))
             terms.append((node_of[end.vertex], states_at(end), start, resource))
             scales.append(float(form.tensor.elements * item_bytes))
 

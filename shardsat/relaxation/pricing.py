@@ -12,10 +12,13 @@ from numpy.typing import ArrayLike, NDArray
 from shardsat.base.jit import Floats, Ints
 from shardsat.cost.model import CostModel, Work
 from shardsat.relaxation import kernels
-from shardsat.relaxation.networks import Networks, Table
+from shardsat.relaxation.networks import Held, Networks, Table
+from shardsat.relaxation.op_times import SHAVED, OpTimes
 from shardsat.relaxation.resources import COUNT, RESIDENT
-from shardsat.relaxation.skeleton import Kind, Op
+from shardsat.relaxation.scaling import Sizes
+from shardsat.relaxation.skeleton import Kind, Skeleton
 from shardsat.relaxation.states import COLLECTIVES, FIRST_CLASS, digits, hops, mask_of
+from shardsat.rules.ops.definition import Scores
 from shardsat.sharding.layout import Axes
 from shardsat.sharding.moves import Collective
 from shardsat.solver.dual.simd import LANES
@@ -32,18 +35,14 @@ def subset_sizes(sizes: ArrayLike) -> NDArray[Any]:
     return products
 
 
+def whole_bytes(size: float) -> int:
+    """Rounded down, but not for an error in the last digits."""
+    return int(size / SHAVED)
+
+
 def groups_of(names: Axes) -> list[Axes]:
     """By mask, from 1 on."""
     return [tuple(axis for at, axis in enumerate(names) if mask >> at & 1) for mask in range(1, 1 << len(names))]
-
-
-def node_values(networks: Networks, costs: CostModel, pieces: Ints) -> Floats:
-    """By mesh, the pool of values. `pieces` has the meshes' subset sizes."""
-    parts = [
-        _shares(key, networks.axes, pieces) if isinstance(key, int) else _op_times(networks, key, costs, pieces)
-        for key in networks.values
-    ]
-    return np.hstack([np.zeros((len(pieces), 0)), *parts])
 
 
 def _shares(classes: int, axes: int, pieces: Ints) -> Floats:
@@ -52,31 +51,30 @@ def _shares(classes: int, axes: int, pieces: Ints) -> Floats:
     return shares
 
 
-def _op_times(networks: Networks, op: Op, costs: CostModel, pieces: Ints) -> Floats:
-    """Infinite where a factor does not divide."""
-    (_, starts, factors, sizes, splits), signature = networks.ops[op][0], op.signature
-    divides = ~(sizes[:, None] % pieces[:, factors]).any(axis=1)
-    times = np.zeros(divides.shape)
-    if signature.launches or signature.flops or any(signature.traffic):
-        elements = np.array([form.tensor.elements for form in op.forms], dtype=np.int64)
-        touched = (elements[:, None] // pieces[:, splits] * np.array(signature.traffic)[:, None]).sum(axis=1)
-        work = Work(pieces[:, np.bitwise_or.reduce(splits)], touched)
-        if scores := signature.scores:
-            queries = signature.rule.operands[scores.query_operand][1]
-            masks = factors[[name in queries for name, _ in signature.rule.factors]].sum(axis=0)
-            work = work._replace(query_pieces=np.where(divides, pieces[:, masks], 1))
-        times = costs.kernel_time(signature, work).astype(np.float64)
-    least = np.minimum.reduceat(np.where(divides, times, np.inf), starts, axis=1)
-    return np.hstack([least] * (1 + op.chooses) + [np.zeros((len(pieces), int(op.is_optional)))])
+class EvenTimes:
+    """Of a skeleton's ops that must run, if they are split over all devices. Attention is split by whole sequences."""
 
+    def __init__(self, skeleton: Skeleton) -> None:
+        self._blocks, scaling = skeleton.blocks, skeleton.scaling
+        by_scores: dict[Scores | None, list[list[float]]] = defaultdict(list)
+        for number, kind in enumerate(skeleton.kinds):
+            for op, _, resource in kind.vertices:
+                if op and resource is not None and not op.is_optional and not op.signature.is_view:
+                    touched = [0.0] * scaling.growths
+                    for form, traffic in zip(op.forms, op.signature.traffic, strict=True):
+                        touched[form.growth] += form.tensor.elements * traffic
+                    row = [number * COUNT + resource, *scaling.flops(op.signature), op.signature.launches, *touched]
+                    by_scores[op.signature.scores].append(row)
+        self._ops = {scores: np.array(rows, dtype=np.float64).T for scores, rows in by_scores.items()}
+        self._cells = len(skeleton.kinds) * COUNT
 
-def even_times(kind: Kind, costs: CostModel, devices: int) -> Floats:
-    """By resource, if the ops that must run are split over all devices. Attention is split by whole sequences."""
-    times = np.zeros(COUNT)
-    for op, _, resource in kind.vertices:
-        if op and not op.is_optional and not op.signature.is_view:
-            times[resource] += costs.even_time(op.signature, devices)
-    return times
+    def at(self, costs: CostModel, devices: int, ratios: Floats) -> Floats:
+        """By block and resource."""
+        usage, ratios = np.zeros(self._cells), ratios * SHAVED
+        for scores, (cells, flops, growths, launches, *touched) in self._ops.items():
+            work = Work(flops * ratios[growths.astype(np.int64)], launches, devices, ratios @ touched / devices)
+            usage += np.bincount(cells.astype(np.int64), costs.kernel_time(work, scores), self._cells)
+        return usage.reshape(-1, COUNT)[self._blocks]
 
 
 def even_memory(kind: Kind, devices: int) -> float:
@@ -137,32 +135,41 @@ def fill_moves(classes: int, sizes: Ints, prices: Floats, out: Floats) -> None:
 
 
 class Tables:
-    """The edges' tables on one mesh."""
+    """The nodes' values and the edges' tables, on one mesh and at some sizes."""
 
-    def __init__(self, networks: Networks, costs: CostModel, known: HopPrices) -> None:
+    def __init__(self, networks: Networks, ops: OpTimes, costs: CostModel, sizes: Sizes, known: HopPrices) -> None:
         self._networks = networks
+        self._spent = sizes.spent
         self._costs = costs
         self._known = known
         names = costs.mesh.splitting_axes
         self._sizes = np.array([costs.mesh.size(axis) for axis in names], dtype=np.int64)
         self._pieces = subset_sizes([self._sizes.tolist()])
         self.pool = np.zeros(max((place.stop for place in networks.tables.values()), default=0) + LANES)
+        self.values = np.zeros(max((place.stop for place in networks.values.values()), default=0))
+        ops.fill(self.values, costs, self._pieces[0], sizes)
+        shares = functools.cache(lambda classes: _shares(classes, networks.axes, self._pieces)[0])
+        for held, place in networks.values.items():
+            if isinstance(held, Held):
+                self.values[place] = shares(held.classes) * sizes.held[held.growth]
         for table, place in networks.tables.items():
             if table.item_bytes:
-                shares = _shares(table.classes, networks.axes, self._pieces)[0]
-                kernels.copy_sizes(table.nbytes * shares, self.pool[place])
+                kernels.copy_sizes(table.nbytes * sizes.held[table.growth] * shares(table.classes), self.pool[place])
         for is_weight in (False, True):
             own = [
                 each for each in networks.tables if each.is_weight == is_weight and not (each.item_bytes or each.closes)
             ]
             for table, prices in zip(
                 own,
-                known.on_axes(costs, names, [each.nbytes for each in own], is_weight and costs.has_buckets),
+                known.on_axes(costs, names, list(map(self._bytes, own)), is_weight and costs.has_buckets),
                 strict=True,
             ):
                 fill_moves(table.classes, self._sizes, prices, self.pool[networks.tables[table]])
         self.has_cuts = costs.pipeline is not None
         self.sending = functools.cache(self._sending)
+
+    def _bytes(self, table: Table) -> int:
+        return whole_bytes(table.nbytes * self._spent[table.growth])
 
     def moves(self, table: Table) -> Floats:
         """By source and target, and then by target and source."""
@@ -171,7 +178,7 @@ class Tables:
 
     def _sending(self, table: Table, leaves: bool) -> Floats:
         """For each present state at a border, what a cut adds there: half of a send, and the move to or from it."""
-        halves = self._known.half_sends(self._costs, table.nbytes // self._pieces[0])
+        halves = self._known.half_sends(self._costs, self._bytes(table) // self._pieces[0])
         sends = halves[mask_of(digits(table.classes, self._networks.axes) >= FIRST_CLASS)]
         sends[-1] = np.inf
         least: Floats = (self.moves(table)[int(not leaves)] + sends)[:-1].min(axis=1)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsat.base.jit import Floats
+from shardsat.base.jit import Floats, Ints
 from shardsat.space.options import Overlap
 from shardsat.space.overlap import WINDOWED_SHARE
 from shardsat.space.timeline import Role
@@ -69,6 +69,16 @@ def time_prices(repeats: Repeats, overlap: Overlap, at: Multipliers | None = Non
         prices[traffic] = exposed * repeats[side] + shifted
         prices[once] = exposed * repeats.update + windowed * at_the_end * at.ends[side]
     return prices
+
+
+def busy_time(usage: Floats, microbatches: Ints, overlap: Overlap) -> Floats:
+    """No ranks that share this usage are together busy for less. Its last two axes are the count's and the resource's."""
+    prices = time_prices(Repeats(1, 1, 0), overlap), time_prices(Repeats(0, 0, 1), overlap)
+    time: Floats = usage @ prices[0] * microbatches + usage @ prices[1]
+    for compute, traffic, once in WINDOWS:
+        beyond = usage[..., traffic] - usage[..., compute]
+        time += windowed_share(overlap) * ((microbatches - 1) * beyond.clip(0) + (beyond + usage[..., once]).clip(0))
+    return time
 
 
 def pass_prices(overlap: Overlap) -> tuple[Floats, Floats]:

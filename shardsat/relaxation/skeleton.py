@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from shardsat.relaxation import resources
 from shardsat.relaxation.parts import BlockParts, starts_of
+from shardsat.relaxation.scaling import FIRST_QUEUE, Scaling
 from shardsat.relaxation.states import Classes, Splittable, classes_of
 from shardsat.rules.ops import OPS
 from shardsat.rules.ops.definition import Signature, Trait
@@ -22,6 +23,7 @@ class Form(NamedTuple):
     classes: Classes
     is_weight: bool
     """Or a weight's gradient, or its change."""
+    growth: int
 
 
 class Op(NamedTuple):
@@ -30,6 +32,8 @@ class Op(NamedTuple):
     carried: tuple[bool, ...]
     is_optional: bool
     traits: Trait
+    groups: frozenset[str]
+    """The factors that count the groups of the experts' queues. Those are made to divide."""
 
     @property
     def chooses(self) -> bool:
@@ -76,16 +80,17 @@ class Skeleton(NamedTuple):
     weight_moves: int
     """How many the whole model has."""
     splittable: Splittable
+    scaling: Scaling
 
 
-def skeleton_of(problem: Problem, short: Shortened, splittable: Splittable) -> Skeleton:
+def skeleton_of(problem: Problem, short: Shortened, splittable: Splittable, scaling: Scaling) -> Skeleton:
     """`problem` is that of the shortened model, on one rank."""
     numbers: dict[Kind, int] = {}
-    kinds = [numbers.setdefault(each, len(numbers)) for each in _Splitter(problem, splittable).kinds()]
+    kinds = [numbers.setdefault(each, len(numbers)) for each in _Splitter(problem, splittable, scaling).kinds()]
     program = problem.schedule.program
     blocks = [kinds[block] for block in short.stand_ins(program, starts_of(program))]
     moves = [sum(edge.form.is_weight for edge in kind.edges) for kind in numbers]
-    return Skeleton(list(numbers), blocks, sum(map(moves.__getitem__, blocks)), splittable)
+    return Skeleton(list(numbers), blocks, sum(map(moves.__getitem__, blocks)), splittable, scaling)
 
 
 class _Draft:
@@ -134,14 +139,17 @@ class _Draft:
 
 
 class _Splitter:
-    def __init__(self, problem: Problem, splittable: Splittable) -> None:
+    def __init__(self, problem: Problem, splittable: Splittable, scaling: Scaling) -> None:
         self._problem = problem
         self._schedule = schedule = problem.schedule
         program = schedule.program
         parts = BlockParts(problem)
         self._starts, self._blocks, self._free, self._loose = parts.starts, parts.of_ports, parts.free, parts.loose
         classes, weights = classes_of(program, splittable), program.stored()
-        self._forms = {name: Form(tensor, classes[name], name in weights) for name, tensor in program.types.items()}
+        self._forms = {
+            name: Form(tensor, classes[name], name in weights, scaling.growth(tensor.shape))
+            for name, tensor in program.types.items()
+        }
         self._drafts = [_Draft() for _ in self._starts]
         self._ends: dict[int, End] = {}
 
@@ -176,7 +184,12 @@ class _Splitter:
         forms = tuple(self._forms[name] for name in node.inputs + node.outputs)
         arriving = problem.arriving(node)
         carried = tuple(all(arriving[at] for at in group) for group in node.signature.rule.linear)
-        op = Op(node.signature, forms, carried, node.outputs[0] in program.optional, OPS[node.op].traits)
+        rule, routes = node.signature.rule, node.has(Trait.ROUTES) or node.op == "longest_queue"
+        terms = zip(rule.operands + rule.results, forms, strict=True)
+        groups = frozenset(
+            name for term, form in terms if routes or form.growth >= FIRST_QUEUE for dim in term[:2] for name in dim
+        )
+        op = Op(node.signature, forms, carried, node.outputs[0] in program.optional, OPS[node.op].traits, groups)
         return Vertex(op, None, resources.COMPUTE[phase])
 
     def _add_moves(self) -> None:

@@ -241,6 +241,8 @@ class Options:
     seed: int = option(0, checked_seed, "For CP-SAT.", metavar="N", read=parse_count)
     recompute_layers: int | None = option(None, lambda count: count and whole_number(count, "recompute_layers"))
     """Only a recipe says it."""
+    position_groups: int = option(1, lambda count: whole_number(count, "position_groups"))
+    """Into how many the experts' queues cut a sequence at least. Only a recipe says it."""
     queue_devices: int | None = option(None, lambda count: count and whole_number(count, "queue_devices"))
     """For how many the experts' queues are cut into groups, if not for those of one stage. Only a file says it."""
     constrained: bool = option(False, bool)
@@ -300,5 +302,7 @@ def _checked(declared: Declaration, value: Any, costs: Costs, chooses_mesh: bool
 
 DECLARED: dict[str, Declaration] = {each.name: each.metadata[Declaration] for each in dataclasses.fields(Options)}
 DEFAULTS = {name: declared.default for name, declared in DECLARED.items()}
-KEYWORDS = [name for name in DECLARED if name not in ("recompute_layers", "queue_devices", "constrained")]
+KEYWORDS = [
+    name for name in DECLARED if name not in ("recompute_layers", "position_groups", "queue_devices", "constrained")
+]
 """The options that `plan` takes by these names."""

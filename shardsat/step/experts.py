@@ -17,7 +17,7 @@ from shardsat.step.weights import EXPERTS_DIM
 _LEAST_POSITION_GROUPS = 8
 
 
-def with_queues(graph: Graph, devices: int, load: float, lower: bool) -> Graph:
+def with_queues(graph: Graph, devices: int, load: float, lower: bool, position_groups: int = 1) -> Graph:
     """Each expert is priced at `load` times an even share of the tokens. With `lower`, `experts` ops get queues too."""
     if lower and any(node.op == "experts" for node in graph.nodes):
         graph = _lowered(graph)
@@ -28,7 +28,8 @@ def with_queues(graph: Graph, devices: int, load: float, lower: bool) -> Graph:
     longest: dict[str, str] = {}
     for name, start in sources.items():
         tensor = graph.types[name]
-        leading = queue_dims(start.signature.operands[1].shape, start.attrs["shape"][EXPERTS_DIM], devices, load)
+        choices, experts = start.signature.operands[1].shape, start.attrs["shape"][EXPERTS_DIM]
+        leading = queue_dims(choices, experts, devices, load, position_groups)
         result.types[name] = tensor._replace(shape=leading + tensor.shape[QUEUE_DIMS:])
     for node in graph.nodes:
         names = node.inputs + node.outputs
@@ -70,11 +71,11 @@ def filled_share(start: Node) -> Fraction:
     return Fraction(start.signature.operands[1].elements, math.prod(start.attrs["shape"][:QUEUE_DIMS]))
 
 
-def queue_dims(choices: Shape, experts: int, devices: int, load: float) -> Shape:
-    """Those before the width."""
+def queue_dims(choices: Shape, experts: int, devices: int, load: float, position_groups: int) -> Shape:
+    """Those before the width. A sequence makes a multiple of `position_groups`, if it can."""
     batch, positions, routes = choices
     outer = math.gcd(batch, devices)
-    inner = math.gcd(positions, math.lcm(devices // outer, math.gcd(devices, _LEAST_POSITION_GROUPS)))
+    inner = math.gcd(positions, math.lcm(devices // outer, position_groups, math.gcd(devices, _LEAST_POSITION_GROUPS)))
     even = even_slots((batch // outer) * (positions // inner), routes, experts, load)
     # Queues grow when the step runs, so no plan may split their slots. No mesh axis divides this many.
     slots = next(count for count in itertools.count(even) if math.gcd(count, devices) == 1)

@@ -49,7 +49,7 @@ class WeightRoles:
         self._wide: set[str] = set()
         """What derives from a product that is split by columns, until one that is split by rows takes it."""
         self._queues: set[str] = set()
-        self._routing = _routing(program)
+        self._routing, self._latent = _routing(program), _latent(program)
         for index, (node, phase, _) in enumerate(program.steps):
             if phase == "forward":
                 self._visit(index, node)
@@ -68,7 +68,7 @@ class WeightRoles:
             parameter, dims = self._weights[node.inputs[0]]
             under = dict(zip(term, dims, strict=True)) | {None: -1}
             self._weights[node.outputs[0]] = (parameter, [under.get(label, -1) for label in result])
-        elif node.outputs[0] in self._routing:
+        elif node.outputs[0] in self._routing or (node.outputs[0] in self._latent and not wide):
             wide = False
         elif node.has(Trait.PRODUCT) and len(weights) == 1 and len(node.inputs) == 2:
             self._apply(index, node, weights[0], sums=wide)
@@ -133,4 +133,24 @@ def _routing(program: Program) -> set[str]:
         elif not wanted.isdisjoint(node.outputs):
             found.update(node.outputs)
             wanted.update(() if node.has(Trait.PRODUCT) else node.inputs)
+    return found
+
+
+def _latent(program: Program) -> set[str]:
+    """The products that feed those which make attention's operands.
+
+    Unless such a one completes a pair, as a feed-forward block's last does, it makes a latent that all heads read.
+    """
+    found, weights = set[str](), program.weight_like()
+    products_ahead: dict[str, int] = {}
+    """The fewest between a tensor and attention."""
+    for node, phase, _ in reversed(program.steps):
+        ahead = min((products_ahead.get(name, 2) for name in node.outputs), default=2)
+        if node.has(Trait.ATTENTION):
+            ahead = 0
+        elif node.has(Trait.PRODUCT) and not weights.isdisjoint(node.inputs):
+            found.update(node.outputs if ahead == 1 else ())
+            ahead += 1
+        if phase == "forward" and ahead < 2:
+            products_ahead.update((name, min(ahead, products_ahead.get(name, 2))) for name in node.inputs)
     return found

@@ -24,21 +24,24 @@ class Covered(NamedTuple):
     """A set of plans. What is None may be anything."""
 
     ranks: int | None = None
-    microbatches: int | None = None
+    microbatches: tuple[int, ...] = ()
     mesh: Mesh | None = None
     interleavings: tuple[int, ...] | None = None
     splits: Splits | None = None
     recipes: tuple[Recipe, ...] | None = None
-    """If given, only these recipes, with any interleaving and stages. With no mesh, also with any ZeRO,
-    with any recomputation where they have none, and with more recomputed layers. No chunk is shorter than those."""
+    """If given, only these recipes, with any microbatch, interleaving and stages. No chunk is shorter than their
+    `recompute_layers`."""
+    left_open: tuple[str, ...] = ()
+    """Further keys of theirs that may be anything. An open `recompute_layers` may be more."""
 
     def __str__(self) -> str:
+        counts = " or ".join(map(str, self.microbatches))
         if self.mesh is None:
-            return f"all meshes with {self.ranks} pipeline ranks and {self.microbatches} microbatches"
+            return f"all meshes with {self.ranks} pipeline ranks and {counts} microbatches"
         chunks = self.interleavings or (1,)
-        words = [str(self.mesh), *[f"{self.microbatches} microbatches"] * (self.microbatches != 1)]
-        counts = str(chunks[0]) if len(chunks) == 1 else f"{min(chunks)} to {max(chunks)}"
-        return ", ".join(words + [f"{counts} chunks a rank"] * (chunks != (1,)))
+        words = [str(self.mesh), *[f"{counts} microbatches"] * (self.microbatches != (1,))]
+        turns = str(chunks[0]) if len(chunks) == 1 else f"{min(chunks)} to {max(chunks)}"
+        return ", ".join(words + [f"{turns} chunks a rank"] * (chunks != (1,)))
 
 
 class Bound(NamedTuple):

@@ -98,7 +98,7 @@ class Contender(Pipelined):
         own = self.schedule.chunks_of(rank)
         if self.job.structure.shares_weights_widely:
             return list(range(self.schedule.chunks))
-        return own if self.job.relaxations.has_equal_layers else list(range(own[-1] + 1))
+        return own if self.job.relaxations.steps.has_equal_layers else list(range(own[-1] + 1))
 
     def rank_key(self, rank: int, split: Split) -> tuple[int, Split]:
         return rank, tuple(split[chunk] for chunk in self.chunks_that_matter(rank))

@@ -49,6 +49,7 @@ class Offer(NamedTuple):
 @dataclass
 class Job:
     structure: ModelStructure
+    devices: int
     hardware: Hardware
     options: Options
     settings: Settings
@@ -65,7 +66,7 @@ class Job:
     """The latest that proved bounds. They hold on any mesh, and often prove one there too."""
     lessons: dict[tuple[int, int], dict[Load, Multipliers]] = field(default_factory=lambda: defaultdict(dict))
     """By ranks and microbatches, the loads that counted most on the latest meshes, with their best multipliers."""
-    hopeful: set[tuple[int | None, int | None]] = field(default_factory=set)
+    hopeful: set[tuple[int, int]] = field(default_factory=set)
     """The ranks and microbatches of the recipes that came closest to being priced."""
     latest: tuple[Hashable, Problem] | None = None
     """The problem that was built last, with what it is for."""

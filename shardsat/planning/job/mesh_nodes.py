@@ -32,7 +32,7 @@ class AllMeshes(Node):
         self, job: Job, candidates: list[Candidate], interleavings: list[int], contenders: list[Contender]
     ) -> None:
         """`contenders` gets those that come out of it."""
-        self.bound = Bound(0, Covered(candidates[0].ranks, candidates[0].microbatches))
+        self.bound = Bound(0, Covered(candidates[0].ranks, (candidates[0].microbatches,)))
         self.job, self.interleavings, self._contenders = job, interleavings, contenders
         self.hint: Multipliers | None = None
         """Those of the latest mesh, as a start for the next."""
@@ -42,7 +42,7 @@ class AllMeshes(Node):
     @property
     def haste(self) -> float:
         """A factor on estimates. The good recipes suggest where to look first."""
-        return 0.5 if self.bound.covers[:2] in self.job.hopeful else 1
+        return 0.5 if (self._candidates[0].ranks, self._candidates[0].microbatches) in self.job.hopeful else 1
 
     def bound_by_compute(self, enough: float, deadline: Deadline) -> None:
         ranks, count = self._candidates[0].ranks, self._candidates[0].microbatches
@@ -67,8 +67,8 @@ class AllMeshes(Node):
             )
         for each in (each for each in distinct.values() if not relaxations.can_relax(each)):
             yield from (self.contender(each._replace(interleave=chunks), self.bound) for chunks in self.interleavings)
-        for each, relaxation in relaxations.of(filter(relaxations.can_relax, distinct.values())):
-            yield RelaxedMesh(self, each, relaxation)
+        for each in filter(relaxations.can_relax, distinct.values()):
+            yield RelaxedMesh(self, each, relaxations.of(each))
 
     def contender(self, candidate: Candidate, bound: Bound, relaxation: Relaxation | None = None) -> Node:
         self._contenders.append(contender := Contender(self.job, candidate, relaxation))

@@ -1,84 +1,28 @@
-"""The search over recipes. Their templates bound them ever more closely, and those that could still win are priced."""
+"""The search over recipes, from one recipe on: its interleavings, its splits of the layers, and its price."""
 
-import contextlib
 import itertools
 import math
-import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
 
 import numpy as np
 
 from shardsat.base.deadline import Deadline
-from shardsat.base.errors import InputError, Notice
 from shardsat.base.jit import Floats
 from shardsat.pipeline.schedule import PipelineSchedule
-from shardsat.planning.job.bounds import Argument, Bound, Covered, Estimate
-from shardsat.planning.job.candidates import Schedules
-from shardsat.planning.job.job import Job, Planned
-from shardsat.planning.job.mesh_nodes import compute_bound
+from shardsat.planning.job.bounds import Argument, Bound, Estimate
 from shardsat.planning.job.nodes import Effort, Node
-from shardsat.planning.job.recipe_usage import RecipeUsages, Usage
+from shardsat.planning.job.recipe_search import RecipeSearch
+from shardsat.planning.job.recipe_usage import Usage
 from shardsat.planning.job.split_nodes import OpenSplits, Pipelined
-from shardsat.planning.recipes import options_under, priced_recipe
 from shardsat.recipes.recipe import Recipe
-from shardsat.recipes.space import families, recomputing, storages
 from shardsat.relaxation import resources
 from shardsat.relaxation.bubbles import Bubbles
 from shardsat.relaxation.resources import Repeats
 from shardsat.relaxation.splits import Split, Splits
 from shardsat.relaxation.usage import KnownUsage
-from shardsat.solver.settings import within_gap
 from shardsat.step.partition import even_stages
 
-BEST_RECIPE_GAP = 0.005
-"""No recipe is faster by more than this share than the one that is called the best."""
 _LEANER = {None: ("selective", "block"), "selective": ("block",), "block": ("block",)}
-
-
-@dataclass
-class RecipeSearch:
-    """What its nodes share."""
-
-    job: Job
-    devices: int
-    allows: Callable[[Recipe], bool] = lambda _: True
-    needs_layers: bool = False
-    """Whether every chunk has to have a layer."""
-    best: Planned | None = None
-    priced: int = 0
-    trusts_templates: bool = True
-    """Not once a recipe's price was seen to be below its bound."""
-    usages: RecipeUsages = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.usages = RecipeUsages(self.job)
-
-    def cutoff(self) -> float:
-        """Enough both for the name of the best recipe, and for the plan's gap."""
-        return max(within_gap(self.best.cost, BEST_RECIPE_GAP), self.job.cutoff()) if self.best else math.inf
-
-    def roots(self, schedules: Schedules) -> list[Node]:
-        return [AllRecipes(self, ranks, count, tuple(own)) for (ranks, count), own in schedules.items()]
-
-    def families(self, ranks: int, microbatches: int) -> Iterator[Recipe]:
-        job = self.job
-        found = families(job.structure, self.devices, ranks, microbatches, job.options)
-        return (each for each in found if any(map(self.allows, storages(each, job.options.train))))
-
-    def price(self, recipe: Recipe) -> float:
-        """It is offered as a plan. Its cost is infinite if it does not fit, or cannot run."""
-        job = self.job
-        unsaid = replace(job.options, recompute="none", microbatches=1, interleave=1, pipeline=None, stages=None)
-        with warnings.catch_warnings(action="ignore", category=Notice), contextlib.suppress(InputError):
-            options = options_under(recipe, unsaid, job.structure.batch)
-            problem, found = priced_recipe(job.structure.graph, recipe, job.hardware, options)
-            job.offer(planned := Planned(problem, options, found, str(recipe)))
-            self.priced += 1
-            if found.fits(problem):
-                self.best = min(self.best or planned, planned, key=lambda each: each.cost)
-                return planned.cost
-        return math.inf
 
 
 def _lowest(
@@ -96,88 +40,44 @@ def _lowest(
     return search.job.raised(known, bounds.min(), Argument.TEMPLATES), estimate
 
 
-class AllRecipes(Node):
-    """Of one pipeline and count of microbatches."""
+class ScreenedRecipe(Node):
+    """One that the screen has let through. With `recompute_layers`, it stands for all that recompute more too."""
 
-    def __init__(self, search: RecipeSearch, ranks: int, microbatches: int, interleavings: tuple[int, ...]) -> None:
-        self._search, self._key = search, (ranks, microbatches, interleavings)
-        self.bound = Bound(0, Covered(ranks, microbatches))
-
-    def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
-        deadline.check()
-        search, job, is_new = self._search, self._search.job, self.estimate == Estimate()
-        value, self.estimate = compute_bound(job, *self._key, enough, deadline)
-        self.bound = job.raised(self.bound, value, Argument.COMPUTE)
-        if (is_new and value > 0) or self.bound.value >= enough:
-            yield self
-        elif recipes := list(search.families(*self._key[:2])):
-            times = dict(zip(recipes, search.usages.compute_times(recipes).tolist(), strict=True))
-            yield Families(search, job.relaxations.bubbles(*self._key), times, self.bound)
-
-
-class Families(Node):
-    """Those of one pipeline and count of microbatches that have no nodes yet, by the time of their ops alone."""
-
-    def __init__(self, search: RecipeSearch, bubbles: Bubbles, times: dict[Recipe, float], bound: Bound) -> None:
-        self._search, self._bubbles = search, bubbles
-        self._left = sorted(times.items(), key=lambda item: -item[1])
-        self.bound = bound
-        self._update(0, Deadline())
+    def __init__(self, search: RecipeSearch, bubbles: Bubbles, recipe: Recipe, total: float, bound: Bound) -> None:
+        """A microbatch takes at least the `total` through all chunks."""
+        self._search, self._bubbles, self._recipe, self.bound = search, bubbles, recipe, bound
+        self._totals = np.full(len(bubbles.schedules), total)
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()
-        self._update(enough, deadline)
-        if self.bound.value < enough:
-            yield Family(self._search, self._bubbles, self._left.pop()[0], self.bound)
-        if self._left:
-            self._update(0, deadline)
-            yield self
-
-    def _update(self, enough: float, deadline: Deadline) -> None:
-        known = self.bound._replace(covers=self.bound.covers._replace(recipes=tuple(each for each, _ in self._left)))
-        totals = np.full(len(self._bubbles.schedules), self._left[-1][1])
-        self.bound, self.estimate = _lowest(self._search, self._bubbles, known, totals, enough, deadline)
-
-
-class Family(Node):
-    """The recipes that run the ops alike, and differ in how they store the weights."""
-
-    def __init__(self, search: RecipeSearch, bubbles: Bubbles, widest: Recipe, bound: Bound) -> None:
-        self._search, self._bubbles, self._widest = search, bubbles, widest
-        self._usage = search.usages.of_family(widest)
-        self._totals = _totals(search, bubbles, self._usage)
-        known = bound._replace(covers=bound.covers._replace(recipes=(widest,)))
-        self.bound, estimate = _lowest(search, bubbles, known, self._totals, 0, Deadline())
-        self.estimate = Estimate(estimate.guess * search.usages.optimism(widest))
-
-    def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
-        search, options = self._search, self._search.job.options
-        busiest = _busiest(search, self._bubbles, self._usage)
-        self.bound, _ = _lowest(search, self._bubbles, self.bound, self._totals, enough, deadline, busiest)
+        search, bubbles = self._search, self._bubbles
+        self.bound, estimate = _lowest(search, bubbles, self.bound, self._totals, enough, deadline)
+        self.estimate = max(self.estimate, estimate)
         if self.bound.value >= enough:
             yield self
             return
-        variants = (
-            each
-            for each in recomputing(self._widest, search.job.structure.blocks.layers, options)
-            if any(map(search.allows, storages(each, options.train)))
+        recipes = filter(search.allows, self._with_more_layers() if self._recipe.recompute_layers else [self._recipe])
+        for recipe in recipes:
+            usage = search.usages.of(recipe)
+            most_blocks = _most_blocks(search, bubbles, usage)
+            if ((most_blocks.min(axis=1) >= 0) & (most_blocks.sum(axis=1) >= len(usage.blocks) - 2)).any():
+                yield self._node_of(recipe, usage, most_blocks)
+                break
+        if following := next(recipes, None):
+            self._recipe, self._totals = following, _totals(search, bubbles, search.usages.of(following))
+            known = self.bound._replace(covers=self.bound.covers._replace(recipes=(following,)))
+            self.bound, self.estimate = _lowest(search, bubbles, known, self._totals, 0, deadline)
+            yield self
+
+    def _with_more_layers(self) -> Iterator[Recipe]:
+        most = (self._search.job.structure.blocks.layers - 1) // self._recipe.pp
+        return (
+            self._recipe.changed(recompute_layers=each) for each in range(self._recipe.recompute_layers or 1, most + 1)
         )
-        yield from (Family(search, self._bubbles, each, self.bound) for each in variants)
-        too_full: list[Recipe] = []
-        for recipe in filter(search.allows, storages(self._widest, options.train)):
-            if not any(recipe.zero == other.zero and other.shards % recipe.shards == 0 for other in too_full):
-                usage = search.usages.with_memory(self._usage, recipe)
-                most_blocks = _most_blocks(search, self._bubbles, usage)
-                if ((most_blocks.min(axis=1) >= 0) & (most_blocks.sum(axis=1) >= len(usage.blocks) - 2)).any():
-                    yield self._node_of(recipe, search.usages.with_weights(usage, recipe), most_blocks)
-                else:
-                    too_full.append(recipe)
 
     def _node_of(self, recipe: Recipe, usage: Usage, most_blocks: Floats) -> Node:
-        search, known = (
-            self._search,
-            self.bound._replace(covers=self.bound.covers._replace(recipes=(recipe,), mesh=recipe.mesh)),
-        )
+        search, covers = self._search, self.bound.covers._replace(recipes=(recipe,), mesh=recipe.mesh, left_open=())
+        known = self.bound._replace(covers=covers)
         if recipe.pp > 1:
             return Interleavings(search, self._bubbles, recipe, usage, most_blocks, known)
         time = self._bubbles.bounds(_totals(search, self._bubbles, usage))[0]
@@ -281,7 +181,7 @@ class OneRecipe(Node):
 
     def __init__(self, search: RecipeSearch, recipe: Recipe, bound: Bound) -> None:
         self._search, self._recipe, self.bound = search, recipe, bound
-        search.job.hopeful.add(bound.covers[:2])
+        search.job.hopeful.add((recipe.pp, recipe.microbatches(search.job.structure.batch)))
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()

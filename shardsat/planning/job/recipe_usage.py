@@ -1,7 +1,6 @@
 """The least that a recipe's blocks use, from the templates of its axes."""
 
 import functools
-from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -9,16 +8,19 @@ import numpy as np
 from shardsat.base.jit import Floats
 from shardsat.cost.model import CostModel
 from shardsat.planning.job.job import Job
+from shardsat.planning.job.short_steps import Form
+from shardsat.recipes.axes import Axis
 from shardsat.recipes.recipe import Recipe
 from shardsat.relaxation import resources
-from shardsat.relaxation.templates import Duty, Overlay
+from shardsat.relaxation.overlay import Overlay
+from shardsat.relaxation.scaling import Scale
+from shardsat.relaxation.templates import ANYHOW, Duty
 from shardsat.relaxation.usage import KnownUsage, LeastCosts
-from shardsat.sharding.layout import Axes
 from shardsat.sharding.mesh import divisors
 from shardsat.space.options import Overlap
 from shardsat.step.program import Recompute
 
-_ROUNDOFF = 1e-9
+ROUNDED_DOWN = 1 - 1e-9
 
 
 class Laid(NamedTuple):
@@ -26,7 +28,7 @@ class Laid(NamedTuple):
 
     overlay: Overlay
     stand_ins: list[int]
-    sizes: Floats
+    sizes: tuple[int, ...]
 
 
 class Usage(NamedTuple):
@@ -58,146 +60,97 @@ class Usage(NamedTuple):
 
 class RecipeUsages:
     def __init__(self, job: Job) -> None:
-        self._job = job
-        self._compute: dict[tuple[Overlay, bytes], Floats] = {}
+        self._job, self._moves = job, job.relaxations.moves
         self._overlays = functools.cache(self._overlay)
         self._of_weights = functools.cache(self._weights_usage)
         self._of_ops = functools.cache(self._ops_usage)
-        self._held = functools.cache(self._memory)
+        self._of_all_layers = functools.lru_cache(maxsize=1024)(self._whole_usage)
 
-    def _laid(self, recipe: Recipe, zero: int) -> Laid:
-        sizes, model = recipe.stage_sizes, self._job.structure
-        count = recipe.microbatches(model.batch)
-        # The templates have few microbatches, unless a microbatch is one example, which changes some ops.
-        tried = count if count == model.batch else _least_prime(count)
-        swaps = recipe.cp > 1 and recipe.cp_by != "keys" and model.key_heads % (recipe.cp * recipe.tp) == 0
-        overlay, stand_ins = self._overlays(
-            (recipe.pp > 1, tried, recipe.recompute or "none"),
-            tuple(map(_least_prime, sizes.values())),
-            "heads" if swaps else "keys",
-            recipe.sp,
-            recipe.whole_vocab,
-            recipe.expert_axes or () if recipe.ep > 1 else (),
-            zero,
-        )
-        return Laid(
-            overlay,
-            stand_ins,
-            np.array(
-                [
-                    count / tried,
-                    *sizes.values(),
-                    self._job.relaxations.queue_excess(tried, count) if model.experts else 1,
-                ]
-            ),
-        )
+    def laid(self, recipe: Recipe, form: Form, zero: int = 0, experts_anyhow: bool = False) -> Laid:
+        axes, key_heads = recipe.axes, self._job.structure.key_heads
+        swaps = recipe.cp_by != "keys" and key_heads % (recipe.cp * recipe.tp) == 0
+        duties = _duties(axes, "heads" if swaps else "keys", recipe.sp, recipe.whole_vocab, zero, experts_anyhow)
+        return Laid(*self._overlays(form, recipe.recompute or "none", duties, recipe.pp > 1), _sizes(axes))
 
     def _overlay(
-        self,
-        step: tuple[bool, int, Recompute],
-        primes: tuple[int, ...],
-        context: str,
-        sp: bool,
-        whole_vocab: bool,
-        experts: Axes,
-        zero: int,
+        self, form: Form, recompute: Recompute, duties: tuple[Duty, ...], is_cut: bool
     ) -> tuple[Overlay, list[int]]:
-        (is_cut, tried, recompute), model = step, self._job.structure
-        distinct = tuple(dict.fromkeys(each for each in reversed(primes) if each > 1))[::-1]
-        templates, stand_ins = self._job.relaxations.templates(1 + is_cut, tried, recompute, distinct)
-        # What an axis of one device would do has no effect, so it does what is likeliest to be needed anyway.
-        examples, positions = _least_prime(model.batch // tried), _least_prime(model.seq)
-        replica, dp, ep, cp, tp = primes
-        duties = (
-            Duty("data", examples),
-            Duty("data", replica if replica > 1 else examples),
-            Duty("data", dp if dp > 1 else examples, zero=zero),
-            Duty("data", ep, splits_experts=ep > 1, regathers=sp and ep > 1, zero=zero * (ep > 1)),
-            Duty(context, cp if cp > 1 else positions, "cp" in experts, sp, zero=zero),
-            Duty("sequence" if sp else "tensor", tp, "tp" in experts, sp, whole_vocab),
-        )
-        return templates.overlay(duties, is_cut), stand_ins
+        primes = tuple(dict.fromkeys(each.size for each in reversed(duties)))[::-1]
+        templates, stand_ins = self._job.relaxations.steps.templates(form, recompute, primes)
+        return Overlay(templates, duties, is_cut), stand_ins
 
-    def compute_times(self, recipes: list[Recipe]) -> Floats:
-        """Of one microbatch through the whole model. Many at once take little longer than one."""
-        laid = [self._laid(each, 0) for each in recipes]
-        missing: dict[Overlay, dict[bytes, Floats]] = defaultdict(dict)
-        for overlay, _, sizes in laid:
-            if (overlay, sizes.tobytes()) not in self._compute:
-                missing[overlay][sizes.tobytes()] = sizes
-        for overlay, rows in missing.items():
-            usages = overlay.compute(np.array(list(rows.values())), once_a_step=False) * (1 - _ROUNDOFF)
-            self._compute |= {(overlay, key): usage for key, usage in zip(rows, usages, strict=True)}
-        return np.array(
-            [self._compute[overlay, sizes.tobytes()][stand_ins].sum() for overlay, stand_ins, sizes in laid]
-        )
+    def unsplit(self, form: Form, recompute: Recompute, is_cut: bool) -> Laid:
+        return Laid(*self._overlays(form, recompute, (), is_cut), ())
 
-    def optimism(self, recipe: Recipe) -> float:
-        overlay, _, sizes = self._laid(recipe, 0)
-        return overlay.optimism(sizes)
-
-    def _costs(self, recipe: Recipe) -> CostModel:
+    def costs(self, recipe: Recipe) -> CostModel:
         return self._job.relaxations.costs_on(recipe.mesh, "pp" if recipe.pp > 1 else None)
 
-    def of_family(self, widest: Recipe) -> Usage:
-        """What all of its recipes use: the ops, the activations' moves and the sends."""
-        if not widest.recompute_layers:
-            return self._of_ops(widest)
-        none, whole = (self._of_ops(each) for each in _extremes(widest))
-        return none.plus_for_each_chunk(
-            widest.recompute_layers * self._of_layers(whole.blocks - none.blocks).min(axis=0)
-        )
+    def scale(self, overlay: Overlay, recipe: Recipe, microbatches: int) -> Scale:
+        batch, devices = self._job.structure.batch // microbatches, recipe.devices // recipe.pp
+        return overlay.step.scaling.at(batch, devices, recipe.position_groups)
 
-    def _of_layers(self, by_block: Floats) -> Floats:
-        blocks = self._job.structure.blocks
-        return by_block[int(blocks.opens) : len(by_block) - blocks.closes]
+    def _exactly(self, recipe: Recipe, zero: int) -> tuple[Laid, Scale]:
+        count = recipe.microbatches(self._job.structure.batch)
+        laid = self.laid(recipe, self._job.relaxations.steps.form(recipe.pp, count), zero)
+        return laid, self.scale(laid.overlay, recipe, count)
 
-    def _ops_usage(self, widest: Recipe) -> Usage:
-        self.compute_times([widest])
-        (overlay, stand_ins, sizes), costs = self._laid(widest, 0), self._costs(widest)
-        usage = self._compute[overlay, sizes.tobytes()] + overlay.traffic(sizes, costs, of_weights=False) * (
-            1 - _ROUNDOFF
-        )
-        cut = overlay.cut(sizes, costs) if widest.pp > 1 else np.zeros(resources.COUNT)
-        return Usage(usage[stand_ins], np.array([cut, cut]), np.zeros(len(stand_ins)))
-
-    def with_memory(self, family: Usage, recipe: Recipe) -> Usage:
-        resident, saved, working = self._held(_extremes(recipe)[0] if recipe.recompute_layers else recipe)
-        blocks = family.blocks.copy()
-        blocks[:, resources.RESIDENT], blocks[:, resources.STASH] = resident, saved
+    def of(self, recipe: Recipe) -> Usage:
+        """With `recompute_layers`, each chunk gets the least time that so many layers add, and the most room."""
         if not recipe.recompute_layers:
-            return family._replace(blocks=blocks, working=working)
-        _, less, other = self._held(_extremes(recipe)[1])
-        spared = recipe.recompute_layers * self._of_layers(saved - less).max() * (1 + _ROUNDOFF)
-        usage = family._replace(blocks=blocks, working=np.minimum(working, other))
-        return usage.plus_for_each_chunk(-spared * np.eye(resources.COUNT)[resources.STASH])
-
-    def _memory(self, recipe: Recipe) -> Floats:
-        """Where a size does not divide, a tensor is larger than the templates have it."""
-        overlay, stand_ins, sizes = self._laid(recipe, recipe.zero)
-        return overlay.memory(sizes)[:, stand_ins] * (1 - _ROUNDOFF)
-
-    def with_weights(self, usage: Usage, recipe: Recipe) -> Usage:
-        """With the update, and the moves of weights and gradients."""
-        # Neither of these can spare a weight a move, so recipes that differ in them share the work.
-        overlay, stand_ins, sizes = self._laid(recipe.changed(recompute=None, cp_by="keys"), recipe.zero)
-        weights = self._of_weights(overlay, tuple(sizes[1:-1].tolist()), self._costs(recipe))
-        return usage._replace(blocks=usage.blocks + weights[stand_ins])
-
-    @staticmethod
-    def _weights_usage(overlay: Overlay, stage_sizes: tuple[float, ...], costs: CostModel) -> Floats:
-        sizes = np.array([1, *stage_sizes, 1])
-        usage: Floats = overlay.compute(sizes[None], once_a_step=True)[0] + overlay.traffic(
-            sizes, costs, of_weights=True
+            return self._of_all_layers(recipe)
+        none, whole = (
+            self._of_all_layers(recipe.changed(recompute=each, recompute_layers=None)) for each in (None, "block")
         )
-        return usage * (1 - _ROUNDOFF)
+        blocks = self._job.structure.blocks
+        change = (whole.blocks - none.blocks)[int(blocks.opens) : len(none.blocks) - blocks.closes].min(axis=0)
+        change[resources.STASH] /= ROUNDED_DOWN**2
+        change[[resources.RESIDENT, resources.FETCH, resources.REDUCE]] = 0
+        usage = none._replace(working=np.minimum(none.working, whole.working))
+        return usage.plus_for_each_chunk(recipe.recompute_layers * change)
+
+    def _whole_usage(self, recipe: Recipe) -> Usage:
+        """Where a size does not divide, a tensor is larger than the templates have it."""
+        (overlay, stand_ins, sizes), scale = self._exactly(recipe, recipe.zero)
+        usage = self._of_ops(recipe.changed(zero=0, zero_group=None, etp=recipe.expert_tp))
+        # Neither of these can spare a weight a move, so recipes that differ in them share the work.
+        of_weights = self._exactly(recipe.changed(recompute=None, cp_by="keys"), recipe.zero)[0]
+        blocks = usage.blocks + self._of_weights(of_weights.overlay, sizes, self.costs(recipe))[of_weights.stand_ins]
+        lasting = overlay.lasting(sizes, scale.ratios[None])[0]
+        blocks[:, [resources.RESIDENT, resources.STASH]] = lasting.T[stand_ins] * ROUNDED_DOWN
+        working = overlay.working(sizes, scale.ratios, lasting[1])
+        return Usage(blocks, usage.cut, working[stand_ins] * ROUNDED_DOWN)
+
+    def _ops_usage(self, recipe: Recipe) -> Usage:
+        """What all of its family use: the ops, the activations' moves and the sends."""
+        ((overlay, stand_ins, sizes), scale), costs = self._exactly(recipe, 0), self.costs(recipe)
+        usage = overlay.compute([sizes], scale.ratios[None])[0]
+        usage += overlay.moves(False).by_routes(self._moves, costs, sizes, scale)
+        count = recipe.microbatches(self._job.structure.batch)
+        cut = overlay.cut(self._moves, costs, scale, count) if recipe.pp > 1 else np.zeros(resources.COUNT)
+        return Usage(usage[stand_ins] * ROUNDED_DOWN, np.array([cut, cut]), np.zeros(len(stand_ins)))
+
+    def _weights_usage(self, overlay: Overlay, sizes: tuple[int, ...], costs: CostModel) -> Floats:
+        """The update, and the moves of weights and gradients."""
+        scale = (scaling := overlay.step.scaling).at(scaling.batch, costs.mesh.devices)
+        usage: Floats = overlay.compute([sizes], scale.ratios[None], once_a_step=True)[0]
+        return (usage + overlay.moves(True).by_routes(self._moves, costs, sizes, scale)) * ROUNDED_DOWN
 
 
-def _extremes(recipe: Recipe) -> tuple[Recipe, Recipe]:
-    """With no layer recomputed, and with all."""
-    return recipe.changed(recompute=None, recompute_layers=None), recipe.changed(recompute_layers=None)
+@functools.lru_cache(maxsize=2**16)
+def _duties(
+    axes: tuple[Axis, ...], context: str, sp: bool, whole_vocab: bool, zero: int, experts_anyhow: bool
+) -> tuple[Duty, ...]:
+    def duty(axis: Axis) -> Duty:
+        prime, in_experts = divisors(axis.size)[1], ANYHOW if experts_anyhow else axis.in_experts
+        if axis.degree == "tp":
+            return Duty("sequence" if sp else "tensor", prime, in_experts, sp, whole_vocab, zero * (not in_experts))
+        return Duty(
+            context if axis.degree == "cp" else "data", prime, in_experts, sp, zero=zero * (axis.degree != "replica")
+        )
+
+    return tuple(map(duty, axes))
 
 
-@functools.cache
-def _least_prime(number: int) -> int:
-    return next(iter(divisors(number)[1:]), 1)
+@functools.lru_cache(maxsize=2**14)
+def _sizes(axes: tuple[Axis, ...]) -> tuple[int, ...]:
+    return tuple(each.size for each in axes)

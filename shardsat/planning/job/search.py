@@ -24,7 +24,8 @@ from shardsat.planning.job.contender import Contender
 from shardsat.planning.job.job import Job, Offer, Planned
 from shardsat.planning.job.mesh_nodes import AllMeshes
 from shardsat.planning.job.nodes import BestFirst, Effort
-from shardsat.planning.job.recipe_nodes import BEST_RECIPE_GAP, RecipeSearch
+from shardsat.planning.job.recipe_search import BEST_RECIPE_GAP, RecipeSearch
+from shardsat.planning.job.recipe_sets import recipe_roots
 from shardsat.planning.job.relaxations import Relaxations
 from shardsat.planning.job.target import TargetFilter
 from shardsat.planning.mesh.conflict import explain_infeasible, with_leanest
@@ -92,12 +93,19 @@ class JobSearch:
         self._candidates = Candidates(structure, where, options, plain_axes or MOST_AXES)
         relaxations = Relaxations(structure, hardware, options, devices)
         self._job = job = Job(
-            structure, hardware, options, settings, relaxations, not (self._mesh or options.pins or plain_axes), audit
+            structure,
+            devices,
+            hardware,
+            options,
+            settings,
+            relaxations,
+            not (self._mesh or options.pins or plain_axes),
+            audit,
         )
         self._contenders: list[Contender] = []
         self._roots = [AllMeshes(job, *group, self._contenders) for group in self._candidates.groups()]
         self._meshes = BestFirst(self._roots, job.cutoff, settings.gap, _EXPECTED_LOSS)
-        self._recipes = RecipeSearch(job, devices, *(self._target.filter() if self._target else ()))
+        self._recipes = RecipeSearch(job, *(self._target.filter() if self._target else ()))
         self._open_recipes = BestFirst([], self._recipes.cutoff, BEST_RECIPE_GAP)
         self._next_report, self._best_reported = 0.0, job.best
 
@@ -177,8 +185,10 @@ class JobSearch:
         note_uneven_batch(job.structure.batch, self._devices)
         if job.options.objective != "time" or job.options.pins:
             return
-        self._open_recipes = BestFirst(recipes.roots(self._candidates.schedules), recipes.cutoff, BEST_RECIPE_GAP)
-        if self._target and not any(any(recipes.families(*key)) for key in self._candidates.schedules):
+        self._open_recipes = BestFirst(
+            recipe_roots(recipes, self._candidates.schedules), recipes.cutoff, BEST_RECIPE_GAP
+        )
+        if self._target and not recipes.allows_any(self._candidates.schedules):
             raise self._target.refusal(self._devices)
         while recipes.best is None and recipes.priced < _MOST_MISFITS:
             share = _FIRST_RECIPE_SHARE if self._open_recipes.promises(_FAR_BETTER) else _RECIPES_SHARE

@@ -27,11 +27,11 @@ class TargetFilter:
         self._lacking: dict[str, None] = {}
         """What alone kept some recipe from being run."""
 
-    def filter(self) -> tuple[Callable[[Recipe], bool], bool]:
+    def filter(self) -> tuple[Callable[..., bool], bool]:
         """Which recipes it allows, and whether each of their chunks needs a layer."""
         return self._allows, not self._target.has_stages_without_layers
 
-    def _allows(self, recipe: Recipe) -> bool:
+    def _allows(self, recipe: Recipe, experts_anyhow: bool = False) -> bool:
         if any(getattr(recipe, key) != size for key, size in self._degrees.items()):
             return False
         if self.options.recompute == "auto" and recipe.recompute in self._target.rough_recompute:
@@ -39,6 +39,8 @@ class TargetFilter:
         if recipe.tp > 1 and recipe.whole_vocab == self._target.splits_vocabulary:
             return False
         faults = list(self._target.faults(recipe, self._structure, self.options))
+        if experts_anyhow:
+            return all("expert" in each for each in faults)
         self._lacking.update(dict.fromkeys(faults if len(faults) == 1 else ()))
         return not faults
 

@@ -1,0 +1,79 @@
+"""What the nodes of the search over recipes share."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+from shardsat.base.errors import InputError, Notice
+from shardsat.planning.job.candidates import Schedules
+from shardsat.planning.job.job import Job, Planned
+from shardsat.planning.job.recipe_usage import RecipeUsages
+from shardsat.planning.recipes import options_under, priced_recipe
+from shardsat.recipes.recipe import Recipe
+from shardsat.recipes.space import families, storages, token_splits, with_microbatches
+from shardsat.solver.settings import within_gap
+
+BEST_RECIPE_GAP = 0.005
+"""No recipe is faster by more than this share than the one that is called the best."""
+
+
+@dataclass
+class RecipeSearch:
+    job: Job
+    allows: Callable[..., bool] = lambda *_, **__: True
+    """Whether a recipe may be run. With `experts_anyhow`, whether one may that differs in its experts alone."""
+    needs_layers: bool = False
+    """Whether every chunk has to have a layer."""
+    best: Planned | None = None
+    priced: int = 0
+    trusts_templates: bool = True
+    """Not once a recipe's price was seen to be below its bound."""
+    usages: RecipeUsages = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.usages = RecipeUsages(self.job)
+
+    def cutoff(self) -> float:
+        """Enough both for the name of the best recipe, and for the plan's gap."""
+        return max(within_gap(self.best.cost, BEST_RECIPE_GAP), self.job.cutoff()) if self.best else math.inf
+
+    def splits(self, ranks: int, counts: Iterable[int]) -> list[Recipe]:
+        """Of the tokens."""
+        job, counts = self.job, list(counts)
+        found = token_splits(job.structure, job.devices, ranks, job.options)
+        return [each for each in found if any(self.storages(each, counts, experts_anyhow=True))]
+
+    def storages(self, family: Recipe, counts: list[int], experts_anyhow: bool = False) -> Iterator[Recipe]:
+        """Those that may be run with some of these counts of microbatches. If any does, the least or the most does."""
+        batch = self.job.structure.batch
+        dividing = [count for count in counts if batch // count % family.dp == 0]
+        for recipe in storages(family, self.job.options.train):
+            ends = (with_microbatches(recipe, batch, count) for count in {*dividing[:1], *dividing[-1:]})
+            if any(self.allows(each, experts_anyhow=experts_anyhow) for each in ends):
+                yield recipe
+
+    def allows_any(self, schedules: Schedules) -> bool:
+        job = self.job
+        return any(
+            any(self.storages(family, counts))
+            for ranks in {ranks for ranks, _ in schedules}
+            for counts in [[count for own, count in schedules if own == ranks]]
+            for split in token_splits(job.structure, job.devices, ranks, job.options)
+            for family in families(split, job.structure, job.options)
+        )
+
+    def price(self, recipe: Recipe) -> float:
+        """It is offered as a plan. Its cost is infinite if it does not fit, or cannot run."""
+        job = self.job
+        unsaid = replace(job.options, recompute="none", microbatches=1, interleave=1, pipeline=None, stages=None)
+        with warnings.catch_warnings(action="ignore", category=Notice), contextlib.suppress(InputError):
+            options = options_under(recipe, unsaid, job.structure.batch)
+            problem, found = priced_recipe(job.structure.graph, recipe, job.hardware, options)
+            job.offer(planned := Planned(problem, options, found, str(recipe)))
+            self.priced += 1
+            if found.fits(problem):
+                self.best = min(self.best or planned, planned, key=lambda each: each.cost)
+                return planned.cost
+        return math.inf
