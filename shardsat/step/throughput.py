@@ -7,7 +7,7 @@ from shardsat.step.experts import filled_share, queue_sources
 
 def model_flops(graph: Graph, train: bool) -> int:
     """By the usual convention: products alone, all of attention's scores, and a backward pass of twice the forward."""
-    counted = Trait.PRODUCT | Trait.ATTENTION | Trait.EXPERTS
+    counted = Trait.PRODUCT | Trait.ATTENTION | Trait.LINEAR_ATTENTION | Trait.EXPERTS
     shares = {name: filled_share(start) for name, start in queue_sources(graph).items()}
     forward = sum(node.signature.flops * shares.get(node.outputs[0], 1) for node in graph.nodes if node.has(counted))
     return int(forward) * (3 if train else 1)

@@ -42,6 +42,8 @@ class Trait(Flag):
     FUSES = auto()
     """It is cheap, and a compiler runs it in one kernel with its like."""
     ATTENTION = auto()
+    LINEAR_ATTENTION = auto()
+    """It passes a state along the sequence. Dim 2 of each operand counts heads, as in attention."""
     EXPERTS = auto()
     ROUTES = auto()
     """It takes tokens to the slots of their experts, or back."""
