@@ -9,6 +9,7 @@ from torch.nn import functional
 from shardsat.runtime.kernels.call import KERNELS, Call, Kernel
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.kernels.windows import local_groups
+from shardsat.torch.linear_attention import LINEAR_ATTENTION
 
 _ATEN = torch.ops.aten
 # Each takes the gradient, and the tensor that the op's own gradient hands it.
@@ -61,6 +62,7 @@ def _unary(function: Callable[[Array], Array]) -> Kernel:
 
 FUSED: dict[str, Kernel] = {
     **{name: _unary(getattr(torch, name)) for name in ("sigmoid", "rsqrt", "erf")},
+    **LINEAR_ATTENTION,
     "softplus": _unary(functional.softplus),
     "silu": _unary(functional.silu),
     "gelu": lambda call, x: functional.gelu(

@@ -160,6 +160,25 @@ def selective_scan(draw, op):
     return Case(op, [*[[batch, time, channels]] * 2, [channels, states], *[[batch, time, states]] * 2], reference)
 
 
+@case("linear_attention")
+def linear_attention(draw, op):
+    batch, time, groups, members, width, values = (draw(st.sampled_from([1, 2, 2, 3])) for _ in range(6))
+    delta, by_row, heads = draw(st.booleans()), draw(st.booleans()), [batch, time, groups * members]
+
+    def reference(query, key, value, decay, strength):
+        query, key = (each.repeat_interleave(members, 2)[..., None] for each in (query, key))
+        state, found = torch.zeros(batch, groups * members, width, values, dtype=value.dtype), []
+        for at in range(time):
+            state = decay[:, at].reshape(batch, groups * members, -1, 1).exp() * state
+            news = value[:, at, :, None] - delta * key[:, at].mT @ state
+            state = state + strength[:, at, :, None, None] * key[:, at] @ news
+            found.append((query[:, at] * state).sum(2))
+        return torch.stack(found, 1)
+
+    shapes = [*[[batch, time, groups, width]] * 2, [*heads, values], heads + [width] * by_row, heads]
+    return Case(op, shapes, reference, {"delta": delta, "chunk": draw(st.sampled_from([1, 2, 64]))})
+
+
 @case("einsum")
 def einsum(draw, op):
     sizes = {label: draw(SIZES) for label in "ijkL"}

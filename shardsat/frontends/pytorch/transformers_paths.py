@@ -8,12 +8,12 @@ from unittest import mock
 
 import torch
 import transformers
-from torch.nn import functional
 from torch.utils import _pytree
 from transformers import masking_utils
 from transformers.integrations import sdpa_attention
 
 from shardsat.frontends.pytorch.transformers_experts import routed_forward
+from shardsat.frontends.pytorch.transformers_scans import scan_forwards, scan_functions
 
 # Only ever traced, so they need shapes and no kernels.
 torch.library.define("shardsat::window_mask", "(Tensor positions, int window) -> Tensor")
@@ -28,10 +28,6 @@ torch.library.define(
 torch.library.register_fake(
     "shardsat::attention", lambda query, _, value, *__: query.new_empty((*query.shape[:3], value.shape[3]))
 )
-torch.library.define(
-    "shardsat::selective_scan", "(Tensor x, Tensor step, Tensor rate, Tensor write, Tensor read) -> Tensor"
-)
-torch.library.register_fake("shardsat::selective_scan", lambda x, *_: x.new_empty(x.shape))
 
 _USUAL_RAND = torch.rand
 
@@ -63,10 +59,11 @@ def training_paths(module: Any, arguments: Any, notes: list[str]) -> Iterator[No
                 configure(model.config, "use_cache", False)
             if _lacks_only_sdpa(model):
                 configure(model.config, "_attn_implementation_internal", "sdpa")
-            if hasattr(source := sys.modules[type(model).__module__], "mamba_selective_scan"):
-                patch(source, "mamba_selective_scan", _selective_scan)
             if model.training and any(value for key, value in vars(model.config).items() if key.endswith("layerdrop")):
                 notes.append("the config drops whole layers at random in training. A plan runs every layer.")
+        for source in {sys.modules[type(model).__module__] for model in models}:
+            for name, function in scan_functions(source).items():
+                patch(source, name, function)
         if models:  # Whether to drop a layer is decided by such a draw, even where the chance is zero.
             patch(
                 torch,
@@ -77,6 +74,8 @@ def training_paths(module: Any, arguments: Any, notes: list[str]) -> Iterator[No
         for part in module.modules():
             if "forward" not in vars(part) and (forward := routed_forward(part, batch)):
                 patch(part, "forward", forward)
+            for owner, forward in scan_forwards(part, batch):
+                patch(owner, "forward", forward)
         yield
 
 
@@ -118,27 +117,6 @@ def _attention(module: Any, query: Any, key: Any, value: Any, attention_mask: An
         asked.get("scaling"), True, soft_cap, sinks,
     )  # fmt: skip
     return output.transpose(1, 2), None
-
-
-def _selective_scan(
-    x: Any,
-    step: Any,
-    rate: Any,
-    write: Any,
-    read: Any,
-    D: Any = None,
-    z: Any = None,
-    delta_bias: Any = None,
-    **asked: Any,
-) -> Any:
-    """Transformers has the channels before the time, and unrolls the scan."""
-    x, step, write, read = (each.transpose(1, 2) for each in (x, step, write, read))
-    step = step if delta_bias is None else step + delta_bias.to(step.dtype)
-    step = functional.softplus(step) if asked.get("delta_softplus") else step
-    output = torch.ops.shardsat.selective_scan(x, step, rate, write, read)
-    output = output if D is None else output + x * D
-    output = (output if z is None else output * functional.silu(z.transpose(1, 2))).transpose(1, 2)
-    return (output, None) if asked.get("return_last_state") else output
 
 
 class _SlidingWindow:

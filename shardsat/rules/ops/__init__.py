@@ -9,6 +9,7 @@ from shardsat.rules.ops import (  # noqa: F401
     experts,
     foreign,
     indexing,
+    linear_attention,
     loss,
     norms,
     pieces,

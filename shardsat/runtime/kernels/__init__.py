@@ -4,7 +4,18 @@ from collections.abc import Sequence
 
 from shardsat.rules.rule import Term
 from shardsat.runtime.blocks import Region, Span
-from shardsat.runtime.kernels import attention, experts, foreign, layers, pointwise, routing, scan, structural, windows  # noqa: F401
+from shardsat.runtime.kernels import (  # noqa: F401
+    attention,
+    experts,
+    foreign,
+    layers,
+    linear_attention,
+    pointwise,
+    routing,
+    scan,
+    structural,
+    windows,
+)
 from shardsat.runtime.kernels.call import KERNELS, Call
 from shardsat.runtime.kernels.library import Array
 

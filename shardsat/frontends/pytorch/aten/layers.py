@@ -91,6 +91,13 @@ def _attention(
 lowers("shardsat.selective_scan")(lambda to, *operands: to.op("selective_scan", *operands))
 
 
+@lowers("shardsat.linear_attention")
+def _linear_attention(
+    to: Lowerer, query: Ref, key: Ref, value: Ref, decay: Ref, strength: Ref, delta: bool, chunk: int
+) -> Ref:
+    return to.op("linear_attention", query, key, value, decay, strength, delta=delta, chunk=chunk)
+
+
 @lowers("shardsat.window_mask")
 def _window_mask(to: Lowerer, positions: Ref, window: int) -> Ref:
     behind = to.elementwise("subtract", to.reshape(positions, (1, 1, *to.shape(positions), 1)), positions)
