@@ -8,23 +8,27 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardsat.base.arrays import NONE, Kinds, borders_of, ints, kinds_of, kinds_of_stretches, numbered, picked, spans
 from shardsat.base.deadline import Deadline, OutOfTime
-from shardsat.base.jit import Ints
+from shardsat.base.jit import Flags, Ints
 from shardsat.cost.model import Strategy
 from shardsat.cost.routes import Cargo
 from shardsat.cost.symmetry import Symmetry
+from shardsat.encodings.sharing import with_shared_nodes
 from shardsat.encodings.strategies import op_layouts
 from shardsat.rules.ops.definition import Node
 from shardsat.sharding.layout import Layout, local_elements
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.tensor import TensorType
-from shardsat.solver.network import FORBIDDEN, NO_NODE, Network, NetworkBuilder
+from shardsat.solver.network import FORBIDDEN, NO_NODE, Network, NetworkBuilder, Terms
 from shardsat.space.memory import ALWAYS
 from shardsat.space.overlap import Charge
 from shardsat.space.paths import Part, Stream
 from shardsat.space.problem import Problem, Tie
 from shardsat.space.ranks import Rank
+from shardsat.space.timeline import HELD, Move
 from shardsat.step.program import Pass
+from shardsat.step.wiring import PASSES
 
 # With its copies in the search, a cell takes about 40 bytes.
 MOST_CELLS = 80_000_000
@@ -50,6 +54,7 @@ class _Options:
     tensor: TensorType
     layouts: tuple[Layout, ...]
     mesh: Mesh
+    number: int
 
     @cached_property
     def elements(self) -> Ints:
@@ -90,6 +95,12 @@ class Narrowing(NamedTuple):
     pinned: Mapping[int, Layout] = {}
     """By port."""
     ties: Sequence[Tie] = ()
+    shares_layers: bool = False
+    """Whether equal layers choose alike, in a few groups. Memory is then limited where it is likely to peak."""
+
+
+_Usage = tuple[int, int, int, bool]
+"""A table, its first point and the one after its last, and whether those count from the point of its op or move."""
 
 
 class TableEncoding:
@@ -127,29 +138,41 @@ class TableEncoding:
         self._path_runs = cache(self._runs_of_weights)
         self._interned: dict[Hashable, _Options] = {}
         self._op_tables: dict[Hashable, _OpTables] = {}
-        self._at_step: dict[int, tuple[int, _OpTables]] = {}
-        self._at_port: dict[int, tuple[int, _Options]] = {}
-        self._add_nodes()
+        self._node_at, self._options_at = np.full((2, len(problem.schedule.names)), NONE)
+        """By port. Options go by their numbers."""
+        self._numbered: list[_Options] = []
+        self._steps = np.unique(np.concatenate([rank.steps for rank in ranks]))
+        self._costs: list[Ints] = []
+        self._usages: list[Ints] = []
+        self._step_tables, self._step_kinds = self._tabulate_steps()
+        self._list_free_ports()
+        sizes, leading, kinds = self._number_nodes()
         self._check_size()
         self._add_ops()
         self._add_moves()
         self._add_memory()
         self._add_ties()
-        self.network: Network = self._builder.build(self._horizon, problem.memory_limit, self._maxima())
+        costs, (*usages, starts, ends) = (np.concatenate(each, axis=1) for each in (self._costs, self._usages))
+        limits = self._horizon, problem.memory_limit, self._maxima()
+        loose = Network(sizes, [], Terms(*costs), Terms(*usages), starts, ends, *limits)
+        if narrowing.shares_layers:
+            blocks = problem.schedule.blocks_at(problem.schedule.port.origin[leading])
+            loose, nodes = with_shared_nodes(loose, self._builder, blocks, kinds)
+            self._node_at = np.append(nodes, NONE)[self._node_at]
+        self.network: Network = self._builder.tidied(loose)
 
     def _check_size(self) -> None:
-        problem, moves = self._problem, [move for rank in self._ranks for move in rank.moves]
+        problem = self._problem
         pairs = {
-            (
-                self._at_port[move.source][1],
-                self._at_port[move.target][1],
-                problem.cargo_at(move.target),
-                problem.charge(move),
-            )
+            (self._lying(move.source), self._lying(move.target), problem.cargo_at(move.target), problem.charge(move))
+            for moves, _ in self._move_kinds
             for move in moves
         }
         if (cells := sum(len(before.layouts) * len(after.layouts) for before, after, _, _ in pairs)) > MOST_CELLS:
             raise TooLarge(cells)
+
+    def _lying(self, port: int) -> _Options:
+        return self._numbered[int(self._options_at[port])]
 
     def _maxima(self) -> tuple[range, ...]:
         if self._problem.objective == "memory":
@@ -160,22 +183,41 @@ class TableEncoding:
 
     def layouts(self, solution: Ints) -> dict[int, Layout]:
         """The layout at each port, in their order."""
-        choices = solution.tolist()
-        return {port: options.layouts[choices[node]] for port, (node, options) in sorted(self._at_port.items())}
+        ports, offered = np.flatnonzero(self._node_at != NONE), [each.layouts for each in self._numbered]
+        chosen = borders_of(ints(map(len, offered)))[self._options_at[ports]] + solution[self._node_at[ports]]
+        return dict(zip(ports.tolist(), picked(list(itertools.chain(*offered)), chosen), strict=True))
 
     def variants(self, solution: Ints) -> dict[int, str]:
         """The variant of each step's strategy."""
-        return {step: tables.strategies[solution[node]].variant for step, (node, tables) in self._at_step.items()}
+        offered = [[each.variant for each in tables.strategies] for tables in self._step_tables]
+        chosen = borders_of(ints(map(len, offered)))[self._step_kinds] + solution[self._nodes_of(self._steps)]
+        return dict(zip(self._steps.tolist(), picked(list(itertools.chain(*offered)), chosen), strict=True))
+
+    def _nodes_of(self, steps: Ints) -> Ints:
+        ports, borders = self._problem.schedule.step_ports
+        nodes: Ints = self._node_at[ports[borders[steps]]]
+        return nodes
+
+    @property
+    def leading_steps(self) -> Flags:
+        """By step, whether it is the first that has its node."""
+        flags = np.zeros(len(self._problem.schedule.points), dtype=np.bool_)
+        flags[self._steps[kinds_of(self._nodes_of(self._steps)).firsts]] = True
+        return flags
 
     def node_at(self, port: int) -> tuple[int, Hashable] | None:
         """The port's node, and a value that is equal for ports whose nodes' choices mean the same."""
-        return self._at_port.get(port)
+        return None if (node := self._node_at.item(port)) == NONE else (node, self._lying(port))
 
     def choices(self, layouts: Sequence[Layout] | Mapping[int, Layout]) -> Ints:
         """The inverse of `layouts`, in plain variants. Raises ValueError if some node has no choice with them."""
-        ports_of: list[list[int]] = [[] for _ in self.network.sizes]
-        for port, (node, _) in self._at_port.items():
-            ports_of[node].append(port)
+        ports = np.flatnonzero(self._node_at != NONE)
+        ports = ports[np.argsort(self._node_at[ports], kind="stable")]
+        borders, (_, given) = (
+            borders_of(np.bincount(self._node_at[ports])),
+            numbered(map(layouts.__getitem__, ports.tolist())),
+        )
+        firsts, kinds = kinds_of_stretches(borders, kinds_of(self._options_at[ports], given).of)
 
         @cache
         def numbers(options: tuple[_Options, ...]) -> dict[tuple[Layout, ...], int]:
@@ -183,58 +225,81 @@ class TableEncoding:
             return {found: choice for choice, found in reversed(by_choice)}
 
         found = []
-        for ports in ports_of:
-            wanted = tuple(layouts[port] for port in ports)
-            choice = numbers(tuple(self._at_port[port][1] for port in ports)).get(wanted)
+        for node in firsts.tolist():
+            own = ports[borders[node] : borders[node + 1]].tolist()
+            wanted = tuple(layouts[port] for port in own)
+            choice = numbers(tuple(map(self._lying, own))).get(wanted)
             if choice is None:
-                raise ValueError(f"ports {ports} cannot have the layouts {', '.join(map(str, wanted))}")
+                raise ValueError(f"ports {own} cannot have the layouts {', '.join(map(str, wanted))}")
             found.append(choice)
-        return np.array(found, dtype=np.int64)
+        return ints(found)[kinds]
 
-    def _add_nodes(self) -> None:
-        """In the order of the forward pass, each backward op beside its forward one: messages travel in this order."""
-        schedule = self._problem.schedule
-        steps = {
-            (schedule.program.steps[index].origin, schedule.slots[index].ports[0], index)
-            for rank in self._ranks
-            for index in rank.steps
-        }
-        stages = [(schedule.ports[port].origin, port, -1) for rank in self._ranks for port in rank.free_ports]
-        lists: dict[Hashable, _Options] = {}
-        for _, port, step in sorted([*steps, *stages]):
-            self._deadline.check()
-            if step < 0:
-                self._add_free_port(port, lists)
-            else:
-                self._add_op(step)
+    def _number_nodes(self) -> tuple[Ints, Ints, Ints]:
+        """In the order of the forward pass, each backward op beside its forward one: messages travel in this order.
+
+        Returns each node's size, its first port, and a number that is equal for nodes with the same choices.
+        """
+        schedule, free = self._problem.schedule, np.concatenate([rank.free_ports for rank in self._ranks])
+        ports, borders = schedule.step_ports
+        leading, counts = np.append(ports[borders[self._steps]], free), np.diff(borders)[self._steps]
+        order = np.lexsort((leading, schedule.port.origin[leading]))
+        self._node_at[leading[order]] = np.arange(len(order))
+        self._node_at[ports[spans(borders[self._steps], counts)]] = np.repeat(self._nodes_of(self._steps), counts)
+        sizes = ints(len(each.layouts) for each in self._numbered)[self._options_at[leading]]
+        kinds = np.append(numbered(map(id, self._step_tables))[1][self._step_kinds], -1 - self._options_at[free])
+        return sizes[order], leading[order], kinds[order]
 
     def _allowed(self, port: int) -> frozenset[Layout] | None:
         if port in self._pinned:
             return frozenset([self._pinned[port]])
-        return self._narrowing.layouts(self._problem.schedule.ports[port].tensor)
+        return self._narrowing.layouts(self._problem.schedule.names[port])
 
-    def _add_free_port(self, port: int, lists: dict[Hashable, _Options]) -> None:
+    def _port_kinds(self, ports: Ints) -> Kinds:
+        """Equal for ports that have the same layouts to choose from here."""
+        schedule, pinned = self._problem.schedule, np.full(len(self._node_at), NONE)
+        pinned[ints(self._pinned)] = numbered(self._pinned.values())[1]
+        firsts, tensors = kinds_of(schedule.port.tensor[ports])
+        _, allowed = numbered(map(self._narrowing.layouts, picked(schedule.names, ports[firsts])))
+        return kinds_of(self._problem.port_kinds[ports], pinned[ports], allowed[tensors])
+
+    def _list_free_ports(self) -> None:
+        ports = np.concatenate([rank.free_ports for rank in self._ranks])
+        firsts, kinds = self._port_kinds(ports)
+        lists: dict[Hashable, int] = {}
+        self._options_at[ports] = ints(self._free_options(port, lists) for port in ports[firsts].tolist())[kinds]
+
+    def _free_options(self, port: int, lists: dict[Hashable, int]) -> int:
+        self._deadline.check()
         tensor, layouts = self._problem.type_at(port), self._problem.port_layouts(port, self._deadline)
         allowed = self._allowed(port)
         # The problem keeps its long lists, so their identity tells them apart.
         key = (tensor, layouts if len(layouts) == 1 else id(layouts), allowed)
         if key not in lists:
             kept = (each for each in layouts if (allowed is None or each in allowed) and self._is_choice((each,)))
-            lists[key] = self._options(tensor, tuple(kept))
-        self._at_port[port] = (self._builder.add_node(len(lists[key].layouts)), lists[key])
+            lists[key] = self._options(tensor, tuple(kept)).number
+        return lists[key]
 
-    def _add_op(self, index: int) -> None:
-        problem = self._problem
-        (node, phase, _), slot = problem.schedule.program.steps[index], problem.schedule.slots[index]
-        allowed = tuple(map(self._allowed, slot.ports))
+    def _tabulate_steps(self) -> tuple[list[_OpTables], Ints]:
+        """The tables of each kind of step, and the steps' kinds."""
+        schedule, steps, (ports, borders) = self._problem.schedule, self._steps, self._problem.schedule.step_ports
+        counts = np.diff(borders)[steps]
+        own = ports[spans(borders[steps], counts)]
+        around = kinds_of_stretches(borders_of(counts), self._port_kinds(own).of).of
+        firsts, kinds = kinds_of(schedule.wiring.form[steps], schedule.wiring.phase[steps], around)
+        tables = [self._tables_of(at, ports[borders[at] : borders[at + 1]].tolist()) for at in steps[firsts].tolist()]
+        options = ints(each.number for own in tables for each in own.options)
+        self._options_at[own] = options[spans(borders_of(counts[firsts])[kinds], counts)]
+        return tables, kinds
+
+    def _tables_of(self, step: int, ports: list[int]) -> _OpTables:
+        self._deadline.check()
+        problem, (node, phase, _) = self._problem, self._problem.schedule.program.steps[step]
+        allowed = tuple(map(self._allowed, ports))
         is_optional = node.outputs[0] in problem.schedule.program.optional
         key = (node.signature, problem.arriving(node), allowed, problem.op_charge(phase), is_optional)
         if key not in self._op_tables:
             self._op_tables[key] = self._tabulate_op(node, phase, allowed)
-        tables = self._op_tables[key]
-        added = self._builder.add_node(len(tables.strategies))
-        self._at_step[index] = (added, tables)
-        self._at_port.update((port, (added, each)) for port, each in zip(slot.ports, tables.options, strict=True))
+        return self._op_tables[key]
 
     def _tabulate_op(self, node: Node, phase: Pass, allowed: tuple[frozenset[Layout] | None, ...]) -> _OpTables:
         problem = self._problem
@@ -261,14 +326,29 @@ class TableEncoding:
         scratch = self._builder.add_table(_column(each.scratch_bytes for each in strategies))
         return _OpTables(strategies, options, scratch, spending)
 
-    def _add_spending(self, place: int, first: int, second: int, spending: _Spending, part: Part) -> None:
-        """`place` is the rank's among those that are encoded."""
-        builder, (cost, usages) = self._builder, self._cost_tables(spending, part.stream is not Stream.COMPUTE)
-        builder.add_cost(first, second, cost)
-        for table, point in usages:
-            builder.add_usage(first, second, table, at := self._horizon + place + point, at + 1)
+    def _spent(
+        self, place: int, spending: _Spending, scratch: int | None, part: Part, phase: Pass
+    ) -> tuple[int, list[_Usage]]:
+        """The table of a cost, and the usages that go with it. `place` is the rank's among those that are encoded."""
+        cost, loads = self._cost_tables(spending, part.stream is not Stream.COMPUTE)
+        usages = [(table, at := self._horizon + place + point, at + 1, False) for table, point in loads]
         for weights, start, stop in self._path_runs(part) if self._paths else ():
-            builder.add_usage(first, second, self._path_table(spending, *weights), start, stop)
+            usages.append((self._path_table(spending, *weights), start, stop, False))
+        if scratch is not None and self._builder.tables[scratch].any():
+            shifts = self._ranks[place].places(part.chunk, phase, self._starts[place])
+            usages += [(scratch, shift, shift + 1, True) for shift in shifts]
+        return cost, usages
+
+    def _add_spent(
+        self, spent: list[tuple[int, list[_Usage]]], kinds: Ints, first: Ints, second: Ints, points: Ints
+    ) -> None:
+        """`spent` is by kind, and the arrays are by op or move."""
+        self._costs.append(np.stack([first, second, ints(cost for cost, _ in spent)[kinds]]))
+        rows = np.array([row for _, usages in spent for row in usages], dtype=np.int64).reshape(-1, 4)
+        counts = ints(len(usages) for _, usages in spent)
+        table, start, end, is_at_point = rows[spans(borders_of(counts)[kinds], counts[kinds])].T
+        first, second, points = (np.repeat(each, counts[kinds]) for each in (first, second, points))
+        self._usages.append(np.stack([first, second, table, start + points * is_at_point, end + points * is_at_point]))
 
     def _tabulate_cost(self, spending: _Spending, is_traffic: bool) -> tuple[int, list[tuple[int, int]]]:
         """The cost's table, and those that go into maxima, each with its point."""
@@ -295,22 +375,23 @@ class TableEncoding:
         )
         return self._builder.add_table(np.where(spending.cost < FORBIDDEN, total, 0))
 
-    def _add_scratch(self, place: int, ends: tuple[int, int], table: int, port: int, phase: Pass, point: int) -> None:
-        for at in self._ranks[place].places(self._problem.schedule.chunks[port], phase, point):
-            self._builder.add_usage(*ends, table, self._starts[place] + at, self._starts[place] + at + 1)
-
     def _add_ops(self) -> None:
-        problem, schedule = self._problem, self._problem.schedule
+        schedule = self._problem.schedule
         for place, rank in enumerate(self._ranks):
-            for index in rank.steps:
-                (node, tables), slot = self._at_step[index], schedule.slots[index]
-                chunk, phase = problem.chunk_on(rank, index), schedule.program.steps[index].phase
-                has_operand = chunk == schedule.chunks[slot.ports[0]]
-                self._add_spending(
-                    place, node, NO_NODE, tables.spending[has_operand], Part(chunk, phase, Stream.COMPUTE)
-                )
-                if has_operand:
-                    self._add_scratch(place, (node, NO_NODE), tables.scratch, slot.ports[0], phase, slot.point)
+            own = self._step_kinds[np.searchsorted(self._steps, rank.steps)]
+            columns = (
+                own,
+                rank.chunks,
+                rank.chunks == schedule.step_chunks[0][rank.steps],
+                schedule.wiring.phase[rank.steps],
+            )
+            (firsts, kinds), spent = kinds_of(*columns), []
+            for kind, chunk, has_operand, phase in zip(*(each[firsts].tolist() for each in columns), strict=True):
+                tables, part = self._step_tables[kind], Part(chunk, PASSES[phase], Stream.COMPUTE)
+                scratch = tables.scratch if has_operand else None
+                spent.append(self._spent(place, tables.spending[has_operand], scratch, part, part.phase))
+            nodes = self._nodes_of(rank.steps)
+            self._add_spent(spent, kinds, nodes, np.full_like(nodes, NO_NODE), schedule.points[rank.steps])
 
     def _is_choice(self, layouts: tuple[Layout, ...]) -> bool:
         return self._symmetry is None or self._symmetry.is_canonical(layouts)
@@ -318,15 +399,31 @@ class TableEncoding:
     def _options(self, tensor: TensorType, layouts: tuple[Layout, ...]) -> _Options:
         if self._symmetry:
             layouts = tuple(map(self._symmetry.canonical, layouts))
-        return self._interned.setdefault((tensor, layouts), _Options(tensor, layouts, self._problem.mesh))
+        made = _Options(tensor, layouts, self._problem.mesh, len(self._numbered))
+        if (found := self._interned.setdefault((tensor, layouts), made)) is made:
+            self._numbered.append(made)
+        return found
+
+    @cached_property
+    def _move_kinds(self) -> list[tuple[list[Move], Ints]]:
+        """For each rank, a move of each kind, and the kinds of all."""
+        schedule, found = self._problem.schedule, []
+        for rank in self._ranks:
+            source, target, phase, _ = (each[rank.moves] for each in schedule.move)
+            cargo, returns = self._problem.cargo_kinds[schedule.port.tensor[target]], schedule.port.role[target] == HELD
+            ends = self._options_at[source], self._options_at[target]
+            firsts, kinds = kinds_of(*ends, cargo, phase, returns, schedule.port_chunks[target])
+            found.append((schedule.moves_at(rank.moves[firsts]), kinds))
+        return found
 
     def _add_moves(self) -> None:
         problem = self._problem
         tables: dict[tuple[_Options, _Options, Cargo, Charge], tuple[_Spending, int]] = {}
         table_of = partial(self._symmetry.table, problem.router) if self._symmetry else problem.router.table
-        for place, rank in enumerate(self._ranks):
-            for move in rank.moves:
-                (first, before), (second, after) = self._at_port[move.source], self._at_port[move.target]
+        for place, (rank, (moves, kinds)) in enumerate(zip(self._ranks, self._move_kinds, strict=True)):
+            spent = []
+            for move in moves:
+                before, after = self._lying(move.source), self._lying(move.target)
                 cargo, charge = problem.cargo_at(move.target), problem.charge(move)
                 if (key := (before, after, cargo, charge)) not in tables:
                     prices = table_of(cargo, before.layouts, after.layouts, self._deadline)
@@ -335,33 +432,38 @@ class TableEncoding:
                         _Spending(cost, ((prices.nanoseconds, charge),)),
                         self._builder.add_table(prices.scratch),
                     )
-                spending, scratch = tables[key]
-                self._add_spending(place, first, second, spending, problem.part_of(move))
-                self._add_scratch(place, (first, second), scratch, move.target, move.phase, move.point)
+                spent.append(self._spent(place, *tables[key], problem.part_of(move), move.phase))
+            source, target, _, points = (each[rank.moves] for each in problem.schedule.move)
+            self._add_spent(spent, kinds, self._node_at[source], self._node_at[target], points)
 
     def _add_memory(self) -> None:
-        tables: dict[tuple[_Options, _Options | None, int], int] = {}
+        @cache
+        def table(own: int, other: int, item_bytes: int) -> int:
+            self._deadline.check()
+            sizes = self._numbered[own].elements[:, None] * item_bytes
+            return self._builder.add_table(
+                sizes if other == NONE else sizes * (1 - self._numbered[own].equals(self._numbered[other]))
+            )
+
         for rank, shift in zip(self._ranks, self._starts, strict=True):
-            for port, twin, start, end, _, item_bytes in rank.holdings:
-                first, own = self._at_port[port]
-                second, other = (NO_NODE, None) if twin == ALWAYS else self._at_port[twin]
-                if (own, other, item_bytes) not in tables:
-                    self._deadline.check()
-                    sizes = own.elements[:, None] * item_bytes
-                    tables[own, other, item_bytes] = self._builder.add_table(
-                        sizes * (1 - own.equals(other)) if other else sizes
-                    )
-                self._builder.add_usage(first, second, tables[own, other, item_bytes], start + shift, end + shift)
+            port, twin, start, end, _, item_bytes = rank.holdings.columns
+            columns = self._options_at[port], np.where(twin == ALWAYS, NONE, self._options_at[twin]), item_bytes
+            firsts, kinds = kinds_of(*columns)
+            tables = ints(map(table, *(each[firsts].tolist() for each in columns)))[kinds]
+            second = np.where(twin == ALWAYS, NO_NODE, self._node_at[twin])
+            self._usages.append(np.stack([self._node_at[port], second, tables, start + shift, end + shift]))
 
     def _add_ties(self) -> None:
         tables: dict[tuple[_Options, _Options, bool], int] = {}
+        terms = []
         for tie in (*self._problem.ties, *self._narrowing.ties):
-            if tie.first in self._at_port and tie.second in self._at_port:
-                (first, own), (second, other) = self._at_port[tie.first], self._at_port[tie.second]
+            if NONE not in (nodes := (self._node_at.item(tie.first), self._node_at.item(tie.second))):
+                own, other = self._lying(tie.first), self._lying(tie.second)
                 if (own, other, tie.reduced) not in tables:
                     wanted = self._options(own.tensor, tuple(map(tie.wanted, own.layouts)))
                     tables[own, other, tie.reduced] = self._builder.add_table(FORBIDDEN * (1 - wanted.equals(other)))
-                self._builder.add_cost(first, second, tables[own, other, tie.reduced])
+                terms.append((*nodes, tables[own, other, tie.reduced]))
+        self._costs.append(np.array(terms, dtype=np.int64).reshape(-1, 3).T)
 
 
 def _column(values: Iterable[int]) -> Ints:

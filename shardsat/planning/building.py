@@ -18,7 +18,7 @@ from shardsat.graph.graph import Graph
 from shardsat.pipeline.one_f_one_b import check_microbatches
 from shardsat.sharding.mesh import Mesh
 from shardsat.space.buffers import buffer_terms
-from shardsat.space.memory import memory_terms
+from shardsat.space.memory import Holdings, memory_terms
 from shardsat.space.options import Costs, Options
 from shardsat.space.pins import parse_pins, resolve_pins, saved_by
 from shardsat.space.problem import Problem
@@ -75,7 +75,7 @@ def problem_on(schedule: Schedule, router: Router, options: Options) -> Problem:
     terms = memory_terms(schedule)
     return Problem(
         schedule=schedule,
-        holdings=terms + buffer_terms(schedule, terms, overlapped=options.overlap == "auto"),
+        holdings=Holdings.joined([terms, buffer_terms(schedule, terms, overlapped=options.overlap == "auto")]),
         costs=router.costs,
         router=router,
         fixed=fixed,

@@ -19,6 +19,7 @@ from shardsat.sharding.layout import Layout
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.tensor import TensorType
 from shardsat.step.program import Pass, Program
+from shardsat.step.wiring import Wiring
 
 
 class Terminal(NamedTuple):
@@ -83,7 +84,8 @@ class Script:
 
     @cached_property
     def chunk_of(self) -> dict[str, int]:
-        return self.program.chunks()
+        wiring = Wiring(self.program)
+        return dict(zip(wiring.names, wiring.chunks.tolist(), strict=True))
 
     def original(self, name: str) -> str:
         return self.program.copies.get(name, name)

@@ -2,61 +2,57 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
+import numpy as np
+
+from shardsat.base.arrays import highest, kinds_of, picked
 from shardsat.rules.ops.definition import Trait
-from shardsat.space.memory import ALWAYS, Holding
-from shardsat.space.timeline import Schedule
-from shardsat.step.layers import block_starts
+from shardsat.space.memory import ALWAYS, GRADIENTS, TEMPORARIES, Holding, Holdings
+from shardsat.space.timeline import SAVED, Schedule
 from shardsat.step.program import Pass
+from shardsat.step.wiring import PASSES, UPDATE
 
 
-def buffer_terms(schedule: Schedule, terms: list[Holding], overlapped: bool) -> list[Holding]:
+def buffer_terms(schedule: Schedule, terms: Holdings, overlapped: bool) -> Holdings:
     """They come on top of the formula's own `terms`."""
-    moves_layers = schedule.program.software.moves_layers
-    moving = _layers_in_flight(schedule, terms) if moves_layers else _in_flight(schedule) if overlapped else ()
-    kept = (*_copies(schedule), *_early_gradients(schedule, terms), *_gathered_experts(schedule))
-    return [each for each in (*moving, *kept) if each.start < each.end]
+    kept = [*_copies(schedule), *_early_gradients(schedule, terms), *_gathered_experts(schedule)]
+    if schedule.program.software.moves_layers:
+        return Holdings.listed([*_layers_in_flight(schedule, terms), *kept])
+    return Holdings.joined([_in_flight(schedule), Holdings.listed(kept)]) if overlapped else Holdings.listed(kept)
 
 
-def _run_of(schedule: Schedule, port: int, phase: Pass) -> Hashable:
-    """In a pipeline, the passes of one microbatch do not follow each other."""
-    return (schedule.chunks[port], phase) if schedule.program.pipeline.ranks > 1 else None
-
-
-def _in_flight(schedule: Schedule) -> Iterator[Holding]:
+def _in_flight(schedule: Schedule) -> Holdings:
     """To run beside compute, a weight is fetched during the product before, and a gradient sent during the next."""
-    program = schedule.program
-    weights, gradients = program.weight_like(), program.gradient_like()
-    products_in: dict[Hashable, list[int]] = defaultdict(list)
-    for (node, phase, _), slot in zip(program.steps, schedule.slots, strict=True):
-        if node.has(Trait.PRODUCT | Trait.EXPERTS):
-            products_in[_run_of(schedule, slot.results[0], phase)].append(slot.point)
-    for source, target, phase, point in schedule.moves:
-        name, products = schedule.ports[target].tensor, products_in[_run_of(schedule, target, phase)]
-        at, item_bytes = bisect.bisect(products, point), program.types[name].item_bytes
-        if phase != "update" and name in weights and at > 0 and schedule.ports[target].role != "saved":
-            yield Holding(target, source, products[at - 1], point, "temporaries", item_bytes)
-        elif phase != "update" and name in gradients and at < len(products):
-            yield Holding(source, target, point + 1, products[at] + 1, "temporaries", item_bytes)
+    wiring, is_cut = schedule.wiring, schedule.program.pipeline.ranks > 1
+    is_weight, is_gradient = (schedule.moving(wiring.among(each)) for each in (schedule.weights, schedule.gradients))
+    chosen = (is_weight | is_gradient) & (schedule.move.phase != UPDATE)
+    source, target, phase, point = (each[chosen] for each in schedule.move)
+    # In a pipeline, the passes of one microbatch do not follow each other. So each gets a range of points of its own.
+    shift = (schedule.port_chunks[target] * len(PASSES) + phase) * is_cut * schedule.horizon
+    products = (schedule.step_chunks[1] * len(PASSES) + wiring.phase) * is_cut * schedule.horizon + schedule.points
+    products = np.sort(np.append(products[wiring.having(Trait.PRODUCT | Trait.EXPERTS)], [-1, np.iinfo(np.int64).max]))
+    at = np.searchsorted(products, shift + point)
+    before, after = products[at - 1] - shift, products[at] - shift
+    is_fetched = is_weight[chosen] & (before >= 0) & (schedule.port.role[target] != SAVED)
+    sent_until = np.where(is_gradient[chosen] & (after < schedule.horizon), after, point)
+    fields = np.where(is_fetched, [target, source, before, point], [source, target, point + 1, sent_until + 1])
+    port, twin, start, end = fields
+    return Holdings.of(port, twin, start, end, TEMPORARIES, wiring.item_bytes[schedule.port.tensor[target]])
 
 
-def _layers_in_flight(schedule: Schedule, terms: list[Holding]) -> Iterator[Holding]:
+def _layers_in_flight(schedule: Schedule, terms: Holdings) -> Iterator[Holding]:
     """A block's weights are whole from the start of the block before it, and its gradients to the end of the next."""
-    program, borders = schedule.program, _block_borders(schedule)
-    weights, gradients = program.weight_like(), program.gradient_like()
+    program, borders, gradients = schedule.program, _block_borders(schedule), schedule.gradients
     is_copied, first_reads = program.software.copies_layers, set[int]()
     if is_copied:
         first_reads, lasting = _reads_of_copies(schedule)
         yield from lasting
-    ends: dict[int, int] = defaultdict(int)
-    for term in terms:
-        ends[term.port] = max(ends[term.port], term.end)
-    for source, target, phase, point in schedule.moves:
-        name, role, _ = schedule.ports[target]
-        if phase == "update" or role == "saved" or not (name in weights or name in gradients):
-            continue
-        own, item_bytes = borders[_run_of(schedule, target, phase), phase], program.types[name].item_bytes
+    ends = highest(len(schedule.names), terms.port, terms.end, 0)
+    chosen = schedule.moving(schedule.wiring.among(schedule.weights | gradients)) & (schedule.move.phase != UPDATE)
+    for source, target, phase, point in schedule.moves_at(chosen & (schedule.port.role[schedule.move.target] != SAVED)):
+        name = schedule.names[target]
+        own, item_bytes = borders[schedule.chunks[target], phase], program.types[name].item_bytes
         at = min(max(0, bisect.bisect(own, point) - 1), len(own) - 2)
         start, end = own[max(0, at - 1)], own[min(at + 2, len(own) - 1)]
         if name in gradients:
@@ -64,7 +60,7 @@ def _layers_in_flight(schedule: Schedule, terms: list[Holding]) -> Iterator[Hold
             yield Holding(source, twin, point + 1, end, "temporaries", item_bytes)
         elif not is_copied:
             yield Holding(target, source, start, point, "temporaries", item_bytes)
-            yield Holding(target, source, max(point, ends[target]), own[at + 1], "temporaries", item_bytes)
+            yield Holding(target, source, max(point, ends.item(target)), own[at + 1], "temporaries", item_bytes)
         elif target in first_reads:
             yield Holding(target, ALWAYS, start, point, "temporaries", item_bytes)
             yield Holding(target, ALWAYS, point + 2, own[at + 1], "temporaries", item_bytes)
@@ -88,68 +84,65 @@ def _reads_of_copies(schedule: Schedule) -> tuple[set[int], list[Holding]]:
 
 def _first_reads(schedule: Schedule) -> dict[tuple[str, Pass, int], int]:
     """For each parameter, pass and block, the port at which an op first reads it."""
-    program, starts, found = schedule.program, block_starts(schedule.program), dict[tuple[str, Pass, int], int]()
-    parameters = set(program.graph.parameters)
-    for (node, phase, origin), slot in zip(program.steps, schedule.slots, strict=True):
-        for name, port in zip(node.inputs, slot.operands, strict=True):
-            if name in parameters:
-                found.setdefault((name, phase, bisect.bisect(starts, origin)), port)
-    return found
+    wiring, (tensor, step, _) = schedule.wiring, schedule.wiring.operands
+    reads = np.flatnonzero(wiring.among(schedule.program.graph.parameters)[tensor])
+    reads = reads[kinds_of(tensor[reads], wiring.phase[step[reads]], schedule.blocks[step[reads]]).firsts]
+    names, phases = picked(wiring.names, tensor[reads]), picked(PASSES, wiring.phase[step[reads]])
+    keys = zip(names, phases, schedule.blocks[step[reads]].tolist(), strict=True)
+    return dict(zip(keys, schedule.operand_ports[reads].tolist(), strict=True))
 
 
-def _block_borders(schedule: Schedule) -> dict[tuple[Hashable, Pass], list[int]]:
-    """For each pass, the point after each block's last op, and before them that of the pass's first op."""
-    program, starts = schedule.program, block_starts(schedule.program)
-    points: dict[tuple[Hashable, Pass], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for (_, phase, origin), slot in zip(program.steps, schedule.slots, strict=True):
-        for port in {slot.ports[0], slot.ports[-1]}:
-            points[_run_of(schedule, port, phase), phase][bisect.bisect(starts, origin)].append(slot.point)
-    return {
-        key: sorted([min(each[0] for each in blocks.values()) + 1, *(each[-1] + 1 for each in blocks.values())])
-        for key, blocks in points.items()
-    }
+def _block_borders(schedule: Schedule) -> dict[tuple[int, Pass], list[int]]:
+    """For each chunk and pass, the point after each block's last op, and before them that of the pass's first op."""
+    chunk = np.stack(schedule.step_chunks, axis=1).ravel()
+    phase, block, point = (np.repeat(each, 2) for each in (schedule.wiring.phase, schedule.blocks, schedule.points))
+    firsts, parts = kinds_of(chunk, phase, block)
+    borders: dict[tuple[int, Pass], list[int]] = {}
+    for first, last in zip(firsts.tolist(), highest(len(firsts), parts, point).tolist(), strict=True):
+        borders.setdefault((chunk.item(first), PASSES[phase[first]]), [point.item(first) + 1]).append(last + 1)
+    return {key: sorted(own) for key, own in borders.items()}
 
 
 def _copies(schedule: Schedule) -> Iterator[Holding]:
     program, software, horizon = schedule.program, schedule.program.software, schedule.horizon
     for name, size in program.buffers.items():
-        yield Holding(schedule.stages[name, "held"], ALWAYS, 0, horizon, "temporaries", size)
-    for (node, phase, _), slot in zip(program.steps, schedule.slots, strict=True):
+        yield Holding(schedule.held(name), ALWAYS, 0, horizon, "temporaries", size)
+    for (node, phase, _), slot in schedule.steps_at(
+        (schedule.wiring.phase == UPDATE) | schedule.wiring.having(Trait.SENDS)
+    ):
         if phase == "update":
             state, start, own = slot.operands[0], schedule.update_point, node.signature.operands[0].item_bytes
             if software.repacks_gradients:
-                weight = schedule.stages[program.trained[node.inputs[0]], "held"]
+                weight = schedule.held(program.trained[node.inputs[0]])
                 yield Holding(state, ALWAYS, start, horizon, "gradients", own)
                 yield Holding(state, weight, start := start + 1, horizon, "temporaries", own)
             in_a_pipeline = software.pipeline_update_bytes * (program.pipeline.ranks > 1)
             if size := max(software.update_bytes * (own < 4), in_a_pipeline):
                 yield Holding(state, ALWAYS, start, horizon, "temporaries", size)
-        elif node.has(Trait.SENDS) and software.keeps_receive_buffers:
+        elif software.keeps_receive_buffers:
             size = program.microbatches * node.signature.results[0].item_bytes
             yield Holding(slot.results[0], ALWAYS, 0, horizon, "temporaries", size)
 
 
-def _early_gradients(schedule: Schedule, terms: list[Holding]) -> Iterator[Holding]:
+def _early_gradients(schedule: Schedule, terms: Holdings) -> Iterator[Holding]:
     """Until a gradient is made, its room counts as that of its weight, if that is stored in shards."""
     if not (program := schedule.program).software.keeps_sharded_gradients:
         return
     reads = {name: port for (name, _, _), port in reversed(_first_reads(schedule).items())}
-    for term in (each for each in terms if each.category == "gradients"):
-        if (name := program.trained[schedule.ports[term.port].tensor]) in reads:
-            yield term._replace(port=schedule.stages[name, "held"], twin=reads[name], start=1, end=term.start)
+    for term in terms.only(terms.category == GRADIENTS):
+        if (name := program.trained[schedule.names[term.port]]) in reads:
+            yield term._replace(port=schedule.held(name), twin=reads[name], start=1, end=term.start)
 
 
 def _gathered_experts(schedule: Schedule) -> Iterator[Holding]:
     """From the forward pass to their gradient, in the layers that are not recomputed."""
     if not (program := schedule.program).software.keeps_gathered_experts:
         return
-    starts, steps = block_starts(program), list(zip(program.steps, schedule.slots, strict=True))
-    redone = {origin for (node, _, origin), _ in steps if node.op == "dispatch" and node.outputs[0] in program.remade}
-    routing = {bisect.bisect(starts, origin) for (node, _, origin), _ in steps if node.op == "dispatch"}
-    saving = routing - {bisect.bisect(starts, origin) for origin in redone}
-    points = {port: slot.point for _, slot in steps for port in slot.ports}
-    done = {node.outputs[0]: slot.point for (node, _, _), slot in steps}
+    wiring, routes = schedule.wiring, schedule.wiring.where(lambda node: node.op == "dispatch")
+    saving = {*schedule.blocks[routes].tolist()} - {*schedule.blocks[routes & wiring.making(program.remade)].tolist()}
     for (name, phase, block), port in _first_reads(schedule).items():
         if phase == "forward" and block in saving and (tensor := program.types[name]).rank > 2:
-            span = points[port] + 1, done.get(f"{name}:grad", schedule.update_point)
-            yield Holding(port, schedule.stages[name, "held"], *span, "temporaries", tensor.item_bytes)
+            start = schedule.points.item(wiring.operands.step[np.searchsorted(schedule.operand_ports, port)]) + 1
+            gradient = wiring.numbers.get(f"{name}:grad")
+            end = schedule.update_point if gradient is None else schedule.points.item(wiring.maker[gradient])
+            yield Holding(port, schedule.held(name), start, end, "temporaries", tensor.item_bytes)

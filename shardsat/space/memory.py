@@ -5,13 +5,22 @@ two differ; once the source is gone, it counts in full. The scratch space of mov
 """
 
 from collections import defaultdict
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, get_args
 
+import numpy as np
+
+from shardsat.base.arrays import NONE, highest, ints, pass_on, picked
+from shardsat.base.jit import Flags, Ints
 from shardsat.rules.ops.definition import Trait
-from shardsat.space.timeline import Schedule, Slot
+from shardsat.space.timeline import HELD, OPERAND, RESULT, SAVED, Schedule, Slot
 from shardsat.step.program import Pass
+from shardsat.step.wiring import BACKWARD, UPDATE
 
 Category = Literal["weights", "gradients", "optimizer", "activations", "temporaries"]
+CATEGORIES: tuple[Category, ...] = get_args(Category)
+WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS, TEMPORARIES = range(len(CATEGORIES))
 ALWAYS = -1
 
 
@@ -31,165 +40,200 @@ class Holding(NamedTuple):
         return self.start == 0 and self.category != "activations"
 
 
-def memory_terms(schedule: Schedule) -> list[Holding]:
+class Holdings:
+    """Many of them, with an array for each field. They can be read as a list too."""
+
+    def __init__(self, columns: Ints) -> None:
+        self.columns = columns
+        self.port, self.twin, self.start, self.end, self.category, self.item_bytes = columns
+
+    @staticmethod
+    def of(port: Any, twin: Any, start: Any, end: Any, category: Any, item_bytes: Any) -> "Holdings":
+        """From numbers and arrays that broadcast together, less those that last no time."""
+        fields = np.broadcast_arrays(port, twin, start, end, category, item_bytes)
+        lasts = fields[2] < fields[3]
+        return Holdings(np.array([each[lasts] for each in fields], dtype=np.int64))
+
+    @staticmethod
+    def listed(holdings: Iterable[Holding]) -> "Holdings":
+        rows = [(*each[:4], CATEGORIES.index(each.category), each.item_bytes) for each in holdings]
+        return Holdings.of(*np.array(rows, dtype=np.int64).reshape(-1, len(Holding._fields)).T)
+
+    @staticmethod
+    def joined(parts: Iterable["Holdings"]) -> "Holdings":
+        return Holdings(np.concatenate([each.columns for each in parts], axis=1))
+
+    def only(self, chosen: Ints | Flags) -> "Holdings":
+        return Holdings(self.columns[:, chosen])
+
+    @property
+    def is_resident(self) -> Flags:
+        flags: Flags = (self.start == 0) & (self.category != ACTIVATIONS)
+        return flags
+
+    @cached_property
+    def _rows(self) -> list[Holding]:
+        port, twin, start, end, _, item_bytes = self.columns.tolist()
+        return list(map(Holding, port, twin, start, end, picked(CATEGORIES, self.category), item_bytes))
+
+    def __iter__(self) -> Iterator[Holding]:
+        return iter(self._rows)
+
+    def __getitem__(self, index: int) -> Holding:
+        return self._rows[index]
+
+    def __len__(self) -> int:
+        return len(self.port)
+
+
+def memory_terms(schedule: Schedule) -> Holdings:
     return _Ledger(schedule).terms()
 
 
 class _Ledger:
+    """Its arrays are by port."""
+
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
-        program, count = schedule.program, len(schedule.ports)
-        self._terms: list[Holding] = []
-        self._resident: dict[int, Category] = {
-            schedule.stages[name, "held"]: category for names, category in self._resident_groups() for name in names
-        }
-        """Ports whose buffer is there before anything is computed into it, and stays to the end."""
-        self._lasting = {*self._resident, *(schedule.stages[name, "held"] for name in program.outputs)}
-        self._source = [ALWAYS] * count
-        self._start = [0] * count
-        self._end = [0] * count
-        self._views: set[int] = set()
-        self._unwritten: dict[int, tuple[int, ...]] = {}
-        """For each result that stays inside a fused kernel, or that is one of its op's operands: those operands."""
+        program, wiring, count = schedule.program, schedule.wiring, len(schedule.port.tensor)
+        self._resident = np.full(count, NONE)
+        """The category of a port whose buffer is there before anything is computed into it, and stays to the end."""
+        for names, category in self._resident_groups():
+            self._resident[schedule.free[HELD, wiring.tensors(names)]] = category
+        self._is_lasting = self._resident != NONE
+        self._is_lasting[schedule.free[HELD, wiring.tensors(program.outputs)]] = True
+        self._source, self._start = np.full(count, ALWAYS), np.zeros(count, dtype=np.int64)
+        self._end = highest(count, schedule.move.source, schedule.move.point + 1, 0)
+        self._is_view = np.zeros(count, dtype=np.bool_)
+        self._is_unwritten = wiring.among(program.unwritten)
+        """By tensor."""
+        self._within = np.full(count, NONE)
+        """For each result that stays inside a fused kernel, or that is one of its op's operands: that op."""
+        item_bytes, own = wiring.item_bytes.copy(), {name: size for name, size in program.held_bytes.items() if size}
+        item_bytes[wiring.tensors(own)] = ints(own.values())
+        self._item_bytes = item_bytes[schedule.port.tensor]
         self._link_ports()
         self._gather_sends()
         if program.software.runs_modules:
             self._free_as_autograd_does()
         self._extend_lives()
 
-    def _resident_groups(self) -> list[tuple[list[str], Category]]:
+    def _resident_groups(self) -> list[tuple[list[str], int]]:
         program = self._schedule.program
         return [
-            (program.graph.inputs + ([program.seed] if program.seed else []), "activations"),
-            (program.graph.parameters, "weights"),
-            (list(program.trained), "gradients"),
+            (program.graph.inputs + ([program.seed] if program.seed else []), ACTIVATIONS),
+            (program.graph.parameters, WEIGHTS),
+            (list(program.trained), GRADIENTS),
         ]
 
     def _link_ports(self) -> None:
-        schedule = self._schedule
-        for source, target, _, point in schedule.moves:
-            self._end[source] = max(self._end[source], point + 1)
-            if target not in self._resident:
-                self._source[target], self._start[target], self._end[target] = source, point, point + 1
-        for step, slot in zip(schedule.program.steps, schedule.slots, strict=True):
-            for port in slot.operands:
-                self._end[port] = slot.point + 1
-            for port in slot.results:
-                self._start[port] = slot.point
-            if step.node.has(Trait.CHOOSES):
-                self._unwritten[slot.results[0]] = slot.operands
-            elif step.node.signature.is_view:
-                self._views.add(slot.results[0])
-                self._source[slot.results[0]] = slot.operands[0]
-            else:
-                results = zip(step.node.outputs, slot.results, strict=True)
-                self._unwritten |= {port: slot.operands for name, port in results if name in schedule.program.unwritten}
-        for port in self._lasting:
-            self._end[port] = schedule.horizon
+        schedule, operands, results = self._schedule, self._schedule.wiring.operands, self._schedule.wiring.results
+        source, target, _, point = (each[self._resident[schedule.move.target] == NONE] for each in schedule.move)
+        self._source[target], self._start[target] = source, point
+        self._end[target] = np.maximum(self._end[target], point + 1)
+        self._end[schedule.operand_ports] = schedule.points[operands.step] + 1
+        self._start[schedule.result_ports] = schedule.points[results.step]
+        chooses = schedule.wiring.having(Trait.CHOOSES)
+        is_view = schedule.wiring.where(lambda node: node.signature.is_view) & ~chooses
+        views = schedule.result_ports[results.firsts[is_view]]
+        self._is_view[views], self._source[views] = True, schedule.operand_ports[operands.firsts[is_view]]
+        within = chooses[results.step] | (self._is_unwritten[results.tensor] & ~is_view[results.step])
+        self._within[schedule.result_ports[within]] = results.step[within]
+        self._end[self._is_lasting] = schedule.horizon
 
     def _gather_sends(self) -> None:
         """All that crosses a cut of the pipeline goes at once."""
         at_cut: dict[tuple[int, Pass], list[Slot]] = defaultdict(list)
-        for step, slot in zip(self._schedule.program.steps, self._schedule.slots, strict=True):
-            if step.node.has(Trait.SENDS):
-                at_cut[self._schedule.chunks[slot.operands[0]], step.phase].append(slot)
+        for step, slot in self._schedule.steps_at(self._schedule.wiring.having(Trait.SENDS)):
+            at_cut[self._schedule.chunks[slot.operands[0]], step.phase].append(slot)
         for slots in at_cut.values():
             for (operand,), (result,), _ in slots:
                 self._end[operand], self._start[result] = slots[-1].point + 1, slots[0].point
 
     def _free_as_autograd_does(self) -> None:
         """An op's gradients are one call, which holds all that it reads to its end. A loss is several calls."""
-        schedule, program = self._schedule, self._schedule.program
-        calls: dict[int, list[Slot]] = defaultdict(list)
-        for (node, phase, origin), slot in zip(program.steps, schedule.slots, strict=True):
-            if phase == "backward" and node.outputs[0] not in program.remade:
-                calls[origin].append(slot)
-        of_the_loss = program.logits.tensors if program.logits else ()
-        for slots in calls.values():
-            for port in (port for slot in slots for port in slot.operands):
-                if schedule.ports[port].tensor not in of_the_loss:
-                    self._end[port] = slots[-1].point + 1
+        schedule, program, wiring = self._schedule, self._schedule.program, self._schedule.wiring
+        calls = (wiring.phase == BACKWARD) & ~wiring.making(program.remade)
+        last_points = highest(len(calls) + 1, wiring.origin[calls], schedule.points[calls])
+        of_the_loss = wiring.among(program.logits.tensors if program.logits else ())
+        read = calls[wiring.operands.step] & ~of_the_loss[wiring.operands.tensor]
+        self._end[schedule.operand_ports[read]] = last_points[wiring.origin[wiring.operands.step[read]]] + 1
 
     def _extend_lives(self) -> None:
         """A port that may be sharing older memory cannot hand it on: it lives as long as those that it feeds."""
-        ports = self._schedule.ports
-        lends = [False] * len(ports)
-        for port, source in enumerate(self._source):
-            owns_nothing = port in self._views or port in self._unwritten
-            lends[port] = port in self._lasting or owns_nothing or (source != ALWAYS and lends[source])
-        for port in reversed(range(len(ports))):
-            source, role = self._source[port], ports[port].role
-            if source != ALWAYS and role != "saved" and (lends[source] or role == "operand" or port in self._views):
-                self._end[source] = max(self._end[source], self._end[port])
-            for operand in self._unwritten.get(port, ()):
-                self._end[operand] = max(self._end[operand], self._end[port])
+        schedule, operands, role = self._schedule, self._schedule.wiring.operands, self._schedule.port.role
+        lends = (self._is_lasting | self._is_view | (self._within != NONE)).astype(np.int64)
+        fed = np.flatnonzero(self._source != ALWAYS)
+        pass_on(lends, self._source[fed], fed)
+        keeps = (lends[self._source[fed]] > 0) | (role[fed] == OPERAND) | self._is_view[fed]
+        fed, inside = fed[keeps & (role[fed] != SAVED)], np.flatnonzero(self._within != NONE)
+        later = np.append(fed, np.repeat(inside, np.diff(operands.borders)[self._within[inside]]))
+        earlier = np.append(self._source[fed], schedule.operand_ports[operands.of(self._within[inside])])
+        order = np.argsort(later, kind="stable")[::-1]
+        pass_on(self._end, later[order], earlier[order])
 
-    def terms(self) -> list[Holding]:
-        schedule, program = self._schedule, self._schedule.program
-        written_into = {move.source: move.target for move in schedule.moves if move.target in self._resident}
-        arrivals = self._late_arrivals(written_into)
-        for port, (name, role, _) in enumerate(schedule.ports):
-            source, start, end = self._source[port], self._start[port], self._end[port]
-            if port in self._resident:
-                is_repacked = program.software.repacks_gradients and self._resident[port] == "gradients"
-                end = schedule.update_point + 1 if is_repacked else end
-                self._hold(port, ALWAYS, arrivals.get(port, 0), end, self._resident[port])
-            elif port in self._views or port in self._unwritten:
-                continue
-            elif role == "result":
-                twin = written_into.get(port, ALWAYS)
-                self._hold(port, twin, start, end, "activations" if twin == ALWAYS else "temporaries")
-            else:
-                alone_from = min(end, self._end[source])
-                self._hold(port, source, start, alone_from, "temporaries")
-                held = schedule.stages[name, "held"]
-                if role == "saved" and held in self._lasting:
-                    self._hold(port, held, alone_from, end, "temporaries")
-                else:
-                    self._hold(port, ALWAYS, alone_from, end, "activations")
-        for move in schedule.moves:
-            if schedule.ports[move.source].tensor in program.unwritten:  # To be moved, it is written after all.
-                self._hold(move.source, move.target, move.point, move.point + 1, "temporaries")
-        for move in schedule.moves if program.microbatches > 1 else ():
-            if self._resident.get(move.target) == "gradients":  # A moved term cannot land in the sum that it joins.
-                self._hold(move.target, move.source, move.point, move.point + 1, "temporaries")
-        for step, slot in zip(program.steps, schedule.slots, strict=True):
-            if step.phase == "update":
-                item_bytes = step.node.attrs["state"]
-                self._terms.append(Holding(slot.operands[0], ALWAYS, 0, schedule.horizon, "optimizer", item_bytes))
-                if step.node.signature.peers:  # The sum over a weight's copies is made whenever the first is updated.
-                    self._hold(slot.operands[0], ALWAYS, schedule.update_point, schedule.horizon, "temporaries")
-        self._hold_for_the_loss()
-        return self._terms
+    def terms(self) -> Holdings:
+        schedule, (source, target, _, point) = self._schedule, self._schedule.move
+        written = schedule.moving(self._is_unwritten)  # To be moved, it is written after all.
+        # A moved term cannot land in the sum that it joins.
+        joining = (self._resident[target] == GRADIENTS) & (schedule.program.microbatches > 1)
+        return Holdings.joined(
+            [
+                self._of_ports(),
+                self._holding(source[written], target[written], point[written], point[written] + 1, TEMPORARIES),
+                self._holding(target[joining], source[joining], point[joining], point[joining] + 1, TEMPORARIES),
+                Holdings.listed([*self._of_updates(), *self._of_the_loss()]),
+            ]
+        )
 
-    def _late_arrivals(self, written_into: dict[int, int]) -> dict[int, int]:
-        """The resident ports that need no room at the start of the step, each with the point from which it does."""
-        schedule, program, found = self._schedule, self._schedule.program, {}
+    def _of_ports(self) -> Holdings:
+        """Two terms for each: while its source is there too, and after."""
+        schedule, (tensor, role, _) = self._schedule, self._schedule.port
+        is_resident, is_result, held = self._resident != NONE, role == RESULT, schedule.free[HELD, tensor]
+        lands = is_resident[schedule.move.target]
+        written_into = highest(len(role), schedule.move.source[lands], schedule.move.target[lands], ALWAYS)
+        is_repacked = (self._resident == GRADIENTS) & schedule.program.software.repacks_gradients
+        start, end = self._late_arrivals(lands), np.where(is_repacked, schedule.update_point + 1, self._end)
+        alone_from = np.where(is_resident | is_result, start, np.minimum(end, self._end[self._source]))
+        twin = np.where(is_result, written_into, np.where((role == SAVED) & self._is_lasting[held], held, ALWAYS))
+        category = np.where(is_resident, self._resident, np.where(twin == ALWAYS, ACTIVATIONS, TEMPORARIES))
+        ports = np.flatnonzero(~self._is_view & (self._within == NONE))
+        pairs = (self._source, twin), (start, alone_from), (alone_from, end), (0 * role + TEMPORARIES, category)
+        return self._holding(ports[:, None], *(np.stack([one[ports], other[ports]], axis=1) for one, other in pairs))
+
+    def _late_arrivals(self, lands: Flags) -> Ints:
+        """The ports' starts. Some resident ones need no room at the start of the step."""
+        schedule, program, start = self._schedule, self._schedule.program, self._start.copy()
         if program.microbatches == 1 and program.seed and program.seed not in program.trained:
-            found[schedule.stages[program.seed, "held"]] = schedule.seed_point
+            start[schedule.held(program.seed)] = schedule.seed_point
         if program.microbatches == program.pipeline.ranks == 1 and program.software.frees_gradients:
-            found |= {held: self._start[at] for at, held in written_into.items() if self._resident[held] == "gradients"}
-        return found
+            late = lands & (self._resident[schedule.move.target] == GRADIENTS)
+            start[schedule.move.target[late]] = self._start[schedule.move.source[late]]
+        return start
 
-    def _hold_for_the_loss(self) -> None:
-        program = self._schedule.program
+    def _of_updates(self) -> Iterator[Holding]:
+        schedule = self._schedule
+        for (node, _, _), ((state,), _, _) in schedule.steps_at(schedule.wiring.phase == UPDATE):
+            yield Holding(state, ALWAYS, 0, schedule.horizon, "optimizer", node.attrs["state"])
+            if node.signature.peers:  # The sum over a weight's copies is made whenever the first is updated.
+                yield self._temporary(state, schedule.update_point, schedule.horizon)
+
+    def _of_the_loss(self) -> Iterator[Holding]:
+        schedule, program, wiring = self._schedule, self._schedule.program, self._schedule.wiring
         if (logits := program.logits) is None:
             return
-        steps = [pair for pair in zip(program.steps, self._schedule.slots, strict=True) if pair[0].phase != "update"]
         if logits.is_chunked:  # Each chunk's term of the last weight's gradient is made beside their sum.
-            gradients = program.gradient_like()
-            for (node, _, origin), (_, (port, *_), point) in steps:
-                if origin == logits.origin and node.has(Trait.PRODUCT) and node.outputs[0] in gradients:
-                    self._hold(port, ALWAYS, point, point + 1, "temporaries")
+            terms = (wiring.origin == logits.origin) & wiring.having(Trait.PRODUCT) & wiring.making(schedule.gradients)
+            for _, (_, (port, *_), point) in schedule.steps_at(terms):
+                yield self._temporary(port, point, point + 1)
         elif size := program.software.saved_logit_bytes:
-            unwritten = logits.tensors & program.unwritten
-            inside = [slot for step, slot in steps if step.node.outputs[0] in unwritten]
+            inside = [slot for _, slot in schedule.steps_at(wiring.making(logits.tensors & program.unwritten))]
             if inside:
-                span = inside[0].point, inside[-1].point + 1
-                self._terms.append(Holding(inside[0].results[0], ALWAYS, *span, "activations", size))
+                yield Holding(inside[0].results[0], ALWAYS, inside[0].point, inside[-1].point + 1, "activations", size)
 
-    def _hold(self, port: int, twin: int, start: int, end: int, category: Category) -> None:
-        if start < end:
-            program, name = self._schedule.program, self._schedule.ports[port].tensor
-            item_bytes = program.held_bytes.get(name) or program.types[name].item_bytes
-            self._terms.append(Holding(port, twin, start, end, category, item_bytes))
+    def _temporary(self, port: int, start: int, end: int) -> Holding:
+        return Holding(port, ALWAYS, start, end, "temporaries", self._item_bytes.item(port))
+
+    def _holding(self, ports: Ints, *fields: Ints | int) -> Holdings:
+        twin, start, end, category = fields
+        return Holdings.of(ports, twin, start, end, category, self._item_bytes[ports])

@@ -1,22 +1,23 @@
 """The one function that prices a plan, whoever made it. It reads no table of the solver's."""
 
-import functools
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, get_args
 
 import numpy as np
 
+from shardsat.base.arrays import NONE, borders_of, ints, kinds_of, kinds_of_stretches, numbered, picked, spans
+from shardsat.base.jit import Ints
 from shardsat.cost.model import PLAIN, Strategy, Traffic
 from shardsat.cost.routes import Hop, Route
 from shardsat.pipeline.schedule import PHASES, PipelineSchedule
 from shardsat.pipeline.simulation import Path, Simulation, Times
 from shardsat.sharding.layout import Layout, local_elements
 from shardsat.sharding.moves import Collective
-from shardsat.space.memory import ALWAYS, Category
+from shardsat.space.memory import ALWAYS, CATEGORIES, Category, Holding, Holdings
 from shardsat.space.options import Objective
 from shardsat.space.overlap import Charge
 from shardsat.space.paths import Lead, Part, Stream, TimedPath
@@ -24,8 +25,8 @@ from shardsat.space.problem import Problem
 from shardsat.space.ranks import Rank
 from shardsat.space.timeline import Move
 from shardsat.step.program import Pass
+from shardsat.step.wiring import PASSES
 
-PortLayouts = Sequence[Layout] | Mapping[int, Layout]
 Block = tuple[int, int, int, Category, int]
 """A port, the first point and the one after the last, the category and the bytes."""
 
@@ -56,8 +57,13 @@ class RankPrice:
     leads: dict[Pass, Lead]
     at_peak: list[tuple[str, Category, int]]
     """The bytes that are live at the peak, by tensor."""
-    blocks: list[Block]
-    """All that is ever held, on the rank's timeline."""
+    held: tuple[Holdings, Ints] = field(compare=False)
+    """All that is ever held, on the rank's timeline, and the bytes of each."""
+
+    @property
+    def blocks(self) -> list[Block]:
+        holdings, sizes = self.held
+        return [(each.port, *each[2:5], size) for each, size in zip(holdings, sizes.tolist(), strict=True)]
 
     @cached_property
     def communication(self) -> int:
@@ -151,128 +157,159 @@ class Price:
 
 def price(problem: Problem, layouts: Sequence[Layout], variants: Mapping[int, str] = {}) -> Price:
     """`layouts` has one entry for each port of the schedule, and `variants` one for each step that is not plain."""
-    return Price([price_rank(problem, rank, layouts, variants) for rank in problem.ranks], problem.pipeline)
+    lying = _Lying(*numbered(layouts))
+    return Price([_Pricer(problem, rank, lying, variants).price() for rank in problem.ranks], problem.pipeline)
 
 
-def price_rank(problem: Problem, rank: Rank, layouts: PortLayouts, variants: Mapping[int, str] = {}) -> RankPrice:
-    """Reads the layouts of the rank's own ports alone."""
-    schedule, program = problem.schedule, problem.schedule.program
-    strategies = {
-        index: problem.costs.strategy(
-            program.steps[index].node.signature,
-            tuple([layouts[port] for port in schedule.slots[index].ports]),
-            variants.get(index, PLAIN),
-        )
-        for index in rank.steps
-    }
-    routes = [
-        (move, problem.router.route(problem.cargo_at(move.target), layouts[move.source], layouts[move.target]))
-        for move in rank.moves
-        if layouts[move.source] != layouts[move.target] and not layouts[move.target].is_absent
-    ]
-    sent = _sent_between_stages(problem, rank, strategies)
-    streams = _Streams(problem, _spent(problem, rank, strategies, routes, sent))
-    hops = [
-        (move, hop)
-        for move, route in routes
-        for hop in streams.charged(move, route)
-        if hop.collective is not Collective.SLICE
-    ]
-    exchanges = [
-        Exchange(index, Traffic(*(each * program.repeats(program.steps[index].phase) for each in traffic)))
-        for index, traffic in sent
-    ]
-    traffic = sum(route.nanoseconds * program.repeats(move.phase) for move, route in routes)
-    blocks = _blocks(problem, rank, layouts, strategies, routes)
-    return RankPrice(
-        strategies=strategies,
-        compute=sum(
-            each.nanoseconds * program.repeats(program.steps[index].phase) for index, each in strategies.items()
-        ),
-        hops=hops,
-        exchanges=exchanges,
-        hidden=traffic - sum(hop.traffic.nanoseconds for _, hop in hops),
-        passes=streams.passes(problem.pipeline.chunks_of(rank.number)),
-        update=streams.update,
-        leads=streams.leads,
-        at_peak=[(schedule.ports[port].tensor, kind, size) for port, kind, size in _at_peak(blocks, rank.horizon)],
-        blocks=blocks,
-    )
+def price_rank(problem: Problem, rank: Rank, layouts: Mapping[int, Layout], variants: Mapping[int, str]) -> RankPrice:
+    """From the layouts of the rank's own ports alone."""
+    (distinct, numbers), at = numbered(layouts.values()), np.full(len(problem.schedule.names), NONE)
+    at[ints(layouts)] = numbers
+    return _Pricer(problem, rank, _Lying(distinct, at), variants).price()
 
 
-def _sent_between_stages(problem: Problem, rank: Rank, strategies: dict[int, Strategy]) -> list[Exchange]:
-    """For one microbatch. The bytes count for the rank that they leave."""
-    schedule, found = problem.schedule, []
-    for index in rank.steps if len(problem.ranks) > 1 else ():
-        if (node := schedule.program.steps[index].node).signature.peers:
-            time, size = problem.sent_by(node, strategies[index])
-            is_sender = problem.pipeline.owner(schedule.chunks[schedule.slots[index].operands[0]]) == rank.number
-            found.append(Exchange(index, Traffic(time, size * is_sender)))
-    return found
-
-
-def _blocks(
-    problem: Problem,
-    rank: Rank,
-    layouts: PortLayouts,
-    strategies: dict[int, Strategy],
-    routes: list[tuple[Move, Route]],
-) -> list[Block]:
-    schedule = problem.schedule
-    elements_of = functools.cache(functools.partial(local_elements, mesh=problem.mesh))
-    blocks = [
-        (port, start, end, category, elements_of(problem.type_at(port), layouts[port]) * item_bytes)
-        for port, twin, start, end, category, item_bytes in rank.holdings
-        if (twin == ALWAYS or layouts[twin] != layouts[port]) and not layouts[port].is_absent
-    ]
-    scratch = [
-        (schedule.slots[index].results[0], schedule.program.steps[index].phase, schedule.slots[index].point, size)
-        for index, strategy in strategies.items()
-        if (size := strategy.scratch_bytes)
-    ]
-    scratch += [(move.target, move.phase, move.point, route.scratch) for move, route in routes if route.scratch]
-    for port, phase, point, size in scratch:
-        blocks += [(port, at, at + 1, "temporaries", size) for at in rank.places(schedule.chunks[port], phase, point)]
-    return blocks
-
-
-def _at_peak(blocks: list[Block], horizon: int) -> list[tuple[int, Category, int]]:
-    changes = [0] * (horizon + 1)
-    for _, start, end, _, size in blocks:
-        changes[start] += size
-        changes[end] -= size
-    live = list(itertools.accumulate(changes))
-    peak = live.index(max(live))
-    return [(port, category, size) for port, start, end, category, size in blocks if start <= peak < end]
+class _Lying(NamedTuple):
+    distinct: list[Layout]
+    at: Ints
+    """By port, which of them it has."""
 
 
 Spent = Counter[tuple[Part, Charge, int]]
 """How often each time occurs, in one microbatch or in the update."""
 
 
-def _spent(
-    problem: Problem,
-    rank: Rank,
-    strategies: dict[int, Strategy],
-    routes: list[tuple[Move, Route]],
-    sent: list[Exchange],
-) -> Spent:
-    steps, is_cut = problem.schedule.program.steps, len(problem.ranks) > 1
-    ops = Counter(
-        (problem.chunk_on(rank, index) if is_cut else 0, steps[index].phase, strategy.nanoseconds)
-        for index, strategy in strategies.items()
-    )
-    spent: Spent = Counter(
-        {
-            (Part(chunk, phase, Stream.COMPUTE), problem.op_charge(phase), time): count
-            for (chunk, phase, time), count in ops.items()
-        }
-    )
-    spent.update((problem.part_of(move), problem.charge(move), route.nanoseconds) for move, route in routes)
-    for index, traffic in sent:
-        part = Part(problem.chunk_on(rank, index), steps[index].phase, Stream.EXPOSED)
-        spent[part, problem.exposed_charge(part.phase), traffic.nanoseconds] += 1
-    return spent
+class _Pricer:
+    """Equal ops on equal layouts are priced once, and so are equal tensors. Times add up in Python's whole numbers."""
+
+    def __init__(self, problem: Problem, rank: Rank, lying: _Lying, variants: Mapping[int, str]) -> None:
+        self._problem, self._schedule, self._rank = problem, problem.schedule, rank
+        self._layouts, self._at = lying
+        self._is_present = np.array([not each.is_absent for each in self._layouts], dtype=np.bool_)
+        self._strategies, self._chosen = self._choose_strategies(variants)
+        self._routes = self._find_routes()
+
+    def price(self) -> RankPrice:
+        problem, rank, program = self._problem, self._rank, self._schedule.program
+        sent, spent = self._sent_between_stages(), self._spent_on_ops()
+        compute = sum(time * count * program.repeats(part.phase) for (part, _, time), count in spent.items())
+        for move, route in self._routes:
+            spent[problem.part_of(move), problem.charge(move), route.nanoseconds] += 1
+        for _, part, traffic in sent:
+            spent[part, problem.exposed_charge(part.phase), traffic.nanoseconds] += 1
+        streams = _Streams(problem, spent)
+        hops = [
+            (move, hop)
+            for move, route in self._routes
+            for hop in streams.charged(move, route)
+            if hop.collective is not Collective.SLICE
+        ]
+        moving = sum(route.nanoseconds * program.repeats(move.phase) for move, route in self._routes)
+        held = self._held()
+        return RankPrice(
+            strategies=dict(zip(rank.steps.tolist(), picked(self._strategies, self._chosen), strict=True)),
+            compute=compute,
+            hops=hops,
+            exchanges=[
+                Exchange(step, Traffic(*(each * program.repeats(part.phase) for each in traffic)))
+                for step, part, traffic in sent
+            ],
+            hidden=moving - sum(hop.traffic.nanoseconds for _, hop in hops),
+            passes=streams.passes(problem.pipeline.chunks_of(rank.number)),
+            update=streams.update,
+            leads=streams.leads,
+            at_peak=self._at_peak(*held),
+            held=held,
+        )
+
+    def _choose_strategies(self, variants: Mapping[int, str]) -> tuple[list[Strategy], Ints]:
+        """The distinct ones, and that of each of the rank's steps."""
+        steps, wiring, (ports, borders) = self._rank.steps, self._schedule.wiring, self._schedule.step_ports
+        counts = borders[steps + 1] - borders[steps]
+        lying = kinds_of_stretches(borders_of(counts), self._at[ports[spans(borders[steps], counts)]]).of
+        ways = numbered(map(variants.get, steps.tolist()))[1] if variants else 0 * steps
+        firsts, chosen = kinds_of(wiring.form[steps], lying, ways)
+        strategies = [
+            self._problem.costs.strategy(
+                wiring.forms[wiring.form[step]].signature,
+                tuple(picked(self._layouts, self._at[ports[borders[step] : borders[step + 1]]])),
+                variants.get(step, PLAIN),
+            )
+            for step in steps[firsts].tolist()
+        ]
+        return strategies, chosen
+
+    def _find_routes(self) -> list[tuple[Move, Route]]:
+        problem, schedule, moves = self._problem, self._schedule, self._rank.moves
+        before, after = self._at[schedule.move.source[moves]], self._at[schedule.move.target[moves]]
+        moving = (before != after) & self._is_present[after]
+        ends = zip(picked(self._layouts, before[moving]), picked(self._layouts, after[moving]), strict=True)
+        return [
+            (move, problem.router.route(problem.cargo_at(move.target), *layouts))
+            for move, layouts in zip(schedule.moves_at(moves[moving]), ends, strict=True)
+        ]
+
+    def _sent_between_stages(self) -> list[tuple[int, Part, Traffic]]:
+        """By step, for one microbatch. The bytes count for the rank that they leave."""
+        problem, schedule, rank, found = self._problem, self._schedule, self._rank, []
+        has_peers = schedule.wiring.where(lambda node: node.signature.peers)[rank.steps] & (len(problem.ranks) > 1)
+        for step, chunk, chosen in zip(
+            *(each[has_peers].tolist() for each in (rank.steps, rank.chunks, self._chosen)), strict=True
+        ):
+            node, phase, _ = schedule.program.steps[step]
+            time, size = problem.sent_by(node, self._strategies[chosen])
+            is_sender = schedule.step_chunks[0].item(step) == chunk
+            found.append((step, Part(chunk, phase, Stream.EXPOSED), Traffic(time, size * is_sender)))
+        return found
+
+    def _spent_on_ops(self) -> Spent:
+        columns = self._rank.chunks, self._schedule.wiring.phase[self._rank.steps], self._chosen
+        kinds, spent = kinds_of(*columns), Spent()
+        rows = zip(*(each[kinds.firsts].tolist() for each in columns), kinds.counts.tolist(), strict=True)
+        for chunk, phase, chosen, count in rows:
+            part = Part(chunk, PASSES[phase], Stream.COMPUTE)
+            spent[part, self._problem.op_charge(part.phase), self._strategies[chosen].nanoseconds] += count
+        return spent
+
+    def _held(self) -> tuple[Holdings, Ints]:
+        holdings, (types, type_of) = self._rank.holdings, self._schedule.wiring.types
+        own = self._at[holdings.port]
+        holdings = holdings.only(((holdings.twin == ALWAYS) | (self._at[holdings.twin] != own)) & self._is_present[own])
+        columns = type_of[self._schedule.port.tensor[holdings.port]], self._at[holdings.port]
+        firsts, kinds = kinds_of(*columns)
+        pairs = zip(*(each[firsts].tolist() for each in columns), strict=True)
+        elements = ints(
+            local_elements(types[tensor], self._layouts[layout], self._problem.mesh) for tensor, layout in pairs
+        )
+        holdings = Holdings.joined([holdings, scratch := Holdings.listed(self._scratch())])
+        elements = np.append(elements[kinds], np.ones(len(scratch), dtype=np.int64))
+        may_overflow = (elements.astype(float) * holdings.item_bytes).sum() > 2**62
+        return holdings, (elements.astype(object) if may_overflow else elements) * holdings.item_bytes
+
+    def _scratch(self) -> Iterator[Holding]:
+        """Each as one element of that many bytes."""
+        schedule, steps = self._schedule, self._rank.steps
+        sizes = ints(each.scratch_bytes for each in self._strategies)[self._chosen]
+        steps, sizes = steps[sizes > 0], sizes[sizes > 0]
+        ports, phases = schedule.result_ports[schedule.wiring.results.firsts[steps]], schedule.wiring.phase[steps]
+        needs = [
+            *zip(ports.tolist(), picked(PASSES, phases), schedule.points[steps].tolist(), sizes.tolist(), strict=True)
+        ]
+        needs += [(move.target, move.phase, move.point, route.scratch) for move, route in self._routes if route.scratch]
+        for port, phase, point, size in needs:
+            for at in self._rank.places(schedule.chunks[port], phase, point):
+                yield Holding(port, ALWAYS, at, at + 1, "temporaries", size)
+
+    def _at_peak(self, holdings: Holdings, sizes: Ints) -> list[tuple[str, Category, int]]:
+        changes = np.zeros(self._rank.horizon + 1, dtype=sizes.dtype)
+        np.add.at(changes, holdings.start, sizes)
+        np.subtract.at(changes, holdings.end, sizes)
+        peak = np.cumsum(changes).argmax()
+        live = (holdings.start <= peak) & (peak < holdings.end)
+        names, categories = (
+            picked(self._schedule.names, holdings.port[live]),
+            picked(CATEGORIES, holdings.category[live]),
+        )
+        return list(zip(names, categories, sizes[live].tolist(), strict=True))
 
 
 class _Streams:

@@ -1,28 +1,33 @@
 """A planning problem, in the terms that both encodings read."""
 
+import functools
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
+from shardsat.base.arrays import NONE, ints, kinds_of, numbered
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError
-from shardsat.base.jit import Ints
+from shardsat.base.jit import Flags, Ints
 from shardsat.cost.model import CostModel, Strategy, Traffic
 from shardsat.cost.routes import Cargo, MoveTable, Router
 from shardsat.pipeline.schedule import PipelineSchedule
-from shardsat.rules.ops.definition import Node
+from shardsat.rules.ops.definition import Node, Signature
 from shardsat.sharding.layout import ABSENT, REDUCTIONS, Layout, local_elements
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.tensor import TensorType
-from shardsat.space.memory import Holding
+from shardsat.space.memory import Holdings
 from shardsat.space.options import Objective, Overlap
 from shardsat.space.overlap import Charge, Window, charge_in_windows, windows_of
 from shardsat.space.paths import Part, Stream, TimedPath
 from shardsat.space.pins import Fixed
 from shardsat.space.ranks import Rank, pipeline_of, ranks_of
 from shardsat.space.ties import copy_ties, cut_ties, layer_ties
-from shardsat.space.timeline import Move, Schedule
+from shardsat.space.timeline import HELD, ROLES, SAVED, Move, Schedule
 from shardsat.step.program import Pass
+from shardsat.step.wiring import BACKWARD, FORWARD, PASSES
 
 Reductions = tuple[str, ...]
 
@@ -38,10 +43,20 @@ class Tie(NamedTuple):
         return Layout(first.dims) if self.reduced else first
 
 
+def _in_order(*reductions: str) -> Reductions:
+    return tuple(each for each in REDUCTIONS if each in reductions)
+
+
+def _reductions_of_results(signature: Signature, *arriving: Reductions) -> list[Reductions]:
+    rule = signature.rule
+    passed = [each for each in rule.passes for group in rule.linear if all(each in arriving[at] for at in group)]
+    return [_in_order(*passed, *[rule.reduction] * reduces) for reduces in rule.reduces]
+
+
 @dataclass(frozen=True)
 class Problem:
     schedule: Schedule
-    holdings: list[Holding]
+    holdings: Holdings
     costs: CostModel
     router: Router
     fixed: dict[int, Fixed]
@@ -77,7 +92,7 @@ class Problem:
     @cached_property
     def windows(self) -> list[Window]:
         program = self.schedule.program
-        phases = list(dict.fromkeys(step.phase for step in program.steps if step.phase != "update"))
+        phases = [PASSES[phase] for phase in (FORWARD, BACKWARD) if phase in self.schedule.wiring.phase]
         return windows_of(phases, program.microbatches) if self.overlap == "auto" else []
 
     @property
@@ -90,15 +105,14 @@ class Problem:
         return self._exposed[phase]
 
     def charge(self, move: Move) -> Charge:
-        name, role, _ = self.schedule.ports[move.target]
-        if name not in self.weights_and_gradients:
+        if self.schedule.names[move.target] not in self.weights_and_gradients:
             return self._exposed[move.phase]
         if self.overlap != "auto":
             return self._exposed[move.phase]._replace(hidden=self.overlap)
         if move.phase != "update":
             return self._in_windows[move.phase, False]
         # A gradient leaves for the optimizer during the last backward pass. The change returns during the next forward.
-        return self._in_windows["forward" if role == "held" else "backward", True]
+        return self._in_windows["forward" if self.schedule.port.role[move.target] == HELD else "backward", True]
 
     def part_of(self, move: Move) -> Part:
         chunk, charge = self.schedule.chunks[move.target], self.charge(move)
@@ -107,11 +121,6 @@ class Problem:
         return Part(
             chunk, self.windows[charge.windows[0][0]].phase, Stream.ONCE if move.phase == "update" else Stream.TRAFFIC
         )
-
-    def chunk_on(self, rank: Rank, step: int) -> int:
-        """In which the rank runs that step. A send has two."""
-        first, last = (self.schedule.chunks[self.schedule.slots[step].ports[at]] for at in (0, -1))
-        return first if self.pipeline.owner(first) == rank.number else last
 
     def op_charge(self, phase: Pass) -> Charge:
         return self._in_windows[phase, False] if self.overlap == "auto" and phase != "update" else self._exposed[phase]
@@ -132,7 +141,7 @@ class Problem:
     @cached_property
     def weights_and_gradients(self) -> set[str]:
         """Their traffic goes in buckets, and can run beside compute."""
-        return self.schedule.program.weight_like() | self.schedule.program.gradient_like()
+        return self.schedule.weights | self.schedule.gradients
 
     def cargo(self, name: str) -> Cargo:
         program = self.schedule.program
@@ -140,7 +149,7 @@ class Problem:
         return Cargo(program.types[name], bucketed, name in program.unwritten)
 
     def cargo_at(self, port: int) -> Cargo:
-        return self.cargo(self.schedule.ports[port].tensor)
+        return self.cargo(self.schedule.names[port])
 
     def op_cost(self, strategy: Strategy, phase: Pass) -> int:
         """What it adds to the objective, outside any window."""
@@ -162,22 +171,22 @@ class Problem:
         return costs
 
     def type_at(self, port: int) -> TensorType:
-        return self.schedule.program.types[self.schedule.ports[port].tensor]
+        return self.schedule.program.types[self.schedule.names[port]]
 
     @cached_property
     def reductions(self) -> dict[str, Reductions]:
         """The reductions by which each tensor could be partial. No move makes one partial, so the list is short."""
         program = self.schedule.program
-        found: dict[str, set[str]] = {name: set() for name in program.types}
+        found: dict[str, Reductions] = dict.fromkeys(program.types, ())
         for port, fixed in self.fixed.items():
             if fixed.layout.partial:
-                found[self.schedule.ports[port].tensor].add(fixed.layout.reduction)
-        for node, _, _ in program.steps:
-            rule = node.signature.rule
-            passed = [set(rule.passes).intersection(*(found[node.inputs[i]] for i in group)) for group in rule.linear]
-            for name, reduces in zip(node.outputs, rule.reduces, strict=True):
-                found[name].update(*passed, [rule.reduction] * reduces)
-        return {name: tuple(sorted(kinds, key=REDUCTIONS.index)) for name, kinds in found.items()}
+                name = self.schedule.names[port]
+                found[name] = _in_order(fixed.layout.reduction, *found[name])
+        results_of = functools.cache(_reductions_of_results)
+        for (_, inputs, outputs, _, signature), _, _ in program.steps:
+            for name, own in zip(outputs, results_of(signature, *map(found.__getitem__, inputs)), strict=True):
+                found[name] = _in_order(*own, *found[name]) if found[name] else own
+        return found
 
     def arriving(self, node: Node) -> tuple[Reductions, ...]:
         """For each of an op's operands, the reductions by which it could be partial."""
@@ -186,8 +195,8 @@ class Problem:
     @cached_property
     def seed_tie(self) -> tuple[int, int] | None:
         """The held ports of the first output and of its gradient from outside, which is split alike and not partial."""
-        program, stages = self.schedule.program, self.schedule.stages
-        return (stages[program.outputs[0], "held"], stages[program.seed, "held"]) if program.seed else None
+        program, held = self.schedule.program, self.schedule.held
+        return (held(program.outputs[0]), held(program.seed)) if program.seed else None
 
     @cached_property
     def ties(self) -> list[Tie]:
@@ -202,7 +211,7 @@ class Problem:
         return (self.fixed[port].layout,) if port in self.fixed else self.unpinned_layouts(port, deadline)
 
     def unpinned_layouts(self, port: int, deadline: Deadline) -> tuple[Layout, ...]:
-        name = self.schedule.ports[port].tensor
+        name = self.schedule.names[port]
         key = (self.type_at(port), () if port in self._boundary_ports else self.reductions[name], self.may_lack(port))
         if key not in self._layout_lists:
             deadline.check()
@@ -224,29 +233,50 @@ class Problem:
         return [
             each
             for port, each in partial.items()
-            if port in self._boundary_ports or each.layout.reduction not in unpinned[self.schedule.ports[port].tensor]
+            if port in self._boundary_ports or each.layout.reduction not in unpinned[self.schedule.names[port]]
         ]
 
     def may_lack(self, port: int) -> bool:
         """Whether the tensor may be absent here, because what reads it may be."""
-        (name, role, _), optional = self.schedule.ports[port], self.schedule.program.optional
-        return name in optional or (role in ("saved", "backward") and name in self._read_only_if_chosen)
+        return bool(self._may_lack[port])
 
     @cached_property
-    def _read_only_if_chosen(self) -> set[str]:
-        program = self.schedule.program
-        read: dict[bool, set[str]] = {True: set(), False: set()}
-        for node, phase, _ in program.steps:
-            if phase == "backward":
-                read[node.outputs[0] in program.optional].update(node.inputs)
-        return read[True] - read[False]
+    def _may_lack(self) -> Flags:
+        wiring, (tensor, role, _), optional = self.schedule.wiring, self.schedule.port, self.schedule.program.optional
+        if not optional:
+            return np.zeros(len(tensor), dtype=np.bool_)
+        read, step, _ = wiring.operands
+        chosen, certain = (
+            np.bincount(read[((wiring.phase == BACKWARD) & among)[step]], minlength=len(wiring.names)) > 0
+            for is_optional in [wiring.making(optional)]
+            for among in (is_optional, ~is_optional)
+        )
+        is_for_backward = (role == SAVED) | (role == ROLES.index("backward"))
+        flags: Flags = wiring.among(optional)[tensor] | (is_for_backward & (chosen & ~certain)[tensor])
+        return flags
+
+    @cached_property
+    def port_kinds(self) -> Ints:
+        """Equal for ports that have the same type, reductions and layouts to choose from."""
+        wiring, tensor = self.schedule.wiring, self.schedule.port.tensor
+        special = np.zeros(len(tensor), dtype=np.int64)
+        special[ints(self._boundary_ports)] = NONE
+        special[ints(self.fixed)] = 1 + numbered(each.layout for each in self.fixed.values())[1]
+        reductions = numbered(map(self.reductions.__getitem__, wiring.names))[1]
+        return kinds_of(wiring.types[1][tensor], reductions[tensor], self._may_lack, special).of
+
+    @cached_property
+    def cargo_kinds(self) -> Ints:
+        """By tensor. Equal for those whose moves take as long, and count alike."""
+        wiring, unwritten = self.schedule.wiring, self.schedule.program.unwritten
+        return kinds_of(wiring.types[1], wiring.among(self.weights_and_gradients), wiring.among(unwritten)).of
 
     @cached_property
     def _boundary_ports(self) -> set[int]:
         """Unless pinned, what enters or leaves the step is not partial."""
         program = self.schedule.program
         ends = [*program.graph.inputs, *program.graph.parameters, *program.outputs]
-        return {self.schedule.stages[name, "held"] for name in ends + ([program.seed] if program.seed else [])}
+        return {self.schedule.held(name) for name in ends + ([program.seed] if program.seed else [])}
 
     @cached_property
     def _layout_lists(self) -> dict[tuple[TensorType, Reductions, bool], tuple[Layout, ...]]:

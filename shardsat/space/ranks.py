@@ -5,24 +5,30 @@ each, what the other microbatches in flight have saved is held too.
 """
 
 import itertools
-from collections import defaultdict
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from shardsat.base.arrays import borders_of, highest
+from shardsat.base.jit import Ints
 from shardsat.pipeline.one_f_one_b import OneFOneB
 from shardsat.pipeline.schedule import PipelineSchedule
-from shardsat.space.memory import Holding
-from shardsat.space.timeline import Move, Schedule
+from shardsat.space.memory import Holdings
+from shardsat.space.timeline import SAVED, Schedule
 from shardsat.step.program import Pass, Program
+from shardsat.step.wiring import PASSES
 
 
 @dataclass(eq=False)
 class Rank:
     number: int
-    steps: list[int] = field(default_factory=list)
+    steps: Ints
     """A send is a step of both of its ranks."""
-    moves: list[Move] = field(default_factory=list)
-    free_ports: list[int] = field(default_factory=list)
-    holdings: list[Holding] = field(default_factory=list)
+    chunks: Ints
+    """In which it runs each of those."""
+    moves: Ints
+    free_ports: Ints
+    holdings: Holdings
     """On the rank's own timeline."""
     horizon: int = 0
     shifts: dict[tuple[int, Pass], list[int]] = field(default_factory=dict)
@@ -36,32 +42,41 @@ def pipeline_of(program: Program) -> PipelineSchedule:
     return OneFOneB(program.pipeline.ranks, program.pipeline.interleave, program.microbatches)
 
 
-def ranks_of(schedule: Schedule, holdings: list[Holding]) -> list[Rank]:
-    program, count = schedule.program, schedule.program.pipeline.ranks
-    if count == 1:
-        steps, ports = list(range(len(program.steps))), list(schedule.stages.values())
-        return [Rank(0, steps, schedule.moves, ports, holdings, schedule.horizon)]
-    ranks, chunks, pipeline = [Rank(number) for number in range(count)], schedule.chunks, pipeline_of(program)
-    owners = [ranks[rank] for rank in pipeline.owners]
-    points: dict[tuple[int, Pass], list[int]] = defaultdict(list)
-    for index, (step, slot) in enumerate(zip(program.steps, schedule.slots, strict=True)):
-        for chunk in {chunks[slot.ports[0]], chunks[slot.ports[-1]]}:
-            owners[chunk].steps.append(index)
-            points[chunk, step.phase].append(slot.point)
-    for move in schedule.moves:
-        owners[chunks[move.target]].moves.append(move)
-        points[chunks[move.target], move.phase].append(move.point)
-    for port in schedule.stages.values():
-        owners[chunks[port]].free_ports.append(port)
-    spans = defaultdict(lambda: range(schedule.horizon, schedule.horizon), {
-        key: range(min(own), max(own) + 1) for key, own in points.items()
-    })  # fmt: skip
-    by_chunk: dict[int, list[Holding]] = defaultdict(list)
-    for holding in holdings:
-        by_chunk[chunks[holding.port]].append(holding)
+def ranks_of(schedule: Schedule, holdings: Holdings) -> list[Rank]:
+    program, (first, last), free = schedule.program, schedule.step_chunks, schedule.free_ports
+    if program.pipeline.ranks == 1:
+        moves = np.arange(len(schedule.move.point))
+        return [Rank(0, np.arange(len(first)), first, moves, free, holdings, schedule.horizon)]
+    pipeline, chunks = pipeline_of(program), schedule.port_chunks
+    sends = np.flatnonzero(first != last)
+    steps, step_chunks = np.insert(np.arange(len(first)), sends, sends), np.insert(last, sends, first[sends])
+    owned = (
+        _by_number(pipeline.owners[each], pipeline.ranks)
+        for each in (step_chunks, chunks[schedule.move.target], chunks[free])
+    )
+    ranks = [
+        Rank(number, steps[own], step_chunks[own], moves, free[ports], holdings)
+        for number, (own, moves, ports) in enumerate(zip(*owned, strict=True))
+    ]
+    passes = np.append(step_chunks, chunks[schedule.move.target]) * len(PASSES)
+    passes += np.append(schedule.wiring.phase[steps], schedule.move.phase)
+    points, count = np.append(schedule.points[steps], schedule.move.point), pipeline.chunks * len(PASSES)
+    starts, stops = -highest(count, passes, -points, -schedule.horizon), highest(count, passes, points + 1)
+    spans = {
+        key: range(start, max(start, stop))
+        for key, start, stop in zip(
+            itertools.product(range(pipeline.chunks), PASSES), starts.tolist(), stops.tolist(), strict=True
+        )
+    }
+    by_chunk = list(map(holdings.only, _by_number(chunks[holdings.port], pipeline.chunks)))
     for rank in ranks:
         _lay_out(rank, schedule, pipeline, spans, by_chunk)
     return ranks
+
+
+def _by_number(numbers: Ints, count: int) -> list[Ints]:
+    """For each number, the indices that have it."""
+    return np.split(np.argsort(numbers, kind="stable"), borders_of(np.bincount(numbers, minlength=count))[1:-1])
 
 
 def _lay_out(
@@ -69,31 +84,35 @@ def _lay_out(
     schedule: Schedule,
     pipeline: PipelineSchedule,
     spans: dict[tuple[int, Pass], range],
-    by_chunk: dict[int, list[Holding]],
+    by_chunk: list[Holdings],
 ) -> None:
     own, passes = pipeline.chunks_of(rank.number), pipeline.moments(rank.number)
-    rank.shifts = {(chunk, phase): [] for chunk in own for phase in ("forward", "backward", "update")}
+    rank.shifts = {(chunk, phase): [] for chunk in own for phase in PASSES}
     ends = [0]
     stretches: list[tuple[int, Pass]] = [(each.chunk, each.phase) for each in passes]
     stretches += [(chunk, "update") for chunk in own]
     for chunk, phase in stretches:
         rank.shifts[chunk, phase].append(ends[-1] - spans[chunk, phase].start)
         ends.append(ends[-1] + len(spans[chunk, phase]))
-    rank.horizon = ends[-1]
+    rank.horizon, parts = ends[-1], []
     for turn, chunk in enumerate(own):
-        waiting = _runs([each.others[turn] for each in passes], ends)
-        shown = [(spans[key], shift) for key, shifts in rank.shifts.items() if key[0] == chunk for shift in shifts]
+        port, _, start, end, _, _ = (holdings := by_chunk[chunk]).columns
+        stays = holdings.is_resident | ((start == schedule.update_point) & (end == schedule.horizon))
         done, back = spans[chunk, "forward"].stop, spans[chunk, "backward"].start
-        for holding in by_chunk[chunk]:
-            port, twin, start, end, category, size = holding
-            if holding.is_resident or (start, end) == (schedule.update_point, schedule.horizon):
-                rank.holdings.append(holding._replace(start=start and ends[len(passes)], end=rank.horizon))
-                continue
-            for span, shift in shown:
-                if (first := max(start, span.start)) < (stop := min(end, span.stop)):
-                    rank.holdings.append(Holding(port, twin, first + shift, stop + shift, category, size))
-            if end > back and (start < done or (start == done and schedule.ports[port].role == "saved")):
-                rank.holdings += [Holding(port, twin, *run, category, size * times) for run, times in waiting]
+        waits = ~stays & (end > back) & ((start < done) | ((start == done) & (schedule.port.role[port] == SAVED)))
+        # Each is where a holding may be on the timeline: whether it is, from and to when, and how many times.
+        places = [(stays, (start > 0) * ends[len(passes)], np.full_like(end, rank.horizon), 1)]
+        for phase in PASSES:
+            first, stop = np.maximum(start, spans[chunk, phase].start), np.minimum(end, spans[chunk, phase].stop)
+            places += [(~stays & (first < stop), first + shift, stop + shift, 1) for shift in rank.shifts[chunk, phase]]
+        for run, times in _runs([each.others[turn] for each in passes], ends):
+            places.append((waits, np.full_like(end, run[0]), np.full_like(end, run[1]), times))
+        is_there, starts, stops, counts = (np.array(each) for each in zip(*places, strict=True))
+        holding, place = np.nonzero(is_there.T)
+        parts.append(part := holdings.only(holding))
+        part.start[:], part.end[:] = starts[place, holding], stops[place, holding]
+        part.item_bytes *= counts[place]
+    rank.holdings = Holdings.joined(parts)
 
 
 def _runs(counts: list[int], ends: list[int]) -> list[tuple[tuple[int, int], int]]:

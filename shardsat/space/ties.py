@@ -3,6 +3,10 @@
 from collections import Counter
 from collections.abc import Hashable
 
+import numpy as np
+
+from shardsat.base.arrays import NONE
+from shardsat.base.jit import Flags
 from shardsat.rules.ops.definition import Trait
 from shardsat.space.timeline import Schedule
 from shardsat.step.layers import layer_stacks, likeness
@@ -17,15 +21,15 @@ def layer_ties(schedule: Schedule) -> list[tuple[int, int]]:
     }
     latest: dict[Hashable, int] = {}
     ties = []
-    for port, key in parts_of(schedule, place_of).items():
+    for port, key in parts_of(schedule, place_of, np.ones(len(schedule.points), dtype=np.bool_)).items():
         if key in latest:
             ties.append((latest[key], port))
         latest[key] = port
     return ties
 
 
-def parts_of(schedule: Schedule, place_of: dict[int, Hashable]) -> dict[int, Hashable]:
-    """For ports, the part that they play in their layers. `place_of` gives forward steps' places in theirs."""
+def parts_of(schedule: Schedule, place_of: dict[int, Hashable], steps: Flags) -> dict[int, Hashable]:
+    """The part that these steps' ports play in their layers. `place_of` gives forward steps' places in theirs."""
     program = schedule.program
     parts: dict[int, Hashable] = {}
     tensor_parts: dict[str, Hashable] = {}
@@ -33,7 +37,7 @@ def parts_of(schedule: Schedule, place_of: dict[int, Hashable]) -> dict[int, Has
     parameters = set(program.graph.parameters)
     # Fusion remakes other tensors in the first and last layers, and those ops must not be taken for gradients' ops.
     again = {*program.remade, *program.optional} if program.unwritten or program.optional else set()
-    for (node, phase, origin), slot in zip(program.steps, schedule.slots, strict=True):
+    for (node, phase, origin), slot in schedule.steps_at(steps):
         if origin in place_of:
             kind = (phase, likeness(node), node.outputs[0] in again)
             part = (place_of[origin], kind, earlier[origin, kind])
@@ -42,9 +46,10 @@ def parts_of(schedule: Schedule, place_of: dict[int, Hashable]) -> dict[int, Has
                 parts[port] = (part, position)
                 if name in parameters or position >= len(node.inputs):
                     tensor_parts.setdefault(name, parts[port])
-    return parts | {
-        port: (tensor_parts[name], role) for (name, role), port in schedule.stages.items() if name in tensor_parts
-    }
+    free = schedule.free[:, schedule.wiring.tensors(tensor_parts)]
+    for port in np.sort(free[free != NONE]).tolist():
+        parts[port] = (tensor_parts[schedule.names[port]], schedule.port.role.item(port))
+    return parts
 
 
 def copy_ties(schedule: Schedule) -> list[tuple[int, int]]:
@@ -52,7 +57,7 @@ def copy_ties(schedule: Schedule) -> list[tuple[int, int]]:
     ties = []
     for copy, name in schedule.program.copies.items():
         if name in schedule.program.graph.parameters:
-            ties.append((schedule.stages[name, "held"], schedule.stages[copy, "held"]))
+            ties.append((schedule.held(name), schedule.held(copy)))
         if name in schedule.state_ports and copy in schedule.state_ports:
             ties.append((schedule.state_ports[name], schedule.state_ports[copy]))
     return ties
@@ -61,7 +66,6 @@ def copy_ties(schedule: Schedule) -> list[tuple[int, int]]:
 def cut_ties(schedule: Schedule) -> list[tuple[int, int]]:
     """A gradient comes back over a cut of the pipeline split as its activation went."""
     sends: dict[int, list[int]] = {}
-    for step, slot in zip(schedule.program.steps, schedule.slots, strict=True):
-        if step.node.has(Trait.SENDS):
-            sends.setdefault(step.origin, []).append(slot.operands[0])
+    for step, slot in schedule.steps_at(schedule.wiring.having(Trait.SENDS)):
+        sends.setdefault(step.origin, []).append(slot.operands[0])
     return [(ports[0], ports[1]) for ports in sends.values() if len(ports) == 2]

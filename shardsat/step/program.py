@@ -95,24 +95,11 @@ class Program:
     def block_at(self, origin: int) -> int:
         return bisect.bisect(self.borders, origin)
 
-    def chunks(self) -> dict[str, int]:
-        """The chunk that holds each tensor."""
-        found: dict[str, int] = {}
-        for node, phase, origin in self.steps:
-            chunk, sends = bisect.bisect(self.chunk_starts, origin) - 1, node.has(Trait.SENDS)
-            # A send goes with the later of its two chunks, in both passes.
-            for name in node.inputs:
-                found.setdefault(name, chunk - (sends and phase == "forward"))
-            found.update(dict.fromkeys(node.outputs, chunk - (sends and phase == "backward")))
-        unread = dict.fromkeys(self.graph.inputs + self.graph.parameters, 0)
-        return unread | found | ({self.seed: len(self.chunk_starts) - 1} if self.seed else {})
-
     def weight_like(self) -> set[str]:
         """The parameters, and the views, casts and pieces of them that ops read in their place."""
         found = set(self.graph.parameters)
         for node, _, _ in self.steps:
-            rearranges = node.signature.is_view or node.has(Trait.REARRANGES)
-            if rearranges and found.issuperset(node.inputs):
+            if found.issuperset(node.inputs) and (node.signature.is_view or node.has(Trait.REARRANGES)):
                 found.update(node.outputs)
         return found
 
@@ -134,9 +121,12 @@ class Program:
     def gradient_like(self) -> set[str]:
         """The parameters' gradients, and the terms of no larger size that go into nothing else."""
         found = set(self.trained)
-        blocked = set(self.outputs) - found
+        blocked, made = set(self.outputs) - found, set[str]()
         for node, phase, _ in reversed(self.steps):
-            if phase == "backward":
+            if phase == "backward" and found.isdisjoint(node.outputs):
+                blocked.update(node.inputs)
+            elif phase == "backward":
+                made.update(node.outputs)
                 largest = max((self.types[name].elements for name in node.outputs if name in found), default=0)
                 only_feeds_them = all(name in found and name not in blocked for name in node.outputs)
                 passes_terms = node.signature.is_view or node.has(Trait.GATHERS_TERMS)
@@ -145,7 +135,6 @@ class Program:
                         found.add(name)
                     else:
                         blocked.add(name)
-        made = {name for step in self.steps if step.phase == "backward" for name in step.node.outputs}
         return (found - blocked) & made | set(self.trained)
 
     def stored(self) -> set[str]:

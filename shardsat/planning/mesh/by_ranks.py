@@ -6,6 +6,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from shardsat.base.arrays import ints, spans
 from shardsat.base.deadline import Deadline
 from shardsat.encodings.table import Narrowing, TableEncoding
 from shardsat.planning.mesh.solving import Found, search_readably
@@ -53,13 +56,15 @@ class _Planner:
         self._dearest = 0
         self._crossing: dict[TensorType, list[int]] = defaultdict(list)
         """The ports at which activations leave for the next chunk."""
-        for step, slot in zip(problem.schedule.program.steps, problem.schedule.slots, strict=True):
-            if step.node.has(Trait.SENDS) and step.phase == "forward":
+        for step, slot in problem.schedule.steps_at(problem.schedule.wiring.having(Trait.SENDS)):
+            if step.phase == "forward":
                 self._crossing[step.node.signature.operands[0]].append(slot.operands[0])
 
     def plan(self, rank: Rank) -> RankPrice | None:
-        slots = self._problem.schedule.slots
-        ports = sorted({*rank.free_ports, *(port for index in rank.steps for port in slots[index].ports)})
+        of_steps, borders = self._problem.schedule.step_ports
+        ports = np.sort(
+            np.append(rank.free_ports, of_steps[spans(borders[rank.steps], np.diff(borders)[rank.steps])])
+        ).tolist()
         narrowing, known = self._at_the_cuts(set(ports)), self._solutions[self._likeness(rank, ports)]
         for solution in reversed(known):
             priced = self._priced(rank, ports, solution, narrowing)
@@ -81,7 +86,7 @@ class _Planner:
         if solution is None:
             return None
         variants = encoding.variants(solution)
-        return _Solution(list(encoding.layouts(solution).values()), [variants[index] for index in rank.steps])
+        return _Solution(list(encoding.layouts(solution).values()), [variants[index] for index in rank.steps.tolist()])
 
     def _priced(self, rank: Rank, ports: list[int], solution: _Solution, narrowing: Narrowing) -> RankPrice | None:
         """None if it does not fit, or does not meet the ranks that have their plans."""
@@ -91,7 +96,7 @@ class _Planner:
             return None
         if any(layouts[port] != layout for port, layout in narrowing.pinned.items()):
             return None
-        priced = price_rank(problem, rank, layouts, dict(zip(rank.steps, solution.variants, strict=True)))
+        priced = price_rank(problem, rank, layouts, dict(zip(rank.steps.tolist(), solution.variants, strict=True)))
         return priced if priced.peak <= (problem.memory_limit or priced.peak) else None
 
     def _at_the_cuts(self, ports: set[int]) -> Narrowing:
@@ -111,16 +116,12 @@ class _Planner:
 
     def _likeness(self, rank: Rank, ports: Sequence[int]) -> Hashable:
         """Equal for ranks on which the same layouts, port by port, are legal."""
-        problem, schedule = self._problem, self._problem.schedule
-        places, optional = {port: place for place, port in enumerate(ports)}, schedule.program.optional
-        steps = ((schedule.program.steps[index].node, schedule.slots[index]) for index in rank.steps)
-        choices = (problem.port_layouts(port, self._deadline) for port in rank.free_ports)
-        return (
-            tuple(
-                (node.signature, problem.arriving(node), node.outputs[0] in optional, places[slot.ports[0]])
-                for node, slot in steps
-            ),
-            tuple((places[move.source], places[move.target]) for move in rank.moves),
-            tuple(each if len(each) == 1 else id(each) for each in choices),
-            tuple((places[port], each.layout) for port, each in problem.fixed.items() if port in places),
+        schedule, (of_steps, borders) = self._problem.schedule, self._problem.schedule.step_ports
+        linked = of_steps[borders[rank.steps]], schedule.move.source[rank.moves], schedule.move.target[rank.moves]
+        own = ints(ports)
+        parts = (
+            schedule.wiring.form[rank.steps],
+            self._problem.port_kinds[own],
+            *(own.searchsorted(each) for each in linked),
         )
+        return tuple(each.tobytes() for each in parts)

@@ -25,7 +25,7 @@ def within_orbits(problem: Problem, layouts: Mapping[int, Layout], symmetry: Sym
     """What swaps make of the layouts, given by port, that any tensor of the same type has. And the whole one."""
     used: dict[tuple[TensorType, bool], set[Layout]] = defaultdict(set)
     for port, layout in layouts.items():
-        name = problem.schedule.ports[port].tensor
+        name = problem.schedule.names[port]
         if not layout.is_absent:
             used[problem.type_at(port), name in problem.weights_and_gradients].update(symmetry.orbit(layout))
     return _narrowing(problem, lambda tensor, is_weight: {Layout.replicated(tensor.rank), *used[tensor, is_weight]})

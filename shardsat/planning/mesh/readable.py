@@ -48,10 +48,10 @@ def _columns(encoding: TableEncoding, schedule: Schedule) -> list[Column]:
     }
     columns: dict[Hashable, Column] = defaultdict(dict)
     seen = set()
-    for port, part in parts_of(schedule, place_of).items():
+    for port, part in parts_of(schedule, place_of, encoding.leading_steps).items():
         if (at := encoding.node_at(port)) and at[0] not in seen:
             seen.add(at[0])
-            columns[part, at[1]][bisect.bisect(borders, schedule.ports[port].origin)] = at[0]
+            columns[part, at[1]][bisect.bisect(borders, schedule.port.origin.item(port))] = at[0]
     return list(columns.values())
 
 

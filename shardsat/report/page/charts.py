@@ -105,7 +105,7 @@ def memory_chart(problem: Problem, whole: Price) -> tuple[Chart, Peak]:
         for category, top in zip(categories, tops, strict=True)
     ]
     running: dict[int, Step] = {}
-    for index in rank.steps:
+    for index in rank.steps.tolist():
         step, slot = schedule.program.steps[index], schedule.slots[index]
         if schedule.chunks[slot.ports[0]] == schedule.chunks[slot.ports[-1]]:
             running |= dict.fromkeys(rank.places(schedule.chunks[slot.ports[0]], step.phase, slot.point), step)
