@@ -1,7 +1,11 @@
 """The prices that guide a baseline's local choices."""
 
 import functools
+from collections.abc import Iterable
+from typing import Any
 
+from shardsat.base.arrays import NONE, ints, picked
+from shardsat.base.jit import Ints
 from shardsat.cost.routes import Cargo
 from shardsat.rules.ops.definition import Signature
 from shardsat.sharding.layout import Layout, Layouts, local_elements
@@ -11,6 +15,20 @@ from shardsat.space.problem import Problem
 
 IMPOSSIBLE = 2**200
 _BYTE_OVER_ANY_TIME = 2**64
+
+
+class Palette:
+    """Numbers for layouts, so that a plan can be an array. NONE stands for no layout."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Layout | None, int] = {None: NONE}
+
+    def numbers(self, layouts: Iterable[Layout | None]) -> Ints:
+        known = self._numbers
+        return ints([known.setdefault(each, len(known) - 1) for each in layouts])
+
+    def at(self, numbers: Ints) -> list[Any]:
+        return picked(list(self._numbers), numbers + 1)
 
 
 class LocalCosts:

@@ -5,9 +5,10 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from shardsat.base.arrays import ints, picked
 from shardsat.base.deadline import Deadline
 from shardsat.greedy.choices import Chooser
-from shardsat.greedy.local_costs import IMPOSSIBLE, LocalCosts
+from shardsat.greedy.local_costs import IMPOSSIBLE, LocalCosts, Palette
 from shardsat.greedy.roles import Roles, Storage, name_of, standard_roles, standard_storages
 from shardsat.greedy.staging import Stager
 from shardsat.greedy.starts import Spreader, Starts
@@ -17,8 +18,9 @@ from shardsat.sharding.layout import Axes, Layout
 from shardsat.sharding.tensor import Shape
 from shardsat.space.problem import Problem
 from shardsat.space.ties import copy_ties
-from shardsat.space.timeline import Schedule
+from shardsat.space.timeline import HELD, SAVED, Schedule
 from shardsat.step.recompute import attention_and_cheap_results
+from shardsat.step.wiring import UPDATE
 
 _RECOMPUTING = {"none": "", "selective": ", selective recomputation", "block": ", blocks recomputed"}
 
@@ -56,22 +58,26 @@ class Baselines:
         """A plan that is seen to cost more than this by the objective is dropped half made."""
         self._problem = problem
         self._costs = LocalCosts(problem)
-        self._walker = Walker(problem, Chooser(problem, self._costs, deadline))
-        self._stager = Stager(problem, self._costs)
+        self._palette = Palette()
+        self._walker = Walker(problem, Chooser(problem, self._costs, deadline), self._palette)
+        self._stager = Stager(problem, self._costs, self._palette)
         self.starts = Starts(problem)
         self._pinned = {port: fixed.layout for port, fixed in problem.fixed.items()}
         schedule, program = problem.schedule, problem.schedule.program
-        tied = [schedule.ports[port].tensor for port in problem.seed_tie or ()]
-        self._restaged = {*problem.weights_and_gradients, *tied}
-        """The tensors whose moves a style can make cheaper, or compute can hide."""
-        source_of = {move.target: move.source for move in schedule.moves}
-        self._gradient_ports = {
-            name: source_of[schedule.stages[grad, "held"]] for grad, name in program.trained.items()
-        }
+        self._is_hideable = schedule.wiring.among(problem.weights_and_gradients)
+        self._is_settled = ~(
+            self._is_hideable | schedule.wiring.among(schedule.names[at] for at in problem.seed_tie or ())
+        )
+        """By tensor, whether no style can make its moves cheaper, and no compute can hide them."""
+        made = schedule.wiring.results.tensor
+        is_gradient = schedule.wiring.among(program.trained)[made]
+        gradients = picked(schedule.wiring.names, made[is_gradient])
+        self._gradient_ports = dict(
+            zip(map(program.trained.get, gradients), schedule.result_ports[is_gradient].tolist(), strict=True)
+        )
         self._updates = [
-            (node.signature, slot.ports, schedule.stages[program.trained[node.inputs[0]], "held"])
-            for (node, phase, _), slot in zip(program.steps, schedule.slots, strict=True)
-            if phase == "update"
+            (node.signature, slot.ports, schedule.held(program.trained[node.inputs[0]]))
+            for (node, _, _), slot in schedule.steps_at(schedule.wiring.phase == UPDATE)
         ]
 
     def unaided(self, enough: Callable[[], bool] = lambda: False) -> Iterator[GreedyPlan]:
@@ -164,38 +170,38 @@ class Baselines:
         flow = self._walker.walk(start, self.ceiling * self._costs.ranks if is_timed else math.inf)
         if flow is None:
             return
-        schedule, first = self._problem.schedule, self._stager.stage(flow.layouts)
-        least = flow.nanoseconds + sum(cost for name, cost in first.costs.items() if name not in self._restaged)
+        first = self._stager.stage(flow.layouts)
+        least = flow.nanoseconds + first.cost(self._is_settled)
         for name, style in styles.items():
             if self._costs.least_price(least) > self.ceiling:
                 return
-            wishes = self._wishes(first.layouts, style)
-            decided = flow.layouts | wishes | self._pinned
-            tied = self._tied(decided, first.layouts)
-            changed = {schedule.ports[port].tensor for port in (*wishes, *tied)}
-            layouts, costs = self._stager.restage(decided | tied, first, changed)
-            updating, returning = self._finish_updates(layouts)
-            hideable = returning + sum(costs.get(each, 0) for each in self._problem.weights_and_gradients)
-            total = flow.nanoseconds + sum(costs.values()) + updating + returning
+            wishes, decided = self._wishes(first.layouts, style) | self._pinned, flow.layouts.copy()
+            wishes |= self._tied(wishes, first.layouts)
+            decided[ints(wishes)] = self._palette.numbers(wishes.values())
+            staged = self._stager.stage(decided)
+            updating, returning = self._finish_updates(layouts := staged.layouts)
+            hideable = returning + staged.cost(self._is_hideable)
+            total = flow.nanoseconds + staged.cost() + updating + returning
             if total < IMPOSSIBLE and keeps_pins_and_ties(self._problem, layouts):
                 yield GreedyPlan(
                     name, layouts, flow.repairs, self._costs.least_price(total, hideable, flow.nanoseconds)
                 )
 
     def _wishes(self, layouts: Sequence[Layout], style: _Style) -> dict[int, Layout]:
-        schedule, stages = self._problem.schedule, self._problem.schedule.stages
+        schedule = self._problem.schedule
         wishes: dict[int | None, Layout | None] = {}
         if style.regathers:
-            copies = ((port, layouts[stages[name, "held"]]) for (name, role), port in stages.items() if role == "saved")
+            pairs = schedule.free[[SAVED, HELD]][:, schedule.port.tensor[schedule.port.role == SAVED]]
+            copies = zip(pairs[0].tolist(), picked(layouts, pairs[1]), strict=True)
             wishes |= {port: held for port, held in copies if not (held.partial or layouts[port].is_absent)}
         for name in schedule.program.graph.parameters:
-            held = stages[name, "held"]
+            held = schedule.held(name)
             computed = self._gradient_ports.get(name)
             storage = style.storing(name, layouts[held], layouts[held if computed is None else computed])
             wishes[held] = storage.held or layouts[held]
-            if (saved := stages.get((name, "saved"))) is not None and not layouts[saved].is_absent:
+            if (saved := schedule.stage(name, "saved")) is not None and not layouts[saved].is_absent:
                 wishes[saved] = storage.saved
-            wishes[stages.get((f"{name}:grad", "held"))] = storage.grad
+            wishes[schedule.stage(f"{name}:grad", "held")] = storage.grad
             wishes[schedule.state_ports.get(name)] = storage.state
         for first, second in copy_ties(schedule):
             wishes[second] = wishes[first]
