@@ -83,7 +83,7 @@ class Bubbles:
 
     def most_blocks(self, resident: Floats, saved: Floats, room: Floats) -> Floats:
         """How many inner blocks can fit, by schedule and rank, if all that may go to its chunk with least in flight."""
-        in_flight, least, (is_first, is_last) = self._in_flight, self._least_in_flight, np.eye(self.ranks)[[0, -1]]
+        in_flight, least, (is_first, is_last) = self._in_flight, self.least_in_flight, np.eye(self.ranks)[[0, -1]]
         first_in_flight = np.array([each.in_flight[0] for each in self.schedules])[:, None]
         kept, stashed = (each[1:-1].min(initial=math.inf) if len(each) > 2 else 0 for each in (resident, saved))
         fewest = self.chunks[:, None] / self.ranks - is_first - is_last
@@ -105,7 +105,7 @@ class Bubbles:
         return np.array([np.bincount(each.owners, each.in_flight) for each in self.schedules])
 
     @functools.cached_property
-    def _least_in_flight(self) -> Floats:
+    def least_in_flight(self) -> Floats:
         return np.array(
             [[each.in_flight[each.owners == rank].min() for rank in range(self.ranks)] for each in self.schedules]
         )

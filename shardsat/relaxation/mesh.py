@@ -18,7 +18,7 @@ from shardsat.relaxation.master import Mixture, best_mixture
 from shardsat.relaxation.pricing import Tables
 from shardsat.relaxation.resources import Multipliers, Repeats
 from shardsat.relaxation.scaling import Scale
-from shardsat.relaxation.usage import KnownUsage, LeastCosts
+from shardsat.relaxation.usage import LeastCosts
 from shardsat.space.options import Overlap
 
 _ROUNDOFF = 1e-9
@@ -86,7 +86,8 @@ class Relaxation:
     """The latest best ones."""
     is_reviewed: bool = False
     _seen: list[list[Solved]] = field(default_factory=list)
-    _kept: list[LeastCosts] = field(default_factory=list)
+    kept: list[LeastCosts] = field(default_factory=list)
+    """What its best evaluations proved."""
     _settled: dict[Load, Evaluated] = field(default_factory=dict)
 
     def least_time(self, load: Load) -> float:
@@ -134,18 +135,15 @@ class Relaxation:
             elif stride < _SHORTEST_STRIDE or expected <= max(best.value + self.setting.tolerance * scale, in_vain):
                 break
             at = best.at.towards(mixture.multipliers, stride)
-        self._kept += [each.costs for each in found[:_KEPT_OF_A_SEARCH]]
+        self.kept += [each.costs for each in found[:_KEPT_OF_A_SEARCH]]
         if best.value < enough or best.value == math.inf:
             self._settled[load] = best
         return best
 
     def glance(self, lessons: Iterable[tuple[Load, Multipliers]]) -> None:
         """One evaluation for each load, at the multipliers that were the best for it on another mesh."""
-        self._kept += [self._evaluate(load, at, math.inf).costs for load, at in lessons if load not in self._settled]
+        self.kept += [self._evaluate(load, at, math.inf).costs for load, at in lessons if load not in self._settled]
         self.is_reviewed = True
-
-    def known_usage(self, floors: KnownUsage) -> KnownUsage:
-        return KnownUsage(floors.passes, tuple(self._kept), rounding=self.setting.solver.networks.skeleton.weight_moves)
 
     def domain(self, loads: Iterable[Load], deadline: Deadline) -> RestrictedDomain | None:
         """From the solutions that these loads would mix, also with a little less room: a real plan holds more.

@@ -4,6 +4,7 @@ import graphlib
 import heapq
 import itertools
 import random
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -36,6 +37,12 @@ class Held(NamedTuple):
 
     classes: int
     growth: int
+
+
+class Even(NamedTuple):
+    """Ops that run together, each split evenly."""
+
+    ops: tuple[Op, ...]
 
 
 class Border(NamedTuple):
@@ -84,8 +91,8 @@ class Networks:
         self.axes = axes
         self.ops: dict[Op, tuple[OpStates, Ints]] = {}
         """With each, the ports' states in all of its choices."""
-        self.values: dict[Op | Held, slice] = {}
-        """An op's times, or the share of a tensor that a device holds in each state."""
+        self.values: dict[Op | Held | Even, slice] = {}
+        """An op's times; the share of a tensor that a device holds in each state; or some ops' time, and then 0."""
         self.tables: dict[Table, slice] = {}
         rings = {one for one, other in itertools.pairwise(skeleton.blocks) if one == other}
         self.by_kind = [self._network(kind, number in rings) for number, kind in enumerate(skeleton.kinds)]
@@ -166,6 +173,16 @@ class Networks:
             start = _reserve(self.values, Held(form.classes.number, form.growth), states_in(form, self.axes))
             terms.append((node_of[end.vertex], states_at(end), start, resource))
             scales.append(float(form.tensor.elements * item_bytes))
+        together: dict[tuple[int | None, int], list[Op]] = defaultdict(list)
+        for needed_by, op, resource in kind.even if vertices else ():
+            together[needed_by, resource].append(op)
+        for (needed_by, resource), ops in together.items():
+            node, reader = (0, None) if needed_by is None else (node_of[needed_by], kind.vertices[needed_by])
+            may_be_absent = reader is not None and (reader.op is None or reader.op.is_optional)
+            is_absent = (np.arange(count := ports[node].shape[1]) == count - 1) & may_be_absent
+            start = _reserve(self.values, Even(tuple(ops)), 2)
+            terms.append((node, listed(("absent", count, may_be_absent), is_absent.astype(np.int64)), start, resource))
+            scales.append(1.0)
 
         def border(side: int, vertex: int, leaves: bool) -> Border:
             form = kind.vertices[vertex].form

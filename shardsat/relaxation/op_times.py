@@ -2,19 +2,55 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import sparse
 
 from shardsat.base.jit import Floats, Ints
 from shardsat.cost.model import CostModel, Work
-from shardsat.relaxation.networks import Networks
-from shardsat.relaxation.scaling import Sizes
-from shardsat.relaxation.skeleton import Op
+from shardsat.relaxation.networks import Even, Networks
+from shardsat.relaxation.resources import COUNT
+from shardsat.relaxation.scaling import Scaling, Sizes
+from shardsat.relaxation.skeleton import Op, Skeleton
 from shardsat.rules.ops.definition import Scores
 
 # A time that is a whole number of nanoseconds must not be rounded up to the next.
 SHAVED = 1 - 1e-12
+
+
+class EvenTimes:
+    """Sums over ops that are split over all devices. Attention is split by whole sequences."""
+
+    def __init__(self, scaling: Scaling, sums: Sequence[Sequence[Op]]) -> None:
+        by_scores: dict[Scores | None, list[list[float]]] = defaultdict(list)
+        for number, ops in enumerate(sums):
+            for op in ops:
+                touched = [0.0] * scaling.growths
+                for form, traffic in zip(op.forms, op.signature.traffic, strict=True):
+                    touched[form.growth] += form.tensor.elements * traffic
+                by_scores[op.signature.scores].append(
+                    [number, *scaling.flops(op.signature), op.signature.launches, *touched]
+                )
+        self._ops = {scores: np.array(rows, dtype=np.float64).T for scores, rows in by_scores.items()}
+        self._sums = len(sums)
+
+    @staticmethod
+    def of_kinds(skeleton: Skeleton) -> "EvenTimes":
+        """Of the ops that must run, by kind and then by resource."""
+        sums: list[list[Op]] = [[] for _ in range(len(skeleton.kinds) * COUNT)]
+        for number, kind in enumerate(skeleton.kinds):
+            for op, _, resource in kind.vertices:
+                if op and resource is not None and not op.is_optional and not op.signature.is_view:
+                    sums[number * COUNT + resource].append(op)
+        return EvenTimes(skeleton.scaling, sums)
+
+    def at(self, costs: CostModel, devices: int, ratios: Sequence[float]) -> Floats:
+        times, shaved = np.zeros(self._sums), np.array(ratios) * SHAVED
+        for scores, (sums, flops, growths, launches, *touched) in self._ops.items():
+            work = Work(flops * shaved[growths.astype(np.int64)], launches, devices, shaved @ touched / devices)
+            times += np.bincount(sums.astype(np.int64), costs.kernel_time(work, scores), self._sums)
+        return times
 
 
 class OpTimes:
@@ -36,9 +72,12 @@ class OpTimes:
         self._attention = self._by_scores(ops)
         self._starts = _joined([first + each.starts for first, each in zip(self._firsts, states, strict=False)])
         self._places, self._choices = self._in_the_pool(ops)
+        even = {each.ops: place.start for each, place in networks.values.items() if isinstance(each, Even)}
+        self._even, self._even_places = EvenTimes(self._scaling, list(even)), list(even.values())
 
     def fill(self, pool: Floats, costs: CostModel, pieces: Ints, sizes: Sizes) -> None:
         """`pieces` has the mesh's subset sizes. A time is infinite where a factor does not divide."""
+        pool[self._even_places] = self._even.at(costs, int(pieces[-1]), sizes.spent)
         if not len(self._starts):
             return
         ratios = np.array(sizes.spent) * SHAVED

@@ -10,15 +10,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shardsat.base.jit import Floats, Ints
-from shardsat.cost.model import CostModel, Work
+from shardsat.cost.model import CostModel
 from shardsat.relaxation import kernels
 from shardsat.relaxation.networks import Held, Networks, Table
 from shardsat.relaxation.op_times import SHAVED, OpTimes
-from shardsat.relaxation.resources import COUNT, RESIDENT
+from shardsat.relaxation.resources import RESIDENT
 from shardsat.relaxation.scaling import Sizes
-from shardsat.relaxation.skeleton import Kind, Skeleton
+from shardsat.relaxation.skeleton import Kind
 from shardsat.relaxation.states import COLLECTIVES, FIRST_CLASS, digits, hops, mask_of
-from shardsat.rules.ops.definition import Scores
 from shardsat.sharding.layout import Axes
 from shardsat.sharding.moves import Collective
 from shardsat.solver.dual.simd import LANES
@@ -49,32 +48,6 @@ def _shares(classes: int, axes: int, pieces: Ints) -> Floats:
     shares: Floats = 1 / pieces[:, mask_of(digits(classes, axes) >= FIRST_CLASS)]
     shares[:, -1] = 0
     return shares
-
-
-class EvenTimes:
-    """Of a skeleton's ops that must run, if they are split over all devices. Attention is split by whole sequences."""
-
-    def __init__(self, skeleton: Skeleton) -> None:
-        self._blocks, scaling = skeleton.blocks, skeleton.scaling
-        by_scores: dict[Scores | None, list[list[float]]] = defaultdict(list)
-        for number, kind in enumerate(skeleton.kinds):
-            for op, _, resource in kind.vertices:
-                if op and resource is not None and not op.is_optional and not op.signature.is_view:
-                    touched = [0.0] * scaling.growths
-                    for form, traffic in zip(op.forms, op.signature.traffic, strict=True):
-                        touched[form.growth] += form.tensor.elements * traffic
-                    row = [number * COUNT + resource, *scaling.flops(op.signature), op.signature.launches, *touched]
-                    by_scores[op.signature.scores].append(row)
-        self._ops = {scores: np.array(rows, dtype=np.float64).T for scores, rows in by_scores.items()}
-        self._cells = len(skeleton.kinds) * COUNT
-
-    def at(self, costs: CostModel, devices: int, ratios: Floats) -> Floats:
-        """By block and resource."""
-        usage, ratios = np.zeros(self._cells), ratios * SHAVED
-        for scores, (cells, flops, growths, launches, *touched) in self._ops.items():
-            work = Work(flops * ratios[growths.astype(np.int64)], launches, devices, ratios @ touched / devices)
-            usage += np.bincount(cells.astype(np.int64), costs.kernel_time(work, scores), self._cells)
-        return usage.reshape(-1, COUNT)[self._blocks]
 
 
 def even_memory(kind: Kind, devices: int) -> float:

@@ -64,6 +64,15 @@ class Edge(NamedTuple):
     item_bytes: int = 0
 
 
+class EvenOp(NamedTuple):
+    """One with no vertex of its own, which takes the time of an even split."""
+
+    needed_by: int | None
+    """The vertex without which it need not run."""
+    op: Op
+    resource: int
+
+
 class Kind(NamedTuple):
     vertices: tuple[Vertex, ...]
     edges: tuple[Edge, ...]
@@ -71,6 +80,7 @@ class Kind(NamedTuple):
     """Memory, each with its bytes an element and its resource."""
     borders: tuple[tuple[tuple[int, bool], ...], ...]
     """With the block before and with the one after: each vertex, and whether its tensor leaves there."""
+    even: tuple[EvenOp, ...] = ()
 
 
 class Skeleton(NamedTuple):
@@ -145,7 +155,10 @@ class _Splitter:
         program = schedule.program
         parts = BlockParts(problem)
         self._starts, self._blocks, self._free, self._loose = parts.starts, parts.of_ports, parts.free, parts.loose
-        classes, weights = classes_of(program, splittable), program.stored()
+        classes, weights = (
+            classes_of(program, splittable, lambda shape: scaling.growth(shape) >= FIRST_QUEUE),
+            program.stored(),
+        )
         self._forms = {
             name: Form(tensor, classes[name], name in weights, scaling.growth(tensor.shape))
             for name, tensor in program.types.items()

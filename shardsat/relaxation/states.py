@@ -7,7 +7,7 @@ partial, or splits one of the classes. Sets of axes are bit masks.
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from shardsat.base.jit import Ints
 from shardsat.rules.ops.definition import Signature
 from shardsat.sharding.layout import Axes, Layout
 from shardsat.sharding.moves import Collective
+from shardsat.sharding.tensor import Shape
 from shardsat.step.batch import batched_inputs
 from shardsat.step.program import Program
 
@@ -59,7 +60,7 @@ class Classes(NamedTuple):
         return sum(digits.get(axis, IDLE) * (FIRST_CLASS + self.number) ** at for at, axis in enumerate(axes))
 
 
-def classes_of(program: Program, splittable: Splittable) -> dict[str, Classes]:
+def classes_of(program: Program, splittable: Splittable, is_queue: Callable[[Shape], bool]) -> dict[str, Classes]:
     """Any classes give a valid bound. It is tight if dims that plans treat alike, and no others, share a class."""
     leaders: dict[tuple[str, int], tuple[str, int]] = {}
 
@@ -92,20 +93,21 @@ def classes_of(program: Program, splittable: Splittable) -> dict[str, Classes]:
             for dim, size in enumerate(tensor.shape)
             for own in [leader((name, dim))]
         ]
-        found[name] = _numbered(keys, tensor.shape)
+        # Plans tell an activation's tokens from its features, but seldom one kind of feature from another.
+        found[name] = _numbered(
+            keys, tensor.shape, _MOST_CLASSES - (name not in weights and not is_queue(tensor.shape))
+        )
     return found
 
 
 _TOKENS = ("", -1)
 
 
-def _numbered(keys: Sequence[object], shape: tuple[int, ...]) -> Classes:
+def _numbered(keys: Sequence[object], shape: Shape, most: int) -> Classes:
     """The tokens come first. If there are too many classes, the smallest share one."""
     sizes = {key: math.prod(size for other, size in zip(keys, shape, strict=True) if other == key) for key in keys}
     order = sorted((key for key in sizes if key is not None), key=lambda key: (key != _TOKENS, -sizes[key]))
-    return Classes(
-        tuple(-1 if key is None else min(order.index(key), _MOST_CLASSES - 1) for key in keys), _TOKENS in keys
-    )
+    return Classes(tuple(-1 if key is None else min(order.index(key), most - 1) for key in keys), _TOKENS in keys)
 
 
 def absent_state(classes: int, axes: int) -> int:

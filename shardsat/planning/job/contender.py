@@ -4,7 +4,7 @@ import functools
 import math
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -42,10 +42,12 @@ _RANKS_A_LESSON, _LESSONS_REVIEWED = 3, 5
 
 
 class Contender(Pipelined):
-    def __init__(self, job: Job, candidate: Candidate, relaxation: Relaxation | None = None) -> None:
+    def __init__(self, job: Job, candidate: Candidate, relaxations: Sequence[Relaxation] = ()) -> None:
+        """`relaxations` are none, or the rough one and the fine one."""
         super().__init__(job, candidate.schedule)
         self.candidate = candidate
-        self.relaxation = relaxation
+        self.relaxations = relaxations
+        self.relaxation = relaxations[-1] if relaxations else None
         self.rank_bounds: dict[tuple[int, Split], float] = {}
         """By rank, and by the numbers of blocks in the chunks that its problem depends on."""
         self.refusal: InputError | None = None
@@ -55,8 +57,11 @@ class Contender(Pipelined):
         floors = self.job.relaxations.floors(self.schedule.ranks, self.schedule.microbatches)
         if self.relaxation is None:
             return floors
-        usage = self.relaxation.known_usage(floors)
-        return usage._replace(passes=self.relaxation.passes) if in_detail else usage
+        rough, fine = self.relaxations
+        passes = (fine if fine.kept else rough).passes if in_detail else floors.passes
+        return KnownUsage(
+            passes, (*rough.kept, *fine.kept), rounding=fine.setting.solver.networks.skeleton.weight_moves
+        )
 
     def node_for(self, split: Split, bound: Bound) -> Node:
         return OneSplit(self, split, bound)
@@ -74,17 +79,20 @@ class Contender(Pipelined):
                 load = self.load(rank, round(solution.counts[owners == rank].sum()), Repeats(count, count, update))
                 weights[load] = weights.get(load, 0) + weight + count * updates[rank]
         loads = sorted(weights, key=weights.__getitem__)[-_RANKS_A_LESSON:]
-        new = [load for load in loads if not self.relaxation.has_settled_like(load)]
         lessons = self.job.lessons[self.schedule.ranks, count]
-        for load in new:
-            lessons[load] = self.relaxation.maximise(load, math.inf, deadline, lessons.pop(load, None)).at
-        return bool(new)
+        for relaxation in self.relaxations:
+            new = [load for load in loads if not relaxation.has_settled_like(load)]
+            for load in new:
+                lessons[load] = relaxation.maximise(load, math.inf, deadline, lessons.pop(load, None)).at
+            if new:
+                return True
+        return False
 
     def review(self) -> bool:
         lessons = self.job.lessons[self.schedule.ranks, self.schedule.microbatches]
-        if self.relaxation is None or self.relaxation.is_reviewed or not lessons:
+        if not self.relaxations or self.relaxations[0].is_reviewed or not lessons:
             return False
-        self.relaxation.glance(list(lessons.items())[-_LESSONS_REVIEWED:])
+        self.relaxations[0].glance(list(lessons.items())[-_LESSONS_REVIEWED:])
         return True
 
     def load(self, rank: int, blocks: int, repeats: Repeats) -> Load:

@@ -1,6 +1,8 @@
 """The first two nodes of the search over meshes: all meshes of one pipeline, and then each of them, relaxed."""
 
+import functools
 import math
+from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
@@ -13,9 +15,12 @@ from shardsat.planning.job.contender import Contender
 from shardsat.planning.job.job import Job
 from shardsat.planning.job.nodes import Node
 from shardsat.planning.job.split_nodes import OpenSplits
+from shardsat.relaxation import resources
 from shardsat.relaxation.bubbles import Bubbles
+from shardsat.relaxation.in_flight import least_work
 from shardsat.relaxation.mesh import Relaxation
 from shardsat.relaxation.resources import Multipliers
+from shardsat.relaxation.usage import LeastCosts
 
 # A mesh's first contender is followed at once if this many times its estimate is not enough.
 _PROMISING = 1.05
@@ -23,6 +28,9 @@ _PROMISING = 1.05
 _MARGIN = 1.03
 # All meshes are relaxed before their contenders are bounded, so that a search which is cut short has a fair bound.
 _LATER = 3
+# For each rank of the pipeline. The last ranks have several times fewer, and a bound on all loses about this share.
+_USUALLY_IN_FLIGHT, _FEWER, _IN_FLIGHT_LOSS = 0.75, 4, 0.03
+_HUGE = 1e30
 
 
 class AllMeshes(Node):
@@ -34,8 +42,8 @@ class AllMeshes(Node):
         """`contenders` gets those that come out of it."""
         self.bound = Bound(0, Covered(candidates[0].ranks, (candidates[0].microbatches,)))
         self.job, self.interleavings, self._contenders = job, interleavings, contenders
-        self.hint: Multipliers | None = None
-        """Those of the latest mesh, as a start for the next."""
+        self.hints: dict[float, Multipliers] = {}
+        """By the microbatches in flight, those of the latest mesh, as a start for the next."""
         self._candidates = candidates
         self._is_bounded = False
 
@@ -68,10 +76,10 @@ class AllMeshes(Node):
         for each in (each for each in distinct.values() if not relaxations.can_relax(each)):
             yield from (self.contender(each._replace(interleave=chunks), self.bound) for chunks in self.interleavings)
         for each in filter(relaxations.can_relax, distinct.values()):
-            yield RelaxedMesh(self, each, relaxations.of(each))
+            yield RelaxedMesh(self, each)
 
-    def contender(self, candidate: Candidate, bound: Bound, relaxation: Relaxation | None = None) -> Node:
-        self._contenders.append(contender := Contender(self.job, candidate, relaxation))
+    def contender(self, candidate: Candidate, bound: Bound, relaxations: Sequence[Relaxation] = ()) -> Node:
+        self._contenders.append(contender := Contender(self.job, candidate, relaxations))
         bound = bound._replace(covers=bound.covers._replace(mesh=candidate.mesh, interleavings=(candidate.interleave,)))
         if candidate.ranks == 1:
             return contender.node_for((), bound)
@@ -97,57 +105,80 @@ def compute_bound(
 class RelaxedMesh(Node):
     """One mesh, under the interleavings that have no nodes of their own yet."""
 
-    def __init__(self, group: AllMeshes, candidate: Candidate, relaxation: Relaxation) -> None:
-        self._group, self._job, self._candidate, self._relaxation = group, group.job, candidate, relaxation
+    def __init__(self, group: AllMeshes, candidate: Candidate) -> None:
+        self._group, self._job, self._candidate = group, group.job, candidate
         self._bubbles: Bubbles = self._job.relaxations.bubbles(
             candidate.ranks, candidate.microbatches, tuple(group.interleavings)
         )
         self._load = self._job.relaxations.whole_load(candidate)
         self._is_waiting = np.ones(len(group.interleavings), dtype=np.bool_)
-        self._totals: Floats = np.full(
-            len(group.interleavings), relaxation.least_time(self._load) / candidate.microbatches
-        )
+        floors = self._job.relaxations.floors(candidate.ranks, candidate.microbatches)
+        self._totals: Floats = np.full(len(group.interleavings), sum(each.blocks.sum() for each in floors.passes))
         """By interleaving, the least that a microbatch takes through all chunks, with its share of the updates."""
         self._busiest = np.zeros(len(group.interleavings))
+        self._ceiling = math.inf
+        """The totals hold only for plans that are quicker than this."""
         self._value = 0.0
         self._cut: float | None = None
         """What the latest evaluation gave for the load, and for one more cut of a microbatch."""
+        usual = min(candidate.microbatches, _USUALLY_IN_FLIGHT * candidate.ranks)
+        stages = (
+            [(True, 1.0), (False, 1.0)] if candidate.ranks == 1 else [(True, usual), (True, max(1, usual / _FEWER))]
+        )
+        self._stages = deque(stages)
+        """For each evaluation that is yet to settle, whether it is rough, and the microbatches in flight."""
         self.bound = group.bound
         self._update(0, Deadline())
 
+    @functools.cached_property
+    def _relaxations(self) -> list[Relaxation]:
+        return [self._job.relaxations.of(self._candidate, is_rough) for is_rough in (True, False)]
+
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         self._update(enough, deadline)
-        if self.bound.value < enough and not self._relaxation.is_settled(self._load):
+        if self.bound.value < enough and self._stages:
             self._relax(min(self._job.cutoff(), enough * _MARGIN), deadline)
             self._update(enough, deadline)
-        if self.bound.value < enough and self._relaxation.is_settled(self._load):
+        elif self.bound.value < enough:
             yield self._next_contender(enough, deadline)
         if self._is_waiting.any():
             yield self
 
     def _relax(self, enough: float, deadline: Deadline) -> None:
         """All ranks are taken together, with all of their memory. The work ends once every bound should be enough."""
-        count, relaxation, chunks = self._candidate.microbatches, self._relaxation, self._bubbles.chunks
+        (is_rough, in_flight), (_, _, count, _), chunks = self._stages[0], self._candidate, self._bubbles.chunks
+        relaxation, is_pipeline = self._relaxations[not is_rough], self._candidate.ranks > 1
         if self._cut is None:
             self._cut = 2 * relaxation.least_send
             likeliest = (self._bubbles.estimated_slopes * (self._totals + chunks * self._cut)).argmin()
             self._load = self._load._replace(chunks=int(chunks[likeliest]))
-        further = chunks - self._load.chunks
+        load, further = self._load._replace(in_flight=in_flight), chunks - self._load.chunks
         wanted = count * (self._bubbles.totals_for(enough) - further * self._cut)[self._is_waiting].max()
-        wanted = max(wanted, self._value * (1 + relaxation.setting.tolerance) + 1)
-        self._value, costs, at = relaxation.maximise(
-            self._load,
-            wanted,
-            deadline,
-            relaxation.multipliers or self._group.hint,
-            may_give_up=self._candidate.ranks > 1,
-        )
-        self._cut = sum(costs.cut) / count
-        self._group.hint = relaxation.multipliers
-        if self._candidate.ranks > 1 and self._value < math.inf:
-            allowance = at.memory * (self._job.options.memory or 0)
-            self._busiest = np.maximum(self._busiest, self._bubbles.busiest(costs.blocks, costs.cut) - allowance)
-        self._totals = np.maximum(self._totals, self._value / count + further * self._cut)
+        wanted = max(wanted, self._value * (1 + (_IN_FLIGHT_LOSS if is_pipeline else relaxation.setting.tolerance)) + 1)
+        hint = self._relaxations[0].multipliers if not is_rough else self._group.hints.get(in_flight)
+        self._value, costs, at = relaxation.maximise(load, wanted, deadline, hint, may_give_up=is_pipeline or is_rough)
+        self._cut, self._group.hints[in_flight] = sum(costs.cut) / count, at
+        if self._value < math.inf or in_flight > 1:
+            self._take(costs, at, in_flight)
+        if in_flight == 1:
+            self._totals = np.maximum(self._totals, self._value / count + further * self._cut)
+        if relaxation.is_settled(load):
+            self._stages.popleft()
+            self._value = 0
+
+    def _take(self, costs: LeastCosts, at: Multipliers, in_flight: float) -> None:
+        """What the evaluations prove of a pipeline, whose first ranks have more microbatches in flight."""
+        job, bubbles, rough = self._job, self._bubbles, self._relaxations[0]
+        if self._candidate.ranks == 1:
+            return
+        if self._value < math.inf:
+            allowance = at.memory * in_flight * (job.options.memory or 0)
+            self._busiest = np.maximum(self._busiest, bubbles.busiest(costs.blocks, costs.cut) - allowance)
+        self._ceiling = min(self._ceiling, job.cutoff())
+        floors = rough.least @ resources.time_prices(self._load.repeats, job.options.overlap)
+        limit, chunks = job.options.memory or 0, bubbles.chunks
+        work = least_work(rough.kept, floors, bubbles.least_in_flight, chunks, limit, min(self._ceiling, _HUGE))
+        self._totals = np.maximum(self._totals, work / self._candidate.microbatches)
 
     def _update(self, enough: float, deadline: Deadline) -> None:
         self._bounds = self._bubbles.tighten(
@@ -155,7 +186,9 @@ class RelaxedMesh(Node):
         )
         waiting = tuple(np.compress(self._is_waiting, self._group.interleavings).tolist())
         covers = self.bound.covers._replace(mesh=self._candidate.mesh, interleavings=waiting)
-        self.bound = self._job.raised(self.bound, self._bounds[self._is_waiting].min(), Argument.RELAXATION, covers)
+        self.bound = self._job.raised(
+            self.bound, min(self._ceiling, self._bounds[self._is_waiting].min()), Argument.RELAXATION, covers
+        )
         self.estimate = Estimate(self._estimates()[self._is_waiting].min() * self._group.haste)
 
     def _estimates(self) -> Floats:
@@ -169,7 +202,9 @@ class RelaxedMesh(Node):
         candidate = self._candidate._replace(interleave=self._group.interleavings[at])
         covers = self.bound.covers._replace(interleavings=(candidate.interleave,))
         node = self._group.contender(
-            candidate, self._job.raised(self.bound, value, Argument.RELAXATION, covers), self._relaxation
+            candidate,
+            self._job.raised(self.bound, min(self._ceiling, value), Argument.RELAXATION, covers),
+            self._relaxations,
         )
         # One that promises much is followed at once, since its plan would spare work on all others.
         guess, self._is_waiting[at] = self._estimates()[at], False

@@ -19,9 +19,10 @@ from shardsat.relaxation.bubbles import Bubbles
 from shardsat.relaxation.mesh import Load, Relaxation, Setting
 from shardsat.relaxation.moves import MoveTimes, fastest_rate
 from shardsat.relaxation.networks import Networks
-from shardsat.relaxation.op_times import OpTimes
-from shardsat.relaxation.pricing import EvenTimes, HopPrices, Tables, even_memory
+from shardsat.relaxation.op_times import EvenTimes, OpTimes
+from shardsat.relaxation.pricing import HopPrices, Tables, even_memory
 from shardsat.relaxation.resources import Repeats
+from shardsat.relaxation.rough import roughened
 from shardsat.relaxation.scaling import Scale, Sizes
 from shardsat.relaxation.states import MOST_AXES
 from shardsat.relaxation.usage import KnownUsage, LeastCosts
@@ -40,9 +41,10 @@ class Relaxations:
         self.steps = steps = ShortSteps(structure, hardware, options, devices)
         self._hops = HopPrices()
         self.moves = MoveTimes(self._hops)
-        self._solver = functools.cache(lambda form, axes: BlockSolver(Networks(steps.skeleton(form), axes)))
+        self._rough = functools.cache(lambda form: roughened(steps.skeleton(form)))
+        self._solver = functools.cache(self._build_solver)
         self._op_times = functools.cache(OpTimes)
-        self._even_times = functools.cache(lambda form: EvenTimes(steps.skeleton(form)))
+        self._even_times = functools.cache(lambda form: EvenTimes.of_kinds(steps.skeleton(form)))
         self._even_usage = functools.cache(self._evenly)
         self._even_memory = functools.cache(self._shared_evenly)
         self._tables = functools.lru_cache(_KEPT_TABLES)(self._build_tables)
@@ -68,7 +70,8 @@ class Relaxations:
         return scaling.at(self._batch // microbatches, self._devices // ranks)
 
     def _evenly(self, form: Form, ranks: int, ratios: tuple[float, ...]) -> Floats:
-        return self._even_times(form).at(self.costs_on(Mesh([1]), None), self._devices // ranks, np.array(ratios))
+        by_kind = self._even_times(form).at(self.costs_on(Mesh([1]), None), self._devices // ranks, ratios)
+        return by_kind.reshape(-1, resources.COUNT)[self.steps.skeleton(form).blocks]
 
     def _even_passes(self, ranks: int, microbatches: int) -> KnownUsage:
         """For any mesh: every op is split evenly, and nothing moves."""
@@ -90,14 +93,17 @@ class Relaxations:
         inner = max(0, len(self.steps.skeleton(self.steps.form(ranks, count)).blocks) - 2)
         return Load(inner, True, True, ranks * interleave, Repeats(count, count, 1), 1, limit and limit * ranks)
 
-    def of(self, candidate: Candidate, further_counts: Sequence[int] = ()) -> Relaxation:
+    def of(self, candidate: Candidate, is_rough: bool = False, further_counts: Sequence[int] = ()) -> Relaxation:
         """It also holds for those larger counts of microbatches, which must have the same form."""
         ranks, counts = candidate.ranks, (candidate.microbatches, *further_counts)
         form, scales = self.steps.form(ranks, counts[0]), [self._scale(ranks, each) for each in counts]
-        solver, sizes = self._solver(form, len(candidate.stage.splitting_axes)), Sizes.below(scales)
+        solver, sizes = self._solver(form, len(candidate.stage.splitting_axes), is_rough), Sizes.below(scales)
         setting = Setting(solver, self._options.overlap, min(max(self._options.gap / 10, _FINEST), _COARSEST))
         tables = functools.partial(self._tables, solver.networks, self.costs_on(candidate.mesh, candidate.axis), sizes)
         return Relaxation(setting, scales[0], self._even_usage(form, ranks, sizes.spent), tables)
+
+    def _build_solver(self, form: Form, axes: int, is_rough: bool) -> BlockSolver:
+        return BlockSolver(Networks((self._rough if is_rough else self.steps.skeleton)(form), axes))
 
     def _build_tables(self, networks: Networks, costs: CostModel, sizes: Sizes) -> Tables:
         return Tables(networks, self._op_times(networks), costs, sizes, self._hops)

@@ -18,7 +18,7 @@ from shardsat.relaxation.splits import Split, Splits
 from shardsat.relaxation.usage import KnownUsage
 from shardsat.step.partition import chunk_blocks, even_stages, stages_of
 
-_MOST_LESSONS = 3
+_MOST_LESSONS = 4
 _MOST_PATHS = 3
 # A set looks better by this share for each branching behind it, so that the search soon gets down to a single split.
 _PLUNGE = 0.002

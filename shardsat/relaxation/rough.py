@@ -1,0 +1,134 @@
+"""A skeleton with far fewer vertices, whose bound is a little lower and several times as quick.
+
+Small tensors move for free and take no room. A cheap op takes the time of an even split, and allows any layout. If it
+only passes its layout on, the moves before and after it become one.
+"""
+
+from collections import defaultdict
+
+import numpy as np
+
+from shardsat.relaxation.skeleton import Edge, End, EvenOp, Form, Kind, Op, Skeleton, Vertex
+from shardsat.relaxation.states import Splittable, op_states
+from shardsat.rules.ops.definition import Trait
+
+# Of what passes from block to block, and of a block's weights.
+_SMALL_ACTIVATION, _SMALL_WEIGHT = 1 / 20, 1 / 400
+_COSTLY = Trait.PRODUCT | Trait.ATTENTION | Trait.ROUTES | Trait.EXPERTS | Trait.CHOOSES
+
+
+def roughened(skeleton: Skeleton) -> Skeleton:
+    sides = (
+        side
+        for kind in skeleton.kinds
+        for side in [[kind.vertices[at].form for at, _ in each] for each in kind.borders]
+    )
+    passed = min((max(form.tensor.elements for form in side if form) for side in sides if side), default=0)
+    kinds = [_Roughener(each, passed * _SMALL_ACTIVATION, skeleton.splittable).kind() for each in skeleton.kinds]
+    return skeleton._replace(kinds=kinds)
+
+
+class _Roughener:
+    def __init__(self, kind: Kind, least_activation: float, splittable: Splittable) -> None:
+        weights = {form.tensor for _, form, _, _ in kind.held if form.is_weight}
+        self._least = (least_activation, _SMALL_WEIGHT * sum(each.elements for each in weights))
+        self._splittable = splittable
+        self._vertices: dict[int, Vertex] = {}
+        self._even: dict[int | None, list[tuple[Op, int]]] = defaultdict(list)
+        """By the vertex whose presence makes them run, if they need not run anyway."""
+        for at, vertex in enumerate(kind.vertices):
+            self._add(at, vertex)
+        self._held = [(self._end(end), form, *rest) for end, form, *rest in kind.held if self._is_large(form)]
+        self._borders = [tuple(each for each in side if each[0] in self._vertices) for side in kind.borders]
+        self._edges = [
+            edge._replace(source=self._end(edge.source), target=self._end(edge.target))
+            for edge in kind.edges
+            if self._is_large(edge.form) and (edge.form.is_weight or not edge.item_bytes)
+        ]
+
+    def _is_large(self, form: Form) -> bool:
+        return form.tensor.elements >= self._least[form.is_weight]
+
+    def _end(self, end: End) -> End:
+        return end if self._vertices[end.vertex].op else End(end.vertex)
+
+    def _add(self, at: int, vertex: Vertex) -> None:
+        op, form, resource = vertex
+        large = [place for place, each in enumerate(op.forms if op else [form]) if each and self._is_large(each)]
+        if op is None or (large and (op.traits & _COSTLY or not self._passes_on(op, large))):
+            self._vertices |= {at: vertex} if large else {}
+            return
+        if large:
+            self._vertices[at] = Vertex(None, op.forms[large[0]])
+        if resource is not None and not op.signature.is_view and (large or not op.is_optional):
+            self._even[at if op.is_optional else None].append((op, resource))
+
+    def _passes_on(self, op: Op, ports: list[int]) -> bool:
+        """Whether these ports always have one state. Each axis acts alone, so one axis tells."""
+        classes, is_stored = tuple(form.classes for form in op.forms), all(form.is_weight for form in op.forms)
+        states = op_states(op.signature, classes, op.carried, 1, self._splittable, is_stored).ports[ports]
+        return len({classes[port].number for port in ports}) == 1 and bool(np.all(states == states[0]))
+
+    def kind(self) -> Kind:
+        self._bypass()
+        number = {old: new for new, old in enumerate(self._vertices)}
+
+        def moved(end: End) -> End:
+            return End(number[end.vertex], end.port)
+
+        return Kind(
+            tuple(self._vertices.values()),
+            tuple(edge._replace(source=moved(edge.source), target=moved(edge.target)) for edge in self._edges),
+            tuple((moved(end), *rest) for end, *rest in self._held),  # type: ignore[misc]
+            tuple(tuple((number[vertex], leaves) for vertex, leaves in side) for side in self._borders),
+            tuple(EvenOp(None if at is None else number[at], *each) for at, own in self._even.items() for each in own),
+        )
+
+    def _bypass(self) -> None:
+        """Removes the free ports that hold no memory and have at most one move in and one out."""
+        needed = {end.vertex for end, *_ in self._held} | {vertex for side in self._borders for vertex, _ in side}
+        needed |= {end.vertex for edge in self._edges if edge.item_bytes for end in (edge.source, edge.target)}
+        entering, leaving = defaultdict[int, list[Edge]](list), defaultdict[int, list[Edge]](list)
+
+        def link(edge: Edge) -> None:
+            entering[edge.target.vertex].append(edge)
+            leaving[edge.source.vertex].append(edge)
+
+        for edge in self._edges:
+            link(edge)
+        waiting = list(self._vertices)
+        while waiting:
+            at = waiting.pop()
+            before, after = entering[at], leaving[at]
+            direct = _joined(before[0], after[0]) if len(before) == len(after) == 1 else None
+            if (
+                at not in self._vertices
+                or self._vertices[at].op
+                or at in needed
+                or not (direct or len(before + after) < 2)
+            ):
+                continue
+            reader = self._vertices[after[0].target.vertex] if after else None
+            # Only a reader that can itself be absent in the ordinary way tells whether this one has to run.
+            if self._even.get(at) and reader and reader.op and reader.op.chooses:
+                continue
+            ops = self._even.pop(at, [])
+            if after:
+                self._even[after[0].target.vertex] += ops
+            del self._vertices[at]
+            for edge in before + after:
+                entering[edge.target.vertex].remove(edge)
+                leaving[edge.source.vertex].remove(edge)
+                waiting += (edge.source.vertex, edge.target.vertex)
+            if direct:
+                link(direct)
+        self._edges = [edge for at in self._vertices for edge in leaving[at]]
+
+
+def _joined(first: Edge, second: Edge) -> Edge | None:
+    """A move of the smaller tensor, which is no dearer than the two. None if they do not count alike."""
+    one, other = first.form, second.form
+    is_alike = (first.resource, one.growth, one.is_weight) == (second.resource, other.growth, other.is_weight)
+    if not is_alike or first.source.vertex == second.target.vertex:
+        return None
+    return Edge(first.source, second.target, min(one, other, key=lambda each: each.tensor.nbytes), first.resource)
