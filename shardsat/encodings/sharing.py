@@ -9,19 +9,26 @@ import functools
 
 import numpy as np
 
-from shardsat.base.arrays import NONE, borders_of, highest, ints, kinds_of, kinds_of_stretches
+from shardsat.base.arrays import NONE, borders_of, highest, ints, kinds_of, kinds_of_stretches, spans
 from shardsat.base.jit import Flags, Ints
 from shardsat.solver.network import FORBIDDEN, NO_NODE, Network, NetworkBuilder, Terms, check_total
+from shardsat.space.timeline import HELD, Schedule
 
 _MOST_GROUPS = 5
 
 
-def with_shared_nodes(loose: Network, builder: NetworkBuilder, blocks: Ints, kinds: Ints) -> tuple[Network, Ints]:
-    """Given each node's block, in order, and its kind. Also returns each node's new number."""
-    block = kinds_of(blocks).of
-    borders = borders_of(np.bincount(block))
-    groups = _groups(kinds_of_stretches(borders, kinds).of)
-    leaders, nodes = kinds_of(groups[block], np.arange(len(block)) - borders[block])
+def with_shared_nodes(loose: Network, builder: NetworkBuilder, schedule: Schedule, ports: Ints, kinds: Ints) -> tuple[Network, Ints]:
+    """Given each node's first port, and a number that is equal for equal choices. Also returns its new number."""
+    origin, (tensor, role, _) = schedule.port.origin[ports], schedule.port
+    block = kinds_of(schedule.blocks_at(origin)).of
+    count = int(block.max()) + 1
+    # Layers with the same weights count as equal. The nodes in which they differ all the same are not shared.
+    weighs = (role[ports] == HELD) & schedule.wiring.among(schedule.program.graph.parameters)[tensor[ports]]
+    weights = borders_of(np.bincount(block[weighs], minlength=count)), schedule.wiring.types[1][tensor[ports[weighs]]]
+    groups = _groups(kinds_of_stretches(*weights).of)
+    # Places count from a layer's end, since what a cut of the pipeline adds comes first.
+    place = highest(count, block, origin)[block] - origin
+    leaders, nodes = kinds_of(groups[block], place, kinds, role[ports], _turns(kinds_of(origin, kinds, role[ports]).of))
     if len(leaders) == len(nodes):
         return loose, nodes
     is_watched = _ends_of_runs(groups)[block][loose.usages.first] & (loose.starts < loose.horizon)
@@ -41,13 +48,16 @@ def with_shared_nodes(loose: Network, builder: NetworkBuilder, blocks: Ints, kin
 
 def _groups(kinds: Ints) -> Ints:
     """By block. The small groups come last, where what is saved is kept for the shortest time."""
-    turns = np.zeros_like(kinds)
-    for kind in np.flatnonzero(np.bincount(kinds) > 1):
-        left = np.flatnonzero(kinds == kind)
-        for turn in range(1, _MOST_GROUPS):
-            left = left[(len(left) + 1) // 2 :]
-            turns[left] = turn
-    return kinds_of(kinds, turns).of
+    counts = np.bincount(kinds)[kinds]
+    left = counts - _turns(kinds)
+    return kinds_of(kinds, (left[:, None] <= counts[:, None] >> np.arange(1, _MOST_GROUPS)).sum(axis=1)).of
+
+
+def _turns(kinds: Ints) -> Ints:
+    """For each, how many of its kind come before it."""
+    turns, counts = np.empty_like(kinds), np.bincount(kinds)
+    turns[np.argsort(kinds, kind="stable")] = spans(0 * counts, counts)
+    return turns
 
 
 def _ends_of_runs(groups: Ints) -> Flags:
@@ -57,7 +67,7 @@ def _ends_of_runs(groups: Ints) -> Flags:
     return flags
 
 
-def _merged(terms: Terms, nodes: Ints, builder: NetworkBuilder, *spans: Ints) -> tuple[Terms, list[Ints]]:
+def _merged(terms: Terms, nodes: Ints, builder: NetworkBuilder, *times: Ints) -> tuple[Terms, list[Ints]]:
     """Terms that have become equal are one, with a multiple of the table."""
 
     @functools.cache
@@ -67,7 +77,7 @@ def _merged(terms: Terms, nodes: Ints, builder: NetworkBuilder, *spans: Ints) ->
         check_total(int(table.max(initial=0, where=is_allowed)) * count)
         return builder.add_table(np.where(is_allowed, table * is_allowed * count, FORBIDDEN))
 
-    columns = nodes[terms.first], nodes[terms.second], terms.table, *spans
+    columns = nodes[terms.first], nodes[terms.second], terms.table, *times
     kinds = kinds_of(*columns)
     first, second, table, *kept = (each[kinds.firsts] for each in columns)
     table = ints(map(multiple, table.tolist(), kinds.counts.tolist(), (first == second).tolist()))

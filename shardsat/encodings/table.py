@@ -156,8 +156,7 @@ class TableEncoding:
         limits = self._horizon, problem.memory_limit, self._maxima()
         loose = Network(sizes, [], Terms(*costs), Terms(*usages), starts, ends, *limits)
         if narrowing.shares_layers:
-            blocks = problem.schedule.blocks_at(problem.schedule.port.origin[leading])
-            loose, nodes = with_shared_nodes(loose, self._builder, blocks, kinds)
+            loose, nodes = with_shared_nodes(loose, self._builder, problem.schedule, leading, kinds)
             self._node_at = np.append(nodes, NONE)[self._node_at]
         self.network: Network = self._builder.tidied(loose)
 

@@ -22,7 +22,7 @@ from shardsat.planning.job.split_nodes import Pipelined
 from shardsat.planning.mesh.by_ranks import plan_by_ranks, solve_rank
 from shardsat.planning.mesh.domains import restricted
 from shardsat.planning.mesh.search import solve_mesh
-from shardsat.planning.mesh.solving import Found, Solved, best_baseline, best_of, solve_table
+from shardsat.planning.mesh.solving import Found, Solved, best_baseline, best_of
 from shardsat.relaxation.domains import RestrictedDomain
 from shardsat.relaxation.mesh import Load, Relaxation
 from shardsat.relaxation.resources import Repeats
@@ -219,10 +219,7 @@ class OneSplit(Node):
     def _plan(self, narrowing: Narrowing, deadline: Deadline) -> None:
         problem, settings = self._problem, self._job.settings
         settings = settings._replace(gap=settings.gap * _SHARE_OF_GAP, rounds=0, report=None)
-        if len(problem.ranks) == 1:
-            self._offer(solve_table(problem, settings, deadline, narrowing).found)
-        else:
-            self._offer(plan_by_ranks(problem, narrowing, settings, deadline))
+        self._offer(plan_by_ranks(problem, narrowing._replace(shares_layers=True), settings, deadline))
 
     def _bound_a_rank(self, deadline: Deadline) -> None:
         """The fullest one that could reach the cutoff. It cannot cost more alone than it does in a plan."""

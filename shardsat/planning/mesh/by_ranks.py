@@ -1,4 +1,4 @@
-"""Solving a pipeline's problem one rank at a time: with its cuts free for a bound, and with them tied for a plan."""
+"""Solving a problem one rank at a time: with its cuts free for a bound, and with them tied for a plan."""
 
 import itertools
 import math
@@ -71,11 +71,15 @@ class _Planner:
             if priced and priced.weighed(self._problem) <= self._dearest:
                 break
         else:
-            if (solved := self._solve(rank, narrowing)) is None:
-                return None
-            known.append(solution := solved)
-            if (priced := self._priced(rank, ports, solution, narrowing)) is None:
+            # Where layers share their nodes, the solver may have missed the peak.
+            for shares_layers in dict.fromkeys([narrowing.shares_layers, False]):
+                if (solved := self._solve(rank, narrowing._replace(shares_layers=shares_layers))) is None:
+                    return None
+                if priced := self._priced(rank, ports, solution := solved, narrowing):
+                    break
+            else:
                 raise RuntimeError(f"the solver's plan for rank {rank.number} breaks its limit or its cuts")
+            known.append(solution)
         self.layouts.update(zip(ports, solution.layouts, strict=True))
         self._dearest = max(self._dearest, priced.weighed(self._problem))
         return priced
