@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -15,6 +16,7 @@ from torch.utils import _pytree
 from shardsat.base.errors import InputError, Notice
 from shardsat.base.extras import in_brief
 from shardsat.frontends.pytorch.program import Captured, import_program
+from shardsat.frontends.pytorch.repeats import Repeats
 from shardsat.frontends.pytorch.untraced import watching
 from shardsat.graph.graph import Graph
 
@@ -35,21 +37,7 @@ def import_module(
         raise InputError(f"the example inputs are {inputs!r}. Give a tuple of tensors, or a dict of them by name.")
     arguments = ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), dict(keywords))
     first_names = {parameter: name for name, parameter in module.named_parameters()}
-    notes: list[str] = []
-    try:
-        with (
-            _on_fake_cpu(module, arguments) as (args, kwargs),
-            _suited(module, arguments, notes),
-            watching(module, notes),
-            torch.enable_grad(),
-            quiet(),
-        ):
-            exported = torch.export.export(module, args, kwargs, strict=False)
-    except Exception as error:  # The model's own code runs here, and may raise anything.
-        raise InputError(
-            f"torch.export cannot capture the model ({in_brief(error)}). "
-            "Check the inputs' sizes, and that no shape or branch depends on a tensor's values."
-        ) from None
+    exported, notes = _exported(module, arguments)
     for note in dict.fromkeys(notes):
         warnings.warn(note, Notice, stacklevel=3)
     captured = Captured(
@@ -62,6 +50,49 @@ def import_module(
         exported.constants,
     )
     return import_program(captured, rules, first_output_only)
+
+
+def _exported(module: Any, arguments: Any) -> tuple[Any, list[str]]:
+    """The program, and the notes on it. The short cuts reach into torch, so a failure gets a second try without them."""
+    with contextlib.suppress(InputError), _never_run(module):
+        return _export(module, arguments, Repeats().inside(module))
+    return _export(module, arguments, contextlib.nullcontext())
+
+
+def _export(module: Any, arguments: Any, repeating: contextlib.AbstractContextManager[None]) -> tuple[Any, list[str]]:
+    notes: list[str] = []
+    try:
+        with (
+            _on_fake_cpu(module, arguments) as (args, kwargs),
+            _suited(module, arguments, notes),
+            watching(module, notes),
+            repeating,
+            torch.enable_grad(),
+            quiet(),
+        ):
+            return torch.export.export(module, args, kwargs, strict=False), notes
+    except Exception as error:  # The model's own code runs here, and may raise anything.
+        raise InputError(
+            f"torch.export cannot capture the model ({in_brief(error)}). "
+            "Check the inputs' sizes, and that no shape or branch depends on a tensor's values."
+        ) from None
+
+
+@contextlib.contextmanager
+def _never_run(module: Any) -> Iterator[None]:
+    """Once the module is traced, torch would compile its graph six times, add checks, and verify it. We only read it."""
+
+    def skip_the_rest(*_: Any) -> None:
+        patches.enter_context(torch._dynamo.config.patch(do_not_emit_runtime_asserts=True))
+        for owner, step in (
+            (torch.fx.GraphModule, "recompile"),
+            (torch.export.ExportedProgram, "validate"),
+            (torch.export._trace, "_replace_unbacked_bindings"),
+        ):
+            patches.enter_context(mock.patch.object(owner, step, lambda _: None))
+
+    with contextlib.ExitStack() as patches, module.register_forward_hook(skip_the_rest):
+        yield
 
 
 @contextlib.contextmanager
