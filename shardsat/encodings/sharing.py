@@ -17,7 +17,9 @@ from shardsat.space.timeline import HELD, Schedule
 _MOST_GROUPS = 5
 
 
-def with_shared_nodes(loose: Network, builder: NetworkBuilder, schedule: Schedule, ports: Ints, kinds: Ints) -> tuple[Network, Ints]:
+def with_shared_nodes(
+    loose: Network, builder: NetworkBuilder, schedule: Schedule, ports: Ints, kinds: Ints
+) -> tuple[Network, Ints]:
     """Given each node's first port, and a number that is equal for equal choices. Also returns its new number."""
     origin, (tensor, role, _) = schedule.port.origin[ports], schedule.port
     block = kinds_of(schedule.blocks_at(origin)).of

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from shardsat.relaxation.blocks import Solved
+from shardsat.relaxation.kernels import FIRST_CLASS
 from shardsat.relaxation.networks import Networks
 from shardsat.relaxation.scaling import Scale
 from shardsat.relaxation.skeleton import Form, Op
-from shardsat.relaxation.states import FIRST_CLASS, Classes, digits
+from shardsat.relaxation.states import Classes, digits
 from shardsat.rules.ops.definition import Trait
 from shardsat.sharding.layout import Axes, Layout
 from shardsat.sharding.mesh import Mesh

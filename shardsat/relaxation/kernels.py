@@ -6,9 +6,10 @@ Every table is square, and no detour through a third state is cheaper than its d
 import numpy as np
 
 from shardsat.base.jit import Floats, Ints, kernel
-from shardsat.relaxation.states import FIRST_CLASS, PARTIAL
 from shardsat.solver.dual.simd import LANES, filled, lesser, load, store
 
+# What an axis does in a state.
+IDLE, PARTIAL, FIRST_CLASS = range(3)
 # The columns of a node, of a link, which is an edge as one of its nodes sees it, and of a term of a node's own cost.
 OWN, CHOICES, LINKS, LATER_LINKS, LINKS_END = range(5)
 NEIGHBOUR, STATES, THEIR_STATES, TABLE, WIDTH, RESOURCE, INCOMING, OUTGOING = range(8)

@@ -10,7 +10,7 @@ import numpy as np
 from shardsat.base.jit import Floats
 from shardsat.cost.model import CostModel
 from shardsat.cost.routes import Cargo
-from shardsat.relaxation import states
+from shardsat.relaxation import kernels, states
 from shardsat.relaxation.pricing import HopPrices, fill_moves, groups_of
 from shardsat.sharding.layout import Axes
 from shardsat.sharding.mesh import Mesh, divisors
@@ -89,9 +89,9 @@ def _coarse(names: Axes, before: Digits, after: Digits) -> tuple[Axes, Axes, int
     classes = 1 + (reached is not None)
 
     def state(side: int) -> int:
-        coarse = {WHOLE: states.IDLE, PARTIAL: states.PARTIAL, reached: states.FIRST_CLASS + 1}
-        own = (coarse.get(ends[axis][side], states.FIRST_CLASS) for axis in axes)
-        return sum(digit * (states.FIRST_CLASS + classes) ** at for at, digit in enumerate(own))
+        coarse = {WHOLE: kernels.IDLE, PARTIAL: kernels.PARTIAL, reached: kernels.FIRST_CLASS + 1}
+        own = (coarse.get(ends[axis][side], kernels.FIRST_CLASS) for axis in axes)
+        return sum(digit * (kernels.FIRST_CLASS + classes) ** at for at, digit in enumerate(own))
 
     return staying, axes, classes, state(0), state(1)
 

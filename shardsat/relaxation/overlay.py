@@ -5,7 +5,6 @@ shortened model, and by resource.
 """
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,7 +14,7 @@ import numpy as np
 from shardsat.base.jit import Flags, Floats, Ints
 from shardsat.cost.model import CostModel, Work
 from shardsat.relaxation import resources
-from shardsat.relaxation.moves import PARTIAL, SOMEWHERE, MoveTimes
+from shardsat.relaxation.moves import PARTIAL, SOMEWHERE, WHOLE, MoveTimes
 from shardsat.relaxation.op_times import SHAVED
 from shardsat.relaxation.pricing import subset_sizes, whole_bytes
 from shardsat.relaxation.recipe_moves import RecipeMoves, distinct
@@ -56,24 +55,31 @@ class Overlay:
         masks: Ints = flags @ (1 << np.arange(len(self._duties)))
         return masks
 
-    def doubt(self, sizes: Sequence[int]) -> int:
-        """Where the tensor axes cannot split the weights, they may split anything else. That gains at most their size."""
-        tp = math.prod(size for size, duty in zip(sizes, self._duties, strict=True) if duty.is_tensor)
-        return tp if self._split_lengths % tp else 1
+    def splits_weights(self, sizes: Sequence[int]) -> bool:
+        """Whether the tensor axes divide all weights that their templates split. If not, those say nothing."""
+        pieces = subset_sizes([sizes])[0]
+        return not any(length % pieces[mask] for length, mask in self._split_lengths)
 
     @functools.cached_property
-    def _split_lengths(self) -> int:
-        """Their greatest common divisor."""
-        duties = (each._replace(in_experts="etp", zero=0) for each in self._duties if each.is_tensor)
-        return math.gcd(*(length for each in duties for length in self.step.split_lengths(each)))
+    def _split_lengths(self) -> set[tuple[int, int]]:
+        """Of weights' dims, each with the tensor axes on it. What divides one unpadded also divides it as stored."""
+        step, ports = self.step, self.step.unpadded_weights
+        digits = np.where([each.is_tensor for each in self._duties], self._digits(ports), WHOLE)
+        first = distinct(np.column_stack([step.cargo_numbers[ports], digits]))[0]
+        found = {
+            (step.problem.type_at(port).shape[dim], int(self._masks(own == dim)))
+            for port, own in zip(ports[first].tolist(), digits[first], strict=True)
+            for dim in set(own.tolist()) - {WHOLE, PARTIAL, SOMEWHERE}
+        }
+        return {each for each in found if each[0] not in step.vocabularies}
 
-    def optimism(self, sizes: Sequence[int]) -> float:
+    @property
+    def optimism(self) -> float:
         """A guess at how many times its bound a recipe costs, where the templates have to assume the best.
 
-        A tensor axis that cannot split the weights more likely loses its size than gains it. And attention that is
-        written out op by op gathers what a split of the sequence would spare.
+        Attention that is written out op by op gathers what a split of the sequence would spare.
         """
-        return self.doubt(sizes) ** 2 * (1 + _COST_OF_LOST_SPLITS * self._loses_sequence_split)
+        return 1 + _COST_OF_LOST_SPLITS * self._loses_sequence_split
 
     @functools.cached_property
     def _loses_sequence_split(self) -> bool:
@@ -125,7 +131,7 @@ class Overlay:
             attending = Work(*(each[..., own] for each in work[:4]), np.minimum(pieces[:, queries], scores.queries))
             times[:, own] = costs.kernel_time(attending, scores)
         times *= np.reshape(adds_up, (-1, 1)) | ~kernels.only_weights
-        usage: Floats = times @ kernels.counts / np.array(list(map(self.doubt, sizes)))[:, None]
+        usage: Floats = times @ kernels.counts
         return usage.reshape(len(sizes), self.step.blocks, resources.COUNT)
 
     def _distinct_moves(self, of_weights: bool) -> RecipeMoves:
@@ -140,7 +146,7 @@ class Overlay:
         differs = before != after
         kept = differs.any(axis=1) & ~(differs & doubted).any(axis=1) & ~(step.is_loose[targets] & self._is_cut)
         tensor_axes = np.array([each.is_tensor for each in self._duties], dtype=np.bool_)
-        return RecipeMoves(step, targets[kept], before[kept], after[kept], counted_as[kept], tensor_axes, self.doubt)
+        return RecipeMoves(step, targets[kept], before[kept], after[kept], counted_as[kept], tensor_axes)
 
     def cut(self, moves: MoveTimes, costs: CostModel, scale: Scale, microbatches: int) -> Floats:
         """The least that one adds at either of its ends, by resource. Each device of the tensor axes sends a part."""
@@ -166,7 +172,7 @@ class Overlay:
         """For each row of ratios, two rows by block: what is always held, and what a microbatch saves."""
         masks, growths, by_kind = self._lasting
         shares = ratios[:, growths] / subset_sizes([sizes])[0, masks]
-        held: Floats = shares @ by_kind / self.doubt(sizes)
+        held: Floats = shares @ by_kind
         return held.reshape(len(ratios), 2, self.step.blocks)
 
     @functools.cached_property
@@ -195,7 +201,7 @@ class Overlay:
             self.step.problem.schedule.horizon,
             self._passing,
         )
-        held = nbytes * ratios[step.growths[port]] / subset_sizes([sizes])[0, masks] / self.doubt(sizes)
+        held = nbytes * ratios[step.growths[port]] / subset_sizes([sizes])[0, masks]
         live = (np.bincount(starts, held, horizon + 1) - np.bincount(ends, held, horizon + 1)).cumsum()
         most = np.array([live[forward + backward].max(initial=0) for forward, backward in step.points])
         beyond: Floats = np.maximum(0, most - saved) if self._is_cut else most - saved.cumsum()

@@ -17,7 +17,7 @@ from shardsat.relaxation.op_times import SHAVED, OpTimes
 from shardsat.relaxation.resources import RESIDENT
 from shardsat.relaxation.scaling import Sizes
 from shardsat.relaxation.skeleton import Kind
-from shardsat.relaxation.states import COLLECTIVES, FIRST_CLASS, digits, hops, mask_of
+from shardsat.relaxation.states import COLLECTIVES, digits, hops, mask_of
 from shardsat.sharding.layout import Axes
 from shardsat.sharding.moves import Collective
 from shardsat.solver.dual.simd import LANES
@@ -45,7 +45,7 @@ def groups_of(names: Axes) -> list[Axes]:
 
 
 def _shares(classes: int, axes: int, pieces: Ints) -> Floats:
-    shares: Floats = 1 / pieces[:, mask_of(digits(classes, axes) >= FIRST_CLASS)]
+    shares: Floats = 1 / pieces[:, mask_of(digits(classes, axes) >= kernels.FIRST_CLASS)]
     shares[:, -1] = 0
     return shares
 
@@ -152,7 +152,7 @@ class Tables:
     def _sending(self, table: Table, leaves: bool) -> Floats:
         """For each present state at a border, what a cut adds there: half of a send, and the move to or from it."""
         halves = self._known.half_sends(self._costs, self._bytes(table) // self._pieces[0])
-        sends = halves[mask_of(digits(table.classes, self._networks.axes) >= FIRST_CLASS)]
+        sends = halves[mask_of(digits(table.classes, self._networks.axes) >= kernels.FIRST_CLASS)]
         sends[-1] = np.inf
         least: Floats = (self.moves(table)[int(not leaves)] + sends)[:-1].min(axis=1)
         return least

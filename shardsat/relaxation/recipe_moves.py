@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -33,16 +33,14 @@ class RecipeMoves:
         after: Ints,
         counted_as: Ints,
         tensor_axes: Flags,
-        doubt: Callable[[Sequence[int]], int],
     ) -> None:
         """All are by move. `before` and `after` say what each axis does."""
-        self._step, self._doubt = step, doubt
+        self._step = step
         first, kind_of = distinct(np.column_stack([step.cargo_numbers[ports], before, after]))
         self._before, self._after, self._growths = before[first], after[first], step.growths[ports[first]]
         self._cargoes = [step.problem.cargo_at(port) for port in ports[first].tolist()]
         self._bytes = np.array([each.tensor.nbytes for each in self._cargoes], dtype=np.float64)
         self._is_weight = bool(step.is_weight[ports].any())
-        self._on_tensor_axes = ((self._before != self._after) & tensor_axes).any(axis=1)
         self._is_sharded = (np.maximum(self._before, self._after)[:, ~tensor_axes] >= 0).any(axis=1)
         self._counts = np.zeros((len(first), step.blocks * resources.COUNT))
         np.add.at(self._counts, (kind_of, step.block_of[ports] * resources.COUNT + counted_as), 1)
@@ -88,11 +86,10 @@ class RecipeMoves:
     def _sure(self, sizes: Sequence[int], scales: tuple[Scale, ...]) -> Flags:
         """Where a size does not divide, the recipe leaves the tensor whole."""
         if self._is_weight:
-            divides = self._shared_by(math.prod(sizes))
-        else:
-            pieces = np.where(self._sharing, np.array(sizes, dtype=np.int64), 1).prod(axis=-1)
-            divides = ~(self._lengths(scales) % pieces).any(axis=1)
-        return divides & ~self._on_tensor_axes if self._doubt(sizes) > 1 else divides
+            return self._shared_by(math.prod(sizes))
+        pieces = np.where(self._sharing, np.array(sizes, dtype=np.int64), 1).prod(axis=-1)
+        divides: Flags = ~(self._lengths(scales) % pieces).any(axis=1)
+        return divides
 
     def _can_be_shared(self, devices: int) -> Flags:
         pads, shapes = self._step.pads, (each.tensor.shape for each in self._cargoes)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardsat.base.jit import Ints
+from shardsat.relaxation.kernels import FIRST_CLASS, IDLE, PARTIAL
 from shardsat.rules.ops.definition import Signature
 from shardsat.sharding.layout import Axes, Layout
 from shardsat.sharding.moves import Collective
@@ -21,7 +22,6 @@ from shardsat.step.batch import batched_inputs
 from shardsat.step.program import Program
 
 MOST_AXES = 3
-IDLE, PARTIAL, FIRST_CLASS = range(3)
 COLLECTIVES = tuple(Collective)
 _MOST_CLASSES = 3
 

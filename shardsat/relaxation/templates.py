@@ -76,7 +76,6 @@ class Templates:
         self._baselines = functools.cache(lambda size: Baselines(problem_on(size), Deadline(0)))
         self._walked = functools.cache(self._walk)
         self.digits = functools.cache(self._digits)
-        self.split_lengths = functools.cache(self._split_lengths)
         self.holdings = functools.cache(self._holdings)
         self.ops = functools.cache(self._ops)
         schedule, self.parts = self.problem.schedule, BlockParts(self.problem)
@@ -167,13 +166,12 @@ class Templates:
         differing = self._tensor_of[np.any([first != each for each in others], axis=0)]
         return np.where(np.isin(self._tensor_of, differing), SOMEWHERE, first)
 
-    def _split_lengths(self, duty: Duty) -> set[int]:
-        """Of the weights' dims that a tensor axis splits. What divides one unpadded also divides it as stored."""
-        digits, steps = self.digits(duty), self.problem.schedule.program.steps
+    @functools.cached_property
+    def unpadded_weights(self) -> Ints:
+        """The ports of weights and gradients, but for those that are stored padded."""
+        steps, ports = self.problem.schedule.program.steps, np.flatnonzero(self.is_weight)
         padded = {node.signature.operands[0].shape for node, _, _ in steps if node.op == "unpad"}
-        ports = np.flatnonzero(self.is_weight & (digits >= 0) & (digits != SOMEWHERE)).tolist()
-        shapes = {port: self.problem.type_at(port).shape for port in ports}
-        return {shape[digits[port]] for port, shape in shapes.items() if shape not in padded} - self.vocabularies
+        return ports[[self.problem.type_at(port).shape not in padded for port in ports.tolist()]]
 
     def _walk(self, duty: Duty) -> list[Ints]:
         """By stage of ZeRO. A tensor axis shards only the experts that have copies along it."""

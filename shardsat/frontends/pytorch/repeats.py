@@ -68,7 +68,10 @@ class Repeats(TorchFunctionMode):  # type: ignore[misc]
         def leave(*_: Any) -> None:
             self.__exit__(None, None, None)
 
-        with module.register_forward_pre_hook(enter, prepend=True), module.register_forward_hook(leave, always_call=True):
+        with (
+            module.register_forward_pre_hook(enter, prepend=True),
+            module.register_forward_hook(leave, always_call=True),
+        ):
             yield
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -218,4 +221,8 @@ def _is_torchs(function: Any) -> bool:
 
 def _is_plain(node: Any) -> bool:
     is_op = isinstance(node.target, torch._ops.OpOverload) or node.target is operator.getitem
-    return is_op and "unbacked_bindings" not in node.meta and not isinstance(node.meta.get("val"), torch.types.py_sym_types)
+    return (
+        is_op
+        and "unbacked_bindings" not in node.meta
+        and not isinstance(node.meta.get("val"), torch.types.py_sym_types)
+    )

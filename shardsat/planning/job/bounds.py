@@ -35,13 +35,16 @@ class Covered(NamedTuple):
     """Further keys of theirs that may be anything. An open `recompute_layers` may be more."""
 
     def __str__(self) -> str:
-        counts = " or ".join(map(str, self.microbatches))
+        counts = _from_to(self.microbatches)
         if self.mesh is None:
             return f"all meshes with {self.ranks} pipeline ranks and {counts} microbatches"
         chunks = self.interleavings or (1,)
         words = [str(self.mesh), *[f"{counts} microbatches"] * (self.microbatches != (1,))]
-        turns = str(chunks[0]) if len(chunks) == 1 else f"{min(chunks)} to {max(chunks)}"
-        return ", ".join(words + [f"{turns} chunks a rank"] * (chunks != (1,)))
+        return ", ".join(words + [f"{_from_to(chunks)} chunks a rank"] * (chunks != (1,)))
+
+
+def _from_to(counts: tuple[int, ...]) -> str:
+    return " to ".join(map(str, sorted({min(counts), max(counts)})))
 
 
 class Bound(NamedTuple):

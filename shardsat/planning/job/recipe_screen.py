@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsat.base.jit import Flags, Floats
+from shardsat.base.jit import Floats
 from shardsat.pipeline.one_f_one_b import OneFOneB
 from shardsat.planning.job.job import Job
 from shardsat.planning.job.recipe_usage import ROUNDED_DOWN, Laid, RecipeUsages
@@ -57,19 +57,15 @@ class Screen:
         self._of_weights = functools.cache(self._weights_usage)
         self._in_splits: dict[Recipe, Floats] = {}
 
-    def counts_for(self, recipe: Recipe, cutoff: float) -> Flags:
-        """Those that it divides, and that are not yet ruled out."""
-        found: Flags = (self._job.structure.batch // self.counts % recipe.dp == 0) & (self._known < cutoff)
-        return found
-
     def of_splits(self, splits: Sequence[Recipe]) -> Screened:
         """By split of the tokens, whatever the experts do and however the weights are stored."""
         relaxations, has_experts = self._job.relaxations, bool(self._job.structure.experts)
         alike: dict[Overlay, list[tuple[int, Laid]]] = defaultdict(list)
         for number, split in enumerate(splits):
             laid = self._usages.laid(split, self._form, experts_anyhow=has_experts)
-            alike[laid.overlay].append((number, laid))
-        found = np.zeros((3, len(splits), len(self.counts)))
+            if laid.overlay.splits_weights(laid.sizes):
+                alike[laid.overlay].append((number, laid))
+        found = np.full((3, len(splits), len(self.counts)), math.inf)
         for overlay, members in alike.items():
             scales = [self._scales(overlay, splits[number].dp, splits[number].position_groups) for number, _ in members]
             usage = self._compute(overlay, [each.sizes for _, each in members], np.array([each[1] for each in scales]))
@@ -81,11 +77,11 @@ class Screen:
 
     def of_families(self, split: Recipe, families: Sequence[Recipe]) -> Screened:
         """By family, with the ops of their split."""
-        found = np.zeros((3, len(families), len(self.counts)))
+        found = np.full((3, len(families), len(self.counts)), math.inf)
         for number, family in enumerate(families):
             laid = self._usages.laid(family, self._form)
-            usage = self._in_splits[split]
-            found[:, number] = self._bounded(usage + self._moving(laid, family), laid, family)
+            if laid.overlay.splits_weights(laid.sizes):
+                found[:, number] = self._bounded(self._in_splits[split] + self._moving(laid, family), laid, family)
         return Screened(*found)
 
     def of_storages(self, family: Recipe, storages: Sequence[Recipe], ways: Sequence[Way]) -> Screened:
@@ -170,8 +166,8 @@ class Screen:
         )
         lines = [each.bounds(totals[..., at, None]).min(axis=-1) for at, each in enumerate(self.bubbles)]
         bounds = np.maximum(np.maximum(np.stack(lines, axis=-1), busiest), self._known)
-        bounds = np.where(self.counts_for(recipe, math.inf), bounds, math.inf)
-        estimates = np.maximum(bounds, self._estimated_slopes * totals) * laid.overlay.optimism(laid.sizes)
+        bounds = np.where(self._job.structure.batch // self.counts % recipe.dp, math.inf, bounds)
+        estimates = np.maximum(bounds, self._estimated_slopes * totals) * laid.overlay.optimism
         return np.array([bounds, estimates, totals])
 
     @functools.cache  # noqa: B019
