@@ -1,56 +1,54 @@
-"""A smaller network, in which equal layers share their nodes in a few groups.
+"""A smaller network, in which equal layers share their nodes in a few groups. Costs and memory stay exact.
 
 The groups of a kind of layer halve in size, so that any choice can still be made by about any number of layers.
-Costs are exact. Memory is looked at in the first and the last layer that has the same group and neighbours, since it
-mostly grows or falls steadily between them. So a plan must be priced before it is known to fit.
 """
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 
-from shardsat.base.arrays import NONE, borders_of, highest, ints, kinds_of, kinds_of_stretches, spans
+from shardsat.base.arrays import borders_of, highest, ints, kinds_of, kinds_of_stretches, spans
 from shardsat.base.jit import Flags, Ints
 from shardsat.solver.network import FORBIDDEN, NO_NODE, Network, NetworkBuilder, Terms, check_total
 from shardsat.space.timeline import HELD, Schedule
 
-_MOST_GROUPS = 5
+# For each kind of layer on a rank. Its chunks differ in what is in flight, so no group spans two.
+_GROUPS = 5
 
 
-def with_shared_nodes(loose: Network, builder: NetworkBuilder, schedule: Schedule, ports: Ints, kinds: Ints) -> tuple[Network, Ints]:
-    """Given each node's first port, and a number that is equal for equal choices. Also returns its new number."""
-    origin, (tensor, role, _) = schedule.port.origin[ports], schedule.port
-    block = kinds_of(schedule.blocks_at(origin)).of
-    count = int(block.max()) + 1
+class Sharing(NamedTuple):
+    nodes: Ints
+    """By node, its number in the smaller network."""
+    is_near_peak: Flags
+    """By node, whether its layer is likely to hold the most memory of its group."""
+
+
+def sharing_of(schedule: Schedule, ports: Ints, kinds: Ints) -> Sharing:
+    """Given each node's first port, in order, and a number that is equal for nodes with the same choices."""
+    program, (tensor, role, origin) = schedule.program, (each[ports] for each in schedule.port)
+    starts, block = kinds_of(schedule.blocks_at(origin))
     # Layers with the same weights count as equal. The nodes in which they differ all the same are not shared.
-    weighs = (role[ports] == HELD) & schedule.wiring.among(schedule.program.graph.parameters)[tensor[ports]]
-    weights = borders_of(np.bincount(block[weighs], minlength=count)), schedule.wiring.types[1][tensor[ports[weighs]]]
-    groups = _groups(kinds_of_stretches(*weights).of)
+    is_weight = (role == HELD) & schedule.wiring.among(program.graph.parameters)[tensor]
+    borders = borders_of(np.bincount(block[is_weight], minlength=len(starts)))
+    weights = kinds_of_stretches(borders, schedule.wiring.types[1][tensor[is_weight]]).of
+    chunks = np.searchsorted(program.chunk_starts, origin[starts], side="right")
+    groups = _halving(kinds_of(weights, chunks).of, -(-_GROUPS // program.pipeline.interleave))
     # Places count from a layer's end, since what a cut of the pipeline adds comes first.
-    place = highest(count, block, origin)[block] - origin
-    leaders, nodes = kinds_of(groups[block], place, kinds, role[ports], _turns(kinds_of(origin, kinds, role[ports]).of))
-    if len(leaders) == len(nodes):
-        return loose, nodes
-    is_watched = _ends_of_runs(groups)[block][loose.usages.first] & (loose.starts < loose.horizon)
-    # Memory peaks where some term starts.
-    points = np.union1d(loose.starts[is_watched], [0])
-    left_out = loose.horizon - len(points)
-    starts, ends = (
-        np.where(at < loose.horizon, np.searchsorted(points, at), at - left_out) for at in (loose.starts, loose.ends)
-    )
-    live, shared = np.flatnonzero(starts < ends), np.append(nodes, NO_NODE)
-    costs, _ = _merged(loose.costs, shared, builder)
-    usages, (starts, ends) = _merged(loose.usages.only(live), shared, builder, starts[live], ends[live])
-    maxima = tuple(range(max(0, each.start - left_out), each.stop - left_out) for each in loose.maxima)
-    smaller = Network(loose.sizes[leaders], [], costs, usages, starts, ends, len(points), loose.limit, maxima)
-    return smaller, nodes
+    place = highest(len(starts), block, origin)[block] - origin
+    nodes = kinds_of(groups[block], place, kinds, role, _turns(kinds_of(origin, kinds, role).of)).of
+    # Memory grows with what is saved. With one microbatch it may grow on the way back too, with the gradients.
+    turns = _turns(groups)
+    is_near_peak = (turns == np.bincount(groups)[groups] - 1) | ((turns == 0) & (program.microbatches == 1))
+    return Sharing(nodes, is_near_peak[block])
 
 
-def _groups(kinds: Ints) -> Ints:
-    """By block. The small groups come last, where what is saved is kept for the shortest time."""
-    counts = np.bincount(kinds)[kinds]
-    left = counts - _turns(kinds)
-    return kinds_of(kinds, (left[:, None] <= counts[:, None] >> np.arange(1, _MOST_GROUPS)).sum(axis=1)).of
+def _halving(kinds: Ints, count: int) -> Ints:
+    """So many groups of each kind. The small ones come last, where what is saved is kept for the shortest time."""
+    sizes = np.bincount(kinds)[kinds]
+    in_the_smallest = np.round(sizes[:, None] * (2 ** np.arange(1, count) - 1) / (2**count - 1))
+    is_among = (sizes - _turns(kinds))[:, None] <= np.maximum(in_the_smallest, np.arange(1, count))
+    return kinds_of(kinds, is_among.sum(axis=1)).of
 
 
 def _turns(kinds: Ints) -> Ints:
@@ -60,11 +58,20 @@ def _turns(kinds: Ints) -> Ints:
     return turns
 
 
-def _ends_of_runs(groups: Ints) -> Flags:
-    firsts, contexts = kinds_of(np.append(NONE, groups[:-1]), groups, np.append(groups[1:], NONE))
-    flags = np.zeros(len(groups), dtype=np.bool_)
-    flags[firsts] = flags[highest(len(firsts), contexts, np.arange(len(groups)))] = True
-    return flags
+def with_shared_nodes(loose: Network, builder: NetworkBuilder, nodes: Ints, is_watched: Flags) -> Network:
+    """Memory can peak only where some term starts. It is limited where those of the watched nodes do."""
+    points = np.union1d(loose.starts[is_watched[loose.usages.first] & (loose.starts < loose.horizon)], [0])
+    left_out = loose.horizon - len(points)
+    starts, ends = (
+        np.where(at < loose.horizon, np.searchsorted(points, at), at - left_out) for at in (loose.starts, loose.ends)
+    )
+    live, shared = np.flatnonzero(starts < ends), np.append(nodes, NO_NODE)
+    costs, _ = _merged(loose.costs, shared, builder)
+    usages, (starts, ends) = _merged(loose.usages.only(live), shared, builder, starts[live], ends[live])
+    maxima = tuple(range(max(0, each.start - left_out), each.stop - left_out) for each in loose.maxima)
+    return Network(
+        loose.sizes[kinds_of(nodes).firsts], [], costs, usages, starts, ends, len(points), loose.limit, maxima
+    )
 
 
 def _merged(terms: Terms, nodes: Ints, builder: NetworkBuilder, *times: Ints) -> tuple[Terms, list[Ints]]:

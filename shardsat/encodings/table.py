@@ -14,7 +14,7 @@ from shardsat.base.jit import Flags, Ints
 from shardsat.cost.model import Strategy
 from shardsat.cost.routes import Cargo
 from shardsat.cost.symmetry import Symmetry
-from shardsat.encodings.sharing import with_shared_nodes
+from shardsat.encodings.sharing import sharing_of, with_shared_nodes
 from shardsat.encodings.strategies import op_layouts
 from shardsat.rules.ops.definition import Node
 from shardsat.sharding.layout import Layout, local_elements
@@ -96,7 +96,9 @@ class Narrowing(NamedTuple):
     """By port."""
     ties: Sequence[Tie] = ()
     shares_layers: bool = False
-    """Whether equal layers choose alike, in a few groups. Memory is then limited where it is likely to peak."""
+    """Whether equal layers choose alike, in a few groups."""
+    guesses_peak: bool = False
+    """Whether memory is then limited only where it is likely to peak, so that a solution may turn out not to fit."""
 
 
 _Usage = tuple[int, int, int, bool]
@@ -156,7 +158,8 @@ class TableEncoding:
         limits = self._horizon, problem.memory_limit, self._maxima()
         loose = Network(sizes, [], Terms(*costs), Terms(*usages), starts, ends, *limits)
         if narrowing.shares_layers:
-            loose, nodes = with_shared_nodes(loose, self._builder, problem.schedule, leading, kinds)
+            nodes, is_near_peak = sharing_of(problem.schedule, leading, kinds)
+            loose = with_shared_nodes(loose, self._builder, nodes, is_near_peak | (not narrowing.guesses_peak))
             self._node_at = np.append(nodes, NONE)[self._node_at]
         self.network: Network = self._builder.tidied(loose)
 

@@ -16,10 +16,13 @@ from shardsat.rules.ops.definition import Trait
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.tensor import TensorType
 from shardsat.solver.search import search
-from shardsat.solver.settings import Settings
+from shardsat.solver.settings import Progress, Settings
 from shardsat.space.price import Price, RankPrice, price_rank
 from shardsat.space.problem import Problem, Tie
 from shardsat.space.ranks import Rank
+
+# A rank that waits for a dearer one adds little to the step, so its gap may be this many times as wide.
+_SLACK = 4
 
 
 def solve_rank(problem: Problem, rank: int, settings: Settings, deadline: Deadline) -> float:
@@ -71,9 +74,8 @@ class _Planner:
             if priced and priced.weighed(self._problem) <= self._dearest:
                 break
         else:
-            # Where layers share their nodes, the solver may have missed the peak.
-            for shares_layers in dict.fromkeys([narrowing.shares_layers, False]):
-                if (solved := self._solve(rank, narrowing._replace(shares_layers=shares_layers))) is None:
+            for guesses_peak in (True, False):
+                if (solved := self._solve(rank, narrowing._replace(guesses_peak=guesses_peak))) is None:
                     return None
                 if priced := self._priced(rank, ports, solution := solved, narrowing):
                     break
@@ -86,7 +88,14 @@ class _Planner:
 
     def _solve(self, rank: Rank, narrowing: Narrowing) -> _Solution | None:
         encoding = TableEncoding(self._problem, self._deadline, [rank], narrowing)
-        solution = search_readably(self._problem, encoding, self._settings, self._deadline).solution
+        latest = [Progress(None, 0)]
+
+        def is_good_enough() -> bool:
+            cost, bound = latest[-1]
+            return cost is not None and cost <= self._dearest and bound >= cost * (1 - _SLACK * self._settings.gap)
+
+        settings, deadline = self._settings._replace(report=latest.append), self._deadline.until(is_good_enough)
+        solution = search_readably(self._problem, encoding, settings, deadline).solution
         if solution is None:
             return None
         variants = encoding.variants(solution)
