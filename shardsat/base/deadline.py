@@ -7,18 +7,30 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 _GRACE_SECONDS = 0.3
+_spent = ContextVar("spent", default=0.0)
 
 
 class OutOfTime(Exception):
     """Unwinds work that the deadline cut short. It never reaches the user."""
 
 
+@contextmanager
+def already_spent(seconds: float) -> Iterator[None]:
+    """Deadlines made inside are that much shorter. A plan's options still hold the limit that was asked for."""
+    token = _spent.set(seconds)
+    try:
+        yield
+    finally:
+        _spent.reset(token)
+
+
 class Deadline:
     def __init__(self, seconds: float | None = None) -> None:
         self._start = time.monotonic()
-        self.seconds = math.inf if seconds is None else seconds
+        self.seconds = math.inf if seconds is None else max(seconds - _spent.get(), min(seconds, _GRACE_SECONDS))
         self.interrupted = False
         self._ended: Callable[[], bool] = lambda: False
 
