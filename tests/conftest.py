@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 import shardsat
 from shardsat.cli import main
 
+os.environ["SHARDSAT_CACHE"] = "off"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 

@@ -5,15 +5,17 @@ import io
 import os
 import signal
 import sys
+import time
 import warnings
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from shardsat.base.errors import InputError, Notice
-from shardsat.cli.status import ExitStatus
+from shardsat.cli.status import SIGNALS, ExitStatus
 
 
 def main() -> None:
+    started = time.monotonic()
     with _quiet_on_interrupt(), warnings.catch_warnings():
         _prepare_output()
         warnings.simplefilter("always", Notice)
@@ -22,7 +24,7 @@ def main() -> None:
             try:
                 from shardsat.cli.app import app
 
-                app(prog_name="shardsat")
+                app(prog_name="shardsat", obj=started)
             finally:
                 sys.stdout.flush()
         except InputError as error:
@@ -66,25 +68,27 @@ def _end_without_output(error: OSError) -> NoReturn:
 @contextlib.contextmanager
 def _quiet_on_interrupt() -> Iterator[None]:
     """A library that is interrupted as it loads may raise any error, or swallow the interrupt and print it."""
-    is_interrupted = False
+    received: list[ExitStatus] = []
 
-    def interrupt(*_: object) -> None:
-        nonlocal is_interrupted
-        is_interrupted = True
+    def interrupt(number: int, _: object) -> None:
+        received.append(SIGNALS[number])
         raise KeyboardInterrupt
 
     def on_swallowed(error: Any) -> None:
         if error.exc_type is KeyboardInterrupt:
-            os._exit(ExitStatus.INTERRUPTED)
+            os._exit(next(iter(received), ExitStatus.INTERRUPTED))
         hook(error)
 
-    previous, hook, sys.unraisablehook = signal.signal(signal.SIGINT, interrupt), sys.unraisablehook, on_swallowed
+    previous = {number: signal.signal(number, interrupt) for number in SIGNALS}
+    hook, sys.unraisablehook = sys.unraisablehook, on_swallowed
     try:
         yield
-    except (Exception, KeyboardInterrupt) as error:
-        if is_interrupted or isinstance(error, KeyboardInterrupt):
-            sys.exit(ExitStatus.INTERRUPTED)
+    except (Exception, KeyboardInterrupt, SystemExit) as error:
+        is_typers = isinstance(error, SystemExit) and error.code == ExitStatus.INTERRUPTED
+        if isinstance(error, KeyboardInterrupt) or (received and (is_typers or isinstance(error, Exception))):
+            sys.exit(next(iter(received), ExitStatus.INTERRUPTED))
         raise
     finally:
-        signal.signal(signal.SIGINT, previous)
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
         sys.unraisablehook = hook

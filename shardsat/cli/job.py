@@ -7,14 +7,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
+from shardsat.base.deadline import already_spent
 from shardsat.base.errors import InputError, located
 from shardsat.base.files import check_writable, convert, read_json
 from shardsat.cli.status import ExitStatus, status_of
 from shardsat.cli.values import count, flag_of
 from shardsat.cost.hardware import PRESETS
 from shardsat.sharding.mesh import Mesh
+from shardsat.solver.settings import checked_seconds
 from shardsat.space.options import DECLARED
 from shardsat.space.pins import Pin, parse_pins
 
@@ -72,6 +74,8 @@ class Job:
 
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The flags that follow from a plan's options."""
+    started: float = 0
+    """When the command did, on the monotonic clock."""
 
     def run(self, function: Callable[..., Result], *also_read: Path | None) -> Result:
         """Import the model and call `plan`, or a function that takes what it does, under a progress line."""
@@ -81,9 +85,9 @@ class Job:
             raise InputError("say where to train: give --devices, like 64, or --mesh, like dp=8,tp=8.")
         mesh = None if self.mesh is None else Mesh(self.mesh)
         self.check_output(*also_read)
-        with progress_line() as line:
-            line.say("importing the model")
-            keywords, graph = self.keywords(), self.load()
+        keywords = self.keywords()
+        graph, spent = self._load(checked_seconds(keywords["time_limit"]))
+        with progress_line() as line, already_spent(spent):
             line.say("building the problem")
             progress = _reporter(line.say, keywords["objective"].strip().lower())
             return function(
@@ -95,20 +99,26 @@ class Job:
             check_writable(self.output, filter(None, (self.model, self.hardware, self.pins, *also_read)))
 
     def load(self) -> "Graph":
+        return self._load(None)[0]
+
+    def _load(self, time_limit: float | None) -> tuple["Graph", float]:
+        """The graph, and how much of the time is spent."""
+        from shardsat.cli.importing import ImportWatch
         from shardsat.frontends.load import load_model
+        from shardsat.frontends.watch import watched_by
+        from shardsat.report.progress import progress_line
 
         dims = _by_name(self.dim, "--dim", "seq=512")
         for name, size in dims.items():
             if not size.isdecimal() or len(size) > 18:
                 raise InputError(f"--dim {name}={size}: give a whole number for its size, like {name}=512.")
-        return load_model(
-            self.model,
-            train=self.options["train"],
-            dims={name: int(size) for name, size in dims.items()},
-            rules=_by_name(self.rule, "--rule", "my_op=b d -> b d; whole d"),
-            strict=self.strict,
-            **{name: getattr(self, name) for name in _SIZES},
-        )
+        rules = _by_name(self.rule, "--rule", "my_op=b d -> b d; whole d")
+        sizes = {name: getattr(self, name) for name in _SIZES}
+        sizes["dims"] = {name: int(size) for name, size in dims.items()}
+        with progress_line() as line, watched_by((watch := ImportWatch(line, self.started, time_limit)).long_import):
+            line.say("importing the model")
+            graph = load_model(self.model, train=self.options["train"], rules=rules, strict=self.strict, **sizes)
+        return graph, watch.spent
 
     def keywords(self) -> dict[str, Any]:
         """For `plan`."""
@@ -133,17 +143,20 @@ class Job:
 def takes_job(command: Callable[..., None], *, without: tuple[str, ...] = ()) -> Callable[..., None]:
     """Show Typer a job's flags in place of the command's first parameter, but for those that it does `without`."""
     fields = {
-        name: each for name, each in inspect.signature(Job).parameters.items() if name not in (*without, "options")
+        name: each
+        for name, each in inspect.signature(Job).parameters.items()
+        if name not in (*without, "options", "started")
     }
     options = {name: flag_of(name, each) for name, each in DECLARED.items() if each.help and name not in without}
     own = list(inspect.signature(command).parameters.values())[1:]
 
-    def with_flags(**flags: Any) -> None:
+    def with_flags(context: Context, **flags: Any) -> None:
         given, chosen = ({name: flags.pop(name) for name in names} for names in (fields, options))
-        command(Job(**given, options=chosen), **flags)
+        command(Job(**given, options=chosen, started=context.obj), **flags)
 
     with_flags.__doc__ = command.__doc__
-    listed = [each.replace(kind=each.KEYWORD_ONLY) for each in (*fields.values(), *options.values(), *own)]
+    context = inspect.signature(with_flags).parameters["context"]
+    listed = [each.replace(kind=each.KEYWORD_ONLY) for each in (context, *fields.values(), *options.values(), *own)]
     with_flags.__dict__["__signature__"] = inspect.Signature(listed)
     return with_flags
 

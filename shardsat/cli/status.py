@@ -1,5 +1,6 @@
 """What the process's exit status means."""
 
+import signal
 from enum import IntEnum
 
 
@@ -11,6 +12,10 @@ class ExitStatus(IntEnum):
     NO_PLAN_IN_TIME = 4
     INTERRUPTED = 130
     PIPE_CLOSED = 141
+    TERMINATED = 143
+
+
+SIGNALS: dict[int, ExitStatus] = {signal.SIGINT: ExitStatus.INTERRUPTED, signal.SIGTERM: ExitStatus.TERMINATED}
 
 
 def status_of(plan_status: str) -> ExitStatus:

@@ -44,8 +44,9 @@ def sweep_command(
     limits = [each for entry in memory or () for each in re.split(r"(?<!\d),|,(?!\d{3}(?!\d))", entry)]
     keywords = job.keywords()
     keywords |= {"pareto": pareto, "max_axes": max_axes, "cut": not no_cut, "workers": workers, "scheduler": scheduler}
+    graph = job.load()
     with progress_bar("searches") as advance:
-        found = sweep(job.load(), devices, memory=limits, folder=output, progress=advance, **keywords)
+        found = sweep(graph, devices, memory=limits, folder=output, progress=advance, **keywords)
     print(json.dumps(found.to_json()) if as_json else describe_sweep(found, full))
     try:
         with warnings.catch_warnings(action="ignore"):  # A font may lack a letter of the model's name.

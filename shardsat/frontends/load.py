@@ -11,10 +11,12 @@ from shardsat.base.errors import InputError, Notice, located, suggest
 from shardsat.base.extras import require
 from shardsat.base.files import FilePath, read_json
 from shardsat.frontends.builtin import BUILT_IN, built_in
+from shardsat.frontends.cache import cached
 from shardsat.frontends.notes import report_import
 from shardsat.frontends.paddle_model.walk import import_saved, is_program
 from shardsat.frontends.python_file import model_from_file
 from shardsat.frontends.sizes import Sizes
+from shardsat.frontends.watch import long_import
 from shardsat.graph.graph import Graph
 
 Rules = Mapping[str, str]
@@ -59,7 +61,7 @@ def _load(model: str, sizes: Sizes, asked: dict[str, Any], rules: Rules) -> tupl
             with located(model):
                 return _from_config(model[3:].strip(), sizes, rules), resizable
         if match := re.fullmatch(r"(.+\.py):(\w+)", model, re.IGNORECASE):
-            with located(model):
+            with located(model), long_import(f"running {match[1]}"):
                 graph, heeded = model_from_file(Path(match[1]), match[2], {**asked, "train": sizes.train}, rules)
             return graph, heeded
         raise InputError(f"the model {model!r} is neither built in nor a file. {suggest(model.lower(), BUILT_IN)}")
@@ -69,14 +71,17 @@ def _load(model: str, sizes: Sizes, asked: dict[str, Any], rules: Rules) -> tupl
             raise InputError(f"name the function that makes the model, like {path}:make_model.")
         if path.suffix.lower() == ".pt2":
             require("torch", "reading a .pt2 file", "torch")
-            from shardsat.frontends.pytorch.archive import import_archive
+            with long_import("reading it with torch"):
+                from shardsat.frontends.pytorch.archive import import_archive
 
-            return import_archive(path, rules), ()
+                return import_archive(path, rules), ()
         if path.suffix.lower() == ".onnx":
             require("onnx", "reading an ONNX file", "onnx")
-            from shardsat.frontends.onnx_model.file import import_onnx
+            with long_import("reading it with onnx"):
+                from shardsat.frontends.onnx_model.file import import_onnx
 
-            return import_onnx(path, asked["batch"], asked["seq"], asked["dim"] or {}, rules), ("batch", "seq", "dim")
+                graph = import_onnx(path, asked["batch"], asked["seq"], asked["dim"] or {}, rules)
+            return graph, ("batch", "seq", "dim")
         if path.suffix.lower() in (".pdmodel", ".pdiparams", ".pdparams"):
             raise InputError("give the .json that paddle.jit.save writes in Paddle 3, or file.py:function.")
         data = read_json(path, finite=False)  # Transformers writes Infinity.
@@ -95,9 +100,19 @@ def _load(model: str, sizes: Sizes, asked: dict[str, Any], rules: Rules) -> tupl
 
 def _from_config(config: dict[str, Any] | str, sizes: Sizes, rules: Rules) -> Graph:
     require("torch", "importing this model", "torch", "transformers")
-    from shardsat.frontends.pytorch.hugging_face import fetch_config, from_config
+    if isinstance(config, str):
+        with long_import("fetching its config"):
+            from shardsat.frontends.hub import fetch_config
 
-    return from_config(fetch_config(config) if isinstance(config, str) else config, sizes, rules)
+            config = fetch_config(config)
+
+    def imported() -> Graph:
+        with long_import("loading torch and transformers"):
+            from shardsat.frontends.pytorch.hugging_face import from_config
+
+            return from_config(config, sizes, rules)
+
+    return cached(config, sizes, rules, imported)
 
 
 def from_torch(

@@ -115,6 +115,13 @@ class GraphBuilder:
         self.nodes.append(node._replace(outputs=tuple(outputs)))
         return tuple(outputs)
 
+    def repeat_op(self, node: Node, inputs: Sequence[str], names: Sequence[str]) -> None:
+        """Add an op that was checked before, on other operands of the same types. Each result needs a name."""
+        for name, tensor in zip(names, node.signature.results, strict=True):
+            self._check_new(name)
+            self.types[name] = tensor
+        self.nodes.append(Node(node.op, tuple(inputs), tuple(names), dict(node.attrs), node.signature))
+
     def output(self, *names: str) -> None:
         """Mark results of the graph. Training differentiates the first."""
         for name in names:

@@ -13,6 +13,7 @@ from shardsat.base.errors import InputError, located, suggest
 from shardsat.base.files import Record, check_format, convert
 from shardsat.graph.builder import GraphBuilder, check_op_count
 from shardsat.rules.ops import OPS
+from shardsat.rules.ops.definition import Node
 from shardsat.rules.written import rule_for
 
 FORMAT = "shardsat.graph/1"
@@ -96,23 +97,42 @@ def fill_from_json(graph: GraphBuilder, data: object, rules: Mapping[str, str]) 
     spelled = _speller([*graph.types, *(name for entry in ops for name in entry.outputs)])
     for entry in ops:
         entry.inputs = list(map(spelled, entry.inputs))
+    checked: dict[object, Node] = {}
     for index in _in_order(ops):
         entry = ops[index]
-        function = entry.attrs.get("function") if entry.op == "custom" else None if entry.op in OPS else entry.op
-        rule = isinstance(function, str) and (rule_for(function, rules) or rule_for(function, file.rules))
-        attrs = entry.attrs | {"rule": rule} if rule else entry.attrs
-        results = graph.multi_op(entry.op, entry.inputs, attrs, entry.outputs, place=f"op {index}")
-        named_enough = 1 if OPS[graph.nodes[-1].op].has_statistics else len(results)
-        if len(entry.outputs) < named_enough:
-            raise InputError(
-                f"op {index}: {entry.op} has {len(results)} results and names {len(entry.outputs)}. Name them all."
-            )
+        kind = entry.op, repr(entry.attrs), len(entry.outputs), *map(graph.types.get, entry.inputs)
+        if kind in checked:
+            with located(f"op {index}, which makes {entry.outputs[0]!r}"):
+                graph.repeat_op(checked[kind], entry.inputs, entry.outputs)
+            continue
+        node = _add_op(graph, entry, f"op {index}", rules, file.rules)
+        if len(entry.outputs) == len(node.outputs) and _is_json(entry.attrs):
+            checked[kind] = node
     graph.output(*map(spelled, file.outputs))
     _check_returns(file.returns, graph.outputs)
     for name, value in file.writes.items():
         if name not in graph.inputs or value not in graph.outputs or graph.types[name] != graph.types[value]:
             raise InputError(f"'writes' maps {name!r} to {value!r}. Map an input to an output of the same type.")
     graph.returns, graph.writes = file.returns, file.writes
+
+
+def _add_op(graph: GraphBuilder, entry: _Op, place: str, rules: Mapping[str, str], own: Mapping[str, str]) -> Node:
+    function = entry.attrs.get("function") if entry.op == "custom" else None if entry.op in OPS else entry.op
+    rule = isinstance(function, str) and (rule_for(function, rules) or rule_for(function, own))
+    attrs = entry.attrs | {"rule": rule} if rule else entry.attrs
+    results = graph.multi_op(entry.op, entry.inputs, attrs, entry.outputs, place=place)
+    if len(entry.outputs) < (1 if OPS[graph.nodes[-1].op].has_statistics else len(results)):
+        raise InputError(
+            f"{place}: {entry.op} has {len(results)} results and names {len(entry.outputs)}. Name them all."
+        )
+    return graph.nodes[-1]
+
+
+def _is_json(value: object) -> bool:
+    """Whether its repr says all there is to it, as that of an array does not."""
+    if isinstance(value, list | dict):
+        return all(map(_is_json, value.values() if isinstance(value, dict) else value))
+    return type(value) in (int, float, str, bool, type(None))
 
 
 def _speller(defined: list[str]) -> Callable[[str], str]:
@@ -132,13 +152,17 @@ def _check_returns(form: object, outputs: list[str]) -> None:
 
 
 def _read(entry: object, kind: type[Record], place: str) -> Record:
-    with located(place):
+    try:
         return convert(entry, kind)
+    except InputError as error:  # As `located` does, which takes longer to enter than the entry does to read.
+        raise InputError(f"{place}: {error}") from None
 
 
 def _in_order(ops: list[_Op]) -> list[int]:
     """The file's own order, except that an op waits for those that make its inputs."""
     maker = {name: index for index, entry in reversed(list(enumerate(ops))) for name in entry.outputs}
+    if all(maker.get(name, -1) < index for index, entry in enumerate(ops) for name in entry.inputs):
+        return list(range(len(ops)))
     sorter = graphlib.TopologicalSorter(
         {index: [maker[name] for name in entry.inputs if name in maker] for index, entry in enumerate(ops)}
     )

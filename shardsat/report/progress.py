@@ -24,6 +24,11 @@ class ProgressLine:
     def say(self, text: str) -> None:
         self._progress.update(self._task, description=text, refresh=True)
 
+    @property
+    def eraser(self) -> str:
+        """What removes the line and shows the cursor again, for a process that ends without unwinding."""
+        return "" if self._progress.disable or not self._progress.console.is_interactive else "\r\x1b[2K\x1b[?25h"
+
 
 @contextmanager
 def progress_line() -> Iterator[ProgressLine]:
@@ -43,7 +48,7 @@ def _display(*columns: ProgressColumn) -> Progress:
     """Draws on standard error, and only if that is a terminal. It is gone afterwards."""
     return Progress(
         *columns,
-        console=Console(stderr=True),
+        console=Console(file=sys.stderr),  # Held, since an import sends the libraries' sys.stderr nowhere.
         transient=True,
         redirect_stdout=False,
         refresh_per_second=4,

@@ -13,8 +13,8 @@ from torch._export.serde import schema, serialize
 from shardsat.base.errors import InputError, Notice
 from shardsat.base.extras import in_brief
 from shardsat.frontends.lowering import MAX_CONSTANT_ELEMENTS
-from shardsat.frontends.pytorch.capture import quiet
 from shardsat.frontends.pytorch.program import Captured, import_program
+from shardsat.frontends.quiet import quiet
 from shardsat.graph.graph import Graph
 
 

@@ -1,8 +1,6 @@
 """Capturing a module's forward pass with `torch.export`, without touching its weights."""
 
 import contextlib
-import io
-import logging
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _pytree
 
 from shardsat.base.errors import InputError, Notice
@@ -18,6 +16,8 @@ from shardsat.base.extras import in_brief
 from shardsat.frontends.pytorch.program import Captured, import_program
 from shardsat.frontends.pytorch.repeats import Repeats
 from shardsat.frontends.pytorch.untraced import watching
+from shardsat.frontends.quiet import quiet
+from shardsat.frontends.watch import say
 from shardsat.graph.graph import Graph
 
 
@@ -49,11 +49,12 @@ def import_module(
         {name for name, each in module.named_parameters() if each.requires_grad},
         exported.constants,
     )
+    say("turning the trace into ops")
     return import_program(captured, rules, first_output_only)
 
 
 def _exported(module: Any, arguments: Any) -> tuple[Any, list[str]]:
-    """The program, and the notes on it. The short cuts reach into torch, so a failure gets a second try without them."""
+    """The program and its notes. The short cuts reach into torch, so a failure gets a second try without them."""
     with contextlib.suppress(InputError), _never_run(module):
         return _export(module, arguments, Repeats().inside(module))
     return _export(module, arguments, contextlib.nullcontext())
@@ -66,6 +67,7 @@ def _export(module: Any, arguments: Any, repeating: contextlib.AbstractContextMa
             _on_fake_cpu(module, arguments) as (args, kwargs),
             _suited(module, arguments, notes),
             watching(module, notes),
+            _counting_layers(module),
             repeating,
             torch.enable_grad(),
             quiet(),
@@ -79,8 +81,26 @@ def _export(module: Any, arguments: Any, repeating: contextlib.AbstractContextMa
 
 
 @contextlib.contextmanager
+def _counting_layers(module: Any) -> Iterator[None]:
+    """The longest list of modules is taken for them."""
+    say("tracing")
+    layers: Any = max((each for each in module.modules() if isinstance(each, torch.nn.ModuleList)), key=len, default=())
+    numbers = {id(layer): number for number, layer in enumerate(layers, 1)}
+
+    def announce(layer: Any, _: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            say(f"tracing layer {numbers[id(layer)]} of {len(layers)}")
+
+    with contextlib.ExitStack() as hooks:
+        for layer in layers:
+            if layer is not None and not isinstance(layer, torch.jit.ScriptModule):
+                hooks.enter_context(layer.register_forward_pre_hook(announce))
+        yield
+
+
+@contextlib.contextmanager
 def _never_run(module: Any) -> Iterator[None]:
-    """Once the module is traced, torch would compile its graph six times, add checks, and verify it. We only read it."""
+    """After the trace, torch would compile the graph six times, add checks, and verify it. We only read it."""
 
     def skip_the_rest(*_: Any) -> None:
         patches.enter_context(torch._dynamo.config.patch(do_not_emit_runtime_asserts=True))
@@ -116,9 +136,9 @@ def _on_fake_cpu(module: Any, arguments: Any) -> Iterator[Any]:
     fakes: dict[int, Any] = {}
 
     def fake(tensor: Any) -> Any:
-        with mode:
-            made = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", requires_grad=tensor.requires_grad)
-            return torch.nn.Parameter(made, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else made
+        layout = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)
+        made = FakeTensor(mode, layout, torch.device("cpu"))
+        return torch.nn.Parameter(made, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else made
 
     originals = [
         (table, name, tensor)
@@ -143,15 +163,3 @@ def _suited(module: Any, arguments: Any, notes: list[str]) -> contextlib.Abstrac
     from shardsat.frontends.pytorch.transformers_paths import training_paths
 
     return training_paths(module, arguments, notes)
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Torch logs and prints whole graphs when a capture fails, and our own message says what to do."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(disabled)

@@ -2,28 +2,30 @@
 
 import inspect
 import json
+import re
 import tempfile
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
 from shardsat.base.errors import InputError, Notice, suggest
 from shardsat.base.extras import in_brief
-from shardsat.base.files import convert, read_json
-from shardsat.frontends.pytorch.capture import import_module, quiet
+from shardsat.frontends.pytorch.capture import import_module
+from shardsat.frontends.quiet import quiet
 from shardsat.frontends.sizes import DEFAULT_SEQ, Sizes
+from shardsat.frontends.watch import say
 from shardsat.graph.graph import Graph
 
 _DTYPES = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _DEFAULT_IMAGE_SIZE = 224
 _DEFAULT_AUDIO_SAMPLES = 160_000
 _LAYER_COUNTS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
+_PREDICTION_LAYER_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 _POSITION_COUNTS = ("max_target_positions", "max_position_embeddings", "n_positions")
 
 # Transformers' tasks in order of preference, each with the dims of its labels.
@@ -42,20 +44,6 @@ _TASKS = {
 }
 
 
-def fetch_config(name: str) -> dict[str, Any]:
-    """`name` may end in `@revision`."""
-    repository, _, revision = name.partition("@")
-    try:
-        with quiet():
-            path = huggingface_hub.hf_hub_download(repository, "config.json", revision=revision or None)
-    except Exception as error:  # The hub's client raises its own errors, and those of the network below it.
-        raise InputError(
-            f"cannot fetch its config.json ({in_brief(error)}). Check the name, log in for a gated model, "
-            "or give the path of a local copy."
-        ) from None
-    return convert(read_json(path, finite=False), dict[str, Any])
-
-
 def from_config(settings: dict[str, Any], sizes: Sizes, rules: Mapping[str, str]) -> Graph:
     if sizes.dtype not in _DTYPES:
         raise InputError(f"transformers cannot build a model in {sizes.dtype}. Choose from: {', '.join(_DTYPES)}.")
@@ -63,6 +51,7 @@ def from_config(settings: dict[str, Any], sizes: Sizes, rules: Mapping[str, str]
         config = _config_of(settings)
         seq = _resize(config, sizes)
         name, labels = _choose_class(config)
+        say(f"building {name}")
         with quiet(), torch.device("meta"):
             model = getattr(transformers, name)._from_config(config, dtype=_DTYPES[sizes.dtype]).train(sizes.train)
             inputs = _example_inputs(model, labels if sizes.train else None, sizes, seq)
@@ -76,6 +65,7 @@ def from_config(settings: dict[str, Any], sizes: Sizes, rules: Mapping[str, str]
         _note(f"the config names {config.architectures[0]}, and is built as transformers' {name}.")
     if sizes.train and not labels:
         _note(f"{name} is planned without a loss: training starts from a gradient of its first output.")
+    _note_prediction_layers(settings, model)
     graph = _imported(model, inputs, rules)
     if _holds_scores(graph):
         _note("transformers has no fused attention for this model, so the plan holds every score in memory.")
@@ -125,6 +115,16 @@ def _imported(model: Any, inputs: dict[str, Any], rules: Mapping[str, str]) -> G
         except InputError as error:
             _note(f"the plan is for text alone, since the vision tower cannot be imported: {error}")
     return import_module(model, inputs, rules, first_output_only=True)
+
+
+def _note_prediction_layers(settings: dict[str, Any], model: Any) -> None:
+    text = settings["text_config"] if isinstance(settings.get("text_config"), dict) else settings
+    key = next((key for key in _PREDICTION_LAYER_COUNTS if isinstance(text.get(key), int) and text[key] > 0), None)
+    if key and not any(re.search(r"\b(mtp|nextn)", name) for name, _ in model.named_parameters()):
+        _note(
+            f"{key} is {text[key]}, but transformers builds no layers that predict further tokens. "
+            "Their time and memory are not in the plan."
+        )
 
 
 def _holds_scores(graph: Graph) -> bool:

@@ -68,7 +68,10 @@ class Repeats(TorchFunctionMode):  # type: ignore[misc]
         def leave(*_: Any) -> None:
             self.__exit__(None, None, None)
 
-        with module.register_forward_pre_hook(enter, prepend=True), module.register_forward_hook(leave, always_call=True):
+        with (
+            module.register_forward_pre_hook(enter, prepend=True),
+            module.register_forward_hook(leave, always_call=True),
+        ):
             yield
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -109,12 +112,12 @@ class Repeats(TorchFunctionMode):  # type: ignore[misc]
         except _Unrepeatable:
             return None
 
-    def _described(self, value: Any, operands: list[Any]) -> Hashable:
+    def _described(self, value: Any, operands: list[Any]) -> object:
         kind = type(value)
         if kind in _PLAIN:
             return kind, value
         if kind is float:  # In which -0.0 is not 0.0.
-            return value.hex()  # type: ignore[no-any-return]
+            return value.hex()
         if kind in (tuple, list, torch.Size):
             return kind, *(self._described(each, operands) for each in value)
         if kind is slice:
@@ -218,4 +221,8 @@ def _is_torchs(function: Any) -> bool:
 
 def _is_plain(node: Any) -> bool:
     is_op = isinstance(node.target, torch._ops.OpOverload) or node.target is operator.getitem
-    return is_op and "unbacked_bindings" not in node.meta and not isinstance(node.meta.get("val"), torch.types.py_sym_types)
+    return (
+        is_op
+        and "unbacked_bindings" not in node.meta
+        and not isinstance(node.meta.get("val"), torch.types.py_sym_types)
+    )
