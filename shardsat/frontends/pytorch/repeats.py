@@ -112,12 +112,12 @@ class Repeats(TorchFunctionMode):  # type: ignore[misc]
         except _Unrepeatable:
             return None
 
-    def _described(self, value: Any, operands: list[Any]) -> Hashable:
+    def _described(self, value: Any, operands: list[Any]) -> object:
         kind = type(value)
         if kind in _PLAIN:
             return kind, value
         if kind is float:  # In which -0.0 is not 0.0.
-            return value.hex()  # type: ignore[no-any-return]
+            return value.hex()
         if kind in (tuple, list, torch.Size):
             return kind, *(self._described(each, operands) for each in value)
         if kind is slice:
