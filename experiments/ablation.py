@@ -13,7 +13,7 @@ from study import arguments, plot_bars, write_table
 import shardsat
 
 STEPS = (
-    "baseline", "presolve", "messages", "folding", "beam", "swaps", "wildcards", "tilting", "branching", "cp-sat",
+    "baseline", "presolve", "messages", "folding", "beam", "swaps", "wildcards", "splicing", "branching", "cp-sat",
     "exploring", "repairing",
 )  # fmt: skip
 GAP = 0.001

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Ints
 from shardsat.solver.network import FORBIDDEN, Network
 from shardsat.solver.settings import Progress, Settings, within_gap
@@ -31,8 +32,10 @@ class Outcome(NamedTuple):
     objective: int | None
     bound: int
     infeasible: bool = False
-    recent: Callable[[], list[Ints]] = list
-    """The last solutions that it saw, fitting or not. As hints, they lead a like search straight to its multipliers."""
+
+
+Search = Callable[[Network, Settings, Deadline, Ints], Outcome]
+"""The whole search, from a start. Some steps run it on parts of the network."""
 
 
 class Incumbent:

@@ -124,10 +124,11 @@ class Network:
     def _sizes_with_no_node(self) -> Ints:
         return np.append(self.sizes, 1)
 
-    def values(self, terms: Terms, solution: Ints) -> Ints:
-        choices = np.append(solution, 0)
-        rows = choices[terms.first] * self._sizes_with_no_node[terms.second]
-        values: Ints = self.cells[self.offsets[terms.table] + rows + choices[terms.second]]
+    def values(self, terms: Terms, solution: Ints, earlier: Ints | None = None) -> Ints:
+        """If another solution is given as `earlier`, each term's second node follows that."""
+        rows = np.append(solution, 0)[terms.first] * self._sizes_with_no_node[terms.second]
+        columns = np.append(solution if earlier is None else earlier, 0)[terms.second]
+        values: Ints = self.cells[self.offsets[terms.table] + rows + columns]
         return values
 
     def cost(self, solution: Ints) -> int:

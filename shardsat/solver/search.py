@@ -26,13 +26,13 @@ from shardsat.solver.steps import (
     relax,
     search_neighbourhood,
     solve_whole,
+    splice,
     tighten,
-    tilt,
 )
 
 # The start is offered second, or ties in the first relaxation would go the way of a poor one.
 OPENING = (relax, offer_start, optimise_multipliers, recombine)
-TIGHTENING = (tighten, recombine, tilt, recombine)
+TIGHTENING = (splice, recombine, tighten, recombine, splice, recombine)
 
 LAGRANGIAN = (*OPENING, *TIGHTENING, in_turns(branch, search_neighbourhood))
 """For any network."""
@@ -45,8 +45,6 @@ MANY_HUBS = (offer_start, explore_until(gap=1e-4), relax, *TIGHTENING, in_turns(
 
 CP_SAT_ALONE = (offer_start, solve_whole)
 """For experiments."""
-
-_RECENT = 30
 
 
 def search(
@@ -97,6 +95,5 @@ def _presolve_and_search(network: Network, settings: Settings, deadline: Deadlin
                 break
     if incumbent.best is None:
         return Outcome(None, None, incumbent.bound, infeasible=incumbent.bound >= incumbent.to_beat)
-    seen = [each.solution for each in incumbent.seen[-_RECENT:]]
     best, bound = presolved.lift(incumbent.best.solution), min(incumbent.bound, incumbent.to_beat)
-    return Outcome(best, incumbent.to_beat, bound, recent=lambda: list(map(presolved.lift, seen)))
+    return Outcome(best, incumbent.to_beat, bound)

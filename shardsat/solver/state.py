@@ -12,10 +12,10 @@ from shardsat.solver.dual.branching import Tree
 from shardsat.solver.dual.master_lp import Combination
 from shardsat.solver.dual.multipliers import DualPoint, LagrangianDual
 from shardsat.solver.hubs.explorer import Explorer
-from shardsat.solver.hubs.repairing import Search
 from shardsat.solver.improve.neighbourhood import Neighbourhoods
 from shardsat.solver.improve.recombination import Recombiner
-from shardsat.solver.incumbent import Incumbent
+from shardsat.solver.improve.splicing import Splicer
+from shardsat.solver.incumbent import Incumbent, Search
 
 
 class State:
@@ -27,7 +27,6 @@ class State:
     """The master LP's latest solution, at the root or at the tree's lowest leaf."""
 
     def __init__(self, incumbent: Incumbent, deadline: Deadline, starts: Iterable[Ints], search: Search) -> None:
-        """`search` is the whole search, which the explorer runs on parts of the network."""
         self._search = search
         self.incumbent = incumbent
         self.starts = starts
@@ -51,6 +50,10 @@ class State:
     @cached_property
     def recombiner(self) -> Recombiner:
         return Recombiner(self.incumbent, self.deadline)
+
+    @cached_property
+    def splicer(self) -> Splicer:
+        return Splicer(self.incumbent, self.dual.rows, self._search, self.deadline)
 
     @cached_property
     def tree(self) -> Tree:

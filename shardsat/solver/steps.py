@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 
 from shardsat.solver.improve.table_model import TableModel
-from shardsat.solver.improve.tilting import tilt_multipliers
 from shardsat.solver.state import State
 
 Step = Callable[[State], bool | None]
@@ -49,9 +48,9 @@ def recombine(state: State) -> None:
         state.recombiner.recombine(state.combination)
 
 
-def tilt(state: State) -> None:
-    if state.allows("tilting"):
-        tilt_multipliers(state.incumbent, state.dual, state.root)
+def splice(state: State) -> None:
+    if state.allows("splicing"):
+        state.splicer.splice(state.root)
 
 
 def branch(state: State) -> bool:

@@ -103,7 +103,7 @@ def test_the_bound_and_the_reduced_costs_are_never_too_high(seed):
     )
     assert priced.min(initial=math.inf) * (1 - 1e-12) - 1 <= tight <= priced.min(initial=math.inf)
     if len(allowed):
-        if not len(relaxation.core.ids):
+        if not len(relaxation.ids):
             assert bound == pytest.approx(priced.min(), rel=1e-12)
         for (first, second), excess in reduced_costs(relaxation, math.inf, Deadline()).items():
             assert (bound + excess[allowed[:, first], allowed[:, second]] <= priced * (1 + 1e-12) + 1e-9).all()
@@ -154,10 +154,10 @@ def repeated_blocks(seed, copies):
 def test_folding_and_coarse_to_fine_reach_the_optimum_of_repeated_blocks(seed):
     network, optimum = repeated_blocks(seed, copies=40)
     relaxation = Relaxation(network, Deadline())
-    assert len(Fold(relaxation.core).nodes) < len(relaxation.core.nodes) / 2
     start = np.zeros(len(network.sizes), dtype=np.int64)
     for cells in (0, 1000):
         assert relaxation.solve(np.zeros(0), (), start, Tolerance(0.25), cells)[0] <= optimum
+    assert len(Fold(relaxation.core).nodes) < len(relaxation.core.nodes) / 2
     bound, solution = relaxation.solve(np.zeros(0), (), start, Tolerance(0.25), cells=10**8)
     assert math.ceil(bound) == optimum == network.cost(solution)
 

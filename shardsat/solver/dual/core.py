@@ -1,14 +1,11 @@
 """The nodes that elimination leaves, as the arrays that message passing runs on."""
 
-import itertools
-
 import numpy as np
 
 from shardsat.base.jit import Floats, Ints
 from shardsat.solver.dual import kernels
-from shardsat.solver.dual.elimination import Elimination, TablePlan
 from shardsat.solver.dual.simd import LANES
-from shardsat.solver.network import NO_NODE, spans
+from shardsat.solver.network import spans
 
 _HUB_DEGREE = 11
 
@@ -16,49 +13,35 @@ _HUB_DEGREE = 11
 class Core:
     """Positions count the core's nodes from 0, in the network's order. The columns are named in `kernels`."""
 
-    def __init__(self, elimination: Elimination) -> None:
-        self._neighbours = neighbours = elimination.core
-        sizes = elimination.sizes
-        self.ids = np.array(list(neighbours), dtype=np.int64)
-        """Each position's node in the network."""
-        self._pairs = [(node, other) for node, around in neighbours.items() for other in around]
-        position = {node: index for index, node in enumerate(neighbours)}
-        own_starts = [0, *itertools.accumulate(sizes[node] for node in neighbours)]
-        link_starts = [0, *itertools.accumulate(map(len, neighbours.values()))]
-        nodes = [
-            (own_start, sizes[node], first, first + sum(other < node for other in around), first + len(around))
-            for (node, around), own_start, first in zip(neighbours.items(), own_starts, link_starts, strict=False)
-        ]
-        self.nodes = np.array(nodes, dtype=np.int64).reshape(-1, 5)
-        self.hubs = self.nodes[:, kernels.LINKS_END] - self.nodes[:, kernels.LINKS] > _HUB_DEGREE
-        """The nodes with very many neighbours, such as a table that every layer reads."""
-        number = {pair: index for index, pair in enumerate(self._pairs)}
-        self.reverse = np.array([number[other, node] for node, other in self._pairs], dtype=np.int64)
-        """For each link, the same edge as the neighbour sees it."""
-        self.links = links = np.zeros((len(self._pairs), 7), dtype=np.int64)
-        links[:, kernels.NEIGHBOUR] = [position[other] for _, other in self._pairs]
-        self.owners = links[self.reverse, kernels.NEIGHBOUR]
+    def __init__(self, sizes: Ints, owners: Ints, neighbours: Ints) -> None:
+        """Each edge is given as two links, from an owner to a neighbour, and they are sorted by both."""
+        self.owners = owners
         """For each link, the position that sees it."""
-        links[:, [kernels.WIDTH, kernels.NEIGHBOUR_OWN]] = self.nodes[links[:, kernels.NEIGHBOUR]][
-            :, [kernels.CHOICES, kernels.OWN_START]
-        ]
-        lengths = self.nodes[self.owners, kernels.CHOICES]
-        self.cells = int(lengths @ links[:, kernels.WIDTH])
+        self.reverse = np.lexsort((owners, neighbours))
+        """For each link, the same edge as the neighbour sees it."""
+        bounds = np.searchsorted(owners, np.arange(len(sizes) + 1))
+        earlier = np.bincount(owners[neighbours < owners], minlength=len(sizes))
+        own_starts = np.cumsum(sizes) - sizes
+        self.nodes = np.column_stack([own_starts, sizes, bounds[:-1], bounds[:-1] + earlier, bounds[1:]])
+        self.hubs = np.diff(bounds) > _HUB_DEGREE
+        """The nodes with very many neighbours, such as a table that every layer reads."""
+        lengths, widths = sizes[owners], sizes[neighbours]
+        incoming, tables = np.cumsum(lengths) - lengths, np.zeros_like(owners)
+        self.links = np.column_stack(
+            [neighbours, widths, tables, tables, incoming, incoming[self.reverse], own_starts[neighbours]]
+        )
+        self.cells = int(lengths @ widths)
         """How many a sweep up and down visits."""
-        links[:, kernels.INCOMING] = np.cumsum(lengths) - lengths
-        links[:, kernels.OUTGOING] = links[self.reverse, kernels.INCOMING]
         self.messages = np.zeros(lengths.sum() + LANES)
-        self.scratch = np.zeros(2 * max(sizes) + LANES)
+        self.scratch = np.zeros(2 * sizes.max(initial=0) + LANES)
         self.pool = self.own = np.zeros(0)
         self.own_places = self._own_cells = np.zeros(0, dtype=np.int64)
 
-    def follow(self, tables: TablePlan) -> None:
-        """Point at where a plan keeps its tables."""
-        self.pool = tables.pool
-        self.links[:, kernels.TABLE] = [tables.start_of_rows(node, other) for node, other in self._pairs]
-        self.links[:, kernels.BACK_TABLE] = self.links[self.reverse, kernels.TABLE]
-        self.own_places = np.array([tables.place.get((node, NO_NODE), 0) for node in self._neighbours], dtype=np.int64)
-        self._own_cells = np.pad(spans(self.own_places, self.nodes[:, kernels.CHOICES]), (0, LANES))
+    def follow(self, pool: Floats, tables: Ints, own_places: Ints) -> None:
+        """Point at where the pool has each link's table, and each node's own costs."""
+        self.pool, self.own_places = pool, own_places
+        self.links[:, kernels.TABLE], self.links[:, kernels.BACK_TABLE] = tables, tables[self.reverse]
+        self._own_cells = np.pad(spans(own_places, self.nodes[:, kernels.CHOICES]), (0, LANES))
 
     def load_own_costs(self) -> None:
         """Take a copy for each node, because sweeps strike choices out of it."""

@@ -3,8 +3,6 @@
 This only proposes messages. Bounds are read from sweeps over the whole core, so they hold for the untied problem.
 """
 
-import math
-
 import numpy as np
 
 from shardsat.base.deadline import Deadline
@@ -12,7 +10,6 @@ from shardsat.base.jit import Floats, Ints
 from shardsat.solver.dual import kernels
 from shardsat.solver.dual.core import Core, sweep_both_ways
 from shardsat.solver.network import spans
-from shardsat.solver.settings import Tolerance
 
 # Nodes are alike if their surroundings are, out to this many edges.
 _RADIUS = 6
@@ -20,7 +17,8 @@ _WORTHWHILE_SHARE = 0.5
 _SWEEPS_PER_STEP = 2
 _STEPS_PER_BATCH = 4
 _MOMENTUM = 0.8
-_MAX_BATCHES = 40
+_CHAIN_BATCHES = 3
+_RING_BATCHES = 2
 
 
 class Fold:
@@ -29,36 +27,51 @@ class Fold:
     def __init__(self, core: Core) -> None:
         self._core = core
         colours = _colours(core)
-        self._worthwhile = colours.max(initial=0) + 1 < _WORTHWHILE_SHARE * len(colours)
-        colours = colours if self._worthwhile else np.arange(len(colours))
+        self.is_worthwhile = colours.max(initial=0) + 1 < _WORTHWHILE_SHARE * len(colours)
+        self.colours = colours = colours if self.is_worthwhile else np.arange(len(colours))
+        """Equal for the copies of one node."""
         by_colour = np.argsort(colours, kind="stable")
         counts = np.bincount(colours)
-        # The middle copy is the farthest from the ends of the model, and keeps the copies' order among themselves.
-        chosen = by_colour[np.cumsum(counts) - counts + counts // 2]
-        self.nodes = core.nodes[np.sort(chosen)]
+        starts = np.cumsum(counts) - counts
         first_links = core.nodes[:, kernels.LINKS]
-        stand_in = np.arange(len(core.links)) + (first_links[chosen[colours]] - first_links)[core.owners]
-        self._links = core.links.copy()
-        self._links[:, kernels.INCOMING] = core.links[stand_in[core.reverse], kernels.OUTGOING]
+
+        def same_links(copies: Ints) -> Ints:
+            """For each link, the one in its place at this copy of its node."""
+            same: Ints = (
+                np.arange(len(core.links)) + (first_links[by_colour[copies][colours]] - first_links)[core.owners]
+            )
+            return same
+
+        # The middle copy is the farthest from the ends of the model, and keeps the copies' order among themselves.
+        middles = starts + counts // 2
+        self.chosen = by_colour[middles]
+        """For each colour, the position that stands for it."""
+        self.nodes = core.nodes[np.sort(self.chosen)]
+        self._ring = core.links.copy()
+        """The links by which each chosen copy hears from copies like itself, as it would among endless layers."""
+        self._ring[:, kernels.INCOMING] = core.links[same_links(middles)[core.reverse], kernels.OUTGOING]
+        self._chain = self._ring.copy()
+        """Those by which it hears what the first and the last copy hear, as if the layers between were cut out."""
+        is_earlier = core.links[:, kernels.NEIGHBOUR] < core.owners
+        outermost = np.where(is_earlier, same_links(starts), same_links(starts + counts - 1))
+        self._chain[:, kernels.INCOMING] = self._ring[outermost, kernels.INCOMING]
         written = spans(self.nodes[:, kernels.LINKS], self.nodes[:, kernels.LINKS_END] - self.nodes[:, kernels.LINKS])
+        self.cells = int(core.nodes[core.owners[written], kernels.CHOICES] @ core.links[written, kernels.WIDTH])
+        """How many a sweep up and down visits."""
         self._written = spans(core.links[written, kernels.OUTGOING], core.links[written, kernels.WIDTH])
 
-    def start_messages(self, tolerance: Tolerance, deadline: Deadline) -> None:
-        """Sweep the chosen copies until their messages settle, and hand those to all the others."""
-        if not self._worthwhile:
-            return
-        own, level = self._core.own.copy(), math.inf
-        copies = len(self._core.nodes) / len(self.nodes)
-        affordable = tolerance.work * copies / self._core.cells / _SWEEPS_PER_STEP / _STEPS_PER_BATCH
-        for _ in range(math.ceil(min(_MAX_BATCHES, affordable))):
-            # This is no bound, since the copies do not form a network. It does stop moving when they settle.
-            reading = self._steps(own, deadline)
-            if not abs(reading - level) * copies > max(tolerance.at(reading * copies), 1e-11 * reading * copies):
-                break
-            level = reading
+    def start_messages(self, deadline: Deadline) -> None:
+        """Sweep the chosen copies, and hand their messages to all the others.
+
+        A ring settles on any of many messages, since it does not hear the model's ends. Most of those cost the bound
+        a move at each end, and sweeps of the whole core do not mend that. So the chain goes first.
+        """
+        own = self._core.own.copy()
+        for links in [self._chain] * _CHAIN_BATCHES + [self._ring] * _RING_BATCHES:
+            self._steps(links, own, deadline)
         self._hand_out()
 
-    def _steps(self, own: Floats, deadline: Deadline) -> float:
+    def _steps(self, links: Ints, own: Floats, deadline: Deadline) -> None:
         """With momentum: each step starts further along the way that the last one went."""
         messages, written = self._core.messages, self._written
         earlier = messages[written]
@@ -67,13 +80,11 @@ class Fold:
             messages[written], earlier = now + _MOMENTUM * (now - earlier), now
             for _ in range(_SWEEPS_PER_STEP):
                 deadline.check()
-                reading = sweep_both_ways(self._core.pool, own, self.nodes, self._links, messages)
-        return reading
+                sweep_both_ways(self._core.pool, own, self.nodes, links, messages)
 
     def _hand_out(self) -> None:
         core = self._core
-        sources = spans(self._links[:, kernels.INCOMING], core.nodes[core.owners, kernels.CHOICES])
-        core.messages[: len(sources)] = core.messages[sources]
+        kernels.hand_out(core.messages, core.links, self._ring, core.nodes[core.owners, kernels.CHOICES])
 
 
 def _colours(core: Core) -> Ints:

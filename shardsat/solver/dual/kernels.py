@@ -176,6 +176,15 @@ def sweep(
 
 
 @kernel
+def hand_out(messages: Floats, links: Ints, sources: Ints, lengths: Ints) -> None:
+    """Each link's incoming message becomes that of its row in `sources`, which is one that keeps its own."""
+    for link in range(len(links)):
+        target, source = messages[links[link, INCOMING] :], messages[sources[link, INCOMING] :]
+        for cell in range(lengths[link]):
+            target[cell] = source[cell]
+
+
+@kernel
 def beam_search(
     pool: Floats,
     own: Floats,

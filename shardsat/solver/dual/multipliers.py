@@ -5,6 +5,7 @@ the multipliers are weights: if they sum to 1, the weighted sum of the loads is 
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -107,31 +108,65 @@ class LagrangianDual:
         return bound
 
     def maximise(self, restrictions: tuple[Restriction, ...], best: DualPoint) -> DualPoint:
-        """Kelley's cutting planes, from multipliers whose bound is known to hold under these restrictions."""
+        """From multipliers whose bound is known to hold under these restrictions."""
         incumbent = self._incumbent
-        bound, best_multipliers = best.bound, best.multipliers
-        damped, rough = bool(restrictions), True
         if incumbent.best:  # With memory free, the optimum can be next to nothing, as it is in bytes sent.
             self._rescale(incumbent.to_beat / _POOREST_START, incumbent.best.peak)
+        if self.relaxation.shortlist:
+            for seen in incumbent.seen:
+                self.relaxation.shortlist.add(seen.solution[self.relaxation.ids])
+            best = self._follow_estimates(restrictions, best)
+        return self._climb(restrictions, best, is_estimate=False)
+
+    def _follow_estimates(self, restrictions: tuple[Restriction, ...], best: DualPoint) -> DualPoint:
+        """Take the steps on the shortlist, and relax the whole network only where they end, until the two agree."""
+        tolerance = self._tolerance_of(is_estimate=False)
+        for _ in range(_MAX_STEPS):
+            estimate, multipliers, _ = self._climb(restrictions, best, is_estimate=True)
+            if best.bound >= min(self._incumbent.good_enough, estimate - 2 * tolerance):
+                break
+            found, candidate = self.evaluate(multipliers, restrictions, Tolerance(tolerance), self.cells)
+            if found > best.bound:
+                best = DualPoint(found, multipliers, [])
+                self._prove(restrictions, found)
+            if candidate is None or self._priced(candidate, multipliers) >= estimate - tolerance:
+                break
+        return best
+
+    def _prove(self, restrictions: tuple[Restriction, ...], bound: float) -> None:
+        if not restrictions:
+            self._scale = max(self._scale, bound)
+            self._incumbent.raise_bound(bound)
+
+    def _priced(self, candidate: Candidate, multipliers: Floats) -> float:
+        """No bound at these multipliers is above it."""
+        excesses = [row.load(candidate.profile) - allowance(row.peak) for row in self.rows]
+        return candidate.cost + float(multipliers @ excesses)
+
+    def _climb(self, restrictions: tuple[Restriction, ...], best: DualPoint, is_estimate: bool) -> DualPoint:
+        """Kelley's cutting planes. If `is_estimate` they are the shortlist's, and what they reach is no bound."""
+        incumbent = self._incumbent
+        bound, best_multipliers = best.bound, best.multipliers
+        damped, rough, allowed = bool(restrictions), True, self._tolerance_of(is_estimate)
         for _ in range(_MAX_STEPS):
             known = [seen for seen in incumbent.seen if _obeys(seen, restrictions)]
             master = solve_master(self._network, self.rows, known, self._penalty, self._scale, self._deadline)
             multipliers, capped = master.multipliers, master.overflows
-            best_multipliers = np.pad(best_multipliers, (0, len(multipliers) - len(best_multipliers)))
-            if bound >= incumbent.good_enough or (master.value - bound <= self.tolerance and not capped):
+            best_multipliers = _padded(best_multipliers, len(multipliers))
+            if bound >= incumbent.good_enough or (master.value - bound <= 2 * allowed and not capped):
                 break
             if capped:
                 self._penalty *= _PENALTY_GROWTH
             if damped or not known:  # Cutting planes overshoot in several dimensions.
                 multipliers = (multipliers + best_multipliers) / 2 if known else best_multipliers
             rough = rough and (capped or master.value - bound > _ROUGH * master.value)
-            tolerance = Tolerance(self.tolerance, _ROUGH / 10 if rough else 0)
-            found, candidate = self.evaluate(multipliers, restrictions, tolerance, 0 if rough else self.cells)
+            tolerance = Tolerance(allowed, _ROUGH / 10 if rough else 0)
+            cells = 0 if rough else self.cells
+            found, candidate = self.evaluate(multipliers, restrictions, tolerance, cells, is_estimate)
             if found > bound:
                 bound, best_multipliers = found, multipliers
-                if not restrictions:
-                    self._scale = max(self._scale, bound)
-                    incumbent.raise_bound(bound)
+                if not is_estimate:
+                    self._prove(restrictions, bound)
             is_new = candidate is not None and candidate not in known
             if not (is_new or damped or capped):
                 if not rough:
@@ -146,15 +181,24 @@ class LagrangianDual:
         size = incumbent.to_beat if incumbent.best else self._scale
         return max(0.25, _SHARE_OF_GAP * max(min(incumbent.settings.gap, 0.01), 1e-5) * size)
 
+    def _tolerance_of(self, is_estimate: bool) -> float:
+        return self.tolerance * (2 if self.relaxation.shortlist and not is_estimate else 1)
+
     def evaluate(
-        self, multipliers: Floats, restrictions: tuple[Restriction, ...], tolerance: Tolerance, cells: int
+        self,
+        multipliers: Floats,
+        restrictions: tuple[Restriction, ...],
+        tolerance: Tolerance,
+        cells: int,
+        is_estimate: bool = False,
     ) -> tuple[float, Candidate | None]:
         """The bound at these multipliers, and the solution that the relaxation suggests."""
         incumbent, multipliers = self._incumbent, self._with_valid_weights(multipliers)
         # A load with no multiplier gets a token one, or it would be wasted. The bound gives that back in full.
         token = self.tolerance / 2 if incumbent.settings.gap else 0.25
         by_term = self.rows.term_multipliers(multipliers) + token / max(1.0, self._most_usage())
-        bound, solution = self.relaxation.solve(by_term, restrictions, incumbent.preferred, tolerance, cells)
+        solve = self.relaxation.estimate if is_estimate else partial(self.relaxation.solve, cells=cells)
+        bound, solution = solve(by_term, restrictions, incumbent.preferred, tolerance)
         if bound == math.inf:
             return bound, None
         rebate = token + sum(each * allowance(row.peak) for each, row in zip(multipliers, self.rows, strict=False))
@@ -178,6 +222,10 @@ class LagrangianDual:
             inside = (network.starts < peak.points.stop) & (network.ends > peak.points.start)
             most[inside] = np.minimum(most[inside], self._incumbent.to_beat if peak.in_objective else allowance(peak))
         return float(most.sum(dtype=np.float64))
+
+
+def _padded(multipliers: Floats, rows: int) -> Floats:
+    return np.pad(multipliers, (0, rows - len(multipliers)))
 
 
 def _obeys(candidate: Candidate, restrictions: tuple[Restriction, ...]) -> bool:

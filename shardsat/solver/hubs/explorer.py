@@ -14,8 +14,8 @@ from shardsat.solver.hubs.annealer import Annealer, can_anneal
 from shardsat.solver.hubs.branching import SoftTree
 from shardsat.solver.hubs.diving import HUB_DEGREE, Dive
 from shardsat.solver.hubs.mixing import Mixer
-from shardsat.solver.hubs.repairing import Repairer, Search
-from shardsat.solver.incumbent import Candidate, Incumbent
+from shardsat.solver.hubs.repairing import Repairer
+from shardsat.solver.incumbent import Candidate, Incumbent, Search
 from shardsat.solver.network import Network
 from shardsat.solver.presolve.reductions import Infeasible
 

@@ -1,7 +1,6 @@
 """Large neighbourhood search: one region is searched anew, with all other nodes held at the best solution's choices."""
 
 import heapq
-from collections.abc import Callable
 
 import numpy as np
 
@@ -9,12 +8,9 @@ from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Floats, Ints
 from shardsat.solver.dual import kernels
 from shardsat.solver.hubs.annealer import Annealer
-from shardsat.solver.incumbent import Incumbent, Outcome
-from shardsat.solver.network import Network
+from shardsat.solver.incumbent import Incumbent, Search
 from shardsat.solver.presolve.reductions import presolve
 from shardsat.solver.settings import Settings
-
-Search = Callable[[Network, Settings, Deadline, Ints], Outcome]
 
 _FEWEST_NODES, _MOST_NODES = 60, 1000
 _REGION_GAP = 1e-6

@@ -1,4 +1,4 @@
-"""Tilting finds the seam between a lean strategy and a fast one."""
+"""Splicing finds the seam between a lean strategy and a fast one."""
 
 import itertools
 
@@ -26,11 +26,11 @@ def chain(limit):
 
 
 @pytest.mark.parametrize("fast_layers", [15, 30, 45])
-def test_only_tilting_finds_the_plan_with_one_seam(fast_layers):
-    tilted, level = (
+def test_only_splicing_finds_the_plan_with_one_seam(fast_layers):
+    spliced, level = (
         search(chain(10 * fast_layers), Settings(rounds=0, without=frozenset(without)), Deadline())
-        for without in ([], ["tilting"])
+        for without in ([], ["splicing"])
     )
     assert level.objective == LAYERS * LEAN
-    assert tilted.objective == fast_layers * FAST + (LAYERS - fast_layers) * LEAN + SEAM
-    assert tilted.solution.tolist() == [1] * (LAYERS - fast_layers) + [0] * fast_layers
+    assert spliced.objective == fast_layers * FAST + (LAYERS - fast_layers) * LEAN + SEAM
+    assert np.count_nonzero(np.diff(spliced.solution)) == 1
