@@ -88,6 +88,7 @@ class Relaxation:
     _seen: list[list[Solved]] = field(default_factory=list)
     kept: list[LeastCosts] = field(default_factory=list)
     """What its best evaluations proved."""
+    _studied: set[Load] = field(default_factory=set)
     _settled: dict[Load, Evaluated] = field(default_factory=dict)
 
     def least_time(self, load: Load) -> float:
@@ -97,9 +98,13 @@ class Relaxation:
     def is_settled(self, load: Load) -> bool:
         return load in self._settled
 
-    def has_settled_like(self, load: Load) -> bool:
+    def has_studied(self, load: Load) -> bool:
         """The number of chunks hardly moves the best multipliers."""
-        return any(each._replace(chunks=load.chunks) == load for each in self._settled)
+        return load._replace(chunks=1) in self._studied
+
+    def study(self, load: Load, enough: float, deadline: Deadline, hint: Multipliers | None) -> Multipliers:
+        self._studied.add(load._replace(chunks=1))
+        return self.maximise(load, enough, deadline, hint).at
 
     def maximise(
         self, load: Load, enough: float, deadline: Deadline, hint: Multipliers | None = None, may_give_up: bool = False

@@ -38,6 +38,8 @@ _SHARE_OF_GAP = 0.15
 _MOST_SPLITS_PLANNED_EARLY = 3
 # Up to this many ports, a pipeline's ranks are searched all at once from the start.
 _FEW_PORTS = 400
+# A rank that alone takes this many times the cutoff needs no closer look.
+_BEYOND = 1.1
 _RANKS_A_LESSON, _LESSONS_REVIEWED = 3, 5
 
 
@@ -74,16 +76,18 @@ class Contender(Pipelined):
         weights: dict[Load, float] = {}
         for rank in range(self.schedule.ranks):
             if weight := passes[owners == rank].mean():
-                # Powers of two, so that most loads were met before.
-                update = 2.0 ** round(math.log2(share)) if (share := count * updates[rank] / weight) > 0.2 else 0
+                update = _rounded(share, 8) if (share := count * updates[rank] / weight) > 0.2 else 0
                 load = self.load(rank, round(solution.counts[owners == rank].sum()), Repeats(count, count, update))
+                load = load._replace(
+                    in_flight=_rounded(load.in_flight, 1.3), has_first=load.has_first and not load.inner
+                )
                 weights[load] = weights.get(load, 0) + weight + count * updates[rank]
         loads = sorted(weights, key=weights.__getitem__)[-_RANKS_A_LESSON:]
         lessons = self.job.lessons[self.schedule.ranks, count]
         for relaxation in self.relaxations:
-            new = [load for load in loads if not relaxation.has_settled_like(load)]
+            new = [load for load in loads if not relaxation.has_studied(load)]
             for load in new:
-                lessons[load] = relaxation.maximise(load, math.inf, deadline, lessons.pop(load, None)).at
+                lessons[load] = relaxation.study(load, self.job.cutoff() * _BEYOND, deadline, lessons.pop(load, None))
             if new:
                 return True
         return False
@@ -149,6 +153,11 @@ class Contender(Pipelined):
         if found:
             self.has_plan = True
             self.job.offer(Planned(self.problem(split), self.options(split), found))
+
+
+def _rounded(number: float, base: float) -> float:
+    """To a power, so that most loads were met before."""
+    return float(base ** round(math.log(number, base)))
 
 
 class OneSplit(Node):

@@ -15,6 +15,7 @@ from shardsat.planning.job.contender import Contender
 from shardsat.planning.job.job import Job
 from shardsat.planning.job.nodes import Node
 from shardsat.planning.job.split_nodes import OpenSplits
+from shardsat.planning.job.tails import Tails
 from shardsat.relaxation import resources
 from shardsat.relaxation.bubbles import Bubbles
 from shardsat.relaxation.in_flight import least_work
@@ -37,11 +38,12 @@ class AllMeshes(Node):
     """Candidates that differ only in their meshes and interleavings."""
 
     def __init__(
-        self, job: Job, candidates: list[Candidate], interleavings: list[int], contenders: list[Contender]
+        self, job: Job, candidates: list[Candidate], interleavings: list[int], contenders: list[Contender], tails: Tails
     ) -> None:
         """`contenders` gets those that come out of it."""
         self.bound = Bound(0, Covered(candidates[0].ranks, (candidates[0].microbatches,)))
         self.job, self.interleavings, self._contenders = job, interleavings, contenders
+        self.tails = tails
         self.hints: dict[float, Multipliers] = {}
         """By the microbatches in flight, those of the latest mesh, as a start for the next."""
         self._candidates = candidates
@@ -136,6 +138,13 @@ class RelaxedMesh(Node):
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         self._update(enough, deadline)
+        if self.bound.value < enough and self._cut is None:
+            ranks, count = self._candidate.ranks, self._candidate.microbatches
+            work = self._group.tails.least_work(
+                self._candidate, ranks * min(self._job.cutoff(), enough * _MARGIN) + 2 * ranks, deadline
+            )
+            self._totals = np.maximum(self._totals, work / count)
+            self._update(enough, deadline)
         if self.bound.value < enough and self._stages:
             self._relax(min(self._job.cutoff(), enough * _MARGIN), deadline)
             self._update(enough, deadline)

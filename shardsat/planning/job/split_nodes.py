@@ -9,7 +9,7 @@ import numpy as np
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Floats
 from shardsat.pipeline.schedule import PipelineSchedule
-from shardsat.pipeline.simulation import Times
+from shardsat.pipeline.simulation import Path, Times
 from shardsat.planning.job.bounds import Argument, Bound, Estimate
 from shardsat.planning.job.job import Job
 from shardsat.planning.job.nodes import Effort, Node
@@ -184,14 +184,19 @@ class OpenSplits(Node):
                 return
 
     def _bound_of(self, only: Splits, deadline: Deadline) -> float:
-        """Each solution is simulated, and its critical path added."""
-        lp = self._lp(only, in_detail=True)
-        for _ in range(_MOST_PATHS):
-            value, _, times, *_ = lp.solve(deadline)
-            if times is None or (run := self._plans.schedule.simulate(times)).time <= value * (1 + _SAME):
-                break
-            lp.add_paths([run.critical_path])
-        return value
+        """Each solution is simulated, and its critical path added. Planning is dear, so it learns all that it can."""
+        paths: list[Path] = []
+        while True:
+            lp = self._lp(only, in_detail=True)
+            lp.add_paths(paths or self._plans.schedule.own_work[:1])
+            value, _, times, *_ = solution = lp.solve(deadline)
+            if times is None or value >= self._job.cutoff():
+                return value
+            run = self._plans.schedule.simulate(times)
+            if is_short := run.time > value * (1 + _SAME) and len(paths) + 1 < _MOST_PATHS:
+                paths.append(run.critical_path)
+            if not (self._plans.learn(solution, deadline) or is_short):
+                return value
 
     def _branch(self, counts: Floats) -> Iterator[Node]:
         """On a fraction if there is one. If not, the split is set apart, with all that are known to be as dear."""
