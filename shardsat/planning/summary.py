@@ -1,9 +1,15 @@
 """A solved problem, in the names and units that users read."""
 
 import functools
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+import numpy as np
+from numpy.typing import NDArray
+
+from shardsat.base.arrays import numbered, picked
 from shardsat.cost.model import REVISION, Traffic
 from shardsat.graph.file import attrs_to_json
 from shardsat.planning.mesh.solving import Found
@@ -13,6 +19,7 @@ from shardsat.sharding.layout import Axes, Layout
 from shardsat.space.options import Objective
 from shardsat.space.pins import pinnable
 from shardsat.space.problem import Problem
+from shardsat.space.timeline import ROLES, Schedule
 from shardsat.step.partition import layers_by_rank
 from shardsat.step.program import Pass
 
@@ -31,25 +38,22 @@ def with_layouts(blank: Plan, problem: Problem, found: Found, bound: int | None)
     cost, slowest = price.cost(problem.objective), price.slowest
     text = functools.cache(Layout.__str__)
 
-    def texts(ports: tuple[int, ...]) -> tuple[str, ...]:
-        return tuple(text(layouts[port]) for port in ports)
-
-    tensors = {name: layouts[port] for name, port in pinnable(schedule).items() if not layouts[port].is_absent}
+    distinct, numbers = numbered(layouts)
+    is_present = np.array([not each.is_absent for each in distinct], dtype=np.bool_)[numbers]
+    texts, free = np.array(list(map(text, distinct)), dtype=object)[numbers], schedule.free_ports
+    tensors = {name: layouts[port] for name, port in pinnable(schedule).items() if is_present[port]}
     # A pinned tensor is reported as it was pinned, with any mesh axes of size 1.
     tensors |= {fixed.name: fixed.pin.layout for fixed in problem.fixed.values()}
-    stages: dict[str, dict[str, str]] = {}
-    for (name, role), port in schedule.stages.items():
-        if not layouts[port].is_absent:
-            stages.setdefault(name, {})[role] = text(layouts[port])
-    run = [
-        pair for pair in zip(program.steps, schedule.slots, strict=True) if not layouts[pair[1].results[0]].is_absent
-    ]
-    ops = [
-        PlannedOp(node.op, phase, node.inputs, node.outputs, attrs_to_json(node.attrs), texts(operands), texts(results))
-        for (node, phase, _), (operands, results, _) in run
-    ]
-    computed = (name for step, _ in run if not step.node.signature.is_view for name in step.node.outputs)
-    remade = set(map(program.remade.get, computed))
+    stages: dict[str, dict[str, str]] = defaultdict(dict)
+    free = free[is_present[free]]
+    for name, role, layout in zip(
+        picked(schedule.names, free), picked(ROLES, schedule.port.role[free]), texts[free], strict=True
+    ):
+        stages[name][role] = layout
+    wiring = schedule.wiring
+    is_run = is_present[schedule.result_ports[wiring.results.firsts]]
+    is_computed = (is_run & ~wiring.where(lambda node: node.signature.is_view))[wiring.results.step]
+    remade = set(map(program.remade.get, picked(wiring.names, wiring.results.tensor[is_computed])))
     is_pipeline = program.pipeline.ranks > 1
     return replace(
         blank,
@@ -68,11 +72,22 @@ def with_layouts(blank: Plan, problem: Problem, found: Found, bound: int | None)
         memory=price.fullest.memory,
         tensors=tensors,
         collectives=[each for rank in range(len(price.ranks)) for each in _collectives(problem, found, rank, text)],
-        ops=ops,
-        stages=stages,
+        ops=list(itertools.compress(_ops(schedule, texts), is_run.tolist())),
+        stages=dict(stages),
         recomputed=[name for name in program.types if name in remade],
         pipeline=_pipeline(problem, found) if is_pipeline else None,
     )
+
+
+def _ops(schedule: Schedule, texts: NDArray[np.object_]) -> Iterator[PlannedOp]:
+    """`texts` has each port's layout."""
+    wiring, sides = schedule.wiring, []
+    for ends, ports in ((wiring.operands, schedule.operand_ports), (wiring.results, schedule.result_ports)):
+        own = tuple(texts[ports].tolist())
+        sides.append([own[start:stop] for start, stop in itertools.pairwise(ends.borders.tolist())])
+    attrs = picked([attrs_to_json(node.attrs) for node in wiring.forms], wiring.form)
+    for (node, phase, _), given, operands, results in zip(schedule.program.steps, attrs, *sides, strict=True):
+        yield PlannedOp(node.op, phase, node.inputs, node.outputs, given, operands, results)
 
 
 def _collectives(
@@ -86,7 +101,7 @@ def _collectives(
         return PlannedCollective(kind, tensor, axes, phase, traffic.bytes_sent, seconds, before, after, repeats, rank)
 
     for move, hop in own.hops:
-        tensor = schedule.ports[move.target].tensor
+        tensor = schedule.names[move.target]
         yield listed(hop.collective.value, tensor, hop.axes, move.phase, hop.traffic, hop.before, hop.after)
     for index, traffic in own.exchanges:
         (node, phase, _), axes = schedule.program.steps[index], (str(problem.costs.pipeline),)

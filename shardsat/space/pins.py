@@ -54,10 +54,10 @@ def pinnable(schedule: Schedule) -> dict[str, int]:
     names = {}
     for tensor in schedule.program.graph.types:
         ports = {
-            tensor: schedule.stages.get((tensor, "held")),
-            f"{tensor}:grad": schedule.stages.get((f"{tensor}:grad", "held")),
+            tensor: schedule.stage(tensor, "held"),
+            f"{tensor}:grad": schedule.stage(f"{tensor}:grad", "held"),
             f"{tensor}:optimizer": schedule.state_ports.get(tensor),
-            f"{tensor}:saved": schedule.stages.get((tensor, "saved")),
+            f"{tensor}:saved": schedule.stage(tensor, "saved"),
         }
         names.update({name: port for name, port in ports.items() if port is not None})
     return names

@@ -42,12 +42,19 @@ class _Cutter:
         self._starts = starts
         self._local = whole.locally_made()
         self._reading, self._running = readers(whole, starts, self._local)
+        self._sources: dict[int, list[str]] = defaultdict(list)
+        """By chunk, the inputs and parameters that it reads."""
+        for name in whole.graph.inputs + whole.graph.parameters:
+            for chunk in self._reading[name]:
+                self._sources[chunk].append(name)
         graph = copy.copy(whole.graph)
         graph.types, graph.requires_grad = dict(graph.types), set(graph.requires_grad)
         graph.inputs, graph.parameters = list(graph.inputs), list(graph.parameters)
         self._program = replace(whole, graph=graph, types=dict(whole.types), steps=[], chunk_starts=[], copies={})
         self._names: dict[str, str] = {}
         """Each tensor's name in the latest chunk that has it."""
+        self._unspent: list[str] = []
+        """The tensors so far that a later chunk may have to be sent."""
 
     def run(self, blocks: Blocks, pipeline: Pipeline) -> Program:
         program, borders = self._program, []
@@ -69,29 +76,29 @@ class _Cutter:
         return replace(program, borders=borders, has_stages=True, pipeline=pipeline)
 
     def _receive(self, chunk: int) -> None:
-        for name in list(self._names):
-            if name not in self._local and max(self._reading[name], default=0) >= chunk:
-                self._add(make_node(self._whole.types, "send", [name], {}, [name]), chunk)
+        self._unspent = [name for name in self._unspent if max(self._reading[name], default=0) >= chunk]
+        for name in self._unspent:
+            self._add(make_node(self._whole.types, "send", [name], {}, [name]), chunk)
 
     def _copy_sources(self, chunk: int) -> None:
         graph, whole = self._program.graph, self._whole.graph
-        for originals, own in ((whole.inputs, graph.inputs), (whole.parameters, graph.parameters)):
-            for name in originals:
-                is_needed = chunk in self._reading[name] and (name in self._local or name not in self._names)
-                if is_needed and (new := self._named(name, chunk)) != name:
-                    own.append(new)
-                    graph.types[new], self._program.copies[new] = graph.types[name], name
-                    graph.requires_grad |= {new} if name in graph.requires_grad else set()
+        for name in self._sources[chunk]:
+            if (name in self._local or name not in self._names) and (new := self._named(name, chunk)) != name:
+                (graph.inputs if name in whole.inputs else graph.parameters).append(new)
+                graph.types[new], self._program.copies[new] = graph.types[name], name
+                graph.requires_grad |= {new} if name in graph.requires_grad else set()
 
     def _add(self, node: Node, chunk: int) -> None:
-        inputs = tuple(self._names[name] for name in node.inputs)
-        outputs = tuple(self._named(name, chunk) for name in node.outputs)
+        inputs = tuple(map(self._names.__getitem__, node.inputs))
+        outputs = tuple([self._named(name, chunk) for name in node.outputs])
         steps = self._program.steps
-        steps.append(Step(node._replace(inputs=inputs, outputs=outputs), "forward", len(steps)))
+        steps.append(Step(Node(node.op, inputs, outputs, node.attrs, node.signature), "forward", len(steps)))
 
     def _named(self, name: str, chunk: int) -> str:
         """The first chunk to have a tensor keeps its name."""
         types = self._program.types
+        if name not in self._names and name not in self._local:
+            self._unspent.append(name)
         self._names[name] = unused_name(f"{name}@{chunk}", types) if name in self._names else name
         types[self._names[name]] = types[name]
         return self._names[name]

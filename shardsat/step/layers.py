@@ -4,6 +4,7 @@ Repeats need no names, but miss a layer that is the only one of its kind, and ta
 """
 
 import bisect
+import functools
 import itertools
 import math
 import re
@@ -13,6 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardsat.base.arrays import ints, kinds_of, numbered, picked
+from shardsat.base.jit import Ints
 from shardsat.rules.ops.definition import Node, Trait
 from shardsat.step.program import Program
 
@@ -44,15 +47,15 @@ def likeness(node: Node) -> Hashable:
 
 def layer_stacks(program: Program) -> list[Stack]:
     nodes = [step.node for step in program.steps if step.phase == "forward"]
-    numbers: dict[Hashable, int] = {}
-    kinds = np.array([numbers.setdefault(likeness(node), len(numbers)) for node in nodes], dtype=np.int64)
+    firsts, forms = kinds_of(ints(id(node.signature) for node in nodes))
+    kinds = numbered(map(likeness, picked(nodes, firsts)))[1][forms]
     crossing, weights = _crossing(program, nodes), program.weight_like()
     uses_weights = np.cumsum([0, *(not weights.isdisjoint(node.inputs) for node in nodes)])
     stacks, stretches = [], [(0, len(nodes))]
     while stretches:
         first, last = stretches.pop()
         best = Stack(0, 0, 0)
-        for length in _likely_periods(kinds[first:last].tolist()):
+        for length in _likely_periods(kinds[first:last]):
             start, matched = _longest_true_run(kinds[first : last - length] == kinds[first + length : last])
             count, start = matched // length + 1, first + start
             if (
@@ -183,22 +186,22 @@ def pipeline_blocks(program: Program) -> Blocks:
 def _crossing(program: Program, nodes: Sequence[Node], left_out: Container[str] = ()) -> list[int]:
     """For each step, the bytes that were computed before it and are read by it or later."""
     last_read = {name: index for index, node in enumerate(nodes) for name in node.inputs}
-    changes = [0] * (len(nodes) + 2)
+    changes, nbytes = [0] * (len(nodes) + 2), functools.cache(lambda tensor: tensor.nbytes)
     for index, node in enumerate(nodes):
-        for name in (each for each in node.outputs if each not in left_out):
-            changes[index + 1] += program.types[name].nbytes
-            changes[last_read.get(name, index) + 1] -= program.types[name].nbytes
+        for name in node.outputs:
+            if name in last_read and name not in left_out:
+                changes[index + 1] += (size := nbytes(program.types[name]))
+                changes[last_read[name] + 1] -= size
     return list(itertools.accumulate(changes))
 
 
-def _likely_periods(kinds: list[int]) -> list[int]:
+def _likely_periods(kinds: Ints) -> list[int]:
     """The distances between an op and its next few likes."""
-    seen: dict[int, list[int]] = defaultdict(list)
-    periods: set[int] = set()
-    for index, kind in enumerate(kinds):
-        periods.update(index - earlier for earlier in seen[kind][-4:])
-        seen[kind].append(index)
-    return sorted(period for period in periods if 2 * period <= len(kinds))
+    order = np.argsort(kinds, kind="stable")
+    distances = [
+        (order[apart:] - order[:-apart])[kinds[order[apart:]] == kinds[order[:-apart]]] for apart in range(1, 5)
+    ]
+    return [period for period in np.unique(np.concatenate(distances)).tolist() if 2 * period <= len(kinds)]
 
 
 def _longest_true_run(flags: np.ndarray) -> tuple[int, int]:

@@ -1,9 +1,9 @@
 """A graph for one microbatch. The ops' rules say where the batch goes."""
 
-import copy
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from shardsat.base.errors import InputError, located
@@ -11,6 +11,7 @@ from shardsat.graph.builder import unused_name
 from shardsat.graph.graph import Graph
 from shardsat.rules.ops.definition import Node, Trait
 from shardsat.rules.rule import Term
+from shardsat.sharding.tensor import TensorType
 from shardsat.step.batch import batch_size, leading_input
 from shardsat.step.resize import resized
 
@@ -61,18 +62,20 @@ def with_batch(graph: Graph, size: int) -> Graph:
 
 
 def _scaled(graph: Graph, dims: dict[str, BatchDim], times: int, count: int) -> Graph:
-    result = copy.copy(graph)
-    result.types, result.nodes = dict(graph.types), []
-    for name, (dim, _) in dims.items():
-        shape = graph.types[name].shape
-        result.types[name] = graph.types[name]._replace(
-            shape=(*shape[:dim], shape[dim] * times // count, *shape[dim + 1 :])
-        )
+    @functools.cache
+    def scaled(tensor: TensorType, dim: int) -> TensorType:
+        shape = tensor.shape
+        return tensor._replace(shape=(*shape[:dim], shape[dim] * times // count, *shape[dim + 1 :]))
+
+    result = graph.without_ops()
+    result.types.update({name: scaled(graph.types[name], dim) for name, (dim, _) in dims.items()})
     for node in graph.nodes:
         names = node.inputs + node.outputs
-        with located(f"the {node.op} that makes {node.outputs[0]!r}"):
+        try:
             is_cut = not dims.keys().isdisjoint(names)
             result.nodes.append(resized(node, [result.types[name].shape for name in names]) if is_cut else node)
+        except InputError as error:
+            raise InputError(f"the {node.op} that makes {node.outputs[0]!r}: {error}") from None
     return result
 
 
@@ -87,9 +90,13 @@ def _trace_batch(graph: Graph, count: int) -> dict[str, BatchDim]:
         for position, name in enumerate(node.inputs + node.outputs):
             touching[name].append((node, position))
     dims, pending, parameters = {first: BatchDim(0)}, [first], set(graph.parameters)
+    carried: dict[Hashable, list[tuple[int, BatchDim]]] = {}
     while pending:
         for node, position in touching[name := pending.pop()]:
-            for other, batch in _carried(node, position, dims[name], count):
+            if (key := (node.signature, position, dims[name])) not in carried:
+                carried[key] = _carried(node, position, dims[name], count)
+            for place, batch in carried[key]:
+                other = (node.inputs + node.outputs)[place]
                 if other in parameters or dims.get(other, batch) != batch:
                     raise InputError(f"the examples meet each other, or a weight, in {other!r}. Use one microbatch.")
                 if other not in dims:
@@ -98,8 +105,9 @@ def _trace_batch(graph: Graph, count: int) -> dict[str, BatchDim]:
     return dims
 
 
-def _carried(node: Node, position: int, batch: BatchDim, count: int) -> list[tuple[str, BatchDim]]:
-    rule, names = node.signature.rule, node.inputs + node.outputs
+def _carried(node: Node, position: int, batch: BatchDim, count: int) -> list[tuple[int, BatchDim]]:
+    """The places among the op's operands and results that have the batch too."""
+    rule = node.signature.rule
     terms: tuple[Term, ...] = rule.operands + rule.results
     sizes, outer, found = dict(rule.factors), batch.outer, None
     for factor in terms[position][batch.dim]:
@@ -114,8 +122,8 @@ def _carried(node: Node, position: int, batch: BatchDim, count: int) -> list[tup
     if found is None or found in rule.whole or indexed or scattered:
         raise InputError(f"the {node.op} that makes {node.outputs[0]!r} needs all of the batch. Use one microbatch.")
     return [
-        (other, BatchDim(dim, outer * math.prod(sizes[major] for major in factors[: factors.index(found)])))
-        for other, term in zip(names, terms, strict=True)
+        (place, BatchDim(dim, outer * math.prod(sizes[major] for major in factors[: factors.index(found)])))
+        for place, term in enumerate(terms)
         for dim, factors in enumerate(term)
         if found in factors
     ]

@@ -1,6 +1,7 @@
 """Everything that one step runs, in order: the lowered forward pass and, in training, what follows it."""
 
 import bisect
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -91,6 +92,8 @@ class Program:
     """For each element of the tensors that the software holds in part, or several times."""
     buffers: dict[str, int] = field(default_factory=dict)
     """The tensors that stand for memory which the software sets aside, with its bytes."""
+    checked: dict[Hashable, Node] = field(default_factory=dict, compare=False)
+    """An op for each name, attributes and operands' types that were written, so that its likes need no check."""
 
     def block_at(self, origin: int) -> int:
         return bisect.bisect(self.borders, origin)
@@ -174,18 +177,20 @@ class Writer:
         return self.emit_all(op, *inputs, name=name, **attrs)[0]
 
     def emit_all(self, op: str, *inputs: str, name: str | None = None, **attrs: Any) -> tuple[str, ...]:
-        key = (op, inputs, repr(attrs))
-        if name is None and key in self._made:
-            return self._made[key]
-        types = self.program.types
-        node = make_node(types, op, inputs, attrs)
-        outputs = []
+        program, types, text = self.program, self.program.types, repr(attrs)
+        if name is None and (made := self._made.get((op, inputs, text))):
+            return made
+        form = (op, text, *map(types.get, inputs))
+        node = program.checked.get(form) or program.checked.setdefault(form, make_node(types, op, inputs, attrs))
+        outputs: tuple[str, ...] = ()
         for result in node.signature.results:
-            outputs.append(name or unused_name(f"{self._stem}.{op}", types))
+            outputs += (name or unused_name(f"{self._stem}.{op}", types),)
             types[outputs[-1]], name = result, None
-        self._made[key] = tuple(outputs)
-        self.program.steps.append(Step(node._replace(outputs=self._made[key]), self._phase, self._origin))
-        return self._made[key]
+        self._made[op, inputs, text] = outputs
+        program.steps.append(
+            Step(Node(node.op, inputs, outputs, node.attrs, node.signature), self._phase, self._origin)
+        )
+        return outputs
 
 
 def forward_program(graph: Graph) -> Program:

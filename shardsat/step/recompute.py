@@ -5,22 +5,18 @@ or the saved tensor. The twins, and what only they read, may all be absent.
 """
 
 import bisect
-from collections.abc import Container
-from typing import Any, NamedTuple, assert_never
+from collections.abc import Container, Sequence
+from typing import Any, assert_never
 
 from shardsat.rules.ops.definition import Trait
 from shardsat.step.layers import block_starts
 from shardsat.step.program import Program, Recompute, Writer
 
+_Copy = tuple[str, str | None]
+"""A forward tensor in the backward pass, and the kernel that it is for.
 
-class _Copy(NamedTuple):
-    """A forward tensor in the backward pass.
-
-    A kernel that runs again computes its unwritten values for itself, so it costs the same whatever else runs again.
-    """
-
-    name: str
-    kernel: str | None = None
+A kernel that runs again computes its unwritten values for itself, so it costs the same whatever else runs again.
+"""
 
 
 class Remaker:
@@ -35,51 +31,54 @@ class Remaker:
         self._makers = self._views | {
             name: step for step in program.steps for name in step.node.outputs if name in wanted
         }
+        self._bases: dict[str, str] = {}
+        for name, step in self._views.items():
+            self._bases[name] = self._bases.get(step.node.inputs[0], step.node.inputs[0])
         self._remade: dict[_Copy, str] = {}
 
-    def readable(self, name: str, reader: Writer) -> str:
-        """The tensor, or its second making."""
-        pending = [_Copy(name)]
+    def readable(self, names: tuple[str, ...], reader: Writer) -> Sequence[str]:
+        """Each tensor, or its second making."""
+        makers, remade = self._makers, self._remade
+        pending: list[_Copy] = [(name, None) for name in reversed(names) if name in makers]
+        if not pending:
+            return names
         while pending:
-            if pending[-1].name not in self._makers or pending[-1] in self._remade:
+            if pending[-1] in remade:
                 pending.pop()
                 continue
-            inputs = self._inputs(pending[-1])
-            if missing := [each for each in inputs if each.name in self._makers and each not in self._remade]:
+            inputs = self._inputs(*pending[-1])
+            if missing := [each for each in inputs if each[0] in makers and each not in remade]:
                 pending += missing[::-1]
             else:
-                self._remake(pending[-1], [self._remade.get(each, each.name) for each in inputs], reader)
-        return self._remade.get(_Copy(name), name)
+                self._remake(*pending.pop(), [remade.get(each, each[0]) for each in inputs], reader)
+        # Making one result of an op again makes them all, so each is looked up only now.
+        return [remade.get((name, None), name) for name in names]
 
-    def _inputs(self, copy: _Copy) -> list[_Copy]:
-        node = self._makers[copy.name].node
-        kernel = node.outputs[0] if copy.name in self._asked else copy.kernel
-        return [_Copy(name, kernel if self._base(name) in self._unwritten else None) for name in node.inputs]
+    def _inputs(self, name: str, kernel: str | None) -> list[_Copy]:
+        node = self._makers[name].node
+        kernel = node.outputs[0] if name in self._asked else kernel
+        return [(each, kernel if self._bases.get(each, each) in self._unwritten else None) for each in node.inputs]
 
-    def _base(self, name: str) -> str:
-        while name in self._views:
-            name = self._views[name].node.inputs[0]
-        return name
-
-    def _remake(self, copy: _Copy, inputs: list[str], reader: Writer) -> None:
-        program, (node, _, origin) = self._program, self._makers[copy.name]
-        base = self._base(copy.name)
+    def _remake(self, name: str, kernel: str | None, inputs: list[str], reader: Writer) -> None:
+        program, (node, _, origin) = self._program, self._makers[name]
+        base = self._bases.get(name, name)
         is_remade = base in self._makers
         if node.signature.is_view and (not is_remade or (self._chooses and base in self._asked)):
-            program.saved_views.add(copy.name)
+            program.saved_views.add(name)
         writer = Writer(program, "backward", origin, f"{node.outputs[0]}:again") if is_remade else reader
         again = Writer.emit_all(writer, node.op, *inputs, **node.attrs)
         if is_remade:
             program.remade.update(zip(again, node.outputs, strict=True))
-        if copy.name in self._asked:
+        if name in self._asked:
             program.rewritten.update(again)
         if self._chooses:
             program.optional.update(again)
-            if copy.name in self._asked:
+            if name in self._asked:
                 again = tuple(writer.emit("either", *pair) for pair in zip(node.outputs, again, strict=True))
                 program.optional.update(again)
                 program.remade.update(zip(again, node.outputs, strict=True))
-        self._remade.update((_Copy(name, copy.kernel), new) for name, new in zip(node.outputs, again, strict=True))
+        for own, new in zip(node.outputs, again, strict=True):
+            self._remade[own, kernel] = new
 
 
 class BackwardWriter(Writer):
@@ -88,10 +87,7 @@ class BackwardWriter(Writer):
         self._remaker = remaker
 
     def emit_all(self, op: str, *inputs: str, name: str | None = None, **attrs: Any) -> tuple[str, ...]:
-        # Making one result of an op again makes them all, so each is looked up only after that.
-        for each in inputs:
-            self._remaker.readable(each, self)
-        return super().emit_all(op, *(self._remaker.readable(each, self) for each in inputs), name=name, **attrs)
+        return super().emit_all(op, *self._remaker.readable(inputs, self), name=name, **attrs)
 
 
 def made_again(program: Program, recompute: Recompute, unwritten: set[str]) -> tuple[set[str], set[str]]:

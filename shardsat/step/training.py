@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
-from shardsat.base.errors import InputError, located
+from shardsat.base.errors import InputError
 from shardsat.cost.software import state_bytes
 from shardsat.graph.builder import unused_name
 from shardsat.graph.graph import Graph
@@ -126,8 +126,12 @@ class _Tape:
         needed = tuple(name in self._needing for name in node.inputs)
         for position, name in enumerate(node.inputs):
             if needed[position]:
-                with located(f"cannot differentiate the {node.op} that makes {node.outputs[0]!r}"):
+                try:
                     term = gradient(Backward(writer, node, grads, position, needed))
+                except InputError as error:
+                    raise InputError(
+                        f"cannot differentiate the {node.op} that makes {node.outputs[0]!r}: {error}"
+                    ) from None
                 if term is not None:
                     self._accumulate(writer, name, _fitted(writer, term, self._program.types[name]))
 
@@ -174,11 +178,12 @@ class _Tape:
 
     def _rename(self) -> None:
         program, names = self._program, self._final_names
-        program.types = {names.get(name, name): tensor for name, tensor in program.types.items()}
+        program.types = dict(zip(map(names.get, program.types, program.types), program.types.values(), strict=True))
         for index in range(len(self._forward), len(program.steps)):
             (op, inputs, outputs, attrs, signature), phase, origin = program.steps[index]
-            inputs, outputs = (tuple(names.get(name, name) for name in side) for side in (inputs, outputs))
-            program.steps[index] = Step(Node(op, inputs, outputs, attrs, signature), phase, origin)
+            renamed = tuple(map(names.get, inputs, inputs)), tuple(map(names.get, outputs, outputs))
+            if renamed != (inputs, outputs):
+                program.steps[index] = Step(Node(op, *renamed, attrs, signature), phase, origin)
 
 
 def _fitted(writer: Writer, grad: str, operand: TensorType) -> str:
