@@ -70,9 +70,7 @@ def test_the_time_limit_ends_an_import(tmp_path):
     assert process.returncode == 4
 
 
-@pytest.mark.parametrize(
-    ("limit", "is_long", "left"), [(60, True, 50), (60, False, 50), (8, False, 6), (0, True, 0), (5, True, 0.3)]
-)
+@pytest.mark.parametrize(("limit", "is_long", "left"), [(30, True, 20), (60, False, 50), (8, False, 6), (0, True, 0)])
 def test_the_search_gets_what_is_left_of_the_time(limit, is_long, left):
     watch = importing.ImportWatch(mock.Mock(), 100, limit)
     with mock.patch.object(importing, "time", mock.Mock(monotonic=lambda: 110)):

@@ -27,7 +27,13 @@ def load(folder, kind, settings=None, **options):
     return shardsat.load_model(folder, **{"train": True, "batch": 4, "seq": None if is_image else 6} | options)
 
 
-@pytest.mark.parametrize("kind", TINY)
+TRAINED_ON_RANKS = ("deepseek_v3", "qwen3_moe", "gpt_oss", "nemotron_h", "qwen3_next")
+"""In tests/torch/job.py, which also verifies their plans."""
+NOT_PLANNED = ("kimi_linear", "minimax")
+"""They have no op that the others lack."""
+
+
+@pytest.mark.parametrize("kind", [kind for kind in TINY if kind not in TRAINED_ON_RANKS])
 def test_loss_and_gradients_equal_transformers_unsharded_and_under_a_plan(kind, tmp_path):
     graph = load(tmp_path, kind, dtype="f64")
     torch.manual_seed(0)
@@ -51,12 +57,14 @@ def test_loss_and_gradients_equal_transformers_unsharded_and_under_a_plan(kind, 
     expected = {"loss": loss.item()} | {f"{name}:grad": each.grad for name, each in model.named_parameters()}
     expected |= {graph.writes[name]: each for name, each in model.named_buffers() if not each.equal(buffers[name])}
 
-    plan = plan_of(graph, "dp=2,tp=2", train=True, gap=0, time_limit=None)
-    assert plan.status == "optimal" and plan.collectives
-    for found in (evaluate(training_program(graph, "adam"), given), shardsat.run(plan, given).outputs):
+    results = [evaluate(training_program(graph, "adam"), given)]
+    if kind not in NOT_PLANNED:
+        plan = plan_of(graph, "dp=2,tp=2", train=True, gap=0, time_limit=None)
+        assert plan.status == "optimal" and plan.collectives and shardsat.verify(plan).failure is None
+        results.append(shardsat.run(plan, given).outputs)
+    for found in results:
         for name, value in expected.items():  # Transformers takes some steps in 32 bits, whatever the model's dtype.
             np.testing.assert_allclose(found[name], value, atol=2e-5, rtol=1e-4, err_msg=name)
-    assert shardsat.verify(plan).failure is None
 
 
 def test_experts_split_over_a_mesh_axis(tmp_path):
@@ -144,9 +152,12 @@ def test_soft_caps_and_sinks_stay_fused(kind, tmp_path):
     ]
 
 
-def test_a_scan_is_one_op_at_any_length(tmp_path):
-    short, long = (load(tmp_path, "mamba", layers=1, seq=seq).nodes for seq in (8, 4096))
-    assert [node.op for node in short] == [node.op for node in long]
+@pytest.mark.parametrize("kind", ["mamba", "nemotron_h", "qwen3_next", "minimax"])
+def test_a_scan_is_one_op_at_any_length(kind, tmp_path):
+    settings = {"num_hidden_layers": 1, "max_position_embeddings": 4096}
+    settings |= {} if kind == "mamba" else {"layer_types": ["linear_attention"]}
+    short, long = ([node.op for node in load(tmp_path, kind, settings, seq=seq).nodes] for seq in (8, 4096))
+    assert short == long and sum(op in ("selective_scan", "linear_attention") for op in long) == 1
 
 
 _TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -21,7 +21,7 @@ import shardsat
 from shardsat import InputError, Notice
 from shardsat.torch import parallelize, shard_optimizer
 from tests.support.plans import plan_of
-from tests.torch.job import Recorder, from_module, llama, mixture
+from tests.torch.job import Recorder, from_module, llama, tiny
 from tests.torch.ranks import MESH, Scenarios
 
 scenario = Scenarios()
@@ -220,7 +220,7 @@ def assert_same_step(ours, plain, **inputs):
 
 @scenario
 def masks_packing_and_the_balance_loss_are_followed():
-    model, (ids, _) = mixture("mixtral", output_router_logits=True, router_aux_loss_coef=1.0)
+    model, (ids, _) = tiny("mixtral", output_router_logits=True, router_aux_loss_coef=1.0)
     model.model.layers = model.model.layers[:1]
     plan = plan_of(from_module(model, ids), MESH, train=True, pins={"input_ids": "[dp, -]"})
     with pytest.warns(Notice, match="Each microbatch will use its own"):

@@ -20,6 +20,7 @@ from shardsat import Graph, InputError, Notice
 from shardsat.torch import parallelize, shard_optimizer
 from tests.oracles import blocks, costs
 from tests.support.plans import plan_of
+from tests.support.tiny_models import TINY
 from tests.torch.ranks import MESH, Scenarios
 
 scenario = Scenarios()
@@ -216,13 +217,14 @@ def microbatches_accumulate_and_running_statistics_are_kept():
     return run
 
 
-def train_in_stages(model, batches, mesh, sharded_state, **options):
+def train_in_stages(model, batches, mesh, sharded_state, verified=False, **options):
     graph = from_module(model, batches[0])
     with warnings.catch_warnings(action="ignore", category=Notice):
         if isinstance(mesh, shardsat.Recipe):
             plan = shardsat.estimate(graph, mesh, train=True)
         else:
             plan = plan_of(graph, mesh, train=True, **options)
+    assert not verified or shardsat.verify(plan).failure is None
 
     def run(_):
         device_mesh = init_device_mesh("cpu", plan.mesh.sizes, mesh_dim_names=plan.mesh.names)
@@ -274,31 +276,41 @@ def chosen_recomputation_and_a_padded_vocabulary_train():
     return train_in_stages(model, batches, MESH, False, recompute="auto", objective="memory", pad=True, gap=0.3)
 
 
-def mixture(kind, **sizes):
+def tiny(kind, **changes):
     torch.manual_seed(0)
-    sizes |= {
-        "hidden_size": 16,
-        "intermediate_size": 8,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 4,
-    }
-    sizes |= {"num_hidden_layers": 2, "vocab_size": 32, "num_local_experts": 4, "num_experts_per_tok": 2}
-    config = transformers.AutoConfig.for_model(kind, **sizes, use_cache=False, experts_implementation="eager")
+    settings = TINY[kind] | changes | {"use_cache": False, "experts_implementation": "eager"}
+    config = transformers.AutoConfig.for_model(kind, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for each in model.parameters():  # Biases start at zero, and routers so near it that choices tie.
         each.data.normal_(std=0.3)
-    return model, torch.randint(32, (2, 4, 8))
+    return model, torch.randint(1, config.vocab_size, (2, 4, 8))
 
 
 @scenario
 def experts_train_by_all_to_all_in_a_pipeline():
-    return train_in_stages(*mixture("mixtral"), shardsat.Recipe("dp=2,ep=2,pp=2,micro_batch=1"), True)
+    return train_in_stages(*tiny("qwen3_moe"), shardsat.Recipe("dp=2,ep=2,pp=2,micro_batch=1"), True, verified=True)
 
 
 @scenario
 def experts_with_biases_and_an_unusual_gate_train():
-    return train_in_stages(*mixture("gpt_oss", sliding_window=4), shardsat.Recipe("dp=4,ep=4"), False)
+    return train_in_stages(*tiny("gpt_oss"), shardsat.Recipe("dp=4,ep=4"), False, verified=True)
+
+
+@scenario
+def latent_attention_and_shared_experts_train():
+    return train_in_stages(*tiny("deepseek_v3"), shardsat.Recipe("dp=4,ep=2,zero=1"), True, verified=True)
+
+
+@scenario
+def gated_delta_attention_and_experts_train():
+    return train_in_stages(*tiny("qwen3_next"), shardsat.Recipe("dp=4,ep=4"), False, verified=True)
+
+
+@scenario
+def a_mamba_2_hybrid_trains_split_by_batch_and_heads():
+    return train_in_stages(
+        *tiny("nemotron_h"), MESH, False, verified=True, pins={"linear_attention": "[dp, -, tp, -]"}, gap=0.3
+    )
 
 
 @scenario

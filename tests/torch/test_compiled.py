@@ -12,7 +12,7 @@ from torch import distributed, nn
 import shardsat
 from shardsat.torch import compiled
 from tests.torch.everyday import assert_same_step, follower
-from tests.torch.job import from_module, mixture
+from tests.torch.job import from_module, tiny
 
 # One after another, they share what the compiler finds out about the machine.
 pytestmark = pytest.mark.xdist_group("compiled")
@@ -59,7 +59,7 @@ def test_more_layers_compile_no_more_and_small_groups_not_at_all():
 
 
 def test_one_kernel_serves_experts_queues_of_any_length(monkeypatch):
-    model, batches = mixture("mixtral")
+    model, batches = tiny("mixtral")
     plan = shardsat.estimate(from_module(model, batches[0]), "dp=1", train=True, experts="all-to-all")
     ours, built = follower(model, plan), []
     monkeypatch.setattr(compiled, "CPU_ELEMENTS", 0)
