@@ -1,5 +1,6 @@
 """Building a graph from a framework's ops, looking through views as it goes."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from shardsat.base.errors import InputError
+from shardsat.frontends.tokens import with_tokens_apart
 from shardsat.graph.builder import unused_name
 from shardsat.graph.graph import Graph
 from shardsat.rules.ops.definition import Node
@@ -117,6 +119,22 @@ class Lowerer:
             x = maker.inputs[0]
         return None
 
+    def piece(self, x: str, dim: int, kept: range) -> Ref | None:
+        """The tensor that was joined into `x` at just those places, if there is one."""
+        maker = self._makers.get(x)
+        if not maker or maker.op != "concat" or (maker.attrs["axis"] - dim) % self.rank(x):
+            return None
+        starts = itertools.accumulate((self.shape(each)[dim] for each in maker.inputs), initial=0)
+        spans = map(range, *zip(*itertools.pairwise(starts), strict=True))
+        return next(
+            (
+                Ref(each)
+                for each, span in zip(maker.inputs, spans, strict=True)
+                if span == kept and self.dtype(each) == self.dtype(x)
+            ),
+            None,
+        )
+
     def known_step(self, x: str) -> float | None:
         """The step of a tensor that counts up evenly from 0."""
         maker = self._makers.get(x)
@@ -178,9 +196,9 @@ class Lowerer:
 
     def finish(self) -> Graph:
         """Remove the views that were looked through, and all else that no output needs."""
-        graph = self.graph
-        if not graph.outputs:
+        if not self.graph.outputs:
             raise InputError("the model returns no tensor. Make it return its loss or its output.")
+        graph = with_tokens_apart(self.graph)
         graph.nodes = graph.making(graph.outputs)
         kept = {*graph.inputs, *graph.parameters, *(name for node in graph.nodes for name in node.outputs)}
         graph.types = {name: tensor for name, tensor in graph.types.items() if name in kept}

@@ -142,15 +142,14 @@ def _latent(program: Program) -> set[str]:
     Unless such a one completes a pair, as a feed-forward block's last does, it makes a latent that all heads read.
     """
     found, weights = set[str](), program.weight_like()
-    products_ahead: dict[str, int] = {}
-    """The fewest between a tensor and attention."""
+    feeding, feeding_a_product = set[str](), set[str]()
     for node, phase, _ in reversed(program.steps):
-        ahead = min((products_ahead.get(name, 2) for name in node.outputs), default=2)
-        if node.has(Trait.ATTENTION):
-            ahead = 0
-        elif node.has(Trait.PRODUCT) and not weights.isdisjoint(node.inputs):
-            found.update(node.outputs if ahead == 1 else ())
-            ahead += 1
-        if phase == "forward" and ahead < 2:
-            products_ahead.update((name, min(ahead, products_ahead.get(name, 2))) for name in node.inputs)
+        if phase != "forward":
+            continue
+        feeds, feeds_a_product = (not each.isdisjoint(node.outputs) for each in (feeding, feeding_a_product))
+        if node.has(Trait.PRODUCT | Trait.EXPERTS) and not weights.isdisjoint(node.inputs):
+            found.update(node.outputs if feeds_a_product else ())
+            feeds, feeds_a_product = False, feeds
+        feeding.update(node.inputs if feeds or node.has(Trait.ATTENTION) else ())
+        feeding_a_product.update(node.inputs if feeds_a_product and not node.has(Trait.ATTENTION) else ())
     return found

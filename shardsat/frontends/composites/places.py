@@ -29,6 +29,13 @@ def triangle(to: Lowerer, x: Ref, diagonal: int, upper: bool) -> Ref:
 def take_range(to: Lowerer, x: Ref, dim: int, kept: range) -> Ref:
     if kept == range(to.shape(x)[dim]):
         return x
+    # A tensor that is filled piece by piece then becomes one concat, and no device makes the blank that it starts as.
+    if (value := to.known_number(x)) is not None:
+        shape = list(to.shape(x))
+        shape[dim] = len(kept)
+        return to.full(shape, value, to.dtype(x))
+    if piece := to.piece(x, dim, kept):
+        return piece
     if kept.step == 1 or len(kept) == 1:
         return to.op("slice", x, axes=[dim], starts=[kept[0]], ends=[kept[-1] + 1])
     return to.op("gather", x, to.op("arange", size=len(kept), start=kept.start, step=kept.step), axis=dim)
