@@ -1,5 +1,6 @@
 """Bounding each kind of block at some prices, and what joining or cutting two of them adds."""
 
+import copy
 import itertools
 import math
 from collections import Counter
@@ -19,6 +20,8 @@ _LEAST_PRICE = 1e-30
 # What is impossible costs this many times what a whole block does.
 _IMPOSSIBLE = 100
 _SWEEPS_IN_A_ROUND, _MOST_ROUNDS = 2, 15
+# A rarer kind may lose this share of what all blocks of the most frequent one may.
+_OF_RARER_KINDS = 0.3
 _LEAST_TOLL, _HIGHEST_TOLL, _TOLL_PER_LAYER = 0.03, 0.15, 0.003
 
 
@@ -77,7 +80,9 @@ class BlockSolver:
         if tables is not self._tables:
             self._tables, self._memories = tables, [_Memory(each) for each in self.networks.by_kind]
         memories = list(map(_Memory, self.networks.by_kind)) if effort.is_afresh else self._memories
-        for kind, _ in self.counts.most_common():
+        most_frequent, tolerance = max(self.counts.values()), effort.tolerance
+        for kind, count in self.counts.most_common():
+            effort = effort._replace(tolerance=tolerance * max(1, _OF_RARER_KINDS * most_frequent / count))
             network = self.networks.by_kind[kind]
             own = np.zeros(network.nodes[:, kernels.CHOICES].sum())
             kernels.own_costs(network.nodes, network.terms, network.scales, network.states, tables.values, prices, own)
@@ -96,6 +101,13 @@ class BlockSolver:
             solved[kind] = _Block(network, memories[kind], tables, prices, own, most).solve(effort)
             effort = effort._replace(enough=math.inf)
         return [solved[kind] for kind in range(len(solved))]
+
+    def remembered(self) -> list[_Memory]:
+        return copy.deepcopy(self._memories)
+
+    def recall(self, memories: list[_Memory]) -> None:
+        """Messages for prices that overshot are slow to recover."""
+        self._memories = copy.deepcopy(memories)
 
     def least_costs(self, solved: list[Solved], tables: Tables, prices: Floats) -> LeastCosts:
         """Each block gets its part of each join."""

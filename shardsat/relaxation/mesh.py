@@ -26,6 +26,8 @@ _MOST_STEPS = 14
 # Until more is known, all of the memory is taken to be worth this share of a step.
 _WORTH_OF_MEMORY = 0.03
 _FIRST_PENALTY, _PENALTY_GROWTH = 0.1, 4
+# The price of memory rises by about this factor at a time.
+_LEAP = 2.5
 _SHORTEST_STRIDE, _LONGEST_STRIDE = 0.05, 0.8
 # Once the limit's worth of memory costs this many steps, it is asked whether anything fits at all.
 _HOPELESS = 30
@@ -107,7 +109,13 @@ class Relaxation:
         return self.maximise(load, enough, deadline, hint).at
 
     def maximise(
-        self, load: Load, enough: float, deadline: Deadline, hint: Multipliers | None = None, may_give_up: bool = False
+        self,
+        load: Load,
+        enough: float,
+        deadline: Deadline,
+        hint: Multipliers | None = None,
+        may_give_up: bool = False,
+        steps: int = _MOST_STEPS,
     ) -> Evaluated:
         """The Lagrangian, by Kelley's cutting planes, until it is enough or its multipliers are the best.
 
@@ -121,13 +129,18 @@ class Relaxation:
         least_gain = _ROUND_GAIN * self.setting.tolerance * scale
         at = hint or self.multipliers or Multipliers(_WORTH_OF_MEMORY * scale / (load.limit or math.inf))
         found, stride, penalty = list[Evaluated](), 1.0, max(2 * at.memory, _FIRST_PENALTY * scale / (load.limit or 1))
-        for _ in range(_MOST_STEPS):
+        memories = self.setting.solver.remembered()
+        for _ in range(steps):
             deadline.check()
             found.append(latest := self._evaluate(load, at, enough))
             if at.memory * (load.limit or 0) > _HOPELESS * scale:
                 found.append(self._least_memory(load))
             found.sort(key=lambda each: -each.value)
             best, self.multipliers = found[0], found[0].at
+            if latest is best:
+                memories = self.setting.solver.remembered()
+            else:
+                self.setting.solver.recall(memories)
             has_gained = latest is best and (len(found) == 1 or best.value > found[1].value + least_gain)
             stride = min(_LONGEST_STRIDE, 2 * stride) if has_gained else stride / 2
             if best.value >= enough:
@@ -140,6 +153,7 @@ class Relaxation:
             elif stride < _SHORTEST_STRIDE or expected <= max(best.value + self.setting.tolerance * scale, in_vain):
                 break
             at = best.at.towards(mixture.multipliers, stride)
+            at = at._replace(memory=min(at.memory, max(at.memory / _LEAP**2, best.at.memory * _LEAP)))
         self.kept += [each.costs for each in found[:_KEPT_OF_A_SEARCH]]
         if best.value < enough or best.value == math.inf:
             self._settled[load] = best
@@ -216,9 +230,10 @@ class Relaxation:
         effort = self._effort(prices, load.inner / load.chunks)
         if load.inner:
             sends = load.of_cuts((self.least_send * sum(load.repeats[:2]) / 2,) * 2)
-            at_the_ends = float(load._replace(inner=0).of(self.least) @ prices)
-            rest = enough * (1 + self.setting.tolerance) + allowance - sends - at_the_ends
-            effort = effort._replace(enough=rest / load.inner)
+            solver = self.setting.solver
+            is_usual = np.equal(solver.networks.skeleton.blocks, solver.counts.most_common(1)[0][0])
+            rest = enough * (1 + self.setting.tolerance) + allowance - sends - load.of(self.least @ prices * ~is_usual)
+            effort = effort._replace(enough=float(rest / max(_ROUNDOFF, load.of(1.0 * is_usual))))
         costs, solved = self._solve(self._prices(load, at), effort)
         value = (float(load.of(costs.blocks)) + load.of_cuts(costs.cut)) * (1 - _ROUNDOFF) - allowance
         if any(each.usage is None for each in solved):

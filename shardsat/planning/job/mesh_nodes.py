@@ -165,7 +165,9 @@ class RelaxedMesh(Node):
         wanted = count * (self._bubbles.totals_for(enough) - further * self._cut)[self._is_waiting].max()
         wanted = max(wanted, self._value * (1 + (_IN_FLIGHT_LOSS if is_pipeline else relaxation.setting.tolerance)) + 1)
         hint = self._relaxations[0].multipliers if not is_rough else self._group.hints.get(in_flight)
-        self._value, costs, at = relaxation.maximise(load, wanted, deadline, hint, may_give_up=is_pipeline or is_rough)
+        self._value, costs, at = relaxation.maximise(
+            load, wanted, deadline, hint, may_give_up=is_pipeline, **({} if is_rough else {"steps": 2})
+        )
         self._cut, self._group.hints[in_flight] = sum(costs.cut) / count, at
         if self._value < math.inf or in_flight > 1:
             self._take(costs, at, in_flight)

@@ -95,18 +95,23 @@ class RecipeUsages:
         return laid, self.scale(laid.overlay, recipe, count)
 
     def of(self, recipe: Recipe) -> Usage:
-        """With `recompute_layers`, each chunk gets the least time that so many layers add, and the most room."""
-        if not recipe.recompute_layers:
+        if not (count := recipe.recompute_layers):
             return self._of_all_layers(recipe)
         none, whole = (
             self._of_all_layers(recipe.changed(recompute=each, recompute_layers=None)) for each in (None, "block")
         )
-        blocks = self._job.structure.blocks
-        change = (whole.blocks - none.blocks)[int(blocks.opens) : len(none.blocks) - blocks.closes].min(axis=0)
-        change[resources.STASH] /= ROUNDED_DOWN**2
-        change[[resources.RESIDENT, resources.FETCH, resources.REDUCE]] = 0
-        usage = none._replace(working=np.minimum(none.working, whole.working))
-        return usage.plus_for_each_chunk(recipe.recompute_layers * change)
+        structure, blocks = self._job.structure.blocks, none.blocks.copy()
+        layers = slice(int(structure.opens), len(blocks) - structure.closes)
+        if recipe.pp == 1:
+            first, working = slice(layers.start, layers.start + count), none.working.copy()
+            blocks[first], working[first] = whole.blocks[first], whole.working[first]
+            return Usage(blocks, none.cut, working)
+        # Which layers they are depends on the stages. Each counts as the usual one, and any that adds less makes up.
+        changes = (whole.blocks - none.blocks)[layers]
+        usual = np.median(changes, axis=0)
+        blocks[layers] += np.minimum(0, changes - usual)
+        usual[resources.STASH] /= ROUNDED_DOWN**2
+        return Usage(blocks, none.cut, np.minimum(none.working, whole.working)).plus_for_each_chunk(count * usual)
 
     def _whole_usage(self, recipe: Recipe) -> Usage:
         """Where a size does not divide, a tensor is larger than the templates have it."""

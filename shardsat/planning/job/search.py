@@ -42,10 +42,10 @@ from shardsat.space.options import Options
 from shardsat.space.problem import Problem
 from shardsat.step.partition import chunk_blocks, even_stages
 
-# When this share of the time is gone, the recipes make way for the meshes; and then, the best mesh so far is planned.
+# When this share of the time is gone, the best recipe so far is priced; and then, the best mesh so far is planned.
 _RECIPES_SHARE, _PATIENCE = 0.2, 0.6
-# The first recipe shows where to look among the meshes. So it may wait longer, while others promise to be far better.
-_FIRST_RECIPE_SHARE, _FAR_BETTER = 0.45, 0.85
+# The first recipe is priced as soon as no other promises to take less than this share of its time.
+_CLEARLY_BETTER = 0.99
 # A mesh's plan is expected to lie above its bound by this share of the gap.
 _EXPECTED_LOSS = 0.4
 # Finding the least bound takes longer as nodes pile up, so reports get rarer.
@@ -119,10 +119,9 @@ class JobSearch:
 
     def plan(self) -> Plan:
         self._first_recipe()
-        self._run(self._open_recipes, self._deadline.until(lambda: not self._target and self._is_past(_RECIPES_SHARE)))
         if not self._target:
             self._run(self._meshes, self._deadline, self._open_recipes)
-            self._run(self._open_recipes, self._deadline)
+        self._run(self._open_recipes, self._deadline)
         refusals = [each.refusal for each in self._contenders]
         if refusals and all(refusals) and refusals[0]:
             raise refusals[0]
@@ -199,8 +198,8 @@ class JobSearch:
         if self._target and not recipes.allows_any(self._candidates.schedules):
             raise self._target.refusal(self._devices)
         while recipes.best is None and recipes.priced < _MOST_MISFITS:
-            share = _FIRST_RECIPE_SHARE if self._open_recipes.promises(_FAR_BETTER) else _RECIPES_SHARE
-            if not self._open_recipes.step(Deadline(), is_late=self._is_past(share)):
+            is_late = self._is_past(_RECIPES_SHARE) or not self._open_recipes.promises(_CLEARLY_BETTER)
+            if not self._open_recipes.step(Deadline(), is_late):
                 break
         for root in self._roots:  # The recipes have done the work for it, and time may be up.
             root.bound_by_compute(0, Deadline())
