@@ -6,15 +6,17 @@ import functools
 import itertools
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardsat.base.errors import InputError, located, suggest
 from shardsat.graph.builder import ROLES
 from shardsat.rules.rule import Rule, Term
 from shardsat.sharding.layout import Axes, Layout
 from shardsat.sharding.mesh import Mesh
-from shardsat.space.timeline import Schedule
 from shardsat.step.program import Step
+
+if TYPE_CHECKING:  # The command line reads pins before it loads NumPy.
+    from shardsat.space.timeline import Schedule
 
 GivenLayout = str | Layout | Mapping[str, Any]
 GivenPins = Mapping[str, GivenLayout] | Iterable[str | tuple[str, GivenLayout]]
@@ -49,7 +51,7 @@ def parse_pins(given: GivenPins) -> list[Pin]:
     return pins
 
 
-def pinnable(schedule: Schedule) -> dict[str, int]:
+def pinnable(schedule: "Schedule") -> dict[str, int]:
     """The names that pins match and plans report, each with its port."""
     names = {}
     for tensor in schedule.program.graph.types:
@@ -63,7 +65,7 @@ def pinnable(schedule: Schedule) -> dict[str, int]:
     return names
 
 
-def resolve_pins(pins: list[Pin], schedule: Schedule, mesh: Mesh, pipeline: str | None = None) -> dict[int, Fixed]:
+def resolve_pins(pins: list[Pin], schedule: "Schedule", mesh: Mesh, pipeline: str | None = None) -> dict[int, Fixed]:
     """The later pin wins, so only the winners have to fit their tensors."""
     if not pins:
         return {}
@@ -124,7 +126,7 @@ class _Names:
         return found
 
 
-def _saved_port(schedule: Schedule, views: dict[str, Step], tensor: str) -> int:
+def _saved_port(schedule: "Schedule", views: dict[str, Step], tensor: str) -> int:
     """A view is saved by saving the tensor that it is a view of."""
     while tensor in views:
         tensor = views[tensor].node.inputs[0]

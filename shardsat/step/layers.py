@@ -14,8 +14,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsat.base.arrays import ints, kinds_of, numbered, picked
-from shardsat.base.jit import Ints
 from shardsat.rules.ops.definition import Node, Trait
 from shardsat.step.program import Program
 
@@ -47,8 +45,10 @@ def likeness(node: Node) -> Hashable:
 
 def layer_stacks(program: Program) -> list[Stack]:
     nodes = [step.node for step in program.steps if step.phase == "forward"]
-    firsts, forms = kinds_of(ints(id(node.signature) for node in nodes))
-    kinds = numbered(map(likeness, picked(nodes, firsts)))[1][forms]
+    numbers: dict[Hashable, int] = {}
+    forms = {node.signature: node for node in nodes}
+    kind_of = {signature: numbers.setdefault(likeness(node), len(numbers)) for signature, node in forms.items()}
+    kinds = np.array([kind_of[node.signature] for node in nodes], dtype=np.int64)
     crossing, weights = _crossing(program, nodes), program.weight_like()
     uses_weights = np.cumsum([0, *(not weights.isdisjoint(node.inputs) for node in nodes)])
     stacks, stretches = [], [(0, len(nodes))]
@@ -195,7 +195,7 @@ def _crossing(program: Program, nodes: Sequence[Node], left_out: Container[str] 
     return list(itertools.accumulate(changes))
 
 
-def _likely_periods(kinds: Ints) -> list[int]:
+def _likely_periods(kinds: np.ndarray) -> list[int]:
     """The distances between an op and its next few likes."""
     order = np.argsort(kinds, kind="stable")
     distances = [
