@@ -38,10 +38,11 @@ class Starts:
         program = problem.schedule.program
         self.weights = WeightRoles(program)
         self._batched = batched_inputs(program.graph)
+        chosen = problem.schedule.wiring.where(
+            lambda node: node.has(Trait.ATTENTION | Trait.SENDS) or node.op in ("dispatch", "collect")
+        )
         self._forward = [
-            (node, slot.operands)
-            for (node, phase, _), slot in zip(program.steps, problem.schedule.slots, strict=True)
-            if phase == "forward" and (node.has(Trait.ATTENTION | Trait.SENDS) or node.op in ("dispatch", "collect"))
+            (step.node, slot.operands) for step, slot in problem.schedule.steps_at(chosen) if step.phase == "forward"
         ]
 
     def start(self, roles: Roles) -> Start:
@@ -70,7 +71,7 @@ class Starts:
         usual = without(roles.experts, roles.tensor)
         in_experts = usual if roles.expert_tensor is None else roles.expert_tensor
         for parameter, dim, (step, place), tokens, result, result_tokens, sums in self._split_by(roles):
-            port, axes = problem.schedule.slots[step].operands[place], roles.tensor
+            port, axes = problem.schedule.operand_port(step, place), roles.tensor
             axes = in_experts if parameter in by_experts else axes
             whole = by_experts.get(parameter, Layout.replicated(types[parameter].rank))
             weight = sources.setdefault(parameter, spread(whole, types[parameter].shape, axes, (dim,)))

@@ -1,6 +1,7 @@
 """A plan's strategy, in the words that engineers use."""
 
 import bisect
+import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -51,6 +52,7 @@ def _counted(count: int, noun: str, plural: str = "s") -> str:
 class _Reader:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+        self._parsed = functools.cache(Layout.parse)
         self._mesh = plan.mesh.without(plan.pipeline.axis if plan.pipeline else None)
         self._structure = structure_of(plan.graph, plan.mesh.devices, plan.options)
         self._program = self._structure.forward
@@ -70,16 +72,16 @@ class _Reader:
         if are_weights and all(are_weights):
             self._weights.update(op.outputs)
         elif step and traits & Trait.ATTENTION:
-            for dim, axes in enumerate(Layout.parse(op.operands[0]).dims):
+            for dim, axes in enumerate(self._parsed(op.operands[0]).dims):
                 for axis in axes:
                     self._votes[axis][("sequences", "queries", "heads", "heads")[dim]] += step.node.signature.flops
         elif step and traits & (Trait.PRODUCT | Trait.EXPERTS) and any(are_weights):
-            by_operand = list(zip(are_weights, map(Layout.parse, op.operands), strict=True))
+            by_operand = list(zip(are_weights, map(self._parsed, op.operands), strict=True))
             weight, other = (
                 {axis for own, each in by_operand if own is wanted for axis in each.split_axes}
                 for wanted in (True, False)
             )
-            kept = Layout.parse(op.results[0]).split_axes
+            kept = self._parsed(op.results[0]).split_axes
             for axis in weight | other:
                 splits_experts = axis in weight and (traits & Trait.EXPERTS or (axis in other and axis in kept))
                 self._votes[axis]["experts" if splits_experts else "weights" if axis in weight else "tokens"] += (
@@ -160,6 +162,7 @@ class _Reader:
         is_fused = self._plan.options.kernels == "fused"
         unwritten = Kernels(replace(self._program, borders=blocks.starts)).unwritten if is_fused else set()
         layers: dict[str, set[int]] = {"products": set(), "attention": set(), "cheap ops": set()}
+        every_layer = set(range(blocks.layers))
         for node, _, origin in filter(None, map(self._makers.get, set(self._plan.recomputed) - unwritten)):
             applies_weight = node.has(Trait.PRODUCT | Trait.EXPERTS) and not weights.isdisjoint(node.inputs)
             kind = (
@@ -169,7 +172,7 @@ class _Reader:
                 if node.has(Trait.PRODUCT | Trait.ATTENTION)
                 else "cheap ops"
             )
-            layers[kind] |= {bisect.bisect(blocks.starts, origin) - 1 - blocks.opens} & set(range(blocks.layers))
+            layers[kind] |= {bisect.bisect(blocks.starts, origin) - 1 - blocks.opens} & every_layer
         by_layers: dict[str, list[str]] = defaultdict(list)
         for kind, own in layers.items():
             if own:

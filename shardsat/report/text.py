@@ -215,15 +215,14 @@ def _cells(layouts: Sequence[Layout | None]) -> list[str]:
 
 
 def _collectives(plan: Plan) -> list[str]:
-    collectives = [each for each in plan.collectives if each.rank == plan.slowest_rank]
+    rank = plan.slowest_rank
+    collectives = [each for each in plan.collectives if each.rank == rank]
     if not collectives:
         return ["no collectives"]
     groups: dict[tuple[str, tuple[str, ...]], list[PlannedCollective]] = defaultdict(list)
     for collective in collectives:
         groups[collective.kind, collective.axes].append(collective)
-    rows = [
-        (f"on rank {plan.slowest_rank}" if plan.pipeline else "collective", "axes", "count", "sent", "time", "passes")
-    ]
+    rows = [(f"on rank {rank}" if plan.pipeline else "collective", "axes", "count", "sent", "time", "passes")]
     for (kind, axes), group in sorted(groups.items(), key=lambda item: -sum(each.seconds for each in item[1])):
         sent, seconds = sum(each.bytes_sent for each in group), sum(each.seconds for each in group)
         passes = ", ".join(f"{count} {phase}" for phase, count in _runs_by_phase(group).items())

@@ -115,6 +115,9 @@ class Schedule:
         steps = np.flatnonzero(chosen)
         return zip(picked(self.program.steps, steps), self._slots_at(steps), strict=True)
 
+    def operand_port(self, step: int, place: int) -> int:
+        return self.operand_ports.item(self.wiring.operands.borders.item(step) + place)
+
     def _slots_at(self, steps: Ints) -> list[Slot]:
         sides = []
         for ends, ports in ((self.wiring.operands, self.operand_ports), (self.wiring.results, self.result_ports)):

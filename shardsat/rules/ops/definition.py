@@ -52,6 +52,13 @@ class Trait(Flag):
     CHOOSES = auto()
     """Its result is whichever of its operands is not absent."""
 
+    def __or__(self, other: "Trait") -> "Trait":
+        """Loops over all ops join traits, and the flags' own operator is slow."""
+        return _traits(self._value_ | other._value_)
+
+
+_traits = functools.cache(Trait)
+
 
 class Scores(NamedTuple):
     """Which of attention's scores are needed. Its FLOPs count them all."""

@@ -1,5 +1,6 @@
 """Einsum, and matmul as a case of it."""
 
+import functools
 import itertools
 import math
 import re
@@ -48,6 +49,7 @@ def parse_equation(text: str, ranks: Sequence[int]) -> Equation:
     return Equation(tuple(operands), right.replace("...", batch))
 
 
+@functools.lru_cache(maxsize=256)
 def matmul_equation(x_rank: int, y_rank: int, trans_x: bool, trans_y: bool) -> Equation:
     if not x_rank or not y_rank:
         raise InputError(f"its operands have ranks {x_rank} and {y_rank}. Use multiply for a 0-d operand.")
