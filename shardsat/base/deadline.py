@@ -75,3 +75,7 @@ class Deadline:
         finally:
             for number, handler in previous.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+NEVER = Deadline()
+"""For work that always runs to its end."""

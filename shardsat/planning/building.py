@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
+from shardsat.base.deadline import NEVER, Deadline
 from shardsat.base.errors import InputError, Notice, suggest
 from shardsat.cost.hardware import Hardware
 from shardsat.cost.measured import MeasuredCosts
@@ -49,15 +50,38 @@ def collecting_rarely() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
+class Steps:
+    """Builds the steps of one graph, and keeps the latest. Meshes of as many devices mostly have the same one."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._latest: tuple[object, Schedule] | None = None
+
+    def on(self, mesh: Mesh, options: Options, deadline: Deadline) -> Schedule:
+        axis = pipeline_axis(mesh, options)
+        graph, paddings = padded(self._graph, mesh.without(axis)) if options.pad else (self._graph, {})
+        ranks = mesh.size(axis) if axis else 1
+        key = graph.types, paddings, mesh.devices, ranks, options
+        if self._latest is None or self._latest[0] != key:
+            self._latest = None  # Steps are large.
+            program = build_program(graph, mesh.devices, options, ranks, deadline=deadline)
+            program.padded = paddings
+            self._latest = key, build_schedule(program)
+        return self._latest[1]
+
+
 def build_problem(
-    graph: Graph, mesh: Mesh, hardware: Hardware, options: Options, router: Router | None = None
+    model: Graph | Steps,
+    mesh: Mesh,
+    hardware: Hardware,
+    options: Options,
+    router: Router | None = None,
+    deadline: Deadline = NEVER,
 ) -> Problem:
     """Nothing in the options is `auto` but recomputation. Problems on one mesh may share a router, and all it knows."""
-    axis = pipeline_axis(mesh, options)
-    graph, paddings = padded(graph, mesh.without(axis)) if options.pad else (graph, {})
-    program = build_program(graph, mesh.devices, options, mesh.size(axis) if axis else 1)
-    program.padded = paddings
-    problem = problem_on(build_schedule(program), router or router_for(mesh, hardware, options), options)
+    schedule = (model if isinstance(model, Steps) else Steps(model)).on(mesh, options, deadline)
+    deadline.check()
+    problem = problem_on(schedule, router or router_for(mesh, hardware, options), options)
     note_changes(problem)
     return problem
 
@@ -115,13 +139,17 @@ def structure_of(graph: Graph, devices: int, options: Options) -> ModelStructure
     return ModelStructure(graph, functools.partial(forward_pass, devices=devices, options=options))
 
 
-def build_program(graph: Graph, devices: int, options: Options, ranks: int, uncut: bool = False) -> Program:
+def build_program(
+    graph: Graph, devices: int, options: Options, ranks: int, uncut: bool = False, deadline: Deadline = NEVER
+) -> Program:
     """With `uncut`, a pipeline's blocks are kept apart, but they all stay on one rank."""
     fused, microbatches, interleave = options.kernels == "fused", int(options.microbatches), int(options.interleave)
     check_microbatches(ranks, interleave, microbatches)
 
     def forward(one_microbatch: Graph) -> Program:
+        deadline.check()
         program = forward_pass(one_microbatch, devices, options, 1 if uncut else ranks)
+        deadline.check()
         if count := options.recompute_layers:
             program.recomputable = of_first_layers(program, Pipeline(ranks, interleave, options.stages or ()), count)
         if ranks == 1:
@@ -140,10 +168,18 @@ def build_program(graph: Graph, devices: int, options: Options, ranks: int, uncu
 
     if options.train:
         program = training_program(
-            graph, options.optimizer, options.recompute, microbatches, options.reduce_dtype, unwritten, forward
+            graph,
+            options.optimizer,
+            options.recompute,
+            microbatches,
+            options.reduce_dtype,
+            unwritten,
+            forward,
+            deadline,
         )
     else:
         program = forward(graph)
+    deadline.check()
     if fused:
         fuse(program)
     if options.train:

@@ -5,12 +5,12 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-from shardsat.base.deadline import Deadline
+from shardsat.base.deadline import NEVER, Deadline
 from shardsat.base.errors import InputError, Notice
 from shardsat.cost.hardware import Hardware
 from shardsat.graph.graph import Graph
 from shardsat.greedy.plans import Baselines
-from shardsat.planning.building import build_problem
+from shardsat.planning.building import Steps, build_problem
 from shardsat.planning.mesh.solving import Found
 from shardsat.recipes.recipe import Recipe
 from shardsat.space.options import Options
@@ -47,9 +47,12 @@ def options_under(recipe: Recipe, options: Options, batch: int) -> Options:
     return options
 
 
-def priced_recipe(graph: Graph, recipe: Recipe, hardware: Hardware, options: Options) -> tuple[Problem, Found]:
+def priced_recipe(
+    model: Graph | Steps, recipe: Recipe, hardware: Hardware, options: Options, deadline: Deadline = NEVER
+) -> tuple[Problem, Found]:
     """`options` are those under the recipe."""
-    problem = build_problem(graph, recipe.mesh, hardware, options)
+    problem = build_problem(model, recipe.mesh, hardware, options, deadline=deadline)
+    deadline.check()
     maker = Baselines(problem, Deadline(0))
     if (greedy := next(maker.from_roles(recipe.roles, [recipe.storage]), None)) is None:
         raise InputError(f"the recipe '{recipe}' cannot keep the pins, or --tie-layers. Leave them out, or use plan.")

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
+from shardsat.base.deadline import NEVER, Deadline
 from shardsat.base.errors import InputError
 from shardsat.cost.software import state_bytes
 from shardsat.graph.builder import unused_name
@@ -25,6 +26,7 @@ def training_program(
     reduce_dtype: str | None = None,
     unwritten: Callable[[Program], set[str]] = lambda _: set(),
     forward: Callable[[Graph], Program] = forward_program,
+    deadline: Deadline = NEVER,
 ) -> Program:
     """The gradient of a tensor `t` is named `t:grad`. None is built for a tensor that needs none.
 
@@ -36,7 +38,9 @@ def training_program(
     for step in program.steps:
         for name in step.node.inputs:
             first_use.setdefault(name, step.origin)
-    differentiated = _Tape(program, Remaker(program, recompute, unwritten(program)), reduce_dtype).differentiate()
+    differentiated = _Tape(program, Remaker(program, recompute, unwritten(program)), reduce_dtype).differentiate(
+        deadline
+    )
     program.outputs += [f"{name}:grad" for name in graph.inputs if name in differentiated]
     program.trained = {f"{name}:grad": name for name in graph.parameters if name in differentiated}
     sources = {f"{name}:grad": name for name in graph.inputs} | {program.seed or "": graph.outputs[0]} | program.copies
@@ -77,7 +81,7 @@ class _Tape:
         self._final_names: dict[str, str] = {}
         self._first_reader = {name: step for step in reversed(self._forward) for name in step.node.inputs}
 
-    def differentiate(self) -> set[str]:
+    def differentiate(self, deadline: Deadline) -> set[str]:
         """Append the backward pass. Returns the inputs and parameters that got a gradient."""
         program, graph = self._program, self._program.graph
         self._start(graph.outputs[0])
@@ -87,6 +91,7 @@ class _Tape:
                 readers_left[name] += 1
         done = {name for name in sorted(readers_left) if not readers_left[name] and self._total(name, 0)}
         for step in reversed(self._forward):
+            deadline.check()
             self._pull_back(step)
             # A parameter's gradient is finished as soon as it can be, so that its terms do not linger in memory.
             for name in dict.fromkeys(step.node.inputs):

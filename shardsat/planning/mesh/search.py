@@ -66,7 +66,7 @@ def _long_paths(found: Found) -> list[TimedPath]:
 
 def is_quick(problem: Problem) -> bool:
     """Whether its tables and its first relaxation take about a second at most."""
-    return len(problem.schedule.ports) <= _FEW_PORTS and rough_cells(problem) <= _FEW_CELLS
+    return len(problem.schedule.names) <= _FEW_PORTS and rough_cells(problem) <= _FEW_CELLS
 
 
 def early_start(problem: Problem, settings: Settings, deadline: Deadline) -> Solved:

@@ -124,7 +124,7 @@ def has_direct_encoding(problem: Problem) -> bool:
 def is_small(problem: Problem) -> bool:
     """Whether one CP-SAT model can hold it."""
     return (
-        has_direct_encoding(problem) and len(problem.schedule.ports) << 2 * len(problem.mesh.splitting_axes) <= _SMALL
+        has_direct_encoding(problem) and len(problem.schedule.names) << 2 * len(problem.mesh.splitting_axes) <= _SMALL
     )
 
 
