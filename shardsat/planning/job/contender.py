@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardsat.base.deadline import Deadline
+from shardsat.base.deadline import NEVER, Deadline
 from shardsat.base.errors import InputError, Notice
 from shardsat.cost.routes import Router
 from shardsat.encodings.table import Narrowing
@@ -138,13 +138,13 @@ class Contender(Pipelined):
     def router(self) -> Router:
         return router_for(self.candidate.mesh, self.job.hardware, self.candidate.options(self.job.options))
 
-    def problem(self, split: Split) -> Problem:
+    def problem(self, split: Split, deadline: Deadline = NEVER) -> Problem:
         """Problems are large, so the job keeps only the latest."""
         if self.job.latest is None or self.job.latest[0] != (self.candidate, split):
             self.job.latest, options = None, self.options(split)
             with warnings.catch_warnings(action="ignore", category=Notice):
                 built = build_problem(
-                    self.job.structure.graph, self.candidate.mesh, self.job.hardware, options, self.router
+                    self.job.steps, self.candidate.mesh, self.job.hardware, options, self.router, deadline
                 )
             self.job.latest = (self.candidate, split), built
         return self.job.latest[1]
@@ -224,11 +224,11 @@ class OneSplit(Node):
 
     def _plan_strictly(self, deadline: Deadline) -> None:
         if domain := self._domain(deadline):
-            self._plan(restricted(self._problem, domain, strictly=True), deadline)
+            self._plan(restricted(self._contender.problem(self._split, deadline), domain, strictly=True), deadline)
 
     def _plan_loosely(self, deadline: Deadline) -> None:
         if domain := self._domain(deadline):
-            self._plan(restricted(self._problem, domain, strictly=False), deadline)
+            self._plan(restricted(self._contender.problem(self._split, deadline), domain, strictly=False), deadline)
 
     def _plan_freely(self, deadline: Deadline) -> None:
         self._plan(Narrowing(), deadline)
@@ -254,7 +254,7 @@ class OneSplit(Node):
             contender.rank_bounds[contender.rank_key(rank, self._split)] = solve_rank(problem, rank, settings, deadline)
 
     def _search_briefly(self, deadline: Deadline) -> None:
-        if len(self._problem.ranks) > 1 and len(self._problem.schedule.ports) > _FEW_PORTS:
+        if len(self._problem.ranks) > 1 and len(self._problem.schedule.names) > _FEW_PORTS:
             self._plan_freely(deadline)
         else:
             self._search(deadline, rounds=1)

@@ -1,5 +1,6 @@
 """What all nodes of one search share: the question, and the best plan so far."""
 
+import functools
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from shardsat.cost.hardware import Hardware
 from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.pipeline.simulation import Path
+from shardsat.planning.building import Steps
 from shardsat.planning.job.bounds import Argument, Bound, Covered
 from shardsat.planning.job.candidates import Candidate
 from shardsat.planning.job.relaxations import Relaxations
@@ -70,6 +72,10 @@ class Job:
     """The ranks and microbatches of the recipes that came closest to being priced."""
     latest: tuple[Hashable, Problem] | None = None
     """The problem that was built last, with what it is for."""
+
+    @functools.cached_property
+    def steps(self) -> Steps:
+        return Steps(self.structure.graph)
 
     def offer(self, planned: Planned) -> None:
         problem, options, found, recipe = planned

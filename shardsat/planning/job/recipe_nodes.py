@@ -186,13 +186,13 @@ class OneRecipe(Node):
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()
         search, job = self._search, self._search.job
-        cost = search.price(self._recipe)
+        cost = search.price(self._recipe, deadline)
         search.trusts_templates &= cost >= self.bound.value
         # Templates may count too little memory, and then the next best recipes tend not to fit either.
         for way in _LEANER[self._recipe.recompute] if job.options.recompute == "auto" else ():
             leaner = self._recipe.changed(recompute=way, recompute_layers=None)
             if search.best is None and leaner != self._recipe and search.allows(leaner):
-                search.price(leaner)
+                search.price(leaner, deadline)
         self.has_plan = search.best is not None
         self.bound, self.effort = job.raised(self.bound._replace(value=0), cost, Argument.PRICE), Effort.SPENT
         yield self

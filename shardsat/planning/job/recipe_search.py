@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, Notice
 from shardsat.planning.job.candidates import Schedules
 from shardsat.planning.job.job import Job, Planned
@@ -64,13 +65,13 @@ class RecipeSearch:
             for family in families(split, job.structure, job.options)
         )
 
-    def price(self, recipe: Recipe) -> float:
+    def price(self, recipe: Recipe, deadline: Deadline) -> float:
         """It is offered as a plan. Its cost is infinite if it does not fit, or cannot run."""
         job = self.job
         unsaid = replace(job.options, recompute="none", microbatches=1, interleave=1, pipeline=None, stages=None)
         with warnings.catch_warnings(action="ignore", category=Notice), contextlib.suppress(InputError):
             options = options_under(recipe, unsaid, job.structure.batch)
-            problem, found = priced_recipe(job.structure.graph, recipe, job.hardware, options)
+            problem, found = priced_recipe(job.steps, recipe, job.hardware, options, deadline)
             job.offer(planned := Planned(problem, options, found, str(recipe)))
             self.priced += 1
             if found.fits(problem):
