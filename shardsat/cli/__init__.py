@@ -1,6 +1,8 @@
 """The command line's entry. It imports next to nothing, so that it is in time to catch an early Ctrl-C."""
 
+import atexit
 import contextlib
+import gc
 import io
 import os
 import signal
@@ -16,6 +18,7 @@ from shardsat.cli.status import SIGNALS, ExitStatus
 
 def main() -> None:
     started = time.monotonic()
+    atexit.register(gc.freeze)  # Or the exit would look for cycles among all of a large step's objects.
     with _quiet_on_interrupt(), warnings.catch_warnings():
         _prepare_output()
         warnings.simplefilter("always", Notice)

@@ -32,6 +32,7 @@ def estimate_command(
 ) -> None:
     """Price your own layout for MODEL, with no search."""
     from shardsat.frameworks.file import as_recipe, is_file, read_job
+    from shardsat.planning.building import collecting_rarely
     from shardsat.recipes.recipe import Recipe
     from shardsat.report.text import describe
     from shardsat.step.structure import ModelStructure
@@ -51,5 +52,6 @@ def estimate_command(
         assumed = " ".join(f"--{name} {getattr(ModelStructure(graph), name)}" for name in unsaid)
         warnings.warn(f"the file leaves sizes open, and is priced for {assumed}. Give yours.", Notice, stacklevel=1)
     checked, keywords = as_recipe(checked, graph, devices, job.keywords())
-    result = estimate(graph, checked, devices=devices, **keywords)
-    job.finish(result, result.to_json if as_json else None, lambda: describe(result, full))
+    with collecting_rarely():
+        result = estimate(graph, checked, devices=devices, **keywords)
+        job.finish(result, result.to_json if as_json else None, lambda: describe(result, full))
