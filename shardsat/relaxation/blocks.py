@@ -44,6 +44,8 @@ class Effort(NamedTuple):
     """Once such a block is seen to cost this much, the work ends, with no good solutions."""
     is_afresh: bool = False
     """Whether to start from no messages. Those for very different prices would mislead."""
+    rounds_off: bool = True
+    """Whether solutions are wanted."""
 
 
 class _Memory:
@@ -86,7 +88,7 @@ class BlockSolver:
             network = self.networks.by_kind[kind]
             own = np.zeros(network.nodes[:, kernels.CHOICES].sum())
             kernels.own_costs(network.nodes, network.terms, network.scales, network.states, tables.values, prices, own)
-            if any(each.usage is None for each in solved.values()):
+            if effort.rounds_off and any(each.usage is None for each in solved.values()):
                 solved[kind] = _unsolved(network, own)
                 continue
             most = _IMPOSSIBLE * (1 + _typical(network, own))
@@ -174,10 +176,12 @@ class _Block(NamedTuple):
             bound, level = kernels.pass_messages(
                 *self._shared, self.prices, self.own, messages, network.inner, self.most, sweeps
             )
-            if level >= effort.enough or abs(level - earlier) <= effort.tolerance:
+            if level < floor and earlier == -math.inf:  # The old messages are worse than none.
+                messages[:] = 0
+            elif level >= effort.enough or abs(level - earlier) <= effort.tolerance:
                 break
         solution, usage = None, None
-        if level < effort.enough:
+        if level < effort.enough and effort.rounds_off:
             solution = memory.solution = self._rounded(level + effort.tolerance)
             usage = self._usage(solution)
             memory.toll = min(_HIGHEST_TOLL, memory.toll + self._saved_by_opening(solution) / floor)

@@ -1,39 +1,68 @@
-"""A bound on the work of a pipeline's ranks that knows how many microbatches each has in flight.
+"""Bounds on the work of a pipeline's ranks that know how many microbatches each has in flight.
 
-Each evaluation of a relaxation prices memory in its own way, and so suits some ranks better than others. A rank's
-share of the model is measured by its floor, the time of its blocks if their ops are split evenly.
+Each evaluation of a rough relaxation prices memory in its own way, and so suits some ranks better than others. To
+compare them, a rank's share of the model is measured in floors, the times of its blocks' ops under an even split.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from shardsat.base.jit import Floats
-from shardsat.relaxation import resources
-from shardsat.relaxation.usage import LeastCosts
+from shardsat.relaxation.bubbles import Bubbles
+
+# Counts of microbatches in flight are rounded down to powers of this.
+_STEP = 1.25
+# A block of at least this share of the usual one's floor counts as a whole one.
+_USUAL = 0.93
+_ROUNDOFF = 1e-9
+
+
+class Priced(NamedTuple):
+    """What a step's blocks cost at least, without what they save or make again."""
+
+    blocks: Floats
+    cut: tuple[float, float]
+    memory: float
+    """Nanoseconds a byte."""
+    backward: float
+    """The share of the backward passes' compute that counts."""
+
+
+SpareCosts = Callable[[float, float, float], Floats]
+"""From the price of memory, the share of compute and the microbatches in flight to what that adds to each block."""
 
 
 def least_work(
-    known: Sequence[LeastCosts], floors: Floats, in_flight: Floats, chunks: Floats, limit: int, ceiling: float
-) -> Floats:
-    """By schedule, for how long all ranks together are busy in any plan in which none is for `ceiling` or longer.
-
-    `known` count each pass and the update as often as a step does, and so do the blocks' `floors`. `in_flight` is by
-    schedule and rank, for the rank's chunk that has fewest.
-    """
-    costs = np.array([floors, *(each.blocks for each in known)])
-    memory = np.array([[0, 0], *(each.prices[[resources.RESIDENT, resources.STASH]] for each in known)])
-    sends = min(0, *(min(each.cut) for each in known)) * 2 * chunks
-    # A rank with the share x is busy for at least slope * x - allowance, less its blocks' deficits.
-    slopes = np.median(costs / np.maximum(1, floors), axis=1).clip(1)
-    deficits = slopes[:, None] * floors - costs
-    allowances = np.maximum(memory[:, 0], memory[:, 1] / in_flight[:, :, None]) * (limit + 1)
-    slack = deficits.clip(0).sum(axis=1) - sends[:, None, None]
-    most = ((ceiling + allowances + slack) / slopes).min(axis=2)
-    # Each rank is judged by the evaluation that is best for it, against one slope that all share.
-    losses = allowances[:, :, None, :] + (slopes[:, None] - slopes).clip(0) * most[:, :, None, None]
-    chosen = losses.argmin(axis=3)[..., None] == np.arange(len(slopes))
-    lacking = np.where(chosen.any(axis=1)[..., None], deficits, -np.inf).max(axis=2).sum(axis=2)
-    work = (slopes * floors.sum() - losses.min(axis=3).sum(axis=1) - lacking).max(axis=1) + sends
-    found: Floats = np.where(most.sum(axis=1) < floors.sum(), np.inf, work)
-    return found
+    known: Sequence[Priced], spare: SpareCosts, floors: Floats, bubbles: Bubbles, limit: int, ceiling: float
+) -> tuple[Floats, Floats]:
+    """By schedule, for how long all ranks together are busy, and the busiest, if none is for `ceiling` or longer."""
+    levels, level = np.unique(np.floor(np.log(bubbles.least_in_flight) / np.log(_STEP)), return_inverse=True)
+    costs = np.array([[each.blocks + spare(each.memory, each.backward, _STEP**at) for each in known] for at in levels])
+    costs, level = costs * (1 - _ROUNDOFF), level.reshape(bubbles.least_in_flight.shape)
+    cuts, worths = np.array([each.cut for each in known]), np.array([each.memory * (limit + 1) for each in known])
+    plain = costs[0].sum(axis=1) + np.outer(bubbles.chunks - 1, cuts.sum(axis=1)) - bubbles.ranks * worths
+    if bubbles.ranks == 1:
+        return plain.max(axis=1), plain.max(axis=1)
+    best = int(plain.min(axis=0).argmax())
+    busiest = bubbles.busiest(costs[0, best], known[best].cut) - worths[best]
+    # A rank with the share x is busy for at least slope * x - allowance, by each evaluation.
+    slopes = np.median(costs / np.maximum(1, floors), axis=2).clip(1)
+    shares = (costs / slopes[:, :, None]).min(axis=(0, 1))
+    if shares.min() < 0:
+        return plain.max(axis=1), busiest
+    sends = np.outer(bubbles.chunks / bubbles.ranks - 1, cuts.sum(axis=1)) + np.minimum(
+        cuts.min(axis=1), cuts.sum(axis=1)
+    )
+    slopes, allowances = slopes[level], (worths - sends)[:, None, :]
+    most = ((ceiling + allowances) / slopes).min(axis=2)
+    # The least total has the cheapest ranks full. Any one price of a share proves a bound on it.
+    prices = np.linspace(slopes.min(), slopes.max(), 12)[:, None, None, None]
+    losses = (allowances + (prices - slopes).clip(0) * most[:, :, None]).min(axis=3)
+    work = (prices[:, 0, 0] * shares.sum() - losses.sum(axis=2)).max(axis=0)
+    usual = shares[shares >= _USUAL * np.median(shares)]
+    fits = (most.sum(axis=1) >= shares.sum()) & (
+        (most // max(1, usual.min())).sum(axis=1) >= len(usual) * (usual.min() >= 1)
+    )
+    return np.where(fits, np.maximum(work, plain.max(axis=1)), np.inf), busiest

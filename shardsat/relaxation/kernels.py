@@ -89,7 +89,7 @@ def pass_messages(
     from the others. An edge among them only guides the messages.
     """
     widest = max(nodes[:, CHOICES].max(), links[:, WIDTH].max() if len(links) else 0) + LANES
-    belief, gathered, rows = np.empty(widest), np.empty(widest), np.empty(widest, dtype=np.int64)
+    belief, gathered = np.empty(widest), np.empty(widest)
     total = outer = 0.0
     for sweep in range(2 * sweeps):
         upward, total, outer = sweep % 2 == 1, 0.0, 0.0
@@ -103,7 +103,7 @@ def pass_messages(
             gained = (1.0 - share * (high - low)) * _believe(belief, own, nodes, node, links, states, messages)
             for link in range(low, high):
                 _gather(gathered, belief, choices, share, links, link, states, messages)
-                gained += _send(gathered, links, link, tables, prices[links[link, RESOURCE]], most, messages, rows)
+                gained += _send(gathered, links, link, tables, prices[links[link, RESOURCE]], most, messages)
             total += gained
             outer += gained * (node >= inner)
     return total - outer, total
@@ -141,26 +141,22 @@ def _gather(
 
 @kernel
 def _send(
-    gathered: Floats, links: Ints, link: int, tables: Floats, price: float, most: float, messages: Floats, rows: Ints
+    gathered: Floats, links: Ints, link: int, tables: Floats, price: float, most: float, messages: Floats
 ) -> float:
-    """A state that the best one reaches for no more than its own cost can be passed over."""
+    """A state that an earlier one reaches for no more than its own cost can be passed over. The best goes first."""
     width, table, out = links[link, WIDTH], links[link, TABLE], links[link, OUTGOING]
-    best, least, height = 0, np.inf, 1
+    best, least = 0, np.inf
     for state in range(width):
         if gathered[np.uint64(state)] < least:
             best, least = state, gathered[np.uint64(state)]
-    rows[0] = best
-    for state in range(width):
-        rows[np.uint64(height)] = state
-        height += gathered[np.uint64(state)] - least < min(
-            most, price * tables[np.uint64(table + best * width + state)]
-        )
     for state in range(0, width, LANES):
-        cheapest = filled(most)
-        for row in range(np.uint64(height)):
-            extra = gathered[np.uint64(rows[row])] - least
-            cheapest = lesser(load(tables, table + rows[row] * width + state) * price + extra, cheapest)
-        store(messages, out + state, cheapest)
+        store(messages, out + state, lesser(load(tables, table + best * width + state) * price, filled(most)))
+    for row in range(width):
+        extra = gathered[np.uint64(row)] - least
+        if extra < messages[np.uint64(out + row)]:
+            for state in range(0, width, LANES):
+                through = load(tables, table + row * width + state) * price + extra
+                store(messages, out + state, lesser(through, load(messages, out + state)))
     return least
 
 
@@ -182,7 +178,7 @@ def improve(
 ) -> None:  # fmt: skip
     """The best choices for a forest's nodes, given all others. Its rows are nodes, top down, with their links up."""
     widest = max(nodes[:, CHOICES].max(), links[:, WIDTH].max() if len(links) else 0) + LANES
-    belief, gathered, rows = np.empty(widest), np.empty(widest), np.empty(widest, dtype=np.int64)
+    belief, gathered = np.empty(widest), np.empty(widest)
     given, is_free = np.zeros_like(messages), np.zeros(len(nodes), dtype=np.bool_)
     is_free[forest[:, 0]] = True
     for node in range(len(nodes)):
@@ -192,7 +188,7 @@ def improve(
         if up >= 0:
             _believe(belief, own, nodes, node, links, states, given)
             _gather(gathered, belief, nodes[node, CHOICES], 1.0, links, up, states, given)
-            _send(gathered, links, up, tables, prices[links[up, RESOURCE]], most, given, rows)
+            _send(gathered, links, up, tables, prices[links[up, RESOURCE]], most, given)
     for node in forest[:, 0]:
         _choose(belief, nodes, links, states, tables, prices, own, given, node, most, solution)
 

@@ -14,6 +14,7 @@ from shardsat.base.jit import Floats
 from shardsat.relaxation import resources
 from shardsat.relaxation.blocks import BlockSolver, Effort, Solved
 from shardsat.relaxation.domains import RestrictedDomain
+from shardsat.relaxation.in_flight import Priced
 from shardsat.relaxation.master import Mixture, best_mixture
 from shardsat.relaxation.pricing import Tables
 from shardsat.relaxation.resources import Multipliers, Repeats
@@ -75,6 +76,7 @@ class Evaluated(NamedTuple):
     """Of the Lagrangian, for the load that it was evaluated for."""
     costs: LeastCosts
     at: Multipliers
+    rough: Priced | None = None
 
 
 @dataclass(eq=False)
@@ -84,12 +86,18 @@ class Relaxation:
     least: Floats
     """By block, the least that it can use of each resource."""
     tables: Callable[[], Tables]
+    spare: Callable[[Floats], Floats] | None = None
+    """If its skeleton is rough: from prices to the usage, by block, that it lacks."""
     multipliers: Multipliers | None = None
     """The latest best ones."""
     is_reviewed: bool = False
     _seen: list[list[Solved]] = field(default_factory=list)
+    _used: list[Floats] = field(default_factory=list)
+    """By each of those solutions, by block."""
     kept: list[LeastCosts] = field(default_factory=list)
     """What its best evaluations proved."""
+    rough: list[Priced] = field(default_factory=list)
+    """What those for whole steps proved without the spare part, if that is apart."""
     _studied: set[Load] = field(default_factory=set)
     _settled: dict[Load, Evaluated] = field(default_factory=dict)
 
@@ -155,6 +163,7 @@ class Relaxation:
             at = best.at.towards(mixture.multipliers, stride)
             at = at._replace(memory=min(at.memory, max(at.memory / _LEAP**2, best.at.memory * _LEAP)))
         self.kept += [each.costs for each in found[:_KEPT_OF_A_SEARCH]]
+        self.rough += [each.rough for each in found[: _KEPT_OF_A_SEARCH - 1] if each.rough]
         if best.value < enough or best.value == math.inf:
             self._settled[load] = best
         return best
@@ -171,7 +180,7 @@ class Relaxation:
         """
         weights, close, seen = Counter[int](), set[int](), set[Multipliers]()
         for load in loads:
-            value, _, at = self.maximise(load, math.inf, deadline)
+            value, _, at, _ = self.maximise(load, math.inf, deadline)
             if value == math.inf:
                 continue
             slight = self.setting.tolerance * value / (load.limit or 1)
@@ -193,8 +202,7 @@ class Relaxation:
         return best_mixture(self._usages(load), load.repeats, self.setting.overlap, load.in_flight, load.limit, penalty)
 
     def _usages(self, load: Load) -> list[Floats]:
-        blocks = self.setting.solver.networks.skeleton.blocks
-        return [load.of(np.array([each.usage for each in solved])[blocks]) for solved in self._seen]
+        return list(map(load.of, self._used))
 
     def _prices(self, load: Load, at: Multipliers) -> Floats:
         of_time = resources.time_prices(load.repeats, self.setting.overlap, at)
@@ -222,25 +230,40 @@ class Relaxation:
     def _solve(self, prices: Floats, effort: Effort) -> tuple[LeastCosts, list[Solved]]:
         solver = self.setting.solver
         solved = solver.solve(self.tables(), prices, effort)
-        return solver.least_costs(solved, self.tables(), prices), solved
+        costs = solver.least_costs(solved, self.tables(), prices)
+        return costs._replace(blocks=costs.blocks + self._spared(prices) @ prices), solved
+
+    def _spared(self, prices: Floats) -> Floats:
+        return self.spare(prices) if self.spare else 0 * self.least
 
     def _evaluate(self, load: Load, at: Multipliers, enough: float) -> Evaluated:
         """It is done in haste, and leaves no solution, if the value is seen early to be enough."""
         prices, allowance = resources.time_prices(load.repeats, self.setting.overlap, at), at.memory * (load.limit or 0)
-        effort = self._effort(prices, load.inner / load.chunks)
+        effort, spared = self._effort(prices, load.inner / load.chunks), self._spared(priced := self._prices(load, at))
         if load.inner:
             sends = load.of_cuts((self.least_send * sum(load.repeats[:2]) / 2,) * 2)
             solver = self.setting.solver
             is_usual = np.equal(solver.networks.skeleton.blocks, solver.counts.most_common(1)[0][0])
-            rest = enough * (1 + self.setting.tolerance) + allowance - sends - load.of(self.least @ prices * ~is_usual)
+            rest = (
+                enough * (1 + self.setting.tolerance)
+                + allowance
+                - sends
+                - load.of(self.least @ prices * ~is_usual + spared @ priced)
+            )
             effort = effort._replace(enough=float(rest / max(_ROUNDOFF, load.of(1.0 * is_usual))))
-        costs, solved = self._solve(self._prices(load, at), effort)
+        costs, solved = self._solve(priced, effort)
         value = (float(load.of(costs.blocks)) + load.of_cuts(costs.cut)) * (1 - _ROUNDOFF) - allowance
+        backward = prices[resources.BACKWARD] / max(1, load.repeats.backward)
+        rough = Priced(costs.blocks - spared @ priced, costs.cut, at.memory, backward)
+        found = Evaluated(value, costs, at, rough if self.spare and load.repeats.update == 1 else None)
         if any(each.usage is None for each in solved):
-            return Evaluated(value, costs, at) if value >= enough else self._evaluate(load, at, math.inf)
+            return found if value >= enough else self._evaluate(load, at, math.inf)
         if all(np.isfinite(each.usage).all() for each in solved):
             self._seen.append(solved)
-        return Evaluated(value, costs, at)
+            self._used.append(
+                np.array([each.usage for each in solved])[self.setting.solver.networks.skeleton.blocks] + spared
+            )
+        return found
 
     def _least_memory(self, load: Load) -> Evaluated:
         """Its value is infinite if nothing fits."""

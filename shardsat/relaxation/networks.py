@@ -4,7 +4,6 @@ import graphlib
 import heapq
 import itertools
 import random
-from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -92,7 +91,7 @@ class Networks:
         self.ops: dict[Op, tuple[OpStates, Ints]] = {}
         """With each, the ports' states in all of its choices."""
         self.values: dict[Op | Held | Even, slice] = {}
-        """An op's times; the share of a tensor that a device holds in each state; or some ops' time, and then 0."""
+        """An op's times; the share of a tensor that a device holds in each state; or some ops' time."""
         self.tables: dict[Table, slice] = {}
         rings = {one for one, other in itertools.pairwise(skeleton.blocks) if one == other}
         self.by_kind = [self._network(kind, number in rings) for number, kind in enumerate(skeleton.kinds)]
@@ -173,15 +172,11 @@ class Networks:
             start = _reserve(self.values, Held(form.classes.number, form.growth), states_in(form, self.axes))
             terms.append((node_of[end.vertex], states_at(end), start, resource))
             scales.append(float(form.tensor.elements * item_bytes))
-        together: dict[tuple[int | None, int], list[Op]] = defaultdict(list)
-        for needed_by, op, resource in kind.even if vertices else ():
-            together[needed_by, resource].append(op)
-        for (needed_by, resource), ops in together.items():
-            node, reader = (0, None) if needed_by is None else (node_of[needed_by], kind.vertices[needed_by])
-            may_be_absent = reader is not None and (reader.op is None or reader.op.is_optional)
-            is_absent = (np.arange(count := ports[node].shape[1]) == count - 1) & may_be_absent
-            start = _reserve(self.values, Even(tuple(ops)), 2)
-            terms.append((node, listed(("absent", count, may_be_absent), is_absent.astype(np.int64)), start, resource))
+        for resource in sorted({each for _, each in kind.even}) if vertices else ():
+            ops, count = Even(tuple(op for op, own in kind.even if own == resource)), ports[0].shape[1]
+            terms.append(
+                (0, listed(("any", count), np.zeros(count, np.int64)), _reserve(self.values, ops, 1), resource)
+            )
             scales.append(1.0)
 
         def border(side: int, vertex: int, leaves: bool) -> Border:

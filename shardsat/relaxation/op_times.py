@@ -77,10 +77,10 @@ class OpTimes:
 
     def fill(self, pool: Floats, costs: CostModel, pieces: Ints, sizes: Sizes) -> None:
         """`pieces` has the mesh's subset sizes. A time is infinite where a factor does not divide."""
-        pool[self._even_places] = self._even.at(costs, int(pieces[-1]), sizes.spent)
+        pool[self._even_places] = self._even.at(costs, int(pieces[-1]), sizes.ratios)
         if not len(self._starts):
             return
-        ratios = np.array(sizes.spent) * SHAVED
+        ratios = np.array(sizes.ratios) * SHAVED
         touched = self._touched @ np.outer(ratios, 1 / pieces).ravel()
         work = Work(self._flops * ratios[self._growths], self._launches, pieces[self._sharers], touched)
         times = costs.kernel_time(work)

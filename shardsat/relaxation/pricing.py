@@ -112,7 +112,7 @@ class Tables:
 
     def __init__(self, networks: Networks, ops: OpTimes, costs: CostModel, sizes: Sizes, known: HopPrices) -> None:
         self._networks = networks
-        self._spent = sizes.spent
+        self._ratios = sizes.ratios
         self._costs = costs
         self._known = known
         names = costs.mesh.splitting_axes
@@ -124,10 +124,10 @@ class Tables:
         shares = functools.cache(lambda classes: _shares(classes, networks.axes, self._pieces)[0])
         for held, place in networks.values.items():
             if isinstance(held, Held):
-                self.values[place] = shares(held.classes) * sizes.held[held.growth]
+                self.values[place] = shares(held.classes) * sizes.ratios[held.growth]
         for table, place in networks.tables.items():
             if table.item_bytes:
-                kernels.copy_sizes(table.nbytes * sizes.held[table.growth] * shares(table.classes), self.pool[place])
+                kernels.copy_sizes(table.nbytes * sizes.ratios[table.growth] * shares(table.classes), self.pool[place])
         for is_weight in (False, True):
             own = [
                 each for each in networks.tables if each.is_weight == is_weight and not (each.item_bytes or each.closes)
@@ -142,7 +142,7 @@ class Tables:
         self.sending = functools.cache(self._sending)
 
     def _bytes(self, table: Table) -> int:
-        return whole_bytes(table.nbytes * self._spent[table.growth])
+        return whole_bytes(table.nbytes * self._ratios[table.growth])
 
     def moves(self, table: Table) -> Floats:
         """By source and target, and then by target and source."""

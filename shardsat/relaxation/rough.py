@@ -1,20 +1,21 @@
 """A skeleton with far fewer vertices, whose bound is a little lower and several times as quick.
 
-Small tensors move for free and take no room. A cheap op takes the time of an even split, and allows any layout. If it
-only passes its layout on, the moves before and after it become one.
+It has neither the ops that need not run nor the activations' memory, which `Spare` bounds. Small tensors move for free
+and take no room. A cheap op takes the time of an even split, and allows any layout. If it only passes its layout on,
+the moves before and after it become one.
 """
 
 from collections import defaultdict
 
 import numpy as np
 
-from shardsat.relaxation.skeleton import Edge, End, EvenOp, Form, Kind, Op, Skeleton, Vertex
+from shardsat.relaxation.skeleton import Edge, End, Form, Kind, Op, Skeleton, Vertex
 from shardsat.relaxation.states import Splittable, op_states
 from shardsat.rules.ops.definition import Trait
 
 # Of what passes from block to block, and of a block's weights.
 _SMALL_ACTIVATION, _SMALL_WEIGHT = 1 / 20, 1 / 400
-_COSTLY = Trait.PRODUCT | Trait.ATTENTION | Trait.ROUTES | Trait.EXPERTS | Trait.CHOOSES
+_COSTLY = Trait.PRODUCT | Trait.ATTENTION | Trait.ROUTES | Trait.EXPERTS
 
 
 def roughened(skeleton: Skeleton) -> Skeleton:
@@ -34,16 +35,20 @@ class _Roughener:
         self._least = (least_activation, _SMALL_WEIGHT * sum(each.elements for each in weights))
         self._splittable = splittable
         self._vertices: dict[int, Vertex] = {}
-        self._even: dict[int | None, list[tuple[Op, int]]] = defaultdict(list)
-        """By the vertex whose presence makes them run, if they need not run anyway."""
+        self._even: list[tuple[Op, int]] = []
         for at, vertex in enumerate(kind.vertices):
             self._add(at, vertex)
-        self._held = [(self._end(end), form, *rest) for end, form, *rest in kind.held if self._is_large(form)]
+        self._held = [
+            (self._end(end), form, *rest)
+            for end, form, *rest in kind.held
+            if form.is_weight and self._is_large(form) and end.vertex in self._vertices
+        ]
         self._borders = [tuple(each for each in side if each[0] in self._vertices) for side in kind.borders]
         self._edges = [
             edge._replace(source=self._end(edge.source), target=self._end(edge.target))
             for edge in kind.edges
             if self._is_large(edge.form) and (edge.form.is_weight or not edge.item_bytes)
+            if edge.source.vertex in self._vertices and edge.target.vertex in self._vertices
         ]
 
     def _is_large(self, form: Form) -> bool:
@@ -54,14 +59,16 @@ class _Roughener:
 
     def _add(self, at: int, vertex: Vertex) -> None:
         op, form, resource = vertex
+        if op and op.is_optional:
+            return
         large = [place for place, each in enumerate(op.forms if op else [form]) if each and self._is_large(each)]
         if op is None or (large and (op.traits & _COSTLY or not self._passes_on(op, large))):
             self._vertices |= {at: vertex} if large else {}
             return
         if large:
             self._vertices[at] = Vertex(None, op.forms[large[0]])
-        if resource is not None and not op.signature.is_view and (large or not op.is_optional):
-            self._even[at if op.is_optional else None].append((op, resource))
+        if resource is not None and not op.signature.is_view:
+            self._even.append((op, resource))
 
     def _passes_on(self, op: Op, ports: list[int]) -> bool:
         """Whether these ports always have one state. Each axis acts alone, so one axis tells."""
@@ -81,7 +88,7 @@ class _Roughener:
             tuple(edge._replace(source=moved(edge.source), target=moved(edge.target)) for edge in self._edges),
             tuple((moved(end), *rest) for end, *rest in self._held),  # type: ignore[misc]
             tuple(tuple((number[vertex], leaves) for vertex, leaves in side) for side in self._borders),
-            tuple(EvenOp(None if at is None else number[at], *each) for at, own in self._even.items() for each in own),
+            tuple(self._even),
         )
 
     def _bypass(self) -> None:
@@ -108,13 +115,6 @@ class _Roughener:
                 or not (direct or len(before + after) < 2)
             ):
                 continue
-            reader = self._vertices[after[0].target.vertex] if after else None
-            # Only a reader that can itself be absent in the ordinary way tells whether this one has to run.
-            if self._even.get(at) and reader and reader.op and reader.op.chooses:
-                continue
-            ops = self._even.pop(at, [])
-            if after:
-                self._even[after[0].target.vertex] += ops
             del self._vertices[at]
             for edge in before + after:
                 entering[edge.target.vertex].remove(edge)

@@ -118,21 +118,15 @@ def _common_shape(shape: Shape, scales: tuple[Scale, ...]) -> Shape:
 
 
 class Sizes(NamedTuple):
-    """At which a step is bounded. Ratios are by growth."""
+    """At which a step is bounded."""
 
-    spent: tuple[float, ...]
-    """The ratios for times."""
-    held: tuple[float, ...]
-    """Those for memory."""
+    ratios: tuple[float, ...]
+    """By growth."""
     batch: int
     """What a split of the batch has to divide."""
 
     @staticmethod
     def below(scales: Sequence[Scale]) -> "Sizes":
-        """With the first one's microbatches, no step is dearer than with those of any. The first is the largest.
-
-        A pass takes no longer than its pieces would, and here it holds no more than one of them.
-        """
-        ratios, batches = np.array([each.ratios for each in scales]), [each.batch for each in scales]
-        spent = (ratios * (batches[0] / np.array(batches))[:, None]).min(axis=0)
-        return Sizes(tuple(spent.tolist()), tuple(ratios.min(axis=0).tolist()), math.lcm(*batches))
+        """With the first one's microbatches, the largest, no step takes longer than with those of any."""
+        ratios, batches = np.array([each.ratios for each in scales]), np.array([each.batch for each in scales])
+        return Sizes(tuple((ratios * (batches[0] / batches)[:, None]).min(axis=0).tolist()), scales[0].batch)

@@ -64,15 +64,6 @@ class Edge(NamedTuple):
     item_bytes: int = 0
 
 
-class EvenOp(NamedTuple):
-    """One with no vertex of its own, which takes the time of an even split."""
-
-    needed_by: int | None
-    """The vertex without which it need not run."""
-    op: Op
-    resource: int
-
-
 class Kind(NamedTuple):
     vertices: tuple[Vertex, ...]
     edges: tuple[Edge, ...]
@@ -80,7 +71,8 @@ class Kind(NamedTuple):
     """Memory, each with its bytes an element and its resource."""
     borders: tuple[tuple[tuple[int, bool], ...], ...]
     """With the block before and with the one after: each vertex, and whether its tensor leaves there."""
-    even: tuple[EvenOp, ...] = ()
+    even: tuple[tuple[Op, int], ...] = ()
+    """Ops with no vertex, which take the time of an even split. Each comes with its resource."""
 
 
 class Skeleton(NamedTuple):

@@ -15,8 +15,10 @@ from shardsat.planning.job.bounds import Argument, Bound, Covered
 from shardsat.planning.job.candidates import Candidate
 from shardsat.planning.job.relaxations import Relaxations
 from shardsat.planning.mesh.solving import Found
+from shardsat.relaxation.in_flight import Priced
 from shardsat.relaxation.mesh import Load
 from shardsat.relaxation.resources import Multipliers
+from shardsat.sharding.mesh import Mesh
 from shardsat.solver.settings import Settings, within_gap
 from shardsat.space.options import Options
 from shardsat.space.problem import Problem
@@ -68,6 +70,10 @@ class Job:
     """The latest that proved bounds. They hold on any mesh, and often prove one there too."""
     lessons: dict[tuple[int, int], dict[Load, Multipliers]] = field(default_factory=lambda: defaultdict(dict))
     """By ranks and microbatches, the loads that counted most on the latest meshes, with their best multipliers."""
+    rough: dict[Mesh, dict[int, list[Priced]]] = field(default_factory=lambda: defaultdict(dict))
+    """By mesh and count of microbatches, what the rough relaxation has proved."""
+    promise: dict[int, float] = field(default_factory=dict)
+    """By depth of pipeline, the estimate of its first mesh."""
     hopeful: set[tuple[int, int]] = field(default_factory=set)
     """The ranks and microbatches of the recipes that came closest to being priced."""
     latest: tuple[Hashable, Problem] | None = None

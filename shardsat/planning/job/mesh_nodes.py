@@ -15,35 +15,33 @@ from shardsat.planning.job.contender import Contender
 from shardsat.planning.job.job import Job
 from shardsat.planning.job.nodes import Node
 from shardsat.planning.job.split_nodes import OpenSplits
-from shardsat.planning.job.tails import Tails
-from shardsat.relaxation import resources
 from shardsat.relaxation.bubbles import Bubbles
-from shardsat.relaxation.in_flight import least_work
 from shardsat.relaxation.mesh import Relaxation
 from shardsat.relaxation.resources import Multipliers
-from shardsat.relaxation.usage import LeastCosts
+from shardsat.relaxation.states import MOST_AXES
 
 # A mesh's first contender is followed at once if this many times its estimate is not enough.
 _PROMISING = 1.05
 # What is enough may rise, and coming back to a mesh takes longer than going a little further now.
 _MARGIN = 1.03
 # All meshes are relaxed before their contenders are bounded, so that a search which is cut short has a fair bound.
-_LATER = 3
-# For each rank of the pipeline. The last ranks have several times fewer, and a bound on all loses about this share.
-_USUALLY_IN_FLIGHT, _FEWER, _IN_FLIGHT_LOSS = 0.75, 4, 0.03
-_HUGE = 1e30
+_LATER, _MUCH_LATER = 1.2, 4
+# For each rank of the pipeline. A bound on all ranks, the last of which have fewer, loses about this share.
+_USUALLY_IN_FLIGHT, _IN_FLIGHT_LOSS = 0.75, 0.03
+# Of a mesh's evaluations under fewer microbatches, the latest so many are consulted.
+_INHERITED = 3
+_FINE_STEPS = 2
 
 
 class AllMeshes(Node):
     """Candidates that differ only in their meshes and interleavings."""
 
     def __init__(
-        self, job: Job, candidates: list[Candidate], interleavings: list[int], contenders: list[Contender], tails: Tails
+        self, job: Job, candidates: list[Candidate], interleavings: list[int], contenders: list[Contender]
     ) -> None:
         """`contenders` gets those that come out of it."""
         self.bound = Bound(0, Covered(candidates[0].ranks, (candidates[0].microbatches,)))
         self.job, self.interleavings, self._contenders = job, interleavings, contenders
-        self.tails = tails
         self.hints: dict[float, Multipliers] = {}
         """By the microbatches in flight, those of the latest mesh, as a start for the next."""
         self._candidates = candidates
@@ -98,10 +96,10 @@ def compute_bound(
     if job.options.objective != "time":
         return 0, Estimate()
     bubbles = relaxations.bubbles(ranks, count, tuple(interleavings))
-    by_block = sum(each.blocks for each in relaxations.floors(ranks, count).passes)
-    totals = np.full(len(interleavings), np.sum(by_block))
-    bounds = bubbles.tighten(totals, count * bubbles.busiest(np.asarray(by_block)), enough, deadline)
-    return bounds.min(), Estimate(np.maximum(bounds, bubbles.estimated_slopes * totals).min())
+    ceiling = max(job.cutoff(), enough) if enough else job.cutoff()
+    work, busiest = relaxations.least_work((), bubbles, ceiling)
+    bounds = bubbles.tighten(work / count, busiest, enough, deadline)
+    return min(ceiling, bounds.min()), Estimate(np.maximum(bounds, bubbles.estimated_slopes * work / count).min())
 
 
 class RelaxedMesh(Node):
@@ -114,93 +112,102 @@ class RelaxedMesh(Node):
         )
         self._load = self._job.relaxations.whole_load(candidate)
         self._is_waiting = np.ones(len(group.interleavings), dtype=np.bool_)
-        floors = self._job.relaxations.floors(candidate.ranks, candidate.microbatches)
-        self._totals: Floats = np.full(len(group.interleavings), sum(each.blocks.sum() for each in floors.passes))
-        """By interleaving, the least that a microbatch takes through all chunks, with its share of the updates."""
-        self._busiest = np.zeros(len(group.interleavings))
+        self._totals, self._busiest, self._bounds = np.zeros((3, len(group.interleavings)))
+        """By interleaving: the least that a microbatch takes through all chunks, with its share of the updates; the
+        least work of the busiest rank; and the bound."""
         self._ceiling = math.inf
         """The totals hold only for plans that are quicker than this."""
         self._value = 0.0
         self._cut: float | None = None
         """What the latest evaluation gave for the load, and for one more cut of a microbatch."""
         usual = min(candidate.microbatches, _USUALLY_IN_FLIGHT * candidate.ranks)
-        stages = (
-            [(True, 1.0), (False, 1.0)] if candidate.ranks == 1 else [(True, usual), (True, max(1, usual / _FEWER))]
+        self._stages = deque([(True, 1.0), (False, 1.0)] if candidate.ranks == 1 else [(True, usual), (True, 1.0)])
+        """For each search for multipliers that is yet to settle: whether it is rough, and the microbatches in flight."""
+        self.bound, self.estimate = (
+            group.bound._replace(covers=group.bound.covers._replace(mesh=candidate.mesh)),
+            group.estimate,
         )
-        self._stages = deque(stages)
-        """For each evaluation that is yet to settle, whether it is rough, and the microbatches in flight."""
-        self.bound = group.bound
-        self._update(0, Deadline())
+        self._has_many_axes = len(candidate.stage.splitting_axes) == MOST_AXES
+        self._is_put_off = False
 
     @functools.cached_property
     def _relaxations(self) -> list[Relaxation]:
-        return [self._job.relaxations.of(self._candidate, is_rough) for is_rough in (True, False)]
+        return [self._job.relaxations.rough(self._candidate), self._job.relaxations.of(self._candidate)]
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
+        deadline.check()
+        job, count = self._job, self._candidate.microbatches
+        if self._has_many_axes and not self._is_put_off:
+            # Fewer axes are far quicker, and show what is enough. And fewer microbatches spare work on more.
+            self._is_put_off = True
+            first = job.promise.setdefault(self._candidate.ranks, self.estimate.guess)
+            self.estimate = Estimate(_MUCH_LATER * first + count)
+            yield self
+            return
+        wanted = min(job.cutoff(), enough * _MARGIN)
+        self._recall(wanted)
         self._update(enough, deadline)
-        if self.bound.value < enough and self._cut is None:
-            ranks, count = self._candidate.ranks, self._candidate.microbatches
-            work = self._group.tails.least_work(
-                self._candidate, ranks * min(self._job.cutoff(), enough * _MARGIN) + 2 * ranks, deadline
-            )
-            self._totals = np.maximum(self._totals, work / count)
+        if self.bound.value >= enough:
+            pass
+        elif self._stages:
+            self._relax(wanted, deadline)
+            self._recall(wanted)
             self._update(enough, deadline)
-        if self.bound.value < enough and self._stages:
-            self._relax(min(self._job.cutoff(), enough * _MARGIN), deadline)
-            self._update(enough, deadline)
-        elif self.bound.value < enough:
+        else:
             yield self._next_contender(enough, deadline)
         if self._is_waiting.any():
             yield self
 
+    def _recall(self, ceiling: float) -> None:
+        """What the rough relaxation has proved, also under fewer microbatches."""
+        relaxations, (mesh, _, count, _), ranks = self._job.relaxations, self._candidate, self._candidate.ranks
+        known = self._job.rough[mesh]
+        fewer = [
+            each
+            for own in sorted(known)
+            if own < count and count in relaxations.covers(ranks, own)
+            for each in known[own]
+        ]
+        work, self._busiest = relaxations.least_work(fewer[-_INHERITED:] + known.get(count, []), self._bubbles, ceiling)
+        self._totals, self._ceiling = (
+            np.maximum(work / count, self._totals * (ranks == 1)),
+            ceiling if ranks > 1 else math.inf,
+        )
+
     def _relax(self, enough: float, deadline: Deadline) -> None:
         """All ranks are taken together, with all of their memory. The work ends once every bound should be enough."""
-        (is_rough, in_flight), (_, _, count, _), chunks = self._stages[0], self._candidate, self._bubbles.chunks
+        (is_rough, in_flight), (mesh, _, count, _), chunks = self._stages[0], self._candidate, self._bubbles.chunks
         relaxation, is_pipeline = self._relaxations[not is_rough], self._candidate.ranks > 1
         if self._cut is None:
             self._cut = 2 * relaxation.least_send
             likeliest = (self._bubbles.estimated_slopes * (self._totals + chunks * self._cut)).argmin()
             self._load = self._load._replace(chunks=int(chunks[likeliest]))
         load, further = self._load._replace(in_flight=in_flight), chunks - self._load.chunks
-        wanted = count * (self._bubbles.totals_for(enough) - further * self._cut)[self._is_waiting].max()
+        is_open = self._is_waiting & (self._bounds < enough)
+        wanted = count * (self._bubbles.totals_for(enough) - further * self._cut)[is_open].max()
         wanted = max(wanted, self._value * (1 + (_IN_FLIGHT_LOSS if is_pipeline else relaxation.setting.tolerance)) + 1)
-        hint = self._relaxations[0].multipliers if not is_rough else self._group.hints.get(in_flight)
-        self._value, costs, at = relaxation.maximise(
-            load, wanted, deadline, hint, may_give_up=is_pipeline, **({} if is_rough else {"steps": 2})
-        )
-        self._cut, self._group.hints[in_flight] = sum(costs.cut) / count, at
-        if self._value < math.inf or in_flight > 1:
-            self._take(costs, at, in_flight)
-        if in_flight == 1:
-            self._totals = np.maximum(self._totals, self._value / count + further * self._cut)
+        if is_rough:
+            found = relaxation.maximise(load, wanted, deadline, self._group.hints.get(in_flight), is_pipeline)
+            self._group.hints[in_flight], self._job.rough[mesh][count] = found.at, relaxation.rough
+        else:
+            found = relaxation.maximise(load, wanted, deadline, self._relaxations[0].multipliers, steps=_FINE_STEPS)
+        self._value, self._cut = found.value, sum(found.costs.cut) / count
+        if not is_pipeline:
+            self._totals = np.maximum(self._totals, self._value / count)
+        elif found.value == math.inf and in_flight == 1:
+            self.bound = self._job.raised(self.bound, math.inf, Argument.RELAXATION)
         if relaxation.is_settled(load):
             self._stages.popleft()
             self._value = 0
 
-    def _take(self, costs: LeastCosts, at: Multipliers, in_flight: float) -> None:
-        """What the evaluations prove of a pipeline, whose first ranks have more microbatches in flight."""
-        job, bubbles, rough = self._job, self._bubbles, self._relaxations[0]
-        if self._candidate.ranks == 1:
-            return
-        if self._value < math.inf:
-            allowance = at.memory * in_flight * (job.options.memory or 0)
-            self._busiest = np.maximum(self._busiest, bubbles.busiest(costs.blocks, costs.cut) - allowance)
-        self._ceiling = min(self._ceiling, job.cutoff())
-        floors = rough.least @ resources.time_prices(self._load.repeats, job.options.overlap)
-        limit, chunks = job.options.memory or 0, bubbles.chunks
-        work = least_work(rough.kept, floors, bubbles.least_in_flight, chunks, limit, min(self._ceiling, _HUGE))
-        self._totals = np.maximum(self._totals, work / self._candidate.microbatches)
-
     def _update(self, enough: float, deadline: Deadline) -> None:
-        self._bounds = self._bubbles.tighten(
-            np.where(self._is_waiting, self._totals, math.inf), self._busiest, enough, deadline
-        )
+        totals = np.where(self._is_waiting, self._totals, math.inf)
+        self._bounds = np.minimum(self._ceiling, self._bubbles.tighten(totals, self._busiest, enough, deadline))
         waiting = tuple(np.compress(self._is_waiting, self._group.interleavings).tolist())
-        covers = self.bound.covers._replace(mesh=self._candidate.mesh, interleavings=waiting)
-        self.bound = self._job.raised(
-            self.bound, min(self._ceiling, self._bounds[self._is_waiting].min()), Argument.RELAXATION, covers
-        )
-        self.estimate = Estimate(self._estimates()[self._is_waiting].min() * self._group.haste)
+        covers = self.bound.covers._replace(interleavings=waiting)
+        self.bound = self._job.raised(self.bound, self._bounds[self._is_waiting].min(), Argument.RELAXATION, covers)
+        if not (self._has_many_axes and self._stages):
+            self.estimate = Estimate(self._estimates()[self._is_waiting].min() * self._group.haste)
 
     def _estimates(self) -> Floats:
         return np.maximum(self._bounds, self._bubbles.estimated_slopes * self._totals)

@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from shardsat.planning.job.short_steps import Form, ShortSteps
 from shardsat.relaxation import resources
 from shardsat.relaxation.blocks import BlockSolver
 from shardsat.relaxation.bubbles import Bubbles
+from shardsat.relaxation.in_flight import Priced, SpareCosts, least_work
 from shardsat.relaxation.mesh import Load, Relaxation, Setting
 from shardsat.relaxation.moves import MoveTimes, fastest_rate
 from shardsat.relaxation.networks import Networks
@@ -24,15 +26,19 @@ from shardsat.relaxation.pricing import HopPrices, Tables, even_memory
 from shardsat.relaxation.resources import Repeats
 from shardsat.relaxation.rough import roughened
 from shardsat.relaxation.scaling import Scale, Sizes
+from shardsat.relaxation.spare import Spare, only_spare
 from shardsat.relaxation.states import MOST_AXES
 from shardsat.relaxation.usage import KnownUsage, LeastCosts
-from shardsat.sharding.mesh import Mesh
+from shardsat.sharding.mesh import Mesh, divisors
 from shardsat.space.options import Options
 from shardsat.step.structure import ModelStructure
 
 # A mesh's tables take some megabytes, and fresh memory is slower to fill than reused.
 _KEPT_TABLES = 2
 _FINEST, _COARSEST = 1e-4, 1e-3
+# As shares of a step's compute.
+_WORTHS_OF_MEMORY = (0.05, 0.2)
+_FREE, _NEVER = 1e-30, 1e30
 
 
 class Relaxations:
@@ -48,6 +54,12 @@ class Relaxations:
         self._even_usage = functools.cache(self._evenly)
         self._even_memory = functools.cache(self._shared_evenly)
         self._tables = functools.lru_cache(_KEPT_TABLES)(self._build_tables)
+        self._sizes = functools.cache(self._sizes_below)
+        self._spare = functools.cache(self._build_spare)
+        self._spare_shares = functools.cache(self._spare_share)
+        self._spare_costs = functools.cache(self._spare_costs_of)
+        self._priced_evenly = functools.cache(self._price_evenly)
+        self.covers = functools.cache(self._covers)
         self.floors = functools.cache(self._even_passes)
         self.bubbles = functools.cache(self._build_bubbles)
         self.likeness = functools.cache(self._likeness)
@@ -59,11 +71,11 @@ class Relaxations:
 
     def even_memory(self, ranks: int, microbatches: int) -> float:
         """Of the weights, their gradients and the optimizer's state, if all devices share them."""
-        return self._even_memory(self.steps.form(ranks, microbatches))
+        return float(self._even_memory(self.steps.form(ranks, microbatches)).sum())
 
-    def _shared_evenly(self, form: Form) -> float:
+    def _shared_evenly(self, form: Form) -> Floats:
         skeleton = self.steps.skeleton(form)
-        return float(np.array([even_memory(kind, self._devices) for kind in skeleton.kinds])[skeleton.blocks].sum())
+        return np.array([even_memory(kind, self._devices) for kind in skeleton.kinds])[skeleton.blocks]
 
     def _scale(self, ranks: int, microbatches: int) -> Scale:
         scaling = self.steps.skeleton(self.steps.form(ranks, microbatches)).scaling
@@ -93,14 +105,81 @@ class Relaxations:
         inner = max(0, len(self.steps.skeleton(self.steps.form(ranks, count)).blocks) - 2)
         return Load(inner, True, True, ranks * interleave, Repeats(count, count, 1), 1, limit and limit * ranks)
 
-    def of(self, candidate: Candidate, is_rough: bool = False, further_counts: Sequence[int] = ()) -> Relaxation:
-        """It also holds for those larger counts of microbatches, which must have the same form."""
-        ranks, counts = candidate.ranks, (candidate.microbatches, *further_counts)
-        form, scales = self.steps.form(ranks, counts[0]), [self._scale(ranks, each) for each in counts]
-        solver, sizes = self._solver(form, len(candidate.stage.splitting_axes), is_rough), Sizes.below(scales)
+    def of(self, candidate: Candidate) -> Relaxation:
+        return self._relaxation(candidate, [candidate.microbatches], None)
+
+    def rough(self, candidate: Candidate) -> Relaxation:
+        """But for its spare part, what it proves of a whole step also holds for all counts that it `covers`."""
+        ranks, count = candidate.ranks, candidate.microbatches
+        return self._relaxation(candidate, self.covers(ranks, count), functools.partial(self._spared, ranks, count))
+
+    def _covers(self, ranks: int, count: int) -> tuple[int, ...]:
+        """Smaller microbatches only add launches, latencies and weights' traffic, unless they divide in new ways."""
+        form, batch = self.steps.form(ranks, count), self._batch
+        return tuple(
+            each
+            for each in divisors(batch)
+            if each >= count and batch // count % math.gcd(batch // each, self._devices // ranks) == 0
+            if each == count or (form.microbatches is None and self.steps.form(ranks, each) == form)
+        )
+
+    def _relaxation(
+        self, candidate: Candidate, counts: Sequence[int], spare: Callable[[Floats], Floats] | None
+    ) -> Relaxation:
+        form, sizes = self.steps.form(ranks := candidate.ranks, counts[0]), self._sizes(ranks, tuple(counts))
+        solver = self._solver(form, len(candidate.stage.splitting_axes), spare is not None)
         setting = Setting(solver, self._options.overlap, min(max(self._options.gap / 10, _FINEST), _COARSEST))
         tables = functools.partial(self._tables, solver.networks, self.costs_on(candidate.mesh, candidate.axis), sizes)
-        return Relaxation(setting, scales[0], self._even_usage(form, ranks, sizes.spent), tables)
+        return Relaxation(
+            setting, self._scale(ranks, counts[0]), self._even_usage(form, ranks, sizes.ratios), tables, spare
+        )
+
+    def _sizes_below(self, ranks: int, counts: tuple[int, ...]) -> Sizes:
+        return Sizes.below([self._scale(ranks, each) for each in counts])
+
+    def _build_spare(self, form: Form) -> tuple[Spare, Floats]:
+        """And its ratios, those of the whole batch on one device."""
+        skeleton, costs = self.steps.skeleton(form), self.costs_on(Mesh([1]), None)
+        whole = skeleton.scaling.at(self._batch // (form.microbatches or 1), 1)
+        networks = Networks(only_spare(skeleton), axes=0)
+        tables = self._build_tables(networks, costs, Sizes.below([whole]))
+        return Spare(BlockSolver(networks), tables, costs.memory_time(2**30) / 2**30), whole.ratios
+
+    def _spare_share(self, ranks: int, count: int) -> tuple[Spare, float]:
+        spare, ratios = self._spare(self.steps.form(ranks, count))
+        return spare, float((self._scale(ranks, count).ratios / ratios).min()) * ranks / self._devices
+
+    def _spared(self, ranks: int, count: int, prices: Floats) -> Floats:
+        spare, share = self._spare_shares(ranks, count)
+        resident, stash = prices[[resources.RESIDENT, resources.STASH]] / max(_FREE, prices[resources.BACKWARD])
+        return share * spare.usage(resident, stash)
+
+    def least_work(self, known: Sequence[Priced], bubbles: Bubbles, ceiling: float) -> tuple[Floats, Floats]:
+        """By interleaving, of all ranks and of the busiest. That holds for plans that are quicker than the `ceiling`."""
+        ranks, count = bubbles.ranks, bubbles.microbatches
+        evenly = self._priced_evenly(ranks, count)
+        spare = self._spare_costs(ranks, count)
+        return least_work(
+            [*evenly, *known], spare, evenly[0].blocks, bubbles, self._options.memory or 0, min(ceiling, _NEVER)
+        )
+
+    def _spare_costs_of(self, ranks: int, count: int) -> SpareCosts:
+        @functools.lru_cache(maxsize=256)
+        def costs(memory: float, backward: float, in_flight: float) -> Floats:
+            prices = memory * resources.memory_prices(in_flight)
+            prices[resources.BACKWARD] = backward * count
+            found: Floats = self._spared(ranks, count, prices) @ prices
+            return found
+
+        return costs
+
+    def _price_evenly(self, ranks: int, count: int) -> list[Priced]:
+        """For any mesh, at some prices of memory. The first is zero."""
+        form, limit = self.steps.form(ranks, count), self._options.memory
+        usage = self._even_usage(form, ranks, self._sizes(ranks, (count,)).ratios)
+        times = usage @ resources.time_prices(Repeats(count, count, 1), self._options.overlap)
+        prices = [0.0, *(each * times.sum() / ranks / limit for each in _WORTHS_OF_MEMORY if limit)]
+        return [Priced(times + each * self._even_memory(form) * ranks, (0, 0), each, 1) for each in prices]
 
     def _build_solver(self, form: Form, axes: int, is_rough: bool) -> BlockSolver:
         return BlockSolver(Networks((self._rough if is_rough else self.steps.skeleton)(form), axes))

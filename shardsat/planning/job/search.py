@@ -27,7 +27,6 @@ from shardsat.planning.job.nodes import BestFirst, Effort
 from shardsat.planning.job.recipe_search import BEST_RECIPE_GAP, RecipeSearch
 from shardsat.planning.job.recipe_sets import recipe_roots
 from shardsat.planning.job.relaxations import Relaxations
-from shardsat.planning.job.tails import Tails
 from shardsat.planning.job.target import TargetFilter
 from shardsat.planning.mesh.conflict import explain_infeasible, with_leanest
 from shardsat.planning.mesh.search import solve_mesh
@@ -104,14 +103,7 @@ class JobSearch:
             audit,
         )
         self._contenders: list[Contender] = []
-        schedules = self._candidates.schedules
-        tails = {
-            ranks: Tails(job, ranks, [count for own, count in schedules if own == ranks]) for ranks, _ in schedules
-        }
-        self._roots = [
-            AllMeshes(job, alike, interleavings, self._contenders, tails[alike[0].ranks])
-            for alike, interleavings in self._candidates.groups()
-        ]
+        self._roots = [AllMeshes(job, *group, self._contenders) for group in self._candidates.groups()]
         self._meshes = BestFirst(self._roots, job.cutoff, settings.gap, _EXPECTED_LOSS)
         self._recipes = RecipeSearch(job, *(self._target.filter() if self._target else ()))
         self._open_recipes = BestFirst([], self._recipes.cutoff, BEST_RECIPE_GAP)

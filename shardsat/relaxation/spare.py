@@ -1,0 +1,60 @@
+"""What saving activations or making them again costs on any mesh, if all devices share that evenly.
+
+A rough skeleton leaves this part out, so the two add up. It depends on one number, the price of a saved byte in
+nanoseconds of the backward pass. A least cost is concave in a price, so it lies above the lines between known points.
+"""
+
+import math
+
+import numpy as np
+
+from shardsat.base.jit import Floats
+from shardsat.relaxation import resources
+from shardsat.relaxation.blocks import BlockSolver, Effort
+from shardsat.relaxation.pricing import Tables
+from shardsat.relaxation.skeleton import Kind, Skeleton
+
+# Around the price at which a byte is worth the time to read it.
+_PRICES = np.append(0, 1.5 ** np.arange(-6, 20))
+_TOLERANCE = 1e-4
+
+
+def only_spare(skeleton: Skeleton) -> Skeleton:
+    """Only the ops that need not run take time, and only activations take room."""
+
+    def kind(whole: Kind) -> Kind:
+        return whole._replace(
+            vertices=tuple(
+                each if each.op and each.op.is_optional else each._replace(resource=None) for each in whole.vertices
+            ),
+            edges=tuple(each for each in whole.edges if not (each.item_bytes and each.form.is_weight)),
+            held=tuple(each for each in whole.held if not each[1].is_weight),
+        )
+
+    return skeleton._replace(kinds=list(map(kind, skeleton.kinds)))
+
+
+class Spare:
+    def __init__(self, solver: BlockSolver, tables: Tables, time_of_a_byte: float) -> None:
+        """Both are for one device, and for sizes that no device exceeds."""
+        self._prices, found = _PRICES * time_of_a_byte, []
+        self._holds_once = np.array(
+            [any(each[3] == resources.RESIDENT for each in kind.held) for kind in solver.networks.skeleton.kinds]
+        )[solver.networks.skeleton.blocks]
+        for price in self._prices:
+            prices = np.zeros(resources.COUNT)
+            prices[[resources.BACKWARD, resources.STASH, resources.RESIDENT]] = 1, price, price
+            tolerance = _TOLERANCE * max(found[-1]) if found else math.inf
+            solved = solver.solve(tables, prices, Effort(tolerance, 1, is_afresh=True, rounds_off=False))
+            found.append(solver.least_costs(solved, tables, prices).blocks.clip(0))
+        self._costs = np.maximum.accumulate(found)
+        self._slopes = np.vstack([np.diff(self._costs, axis=0) / np.diff(self._prices)[:, None], 0 * found[0]])
+
+    def usage(self, resident: float, stash: float) -> Floats:
+        """By block and resource, a usage that costs the least at these prices of memory."""
+        at = np.searchsorted(self._prices, np.where(self._holds_once, min(resident, stash), stash), side="right") - 1
+        blocks, usage = np.arange(len(at)), np.zeros((len(at), resources.COUNT))
+        held = self._slopes[at, blocks]
+        usage[:, resources.BACKWARD] = self._costs[at, blocks] - held * self._prices[at]
+        usage[blocks, np.where(self._holds_once & (resident < stash), resources.RESIDENT, resources.STASH)] = held
+        return usage
