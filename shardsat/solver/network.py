@@ -233,12 +233,6 @@ def check_total(total: float) -> int:
     return int(total)
 
 
-def spans(starts: Ints, lengths: Ints) -> Ints:
-    """The indices from each start on, for its length, end to end."""
-    shifts: Ints = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-    return shifts + np.arange(len(shifts))
-
-
 def distinct_rows(*columns: Ints) -> tuple[Ints, Ints]:
     """The first index of each distinct row of the columns, and for each index, which of those it equals."""
     order = np.lexsort(columns[::-1])

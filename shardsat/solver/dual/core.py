@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from shardsat.base.arrays import spans
 from shardsat.base.jit import Floats, Ints
 from shardsat.solver.dual import kernels
 from shardsat.solver.dual.simd import LANES
-from shardsat.solver.network import spans
 
 _HUB_DEGREE = 11
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardsat.base.arrays import borders_of, ints, kinds_of, kinds_of_stretches, spans
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Floats, Ints
 from shardsat.solver.dual import kernels
@@ -32,10 +33,15 @@ class Elimination:
     def __init__(self, network: Network) -> None:
         self.network = network
         self.sizes: list[int] = [*network.sizes.tolist(), 1]
-        self.cost_terms, self.usage_terms = network.costs.rows(), network.usages.rows()
         self.cells = np.where(network.cells < FORBIDDEN, network.cells, np.inf)
+        ones, others, tables = map(np.concatenate, zip(network.costs, network.usages, strict=True))
+        examples, scopes = kinds_of(ones, others)
+        self.scopes: list[Scope] = list(zip(ones[examples].tolist(), others[examples].tolist(), strict=True))
+        order = np.argsort(scopes, kind="stable")
+        self.by_scope = order, borders_of(np.bincount(scopes)), tables[order]
+        """The cost terms and then the usage terms, sorted so; where each scope's start; and their tables."""
         neighbours: list[set[int]] = [set() for _ in network.sizes]
-        for first, second, _ in self.cost_terms + self.usage_terms:
+        for first, second in self.scopes:
             if second != NO_NODE:
                 neighbours[first].add(second)
                 neighbours[second].add(first)
@@ -93,7 +99,7 @@ class TablePlan:
         pool[: self._sums_end] = 0
         kernels.add_tables(pool, elimination.cells, self._additions, np.append(multipliers[self.examples], 1.0))
         for term, least, most in restrictions:
-            first, second, table = elimination.usage_terms[term]
+            first, second, table = (int(column[term]) for column in elimination.network.usages)
             sizes = elimination.network.tables[table].ravel()
             pool[self._first_place[first, second] + np.flatnonzero((sizes < least) | (sizes > most))] = np.inf
         for steps in self._batches:
@@ -124,22 +130,16 @@ class TablePlan:
 
     def _plan_sums(self) -> None:
         elimination = self._elimination
-        offsets: list[int] = elimination.network.offsets.tolist()
-        parts: dict[Scope, list[tuple[int, int]]] = {}
-        for first, second, table in elimination.cost_terms:
-            parts.setdefault((first, second), []).append((table, len(self.examples)))
-        for (first, second, table), weight in zip(elimination.usage_terms, self.classes.tolist(), strict=True):
-            parts.setdefault((first, second), []).append((table, weight))
-        known: dict[tuple[tuple[int, int], ...], int] = {}
-        additions = []
-        for scope, listed in parts.items():
-            key = tuple(listed)
-            if key not in known:
-                size = elimination.sizes[scope[0]] * elimination.sizes[scope[1]]
-                start = known[key] = self._reserve(size, len(key) + 2)
-                additions += [(start, offsets[table], size, weight) for table, weight in key]
-            self.place[scope] = known[key]
-        self._additions = np.array(additions, dtype=np.int64).reshape(-1, 4)
+        offsets = elimination.network.offsets
+        order, borders, tables = elimination.by_scope
+        weights = np.append(np.full(len(elimination.network.costs.table), len(self.examples)), self.classes)[order]
+        firsts, kinds = kinds_of_stretches(2 * borders, np.stack([tables, weights], axis=1).ravel())
+        counts, own = np.diff(borders)[firsts], spans(borders[firsts], np.diff(borders)[firsts])
+        sizes = np.diff(offsets)[tables[borders[firsts]]]
+        starts = ints(map(self._reserve, sizes.tolist(), (counts + 2).tolist()))
+        self.place.update(zip(elimination.scopes, starts[kinds].tolist(), strict=True))
+        additions = np.repeat(starts, counts), offsets[tables[own]], np.repeat(sizes, counts), weights[own]
+        self._additions = np.stack(additions, axis=1)
         self._sums_end = self._used
 
     def _plan_eliminations(self) -> None:

@@ -5,11 +5,11 @@ This only proposes messages. Bounds are read from sweeps over the whole core, so
 
 import numpy as np
 
+from shardsat.base.arrays import spans
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Floats, Ints
 from shardsat.solver.dual import kernels
 from shardsat.solver.dual.core import Core, sweep_both_ways
-from shardsat.solver.network import spans
 
 # Nodes are alike if their surroundings are, out to this many edges.
 _RADIUS = 6

@@ -5,13 +5,14 @@ What is least among those is no bound. It shows where to spend a relaxation of t
 
 import numpy as np
 
+from shardsat.base.arrays import spans
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Flags, Ints
 from shardsat.solver.dual import kernels
 from shardsat.solver.dual.core import Core
 from shardsat.solver.dual.passing import Passing
 from shardsat.solver.dual.simd import LANES
-from shardsat.solver.network import distinct_rows, spans
+from shardsat.solver.network import distinct_rows
 from shardsat.solver.settings import Tolerance
 
 _LIKELIEST = 12

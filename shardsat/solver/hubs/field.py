@@ -4,11 +4,12 @@ import copy
 
 import numpy as np
 
+from shardsat.base.arrays import spans
 from shardsat.base.jit import Floats, Ints
 from shardsat.solver.dual import kernels
 from shardsat.solver.dual.core import sweep_both_ways
 from shardsat.solver.dual.simd import LANES
-from shardsat.solver.network import FORBIDDEN, NO_NODE, Network, spans
+from shardsat.solver.network import FORBIDDEN, NO_NODE, Network
 
 FREE = -1
 

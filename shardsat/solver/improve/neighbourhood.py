@@ -27,7 +27,7 @@ class Neighbourhoods:
             cutoff = incumbent.to_beat - self._bound
             excess = reduced_costs(dual.relaxation, cutoff, deadline)
             elimination = dual.relaxation.elimination
-            scopes = {(first, second) for first, second, _ in elimination.cost_terms + elimination.usage_terms}
+            scopes = set(elimination.scopes)
             scopes |= {(node, NO_NODE) for node in range(len(incumbent.network.sizes))}
             self._excess = {scope: excess[scope] for scope in sorted(scopes) if scope[0] != NO_NODE}
             # The reduced costs were summed in floating point too.

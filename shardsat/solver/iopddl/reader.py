@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardsat.base.arrays import spans
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, Notice, located, suggest, whole_number
 from shardsat.base.files import FilePath
 from shardsat.base.jit import Flags, Ints
 from shardsat.solver.iopddl.scanner import Scanner
-from shardsat.solver.network import FORBIDDEN, NO_NODE, Network, Terms, distinct_rows, spans
+from shardsat.solver.network import FORBIDDEN, NO_NODE, Network, Terms, distinct_rows
 
 _FORM = "See docs/solve.md for the form."
 

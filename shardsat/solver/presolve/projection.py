@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardsat.base.arrays import spans
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Ints
-from shardsat.solver.network import NO_NODE, Network, NetworkBuilder, Terms, distinct_rows, spans
+from shardsat.solver.network import NO_NODE, Network, NetworkBuilder, Terms, distinct_rows
 
 
 class Projection(NamedTuple):
