@@ -55,11 +55,17 @@ class RestrictedDomain:
             return None
         found = {Layout.replicated(len(shape))}
         for classes, states in known:
+            own = [classes.state_of(each, mesh.splitting_axes) for each in layouts]
+            states = self._with_stand_ins(classes, states, set(own))
             is_in_order = self._order_test(shape, classes, states, mesh) if strictly else bool
-            found.update(
-                each for each in layouts if classes.state_of(each, mesh.splitting_axes) in states and is_in_order(each)
-            )
+            found.update(each for each, state in zip(layouts, own, strict=True) if state in states and is_in_order(each))
         return [each for each in layouts if each in found]
+
+    def _with_stand_ins(self, classes: Classes, states: set[int], possible: set[int]) -> set[int]:
+        """The relaxation lets any dim of a weight divide. Where none does, the same axes may split others."""
+        kinds = list(map(bytes, np.minimum(FIRST_CLASS, digits(classes.number, self._networks.axes))))
+        lacking = {kinds[each] for each in states - possible}
+        return states | {each for each in possible if kinds[each] in lacking}
 
     def _order_test(self, shape: Shape, classes: Classes, states: set[int], mesh: Mesh) -> Callable[[Layout], bool]:
         """An axis that splits tokens always takes the same dim, the first that has room for it."""
