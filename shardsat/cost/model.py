@@ -11,7 +11,7 @@ from shardsat.sharding.layout import Axes, Layouts, local_elements
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.moves import Collective
 
-REVISION = 3
+REVISION = 4
 """Of all that goes into a plan's figures. It goes up with every change to any plan's price."""
 
 PLAIN = "plain"

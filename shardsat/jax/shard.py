@@ -94,7 +94,9 @@ class Shard:
             case Collective.ALL_REDUCE:
                 return self.reduced(block, before, axes)
             case Collective.ALL_TO_ALL:
-                return lax.all_to_all(block, axes, cut_dim, joined_dim, tiled=True)
+                block = blocks.with_groups_in_a_row(block, before, after, self._mesh)
+                block = lax.all_to_all(block, axes, cut_dim, joined_dim, tiled=True)
+                return blocks.with_groups_in_place(block, before, after, self._mesh)
             case Collective.PERMUTE:
                 return lax.ppermute(block, axes, blocks.permute_pairs(before, after, axes, self._mesh))
             case _:

@@ -58,7 +58,9 @@ class RestrictedDomain:
             own = [classes.state_of(each, mesh.splitting_axes) for each in layouts]
             states = self._with_stand_ins(classes, states, set(own))
             is_in_order = self._order_test(shape, classes, states, mesh) if strictly else bool
-            found.update(each for each, state in zip(layouts, own, strict=True) if state in states and is_in_order(each))
+            found.update(
+                each for each, state in zip(layouts, own, strict=True) if state in states and is_in_order(each)
+            )
         return [each for each in layouts if each in found]
 
     def _with_stand_ins(self, classes: Classes, states: set[int], possible: set[int]) -> set[int]:

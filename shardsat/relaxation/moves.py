@@ -21,7 +21,6 @@ SOMEWHERE = 99
 """For an axis that shrinks a tensor, and never moves it. It is no dim's number."""
 # All devices can gather a huge tensor in a time that can still be priced. Beside it, latencies are as good as nothing.
 _LONG_SECONDS = 2**22
-_FEW_AXES = 3
 
 Digits = tuple[int, ...]
 """For each axis of a recipe's mesh, the dim that it splits, or one of those three."""
@@ -86,13 +85,11 @@ def _coarse(names: Axes, before: Digits, after: Digits) -> tuple[Axes, Axes, int
     needs_one = any(old not in (new, WHOLE) for old, new in ends.values())
     axes = tuple(axis for axis in ends if axis not in staying and needs_one)
     # Dims are told apart only as far as an all-to-all needs it.
-    swapped = (dim for old, new in ends.values() if old != new and min(old, new) >= 0 for dim in (old, new))
-    told_apart = list(dict.fromkeys(swapped))[: 3 if len(axes) <= _FEW_AXES else 2]
-    classes = max(1, len(told_apart))
+    swapped = {dim for old, new in ends.values() if old != new and min(old, new) >= 0 for dim in (old, new)}
+    classes = 1 + bool(swapped)
 
     def state(side: int) -> int:
-        coarse = {WHOLE: kernels.IDLE, PARTIAL: kernels.PARTIAL}
-        coarse |= {dim: number for number, dim in enumerate(told_apart, kernels.FIRST_CLASS)}
+        coarse = {WHOLE: kernels.IDLE, PARTIAL: kernels.PARTIAL, max(swapped, default=None): kernels.FIRST_CLASS + 1}
         own = (coarse.get(ends[axis][side], kernels.FIRST_CLASS) for axis in axes)
         return sum(digit * (kernels.FIRST_CLASS + classes) ** at for at, digit in enumerate(own))
 

@@ -62,7 +62,7 @@ class _Roughener:
         if op and op.is_optional:
             return
         large = [place for place, each in enumerate(op.forms if op else [form]) if each and self._is_large(each)]
-        if op is None or (large and (op.traits & _COSTLY or not self._passes_on(op, large))):
+        if op is None or (large and (_is_costly(op) or not self._passes_on(op, large))):
             self._vertices |= {at: vertex} if large else {}
             return
         if large:
@@ -123,6 +123,11 @@ class _Roughener:
             if direct:
                 link(direct)
         self._edges = [edge for at in self._vertices for edge in leaving[at]]
+
+
+def _is_costly(op: Op) -> bool:
+    """Weights are seldom split evenly, so what is done to them alone can take far longer than if they were."""
+    return bool(op.traits & _COSTLY) or (all(form.is_weight for form in op.forms) and not op.signature.is_view)
 
 
 def _joined(first: Edge, second: Edge) -> Edge | None:

@@ -86,9 +86,9 @@ def classes_of(program: Program, splittable: Splittable, is_queue: Callable[[Sha
             None
             if not splittable.at_all(size, name in weights)
             else dim
-            if name in weights
+            if name in weights and tensor.rank <= _MOST_CLASSES
             else _TOKENS
-            if own in tokens
+            if own in tokens and name not in weights
             else own
             for dim, size in enumerate(tensor.shape)
             for own in [leader((name, dim))]
@@ -202,7 +202,9 @@ def op_states(
     ports, starts, ways, splits = _ways(tuple(map(tuple, uses)), numbers, axes)
     on_factor = {name: mask_of(ways == 1 + at) for at, name in enumerate(names)}
     factors = np.array([on_factor.get(name, 0 * splits[0]) for name, _ in rule.factors], dtype=np.int64)
-    sizes = np.array([size * splittable.needs_dividing(size, is_stored) for _, size in rule.factors], dtype=np.int64)
+    # A weight is viewed only without its padding.
+    is_padded = is_stored and not (signature.is_view and signature.operands != signature.results)
+    sizes = np.array([size * splittable.needs_dividing(size, is_padded) for _, size in rule.factors], dtype=np.int64)
     return OpStates(ports, starts, factors.reshape(len(rule.factors), len(ways)), sizes, splits)
 
 

@@ -81,6 +81,30 @@ def changed_dims(before: Layout, after: Layout) -> tuple[int, int]:
     )
 
 
+def with_groups_in_a_row(block: Any, before: Layout, after: Layout, mesh: Mesh) -> Any:
+    """Ahead of an all-to-all that cuts the first two dims at once: the block, with its pieces along the first."""
+    if not (counts := _gained_pieces(before, after, mesh)):
+        return block
+    (rows, columns), (first, second, *rest) = counts, block.shape
+    pieces = block.reshape(rows, first // rows, columns, -1).swapaxes(1, 2)
+    return pieces.reshape(first * columns, second // columns, *rest)
+
+
+def with_groups_in_place(block: Any, before: Layout, after: Layout, mesh: Mesh) -> Any:
+    """The reverse, after one that joins both."""
+    if not (counts := _gained_pieces(after, before, mesh)):
+        return block
+    (rows, columns), (first, second, *rest) = counts, block.shape
+    pieces = block.reshape(rows, columns, first // (rows * columns), -1).swapaxes(1, 2)
+    return pieces.reshape(first // columns, second * columns, *rest)
+
+
+def _gained_pieces(before: Layout, after: Layout, mesh: Mesh) -> tuple[int, ...]:
+    """Of the first two dims, if both gain axes."""
+    gained = [new[len(old) :] for old, new in zip(before.dims[:2], after.dims[:2], strict=True)]
+    return tuple(map(mesh.pieces, gained)) if len(gained) == 2 and all(gained) else ()
+
+
 @functools.lru_cache(maxsize=256)
 def permute_pairs(before: Layout, after: Layout, axes: Axes, mesh: Mesh) -> list[tuple[int, int]]:
     """Sender and receiver, by their numbers within a group over `axes`. Who has the right block already keeps it."""

@@ -8,7 +8,16 @@ from typing import Any, assert_never
 import numpy as np
 
 from shardsat.cost.routes import Hop
-from shardsat.runtime.blocks import as_index, changed_dims, groups, permute_pairs, places, sliced_region
+from shardsat.runtime.blocks import (
+    as_index,
+    changed_dims,
+    groups,
+    permute_pairs,
+    places,
+    sliced_region,
+    with_groups_in_a_row,
+    with_groups_in_place,
+)
 from shardsat.runtime.kernels.library import Array
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.moves import Collective
@@ -85,12 +94,10 @@ class _Group:
         return [np.concatenate(pieces).reshape(blocks[0].shape) for pieces in self._pass_around(reduced)]
 
     def _all_to_all(self, blocks: list[Array]) -> list[Array]:
-        chunks = [np.split(block, self._size, self._cut_dim) for block in blocks]
-        members = range(self._size)
-        return [
-            np.concatenate([self._send(sender, to, chunks[sender][to]) for sender in members], self._joined_dim)
-            for to in members
-        ]
+        ends, members = (self._hop.before, self._hop.after, self._mesh), range(self._size)
+        chunks = [np.split(with_groups_in_a_row(block, *ends), self._size, self._cut_dim) for block in blocks]
+        received = ([self._send(sender, to, chunks[sender][to]) for sender in members] for to in members)
+        return [with_groups_in_place(np.concatenate(each, self._joined_dim), *ends) for each in received]
 
     def _permute(self, blocks: list[Array]) -> list[Array]:
         pairs = permute_pairs(self._hop.before, self._hop.after, self._hop.axes, self._mesh)

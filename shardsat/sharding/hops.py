@@ -20,6 +20,7 @@ from shardsat.sharding.tensor import Shape
 Ints = NDArray[np.int64]
 
 MAX_LAYOUTS = 50_000
+_LEAST_QUEUE_RANK = 5
 _MAX_PERMUTES = 10_000_000
 # An axis that splits has the code _FIRST_DIM + MAX_AXES x its dim + its position there, major first.
 _IDLE, _PARTIAL, _FIRST_DIM = 0, 1, MAX_AXES
@@ -134,7 +135,14 @@ class HopGraph:
         self._partial_masks = (listed.codes == _PARTIAL) @ self._bits
         self._next_codes = _code(np.arange(len(listed.shape)), listed.lengths)
         """By layout and dim, the code of an axis that joins it."""
-        parts = [self._permutes(), *self._leaving_dims(), *self._scatters(), self._all_reduces(), self._slices()]
+        parts = [
+            self._permutes(),
+            *self._leaving_dims(),
+            *self._regroupings(),
+            *self._scatters(),
+            self._all_reduces(),
+            self._slices(),
+        ]
         levels, level_of = np.unique(listed.pieces, return_inverse=True)
         sizes = (len(_COLLECTIVES), 1 << len(listed.axes), len(levels))
         columns = []
@@ -175,6 +183,20 @@ class HopGraph:
             arrived = (codes[rows] - first[rows] + self._next_codes[sources[rows], others, None]) * leaves[rows]
             targets = listed.numbers(emptied[rows] + arrived @ listed.weights)
             yield _Hops(Collective.ALL_TO_ALL, sources[rows], targets, masks[rows])
+
+    def _regroupings(self) -> Iterator[_Hops]:
+        """The experts' queues have two dims of groups. One all-to-all moves axes of both to the experts, or back."""
+        listed = self.listed
+        counts = range(1, len(listed.axes) if len(listed.shape) >= _LEAST_QUEUE_RANK else 0)
+        for outer, inner in itertools.product(counts, counts):
+            sources = np.flatnonzero((listed.lengths[:, :2] >= (outer, inner)).all(axis=1))
+            codes, (ends, arrival) = listed.codes[sources], np.split(self._next_codes[sources, :3], [2], axis=1)
+            moved = codes
+            for first, count, place in ((ends[:, :1] - outer, outer, 0), (ends[:, 1:] - inner, inner, outer)):
+                moved = np.where((first <= codes) & (codes < first + count), codes - first + arrival + place, moved)
+            targets, masks = listed.numbers(moved @ listed.weights), (moved != codes) @ self._bits
+            yield _Hops(Collective.ALL_TO_ALL, sources, targets, masks)
+            yield _Hops(Collective.ALL_TO_ALL, targets[targets >= 0], sources[targets >= 0], masks[targets >= 0])
 
     def _scatters(self) -> Iterator[_Hops]:
         """Those over one more axis extend those over fewer."""

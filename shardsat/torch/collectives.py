@@ -78,6 +78,7 @@ class _Flight:
     def _cut(self, hop: Hop, block: Array) -> Array:
         if (dim := blocks.changed_dims(hop.before, hop.after)[1]) < 0 or hop.collective is Collective.PERMUTE:
             return block[None]
+        block = blocks.with_groups_in_a_row(block, hop.before, hop.after, self._cluster.mesh)
         pieces = block.unflatten(dim, (len(self._order), -1)).movedim(dim, 0)
         return pieces if self._is_in_order else pieces[[self._order.index(each) for each in range(len(pieces))]]
 
@@ -128,7 +129,11 @@ class _Flight:
         parts = received.split([shape.numel() for shape in self._shapes], 1)
         for hop, shape, part in zip(self._hops, self._shapes, parts, strict=True):
             pieces, dim = part.view(len(part), *shape), blocks.changed_dims(hop.before, hop.after)[0]
-            found.append(pieces[0] if len(pieces) == 1 else pieces.movedim(0, dim).flatten(dim, dim + 1))
+            if len(pieces) == 1:
+                found.append(pieces[0])
+                continue
+            joined = pieces.movedim(0, dim).flatten(dim, dim + 1)
+            found.append(blocks.with_groups_in_place(joined, hop.before, hop.after, self._cluster.mesh))
         return found
 
 

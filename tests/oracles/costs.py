@@ -90,6 +90,12 @@ def single_hop(before, after, mesh, merges_axes=False):
         return "all_gather", shrunk[0]
     if len(changed) == 2 and grown and grown == shrunk:
         return "all_to_all", grown[0]
+    if len(before.dims) > 4 and len(changed) == 3 and before.dims[3:] == after.dims[3:]:
+        for grouped, by_expert in ((before.dims, after.dims), (after.dims, before.dims)):
+            moved = tuple(axis for dim in (0, 1) for axis in grouped[dim][len(by_expert[dim]) :])
+            keeps_the_rest = all(grouped[dim][: len(by_expert[dim])] == by_expert[dim] for dim in (0, 1))
+            if keeps_the_rest and by_expert[2] == grouped[2] + moved:
+                return "all_to_all", moved
     if all(pieces(mesh, old) == pieces(mesh, new) for old, new in changed):
 
         def places(layout):
