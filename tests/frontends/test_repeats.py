@@ -101,4 +101,5 @@ def test_a_short_cut_that_fails_costs_only_time():
     model, x = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3))), torch.ones(3, 4)
     with mock.patch.object(Repeats, "_copy", side_effect=AttributeError) as copy:
         slow = shardsat.from_torch(model, [x])
+    assert not torch.overrides._get_current_function_mode_stack() and "_call_impl" not in vars(model)
     assert copy.called and slow.to_json() == shardsat.from_torch(model, [x]).to_json()

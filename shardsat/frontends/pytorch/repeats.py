@@ -7,8 +7,9 @@ The model's own Python still runs in full, and nothing is assumed of its layers.
 
 import contextlib
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -57,22 +58,16 @@ class Repeats(TorchFunctionMode):  # type: ignore[misc]
         self._tracer: Any = None
         self._trained = torch.ones((), requires_grad=True)
 
-    @contextlib.contextmanager
-    def inside(self, module: Any) -> Iterator[None]:
-        """From hooks, since this must see each call before the modes that torch.export enters."""
+    def inside(self, module: Any) -> contextlib.AbstractContextManager[Any]:
+        """This must see each call before the modes that torch.export enters. A hook would not run after an error."""
+        usual = module._call_impl
 
-        def enter(*_: Any) -> None:
+        def call(*args: Any, **kwargs: Any) -> Any:
             self._tracer = self._tracer or proxy_tensor.get_proxy_mode().tracer
-            self.__enter__()
+            with self:
+                return usual(*args, **kwargs)
 
-        def leave(*_: Any) -> None:
-            self.__exit__(None, None, None)
-
-        with (
-            module.register_forward_pre_hook(enter, prepend=True),
-            module.register_forward_hook(leave, always_call=True),
-        ):
-            yield
+        return mock.patch.object(module, "_call_impl", call)
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
