@@ -21,6 +21,8 @@ from shardsat.sharding.tensor import Shape
 
 # Padding makes no dim this many times as long.
 _MOST_GROWTH = 2
+# Of what one example passes from block to block.
+_SMALL = 1 / 16
 _WHOLE, _PARTS = "whole sequences", "parts of sequences"
 
 
@@ -30,6 +32,15 @@ class RestrictedDomain:
         self._first = solutions[0]
         self._states: dict[tuple[Shape, bool], dict[Classes, set[int]]] = defaultdict(lambda: defaultdict(set))
         shape = functools.cache(scale.shape)
+        borders = (
+            kind.vertices[vertex].form
+            for kind in networks.skeleton.kinds
+            for side in kind.borders
+            for vertex, _ in side
+        )
+        passed = max((math.prod(shape(each.tensor.shape)) for each in borders if each), default=0)
+        self._least_restricted = passed / scale.batch * _SMALL
+        """A table of positions has no batch, and its states say nothing of where a real plan puts the axes."""
         for solved in solutions:
             for kind, own in enumerate(solved):
                 for _, forms, states in self._choices(kind, own):
@@ -51,7 +62,7 @@ class RestrictedDomain:
         """
         shapes = [shape] if (shape, is_weight) in self._states else self._unpadded(shape, is_weight)
         known = [pair for each in shapes for pair in self._states[each, is_weight].items()]
-        if not known:
+        if not known or (not is_weight and math.prod(shape) < self._least_restricted):
             return None
         found = {Layout.replicated(len(shape))}
         for classes, states in known:

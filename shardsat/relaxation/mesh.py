@@ -37,6 +37,7 @@ _ROUND_GAIN = 0.2
 _KEPT_OF_A_SEARCH = 3
 # A solution comes close if it is within so many tolerances of the best.
 _CLOSE = 5
+_LEAN = (0.5, 0.5)
 _AROUND, _ROOMS = (1.3, 2.5), (1, 0.97, 0.9)
 
 
@@ -186,6 +187,10 @@ class Relaxation:
             slight = self.setting.tolerance * value / (load.limit or 1)
             for factor in _AROUND if load.limit and at not in seen else ():
                 self._evaluate(load, at._replace(memory=at.memory * factor + slight * factor**2), math.inf)
+            if at.memory and not seen:  # A layer near the peak of memory may have to gather less of its weights.
+                known = len(self._seen)
+                self._evaluate(load, at._replace(ends=_LEAN, middles=_LEAN), math.inf)
+                close.update(range(known, len(self._seen)))
             seen.add(at)
             for room in _ROOMS:
                 tighter = load._replace(limit=load.limit and int(load.limit * room))

@@ -28,6 +28,7 @@ from shardsat.relaxation.mesh import Load, Relaxation
 from shardsat.relaxation.resources import Repeats
 from shardsat.relaxation.schedule_lp import Solution
 from shardsat.relaxation.splits import Split
+from shardsat.relaxation.states import MOST_AXES
 from shardsat.relaxation.usage import KnownUsage
 from shardsat.sharding.mesh import Mesh
 from shardsat.space.options import Options
@@ -35,7 +36,9 @@ from shardsat.space.problem import Problem
 
 # A search for a plan, as against a bound, may lose this share of the gap.
 _SHARE_OF_GAP = 0.15
-_MOST_SPLITS_PLANNED_EARLY = 3
+_MOST_SPLITS_PLANNED_EARLY, _MOST_WIDENED_AT_ONCE = 3, 3
+# A mesh with fewer axes is planned first, unless its bound is higher by this share of the gap for each.
+_OF_AN_AXIS = 0.25
 # Up to this many ports, a pipeline's ranks are searched all at once from the start.
 _FEW_PORTS = 400
 # A rank that alone takes this many times the cutoff needs no closer look.
@@ -171,6 +174,10 @@ class OneSplit(Node):
         is_early, ranks = len(contender.opened) <= _MOST_SPLITS_PLANNED_EARLY, contender.schedule.ranks
         if contender.relaxation:
             steps += [(Effort.PLAN, self._plan_strictly), (Effort.PLAN_WIDELY, self._plan_loosely)]
+            steps += [(Effort.PLAN_WIDELY, self._plan_freely)] * (
+                len(contender.candidate.stage.splitting_axes) < MOST_AXES
+            )
+            self.handicap = 1 + _OF_AN_AXIS * self._job.settings.gap * len(contender.candidate.stage.splitting_axes)
         elif is_early:
             steps += [(Effort.PLAN, self._plan_freely if ranks > 1 else self._offer_baseline)]
         steps = [(effort if is_early else Effort.SHORT_PROOF, step) for effort, step in steps]
@@ -189,6 +196,12 @@ class OneSplit(Node):
             self._contender.refusal = error
         self._recall()
         self.effort = self._steps[0][0] if self._steps else Effort.SPENT
+        # What a narrow search misses here, it would miss on the next mesh too.
+        if (
+            self.effort is Effort.PLAN_WIDELY
+            and sum(each.recipe is None for each in self._job.offers) <= _MOST_WIDENED_AT_ONCE
+        ):
+            self.effort = Effort.PLAN
         yield self
 
     def _recall(self) -> None:

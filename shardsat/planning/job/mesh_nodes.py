@@ -96,7 +96,7 @@ def compute_bound(
     if job.options.objective != "time":
         return 0, Estimate()
     bubbles = relaxations.bubbles(ranks, count, tuple(interleavings))
-    ceiling = max(job.cutoff(), enough) if enough else job.cutoff()
+    ceiling = min(job.cutoff(), enough * _MARGIN or math.inf)
     work, busiest = relaxations.least_work((), bubbles, ceiling)
     bounds = bubbles.tighten(work / count, busiest, enough, deadline)
     return min(ceiling, bounds.min()), Estimate(np.maximum(bounds, bubbles.estimated_slopes * work / count).min())

@@ -30,6 +30,8 @@ class Node(ABC):
     bound: Bound
     effort = Effort.BOUND
     estimate = Estimate()
+    handicap = 1.0
+    """A factor on its bound, where it waits for its turn among the heavy nodes."""
     has_plan = False
     """Whether its candidate has one."""
 
@@ -79,7 +81,7 @@ class BestFirst:
             heapq.heappop(self._heavy)
         heavy, enough = self._heavy[0][-1] if self._heavy else None, cutoff
         if heavy and heavy.effort > most:
-            enough, heavy = min(cutoff, *(each[1] for each in self._heavy)), None
+            enough, heavy = min(cutoff, *(each[-1].bound.value for each in self._heavy)), None
         elif heavy and heavy.effort is Effort.PLAN:
             # Planning is dear, so it waits until no bound could beat the plan that it is expected to get.
             enough = -math.inf if is_late and not self.has_plan else min(cutoff, heavy.bound.value * self._worth_a_look)
@@ -111,4 +113,4 @@ class BestFirst:
             if node.effort is Effort.BOUND:
                 heapq.heappush(self._promising, (node.estimate, next(self._serials), node))
             elif node.effort is not Effort.SPENT:
-                heapq.heappush(self._heavy, (node.effort, node.bound.value, next(self._serials), node))
+                heapq.heappush(self._heavy, (node.effort, node.bound.value * node.handicap, next(self._serials), node))
