@@ -50,17 +50,17 @@ def least_work(
     # A rank with the share x is busy for at least slope * x - allowance, by each evaluation.
     slopes = np.median(costs / np.maximum(1, floors), axis=2).clip(1)
     shares = (costs / slopes[:, :, None]).min(axis=(0, 1))
-    if shares.min() < 0:
-        return plain.max(axis=1), busiest
+    # A block may cost less than nothing, where its neighbour bears what their border adds.
+    shares, refund = shares.clip(0), -costs.min(axis=(0, 1)).clip(max=0).sum()
     sends = np.outer(bubbles.chunks / bubbles.ranks - 1, cuts.sum(axis=1)) + np.minimum(
         cuts.min(axis=1), cuts.sum(axis=1)
     )
     slopes, allowances = slopes[level], (worths - sends)[:, None, :]
-    most = ((ceiling + allowances) / slopes).min(axis=2)
+    most = ((ceiling + refund + allowances) / slopes).min(axis=2)
     # The least total has the cheapest ranks full. Any one price of a share proves a bound on it.
     prices = np.linspace(slopes.min(), slopes.max(), 12)[:, None, None, None]
     losses = (allowances + (prices - slopes).clip(0) * most[:, :, None]).min(axis=3)
-    work = (prices[:, 0, 0] * shares.sum() - losses.sum(axis=2)).max(axis=0)
+    work = (prices[:, 0, 0] * shares.sum() - losses.sum(axis=2)).max(axis=0) - refund
     usual = shares[shares >= _USUAL * np.median(shares)]
     fits = (most.sum(axis=1) >= shares.sum()) & (
         (most // max(1, usual.min())).sum(axis=1) >= len(usual) * (usual.min() >= 1)

@@ -169,6 +169,17 @@ class Relaxation:
             self._settled[load] = best
         return best
 
+    def at_each(self, load: Load, at: Multipliers, in_flight: Iterable[float]) -> list[LeastCosts]:
+        """For each count of microbatches in flight, from one evaluation of a rough skeleton."""
+        prices = self._prices(load, at)
+        effort = self._effort(prices, load.inner / load.chunks)._replace(rounds_off=False)
+        costs = self._solve(prices, effort)[0]
+        rough = costs.blocks - self._spared(prices) @ prices
+        by_count = (self._prices(load._replace(in_flight=each), at) for each in in_flight)
+        found = [LeastCosts(own, rough + self._spared(own) @ own, costs.cut) for own in by_count]
+        self.kept += found
+        return found
+
     def glance(self, lessons: Iterable[tuple[Load, Multipliers]]) -> None:
         """One evaluation for each load, at the multipliers that were the best for it on another mesh."""
         self.kept += [self._evaluate(load, at, math.inf).costs for load, at in lessons if load not in self._settled]

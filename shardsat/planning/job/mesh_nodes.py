@@ -12,12 +12,14 @@ from shardsat.base.jit import Floats
 from shardsat.planning.job.bounds import Argument, Bound, Covered, Estimate
 from shardsat.planning.job.candidates import Candidate
 from shardsat.planning.job.contender import Contender
+from shardsat.planning.job.envelope import Envelope
 from shardsat.planning.job.job import Job
 from shardsat.planning.job.nodes import Node
 from shardsat.planning.job.split_nodes import OpenSplits
 from shardsat.relaxation.bubbles import Bubbles
 from shardsat.relaxation.mesh import Relaxation
 from shardsat.relaxation.resources import Multipliers
+from shardsat.relaxation.splits import Splits
 from shardsat.relaxation.states import MOST_AXES
 
 # A mesh's first contender is followed at once if this many times its estimate is not enough.
@@ -44,6 +46,7 @@ class AllMeshes(Node):
         self.job, self.interleavings, self._contenders = job, interleavings, contenders
         self.hints: dict[float, Multipliers] = {}
         """By the microbatches in flight, those of the latest mesh, as a start for the next."""
+        self.envelope: Envelope | None = None
         self._candidates = candidates
         self._is_bounded = False
 
@@ -128,7 +131,8 @@ class RelaxedMesh(Node):
             group.estimate,
         )
         self._has_many_axes = len(candidate.stage.splitting_axes) == MOST_AXES
-        self._is_put_off = False
+        self._is_put_off = self._is_in_envelope = False
+        self._by_envelope = np.zeros(len(group.interleavings))
 
     @functools.cached_property
     def _relaxations(self) -> list[Relaxation]:
@@ -154,7 +158,7 @@ class RelaxedMesh(Node):
             self._recall(wanted)
             self._update(enough, deadline)
         else:
-            yield self._next_contender(enough, deadline)
+            yield from self._next_contender(enough, deadline)
         if self._is_waiting.any():
             yield self
 
@@ -183,7 +187,7 @@ class RelaxedMesh(Node):
             likeliest = (self._bubbles.estimated_slopes * (self._totals + chunks * self._cut)).argmin()
             self._load = self._load._replace(chunks=int(chunks[likeliest]))
         load, further = self._load._replace(in_flight=in_flight), chunks - self._load.chunks
-        is_open = self._is_waiting & (self._bounds < enough)
+        is_open = self._is_waiting & (self._bounds <= max(enough - 1, self._bounds[self._is_waiting].min()))
         wanted = count * (self._bubbles.totals_for(enough) - further * self._cut)[is_open].max()
         wanted = max(wanted, self._value * (1 + (_IN_FLIGHT_LOSS if is_pipeline else relaxation.setting.tolerance)) + 1)
         if is_rough:
@@ -198,37 +202,65 @@ class RelaxedMesh(Node):
             self.bound = self._job.raised(self.bound, math.inf, Argument.RELAXATION)
         if relaxation.is_settled(load):
             self._stages.popleft()
+            self._stages = deque() if self._group.envelope else self._stages
             self._value = 0
 
     def _update(self, enough: float, deadline: Deadline) -> None:
         totals = np.where(self._is_waiting, self._totals, math.inf)
-        self._bounds = np.minimum(self._ceiling, self._bubbles.tighten(totals, self._busiest, enough, deadline))
+        known = np.maximum(self._busiest, self._by_envelope)
+        self._bounds = np.maximum(
+            known, np.minimum(self._ceiling, self._bubbles.tighten(totals, known, enough, deadline))
+        )
         waiting = tuple(np.compress(self._is_waiting, self._group.interleavings).tolist())
         covers = self.bound.covers._replace(interleavings=waiting)
         self.bound = self._job.raised(self.bound, self._bounds[self._is_waiting].min(), Argument.RELAXATION, covers)
-        if not (self._has_many_axes and self._stages):
+        if not self._has_many_axes:
             self.estimate = Estimate(self._estimates()[self._is_waiting].min() * self._group.haste)
 
     def _estimates(self) -> Floats:
         return np.maximum(self._bounds, self._bubbles.estimated_slopes * self._totals)
 
-    def _next_contender(self, enough: float, deadline: Deadline) -> Node:
-        at = int(np.where(self._is_waiting & (self._bounds < enough), self._estimates(), math.inf).argmin())
-        value = self._bubbles.tighten(
-            np.where(np.arange(len(self._totals)) == at, self._totals, math.inf), self._busiest, enough, deadline
-        )[at]
-        candidate = self._candidate._replace(interleave=self._group.interleavings[at])
-        covers = self.bound.covers._replace(interleavings=(candidate.interleave,))
-        node = self._group.contender(
-            candidate,
-            self._job.raised(self.bound, min(self._ceiling, value), Argument.RELAXATION, covers),
-            self._relaxations,
-        )
-        # One that promises much is followed at once, since its plan would spare work on all others.
-        guess, self._is_waiting[at] = self._estimates()[at], False
-        node.estimate = Estimate(
-            0 if guess * _PROMISING < enough and self._is_waiting.sum() == len(self._totals) - 1 else _LATER * guess
-        )
+    def _next_contender(self, enough: float, deadline: Deadline) -> Iterator[Node]:
+        """The most promising interleaving that the envelope does not rule out."""
+        for at in np.argsort(self._estimates()).tolist():
+            if (
+                self._is_waiting[at]
+                and self._bounds[at] < enough
+                and self._bound_by_envelope(at, enough, deadline) < enough
+            ):
+                yield self._contender(at, enough)
+                break
         if self._is_waiting.any():
             self._update(0, deadline)
+
+    def _bound_by_envelope(self, at: int, enough: float, deadline: Deadline) -> float:
+        group, bubbles, schedule = self._group, self._bubbles, self._bubbles.schedules[at]
+        alone = np.where(np.arange(len(self._totals)) == at, self._totals, math.inf)
+        self._bounds[at] = max(
+            self._bounds[at], min(self._ceiling, bubbles.tighten(alone, self._busiest, enough, deadline)[at])
+        )
+        if self._bounds[at] < enough and schedule.ranks > 1:
+            group.envelope = group.envelope or Envelope(
+                self._job, self._load, list(dict.fromkeys(group.hints.values()))
+            )
+            if not self._is_in_envelope:
+                group.envelope.admit(self._relaxations[0], min(schedule.microbatches, 2 * schedule.ranks))
+            self._is_in_envelope = True
+            splits = Splits.every(len(self._job.structure.blocks.starts), schedule)
+            self._by_envelope[at] = max(self._by_envelope[at], group.envelope.bound(schedule, splits, deadline))
+        return float(max(self._bounds[at], self._by_envelope[at]))
+
+    def _contender(self, at: int, enough: float) -> Node:
+        candidate = self._candidate._replace(interleave=self._group.interleavings[at])
+        covers, value = (
+            self.bound.covers._replace(interleavings=(candidate.interleave,)),
+            max(self._bounds[at], self._by_envelope[at]),
+        )
+        node = self._group.contender(
+            candidate, self._job.raised(self.bound, value, Argument.RELAXATION, covers), self._relaxations
+        )
+        # One that promises much is followed at once, since its plan would spare work on all others.
+        guess, self._is_waiting[at] = max(value, self._estimates()[at]), False
+        is_first = self._is_waiting.sum() == len(self._totals) - 1
+        node.estimate = Estimate(0 if guess * _PROMISING < enough and is_first else _LATER * guess)
         return node

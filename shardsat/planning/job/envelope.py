@@ -1,0 +1,64 @@
+"""One linear program for many meshes. Those that a relaxation alone cannot rule out mostly cost about the same.
+
+Each is evaluated at the same prices, and the least of their costs hold for them all.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardsat.base.deadline import Deadline
+from shardsat.pipeline.schedule import PipelineSchedule
+from shardsat.planning.job.job import Job
+from shardsat.relaxation.mesh import Load, Relaxation
+from shardsat.relaxation.resources import Multipliers
+from shardsat.relaxation.schedule_lp import ScheduleLp
+from shardsat.relaxation.splits import Splits
+from shardsat.relaxation.usage import LeastCosts
+
+# Costs are lowered by this share of the gap more than they have to be, so that the next mesh seldom lowers them again.
+_ROOM = 0.08
+
+
+class Envelope:
+    """For one depth of pipeline and one count of microbatches."""
+
+    def __init__(self, job: Job, load: Load, points: Sequence[Multipliers]) -> None:
+        self._job, self._load, self._points = job, load, points
+        self._least: list[LeastCosts] = []
+        self._rounding = 0.0
+        self._bounds: dict[PipelineSchedule, float] = {}
+
+    def admit(self, relaxation: Relaxation, most_in_flight: float) -> None:
+        """From now on, the bounds hold for this rough relaxation's mesh too."""
+        levels = 2.0 ** np.arange(np.ceil(np.log2(most_in_flight)) + 1)
+        own = [costs for at in self._points for costs in relaxation.at_each(self._load, at, levels)]
+        self._rounding = relaxation.setting.solver.networks.skeleton.weight_moves
+        if self._least and all(map(_is_no_less, own, self._least)):
+            return
+        room = _ROOM * self._job.settings.gap
+        self._least = [_lower(costs, known, room) for costs, known in zip(own, self._least or own, strict=True)]
+        self._bounds.clear()
+
+    def bound(self, schedule: PipelineSchedule, splits: Splits, deadline: Deadline) -> float:
+        if schedule not in self._bounds:
+            job = self._job
+            usage = job.relaxations.floors(schedule.ranks, schedule.microbatches)
+            usage = usage._replace(others=tuple(self._least), rounding=self._rounding)
+            lp = ScheduleLp(schedule, splits, usage, job.options.overlap, job.options.memory)
+            lp.follow_schedule(frozenset([0]))
+            self._bounds[schedule] = lp.solve(deadline).bound
+        return self._bounds[schedule]
+
+
+def _is_no_less(one: LeastCosts, other: LeastCosts) -> bool:
+    return bool((one.blocks >= other.blocks).all() and np.greater_equal(one.cut, other.cut).all())
+
+
+def _lower(new: LeastCosts, known: LeastCosts, room: float) -> LeastCosts:
+    """What borders add is shared out unevenly from mesh to mesh, so the two ends and the cuts get more room."""
+    slack = np.full(len(new.blocks), room * np.median(new.blocks))
+    slack[[0, -1]] *= 8
+    blocks = np.where(new.blocks - slack / 2 < known.blocks, np.minimum(known.blocks, new.blocks - slack), known.blocks)
+    start, end = (min(old, own - slack[1] / 2) for old, own in zip(known.cut, new.cut, strict=True))
+    return LeastCosts(new.prices, blocks, (start, end))
