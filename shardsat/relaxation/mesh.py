@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,7 +23,9 @@ from shardsat.relaxation.usage import LeastCosts
 from shardsat.space.options import Overlap
 
 _ROUNDOFF = 1e-9
-_MOST_STEPS = 14
+_MOST_STEPS, _STEPS_FOR_A_PLAN = 14, 7
+# On a rough skeleton, and then on the fine one.
+_STEPS_OF_A_STUDY = (6, 3)
 # Until more is known, all of the memory is taken to be worth this share of a step.
 _WORTH_OF_MEMORY = 0.03
 _FIRST_PENALTY, _PENALTY_GROWTH = 0.1, 4
@@ -34,9 +36,12 @@ _SHORTEST_STRIDE, _LONGEST_STRIDE = 0.05, 0.8
 _HOPELESS = 30
 # Messages stop once a round gains this share of the tolerance.
 _ROUND_GAIN = 0.2
+# A search that cannot be enough ends once it is within this share of the shortfall of its best, or of the step.
+_OF_THE_SHORTFALL, _LOOSEST = 0.5, 0.01
 _KEPT_OF_A_SEARCH = 3
 # A solution comes close if it is within so many tolerances of the best.
 _CLOSE = 5
+_AROUND_IN_FLIGHT = (0.5, 1, 2)
 _LEAN = (0.5, 0.5)
 _AROUND, _ROOMS = (1.3, 2.5), (1, 0.97, 0.9)
 
@@ -99,6 +104,7 @@ class Relaxation:
     """What its best evaluations proved."""
     rough: list[Priced] = field(default_factory=list)
     """What those for whole steps proved without the spare part, if that is apart."""
+    _at_points: dict[tuple[Load, Multipliers], list[LeastCosts]] = field(default_factory=dict)
     _studied: set[Load] = field(default_factory=set)
     _settled: dict[Load, Evaluated] = field(default_factory=dict)
 
@@ -115,7 +121,7 @@ class Relaxation:
 
     def study(self, load: Load, enough: float, deadline: Deadline, hint: Multipliers | None) -> Multipliers:
         self._studied.add(load._replace(chunks=1))
-        return self.maximise(load, enough, deadline, hint).at
+        return self.maximise(load, enough, deadline, hint, _STEPS_OF_A_STUDY[self.spare is None]).at
 
     def maximise(
         self,
@@ -123,18 +129,15 @@ class Relaxation:
         enough: float,
         deadline: Deadline,
         hint: Multipliers | None = None,
-        may_give_up: bool = False,
         steps: int = _MOST_STEPS,
     ) -> Evaluated:
         """The Lagrangian, by Kelley's cutting planes, until it is enough or its multipliers are the best.
 
-        They overshoot, so each step goes only part of the way from the best multipliers. With `may_give_up`, it
-        also ends once a mixture of its solutions shows that it cannot be enough.
+        They overshoot, so each step goes only part of the way from the best multipliers.
         """
         if load in self._settled:
             return self._settled[load]
         scale = max(1.0, self.least_time(load))
-        in_vain = enough if may_give_up else 0
         least_gain = _ROUND_GAIN * self.setting.tolerance * scale
         at = hint or self.multipliers or Multipliers(_WORTH_OF_MEMORY * scale / (load.limit or math.inf))
         found, stride, penalty = list[Evaluated](), 1.0, max(2 * at.memory, _FIRST_PENALTY * scale / (load.limit or 1))
@@ -157,9 +160,10 @@ class Relaxation:
             if not (mixture := self._best_mixture(load, penalty)):
                 continue
             expected = mixture.time + load.of_cuts((self.least_send * sum(load.repeats[:2]) / 2,) * 2)
+            in_vain = min(_OF_THE_SHORTFALL * (enough - expected), _LOOSEST * scale) if enough < math.inf else 0
             if mixture.overflows:
                 penalty *= _PENALTY_GROWTH
-            elif stride < _SHORTEST_STRIDE or expected <= max(best.value + self.setting.tolerance * scale, in_vain):
+            elif stride < _SHORTEST_STRIDE or expected - best.value <= max(self.setting.tolerance * scale, in_vain):
                 break
             at = best.at.towards(mixture.multipliers, stride)
             at = at._replace(memory=min(at.memory, max(at.memory / _LEAP**2, best.at.memory * _LEAP)))
@@ -169,15 +173,25 @@ class Relaxation:
             self._settled[load] = best
         return best
 
-    def at_each(self, load: Load, at: Multipliers, in_flight: Iterable[float]) -> list[LeastCosts]:
-        """For each count of microbatches in flight, from one evaluation of a rough skeleton."""
-        prices = self._prices(load, at)
-        effort = self._effort(prices, load.inner / load.chunks)._replace(rounds_off=False)
-        costs = self._solve(prices, effort)[0]
-        rough = costs.blocks - self._spared(prices) @ prices
-        by_count = (self._prices(load._replace(in_flight=each), at) for each in in_flight)
-        found = [LeastCosts(own, rough + self._spared(own) @ own, costs.cut) for own in by_count]
-        self.kept += found
+    def best_for(self, load: Load, deadline: Deadline) -> Multipliers:
+        """Also where an earlier search gave up."""
+        self._settled.pop(load, None)
+        return self.maximise(load, math.inf, deadline).at
+
+    def costs_at(self, points: Sequence[tuple[Load, Multipliers]]) -> list[LeastCosts]:
+        """A rough one's also for other counts of microbatches in flight, which need no further evaluation."""
+        found = []
+        for load, at in points:
+            if (load, at) not in self._at_points:
+                effort = self._effort(prices := self._prices(load, at), load.inner / load.chunks)
+                costs = self._solve(prices, effort._replace(rounds_off=False))[0]
+                rough, counts = costs.blocks - self._spared(prices) @ prices, _AROUND_IN_FLIGHT if self.spare else (1,)
+                others = (self._prices(load._replace(in_flight=load.in_flight * each), at) for each in counts)
+                self._at_points[load, at] = [
+                    LeastCosts(own, rough + self._spared(own) @ own, costs.cut) for own in others
+                ]
+                self.kept += self._at_points[load, at]
+            found += self._at_points[load, at]
         return found
 
     def glance(self, lessons: Iterable[tuple[Load, Multipliers]]) -> None:
@@ -192,7 +206,8 @@ class Relaxation:
         """
         weights, close, seen = Counter[int](), set[int](), set[Multipliers]()
         for load in loads:
-            value, _, at, _ = self.maximise(load, math.inf, deadline)
+            self._settled.pop(load, None)
+            value, _, at, _ = self.maximise(load, math.inf, deadline, steps=_STEPS_FOR_A_PLAN)
             if value == math.inf:
                 continue
             slight = self.setting.tolerance * value / (load.limit or 1)

@@ -4,6 +4,7 @@ import graphlib
 import heapq
 import itertools
 import random
+from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -70,7 +71,7 @@ class Network(NamedTuple):
     inner: int
     borders: tuple[list[Border], ...]
     is_ring: bool
-    """Whether the block follows itself, so that an edge closes it from one border to the other."""
+    """Whether the block recurs, so that an edge closes it from one border to the other as if it followed itself."""
     vertices: list[int]
     """Each node's, in its kind."""
     ports: list[Ints]
@@ -93,7 +94,7 @@ class Networks:
         self.values: dict[Op | Held | Even, slice] = {}
         """An op's times; the share of a tensor that a device holds in each state; or some ops' time."""
         self.tables: dict[Table, slice] = {}
-        rings = {one for one, other in itertools.pairwise(skeleton.blocks) if one == other}
+        rings = {kind for kind, count in Counter(skeleton.blocks).items() if count > 1}
         self.by_kind = [self._network(kind, number in rings) for number, kind in enumerate(skeleton.kinds)]
 
     def _ports(self, op: Op) -> Ints:
@@ -112,10 +113,10 @@ class Networks:
         _reserve(self.tables, table, 2 * states_in(form, self.axes) ** 2)
         return table
 
-    def _network(self, kind: Kind, follows_itself: bool) -> Network:
+    def _network(self, kind: Kind, recurs: bool) -> Network:
         before, after = ([vertex for vertex, _ in side] for side in kind.borders)
         forms = [[kind.vertices[vertex].form for vertex in side] for side in (before, after)]
-        is_ring = follows_itself and forms[0] == forms[1]
+        is_ring = recurs and forms[0] == forms[1]
         vertices = [at for at in range(len(kind.vertices)) if at not in before + after]
         inner = len(vertices)
         vertices += before + after

@@ -110,7 +110,16 @@ def fill_moves(classes: int, sizes: Ints, prices: Floats, out: Floats) -> None:
 class Tables:
     """The nodes' values and the edges' tables, on one mesh and at some sizes."""
 
-    def __init__(self, networks: Networks, ops: OpTimes, costs: CostModel, sizes: Sizes, known: HopPrices) -> None:
+    def __init__(
+        self,
+        networks: Networks,
+        ops: OpTimes,
+        costs: CostModel,
+        sizes: Sizes,
+        known: HopPrices,
+        pool: Floats | None = None,
+    ) -> None:
+        """It overwrites the `pool` of earlier ones, since fresh memory is slow to fill."""
         self._networks = networks
         self._ratios = sizes.ratios
         self._costs = costs
@@ -118,7 +127,8 @@ class Tables:
         names = costs.mesh.splitting_axes
         self._sizes = np.array([costs.mesh.size(axis) for axis in names], dtype=np.int64)
         self._pieces = subset_sizes([self._sizes.tolist()])
-        self.pool = np.zeros(max((place.stop for place in networks.tables.values()), default=0) + LANES)
+        cells = max((place.stop for place in networks.tables.values()), default=0) + LANES
+        self.pool = np.zeros(cells) if pool is None else pool
         self.values = np.zeros(max((place.stop for place in networks.values.values()), default=0))
         ops.fill(self.values, costs, self._pieces[0], sizes)
         shares = functools.cache(lambda classes: _shares(classes, networks.axes, self._pieces)[0])

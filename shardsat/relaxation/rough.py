@@ -2,9 +2,10 @@
 
 It has neither the ops that need not run nor the activations' memory, which `Spare` bounds. Small tensors move for free
 and take no room. A cheap op takes the time of an even split, and allows any layout. If it only passes its layout on,
-the moves before and after it become one.
+the moves before and after it become one. A weight's dims are all alike.
 """
 
+import functools
 from collections import defaultdict
 
 import numpy as np
@@ -25,8 +26,27 @@ def roughened(skeleton: Skeleton) -> Skeleton:
         for side in [[kind.vertices[at].form for at, _ in each] for each in kind.borders]
     )
     passed = min((max(form.tensor.elements for form in side if form) for side in sides if side), default=0)
-    kinds = [_Roughener(each, passed * _SMALL_ACTIVATION, skeleton.splittable).kind() for each in skeleton.kinds]
+    kinds = [
+        _Roughener(_with_fewer_classes(each), passed * _SMALL_ACTIVATION, skeleton.splittable).kind()
+        for each in skeleton.kinds
+    ]
     return skeleton._replace(kinds=kinds)
+
+
+def _with_fewer_classes(kind: Kind) -> Kind:
+    @functools.cache
+    def coarse(form: Form) -> Form:
+        of_dims = tuple(min(each, 0) for each in form.classes.of_dims)
+        return form._replace(classes=form.classes._replace(of_dims=of_dims)) if form.is_weight else form
+
+    return kind._replace(
+        vertices=tuple(
+            Vertex(op and op._replace(forms=tuple(map(coarse, op.forms))), form and coarse(form), resource)
+            for op, form, resource in kind.vertices
+        ),
+        edges=tuple(each._replace(form=coarse(each.form)) for each in kind.edges),
+        held=tuple((end, coarse(form), size, resource) for end, form, size, resource in kind.held),
+    )
 
 
 class _Roughener:

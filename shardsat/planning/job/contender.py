@@ -170,6 +170,7 @@ class OneSplit(Node):
         self.bound = bound
         self._contender, self._job, self._split = contender, contender.job, split
         self._known: Found | None = None
+        self._known_domain: RestrictedDomain | None = None
         steps: list[tuple[Effort, Callable[[Deadline], None]]] = []
         is_early, ranks = len(contender.opened) <= _MOST_SPLITS_PLANNED_EARLY, contender.schedule.ranks
         if contender.relaxation:
@@ -230,7 +231,8 @@ class OneSplit(Node):
             blocks, count = np.bincount(schedule.owners, self._split).astype(int), schedule.microbatches
             ranks = dict.fromkeys([int(blocks.argmax()), 0, schedule.ranks - 1])
             loads = [contender.load(rank, int(blocks[rank]), Repeats(count, count, 1)) for rank in ranks]
-        domain = contender.relaxation.domain(loads, deadline)
+        contender.relaxation.multipliers = contender.relaxation.multipliers or contender.relaxations[0].multipliers
+        domain = self._known_domain = self._known_domain or contender.relaxation.domain(loads, deadline)
         if domain and self._job.names_axes:
             contender.name_axes(domain.axis_names())
         return domain

@@ -23,17 +23,16 @@ _ROOM = 0.08
 class Envelope:
     """For one depth of pipeline and one count of microbatches."""
 
-    def __init__(self, job: Job, load: Load, points: Sequence[Multipliers]) -> None:
-        self._job, self._load, self._points = job, load, points
+    def __init__(self, job: Job, points: Sequence[tuple[Load, Multipliers]]) -> None:
+        self._job, self._points = job, points
         self._least: list[LeastCosts] = []
         self._rounding = 0.0
         self._bounds: dict[PipelineSchedule, float] = {}
 
-    def admit(self, relaxation: Relaxation, most_in_flight: float) -> None:
-        """From now on, the bounds hold for this rough relaxation's mesh too."""
-        levels = 2.0 ** np.arange(np.ceil(np.log2(most_in_flight)) + 1)
-        own = [costs for at in self._points for costs in relaxation.at_each(self._load, at, levels)]
-        self._rounding = relaxation.setting.solver.networks.skeleton.weight_moves
+    def admit(self, relaxations: Sequence[Relaxation]) -> None:
+        """From now on, the bounds hold for their mesh too."""
+        own = [costs for each in relaxations for costs in each.costs_at(self._points)]
+        self._rounding = relaxations[0].setting.solver.networks.skeleton.weight_moves
         if self._least and all(map(_is_no_less, own, self._least)):
             return
         room = _ROOM * self._job.settings.gap
@@ -46,7 +45,7 @@ class Envelope:
             usage = job.relaxations.floors(schedule.ranks, schedule.microbatches)
             usage = usage._replace(others=tuple(self._least), rounding=self._rounding)
             lp = ScheduleLp(schedule, splits, usage, job.options.overlap, job.options.memory)
-            lp.follow_schedule(frozenset([0]))
+            lp.follow_schedule(schedule.landmarks)
             self._bounds[schedule] = lp.solve(deadline).bound
         return self._bounds[schedule]
 

@@ -72,10 +72,6 @@ class Job:
     """By ranks and microbatches, the loads that counted most on the latest meshes, with their best multipliers."""
     rough: dict[Mesh, dict[int, list[Priced]]] = field(default_factory=lambda: defaultdict(dict))
     """By mesh and count of microbatches, what the rough relaxation has proved."""
-    promise: dict[int, float] = field(default_factory=dict)
-    """By depth of pipeline, the estimate of its first mesh."""
-    hopeful: set[tuple[int, int]] = field(default_factory=set)
-    """The ranks and microbatches of the recipes that came closest to being priced."""
     latest: tuple[Hashable, Problem] | None = None
     """The problem that was built last, with what it is for."""
 

@@ -20,19 +20,15 @@ from shardsat.relaxation.bubbles import Bubbles
 from shardsat.relaxation.mesh import Relaxation
 from shardsat.relaxation.resources import Multipliers
 from shardsat.relaxation.splits import Splits
-from shardsat.relaxation.states import MOST_AXES
 
-# A mesh's first contender is followed at once if this many times its estimate is not enough.
-_PROMISING = 1.05
 # What is enough may rise, and coming back to a mesh takes longer than going a little further now.
 _MARGIN = 1.03
-# All meshes are relaxed before their contenders are bounded, so that a search which is cut short has a fair bound.
-_LATER, _MUCH_LATER = 1.2, 4
-# For each rank of the pipeline. A bound on all ranks, the last of which have fewer, loses about this share.
-_USUALLY_IN_FLIGHT, _IN_FLIGHT_LOSS = 0.75, 0.03
+_OF_AN_AXIS, _BAND, _HUGE = 0.05, 1.1, 1e30
+# A bound loses about this share to the last ranks, which have fewer microbatches in flight. A rough one loses that.
+_IN_FLIGHT_LOSS, _ROUGH_LOSS = 0.03, 0.015
 # Of a mesh's evaluations under fewer microbatches, the latest so many are consulted.
 _INHERITED = 3
-_FINE_STEPS = 2
+_ROUGH_STEPS = 7
 
 
 class AllMeshes(Node):
@@ -46,20 +42,17 @@ class AllMeshes(Node):
         self.job, self.interleavings, self._contenders = job, interleavings, contenders
         self.hints: dict[float, Multipliers] = {}
         """By the microbatches in flight, those of the latest mesh, as a start for the next."""
-        self.envelope: Envelope | None = None
+        self.envelopes: list[Envelope] = []
+        """For the rough relaxations, and for both kinds."""
         self._candidates = candidates
         self._is_bounded = False
-
-    @property
-    def haste(self) -> float:
-        """A factor on estimates. The good recipes suggest where to look first."""
-        return 0.5 if (self._candidates[0].ranks, self._candidates[0].microbatches) in self.job.hopeful else 1
 
     def bound_by_compute(self, enough: float, deadline: Deadline) -> None:
         ranks, count = self._candidates[0].ranks, self._candidates[0].microbatches
         value, estimate = compute_bound(self.job, ranks, count, self.interleavings, enough, deadline)
         self.bound = self.job.raised(self.bound, value, Argument.COMPUTE)
-        self.estimate = Estimate(estimate.guess * self.haste)
+        # Among near equals fewer microbatches go first, since their bounds hold for more too.
+        self.estimate = Estimate(_BAND ** math.floor(math.log(max(1, min(estimate.guess, _HUGE)), _BAND)) + count)
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()
@@ -123,15 +116,15 @@ class RelaxedMesh(Node):
         self._value = 0.0
         self._cut: float | None = None
         """What the latest evaluation gave for the load, and for one more cut of a microbatch."""
-        usual = min(candidate.microbatches, _USUALLY_IN_FLIGHT * candidate.ranks)
+        self._usual_in_flight = usual = min(candidate.microbatches, candidate.ranks)
         self._stages = deque([(True, 1.0), (False, 1.0)] if candidate.ranks == 1 else [(True, usual), (True, 1.0)])
         """For each search for multipliers that is yet to settle: whether it is rough, and the microbatches in flight."""
-        self.bound, self.estimate = (
-            group.bound._replace(covers=group.bound.covers._replace(mesh=candidate.mesh)),
-            group.estimate,
-        )
-        self._has_many_axes = len(candidate.stage.splitting_axes) == MOST_AXES
-        self._is_put_off = self._is_in_envelope = False
+        self.bound = group.bound._replace(covers=group.bound.covers._replace(mesh=candidate.mesh))
+        # Fewer axes are far quicker, and show what is enough.
+        self.estimate = Estimate(group.estimate.guess * (1 + _OF_AN_AXIS * len(candidate.stage.splitting_axes)))
+        self._envelopes_joined = 0
+        self._guess: Floats | float = 0.0
+        """At the totals, if all ranks had the usual number of microbatches in flight."""
         self._by_envelope = np.zeros(len(group.interleavings))
 
     @functools.cached_property
@@ -140,15 +133,7 @@ class RelaxedMesh(Node):
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()
-        job, count = self._job, self._candidate.microbatches
-        if self._has_many_axes and not self._is_put_off:
-            # Fewer axes are far quicker, and show what is enough. And fewer microbatches spare work on more.
-            self._is_put_off = True
-            first = job.promise.setdefault(self._candidate.ranks, self.estimate.guess)
-            self.estimate = Estimate(_MUCH_LATER * first + count)
-            yield self
-            return
-        wanted = min(job.cutoff(), enough * _MARGIN)
+        wanted = min(self._job.cutoff(), enough * _MARGIN)
         self._recall(wanted)
         self._update(enough, deadline)
         if self.bound.value >= enough:
@@ -191,18 +176,21 @@ class RelaxedMesh(Node):
         wanted = count * (self._bubbles.totals_for(enough) - further * self._cut)[is_open].max()
         wanted = max(wanted, self._value * (1 + (_IN_FLIGHT_LOSS if is_pipeline else relaxation.setting.tolerance)) + 1)
         if is_rough:
-            found = relaxation.maximise(load, wanted, deadline, self._group.hints.get(in_flight), is_pipeline)
+            found = relaxation.maximise(load, wanted, deadline, self._group.hints.get(in_flight), steps=_ROUGH_STEPS)
             self._group.hints[in_flight], self._job.rough[mesh][count] = found.at, relaxation.rough
         else:
-            found = relaxation.maximise(load, wanted, deadline, self._relaxations[0].multipliers, steps=_FINE_STEPS)
+            found = relaxation.maximise(load, wanted, deadline, self._relaxations[0].multipliers)
         self._value, self._cut = found.value, sum(found.costs.cut) / count
+        if in_flight == self._usual_in_flight:
+            self._guess = (self._value / count + further * self._cut) * (1 + _ROUGH_LOSS * is_rough)
+            self.is_well_estimated = found.value < wanted
         if not is_pipeline:
             self._totals = np.maximum(self._totals, self._value / count)
         elif found.value == math.inf and in_flight == 1:
             self.bound = self._job.raised(self.bound, math.inf, Argument.RELAXATION)
         if relaxation.is_settled(load):
             self._stages.popleft()
-            self._stages = deque() if self._group.envelope else self._stages
+            self._stages = deque() if self._group.envelopes else self._stages
             self._value = 0
 
     def _update(self, enough: float, deadline: Deadline) -> None:
@@ -214,11 +202,10 @@ class RelaxedMesh(Node):
         waiting = tuple(np.compress(self._is_waiting, self._group.interleavings).tolist())
         covers = self.bound.covers._replace(interleavings=waiting)
         self.bound = self._job.raised(self.bound, self._bounds[self._is_waiting].min(), Argument.RELAXATION, covers)
-        if not self._has_many_axes:
-            self.estimate = Estimate(self._estimates()[self._is_waiting].min() * self._group.haste)
+        self.estimate = Estimate(self._estimates()[self._is_waiting].min())
 
     def _estimates(self) -> Floats:
-        return np.maximum(self._bounds, self._bubbles.estimated_slopes * self._totals)
+        return np.maximum(self._bounds, self._bubbles.estimated_slopes * np.maximum(self._totals, self._guess))
 
     def _next_contender(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         """The most promising interleaving that the envelope does not rule out."""
@@ -228,7 +215,7 @@ class RelaxedMesh(Node):
                 and self._bounds[at] < enough
                 and self._bound_by_envelope(at, enough, deadline) < enough
             ):
-                yield self._contender(at, enough)
+                yield self._contender(at)
                 break
         if self._is_waiting.any():
             self._update(0, deadline)
@@ -239,18 +226,22 @@ class RelaxedMesh(Node):
         self._bounds[at] = max(
             self._bounds[at], min(self._ceiling, bubbles.tighten(alone, self._busiest, enough, deadline)[at])
         )
-        if self._bounds[at] < enough and schedule.ranks > 1:
-            group.envelope = group.envelope or Envelope(
-                self._job, self._load, list(dict.fromkeys(group.hints.values()))
-            )
-            if not self._is_in_envelope:
-                group.envelope.admit(self._relaxations[0], min(schedule.microbatches, 2 * schedule.ranks))
-            self._is_in_envelope = True
-            splits = Splits.every(len(self._job.structure.blocks.starts), schedule)
-            self._by_envelope[at] = max(self._by_envelope[at], group.envelope.bound(schedule, splits, deadline))
+        if self._bounds[at] >= enough or schedule.ranks == 1:
+            return float(self._bounds[at])
+        if not group.envelopes:
+            loads = [self._load._replace(in_flight=each) for each in (self._usual_in_flight, 1)]
+            points = [(each, self._relaxations[0].best_for(each, deadline)) for each in loads]
+            group.envelopes = [Envelope(self._job, points) for _ in self._relaxations]
+        splits = Splits.every(len(self._job.structure.blocks.starts), schedule)
+        for kinds, envelope in enumerate(group.envelopes, 1):
+            if self._by_envelope[at] < enough and kinds >= self._envelopes_joined:
+                if kinds > self._envelopes_joined:
+                    envelope.admit(self._relaxations[:kinds])
+                self._envelopes_joined = kinds
+                self._by_envelope[at] = max(self._by_envelope[at], envelope.bound(schedule, splits, deadline))
         return float(max(self._bounds[at], self._by_envelope[at]))
 
-    def _contender(self, at: int, enough: float) -> Node:
+    def _contender(self, at: int) -> Node:
         candidate = self._candidate._replace(interleave=self._group.interleavings[at])
         covers, value = (
             self.bound.covers._replace(interleavings=(candidate.interleave,)),
@@ -259,8 +250,5 @@ class RelaxedMesh(Node):
         node = self._group.contender(
             candidate, self._job.raised(self.bound, value, Argument.RELAXATION, covers), self._relaxations
         )
-        # One that promises much is followed at once, since its plan would spare work on all others.
-        guess, self._is_waiting[at] = max(value, self._estimates()[at]), False
-        is_first = self._is_waiting.sum() == len(self._totals) - 1
-        node.estimate = Estimate(0 if guess * _PROMISING < enough and is_first else _LATER * guess)
+        node.estimate, self._is_waiting[at] = Estimate(max(value, self._estimates()[at])), False
         return node

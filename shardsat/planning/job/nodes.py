@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from shardsat.base.deadline import Deadline
 from shardsat.planning.job.bounds import Bound, Estimate
 
-# Once there is a plan, a bound is raised by about this factor at a time, so that none lags far behind the others.
-_STRIDE = 1.06
+# The most promising node is followed until its bound is this many times its estimate.
+_AHEAD = 1.02
 
 
 class Effort(enum.IntEnum):
@@ -30,6 +30,8 @@ class Node(ABC):
     bound: Bound
     effort = Effort.BOUND
     estimate = Estimate()
+    is_well_estimated = False
+    """Whether its best plan is expected to cost about its estimate, and not merely no less."""
     handicap = 1.0
     """A factor on its bound, where it waits for its turn among the heavy nodes."""
     has_plan = False
@@ -57,6 +59,7 @@ class BestFirst:
         """The others. By their bounds, so that the least of all rises as fast as it can."""
         self._heavy: list[tuple[Effort, float, int, Node]] = []
         self.has_plan = False
+        self._expected = math.inf
         self._add(roots)
 
     @property
@@ -83,23 +86,32 @@ class BestFirst:
         if heavy and heavy.effort > most:
             enough, heavy = min(cutoff, *(each[-1].bound.value for each in self._heavy)), None
         elif heavy and heavy.effort is Effort.PLAN:
-            # Planning is dear, so it waits until no bound could beat the plan that it is expected to get.
+            # Planning is dear, so it waits until nothing promises to beat the plan that it is expected to get.
             enough = -math.inf if is_late and not self.has_plan else min(cutoff, heavy.bound.value * self._worth_a_look)
-        if node := self._next_light(enough):
-            further = node.bound.value * _STRIDE + 1  # A bound of 0 must move too.
-            self._refine(node, min(enough, further) if self.has_plan else enough, deadline)
+        if node := self._next_light(enough, is_waited_for=heavy is not None):
+            if not self.has_plan:  # No more is proved than the plan that is expected would need.
+                enough = min(
+                    enough,
+                    max(
+                        self._expected * self._worth_a_look, node.estimate.guess * _AHEAD, node.bound.value * _AHEAD + 1
+                    ),
+                )
+            self._refine(node, enough, deadline)
         elif heavy:
             self._refine(heapq.heappop(self._heavy)[-1], cutoff, deadline)
             self.has_plan |= heavy.has_plan
         return bool(node or heavy)
 
-    def _next_light(self, enough: float) -> Node | None:
-        while self._promising and enough > -math.inf:
+    def _next_light(self, enough: float, is_waited_for: bool = False) -> Node | None:
+        """The first plan waits only for those whose estimates are below what is enough, and later ones for all."""
+        is_first = is_waited_for and not self.has_plan
+        while self._promising and not (is_first and self._promising[0][0].guess >= enough):
             _, serial, node = heapq.heappop(self._promising)
             if node.bound.value < enough and not self.has_plan:
                 return node
             heapq.heappush(self._light, (node.bound.value, serial, node))
-        return heapq.heappop(self._light)[-1] if self._light and self._light[0][0] < enough else None
+        is_due = self._light and self._light[0][0] < enough and not is_first
+        return heapq.heappop(self._light)[-1] if is_due else None
 
     def _refine(self, node: Node, enough: float, deadline: Deadline) -> None:
         """If time runs out on the way, the node still counts in the bound."""
@@ -110,6 +122,7 @@ class BestFirst:
     def _add(self, nodes: Iterable[Node]) -> None:
         for node in (each for each in nodes if each.bound.value < math.inf):
             self.nodes[node] = None
+            self._expected = min(self._expected, node.estimate.guess if node.is_well_estimated else math.inf)
             if node.effort is Effort.BOUND:
                 heapq.heappush(self._promising, (node.estimate, next(self._serials), node))
             elif node.effort is not Effort.SPENT:

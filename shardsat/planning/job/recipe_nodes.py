@@ -181,7 +181,6 @@ class OneRecipe(Node):
 
     def __init__(self, search: RecipeSearch, recipe: Recipe, bound: Bound) -> None:
         self._search, self._recipe, self.bound = search, recipe, bound
-        search.job.hopeful.add((recipe.pp, recipe.microbatches(search.job.structure.batch)))
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()

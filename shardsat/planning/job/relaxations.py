@@ -33,9 +33,7 @@ from shardsat.sharding.mesh import Mesh, divisors
 from shardsat.space.options import Options
 from shardsat.step.structure import ModelStructure
 
-# A mesh's tables take some megabytes, and fresh memory is slower to fill than reused.
-_KEPT_TABLES = 2
-_FINEST, _COARSEST = 1e-4, 1e-3
+_FINEST, _COARSEST = 1e-4, 2e-3
 # As shares of a step's compute.
 _WORTHS_OF_MEMORY = (0.05, 0.2)
 _FREE, _NEVER = 1e-30, 1e30
@@ -53,7 +51,7 @@ class Relaxations:
         self._even_times = functools.cache(lambda form: EvenTimes.of_kinds(steps.skeleton(form)))
         self._even_usage = functools.cache(self._evenly)
         self._even_memory = functools.cache(self._shared_evenly)
-        self._tables = functools.lru_cache(_KEPT_TABLES)(self._build_tables)
+        self._latest: dict[Networks, tuple[Hashable, Tables]] = {}
         self._sizes = functools.cache(self._sizes_below)
         self._spare = functools.cache(self._build_spare)
         self._spare_shares = functools.cache(self._spare_share)
@@ -142,7 +140,7 @@ class Relaxations:
         skeleton, costs = self.steps.skeleton(form), self.costs_on(Mesh([1]), None)
         whole = skeleton.scaling.at(self._batch // (form.microbatches or 1), 1)
         networks = Networks(only_spare(skeleton), axes=0)
-        tables = self._build_tables(networks, costs, Sizes.below([whole]))
+        tables = self._tables(networks, costs, Sizes.below([whole]))
         return Spare(BlockSolver(networks), tables, costs.memory_time(2**30) / 2**30), whole.ratios
 
     def _spare_share(self, ranks: int, count: int) -> tuple[Spare, float]:
@@ -184,8 +182,13 @@ class Relaxations:
     def _build_solver(self, form: Form, axes: int, is_rough: bool) -> BlockSolver:
         return BlockSolver(Networks((self._rough if is_rough else self.steps.skeleton)(form), axes))
 
-    def _build_tables(self, networks: Networks, costs: CostModel, sizes: Sizes) -> Tables:
-        return Tables(networks, self._op_times(networks), costs, sizes, self._hops)
+    def _tables(self, networks: Networks, costs: CostModel, sizes: Sizes) -> Tables:
+        """They take some megabytes, so only the latest are kept."""
+        key, tables = self._latest.get(networks, (None, None))
+        if tables is None or key != (costs, sizes):
+            tables = Tables(networks, self._op_times(networks), costs, sizes, self._hops, tables and tables.pool)
+            self._latest[networks] = (costs, sizes), tables
+        return tables
 
     def _likeness(self, mesh: Mesh, pipeline: str | None) -> Hashable:
         """Equal for meshes that differ only in the order of axes whose links are alike. They have the same plans."""

@@ -76,7 +76,6 @@ class OpenSplits(Node):
         self.bound, self.estimate = bound._replace(covers=bound.covers._replace(splits=splits)), Estimate(bound.value)
         self._plans, self._job, self._splits, self.effort = plans, plans.job, splits, effort
         self._is_timed = self._job.options.objective == "time"
-        self._depth = 0
         self._counts: Floats | None = None
         """Those of the solution on which it is to branch."""
 
@@ -106,8 +105,7 @@ class OpenSplits(Node):
     def _children(self, parts: list[Splits]) -> Iterator[Node]:
         for each in (each for each in parts if not each.is_empty):
             child = OpenSplits(self._plans, each, self.bound, self.effort)
-            child._depth = self._depth + 1
-            child.estimate = Estimate(self.bound.value * (1 - _PLUNGE) ** child._depth)
+            child.estimate = Estimate(self.estimate.guess * (1 - _PLUNGE))
             yield child
 
     def _lp(self, splits: Splits, in_detail: bool) -> ScheduleLp:
@@ -122,7 +120,7 @@ class OpenSplits(Node):
     def _solve(self, in_detail: bool, deadline: Deadline) -> Solution:
         solution = self._lp(self._splits, in_detail).solve(deadline)
         self.bound = self._job.raised(self.bound, solution.bound, Argument.SCHEDULE)
-        self.estimate = Estimate(self.bound.value)
+        self.estimate = max(self.estimate, Estimate(self.bound.value))
         if in_detail and solution.weights:
             self._job.mean_paths[self._plans.schedule].append(solution.weights)
         return solution
