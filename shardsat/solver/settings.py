@@ -8,6 +8,7 @@ from typing import NamedTuple
 from shardsat.base.errors import InputError, one_of, whole_number
 
 _DEFAULT_MAX_THREADS = 8
+_SHARE_OF_SURPRISE = 0.1
 
 STEPS = (
     "baseline",
@@ -39,9 +40,11 @@ class Tolerance(NamedTuple):
     relative: float = 0.0
     work: float = math.inf
     """Message passing also stops after visiting about this many cells."""
+    expected: float = -math.inf
+    """A value that is far below this need not be known as exactly."""
 
     def at(self, size: float) -> float:
-        return max(self.absolute, self.relative * abs(size))
+        return max(self.absolute, self.relative * abs(size), _SHARE_OF_SURPRISE * (self.expected - size))
 
 
 class Settings(NamedTuple):

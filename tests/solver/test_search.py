@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from shardsat.base.deadline import Deadline
-from shardsat.solver.dual.buckets import eliminate_all
+from shardsat.solver.dual.buckets import Buckets
 from shardsat.solver.dual.folding import Fold
 from shardsat.solver.dual.reduced_costs import reduced_costs
 from shardsat.solver.dual.relaxation import Relaxation
@@ -125,9 +125,10 @@ def test_a_large_elimination_is_exact_too():
     tables = {pair: np.random.default_rng(pair).random((8, 8)) for pair in itertools.combinations(range(6), 2)}
     choices = np.indices([8] * 6, sparse=True)
     totals = sum(table[choices[first], choices[second]] for (first, second), table in tables.items())
-    least, solution = eliminate_all([8] * 6, list(tables.items()), 10**6, 0, Deadline())
+    arguments = (np.full(6, 8), list(tables.values()), 0.0)
+    least, solution = Buckets(list(tables), Deadline()).minimise(*arguments, 10**6)
     assert least == pytest.approx(totals.min()) == totals[tuple(solution)]
-    assert eliminate_all([8] * 6, list(tables.items()), 10**5, 0, Deadline()) is None
+    assert Buckets(list(tables), Deadline()).minimise(*arguments, 10**5) is None
 
 
 def repeated_blocks(seed, copies):

@@ -13,7 +13,7 @@ import numpy as np
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Floats, Ints
 from shardsat.solver.dual import kernels
-from shardsat.solver.dual.buckets import Factor, eliminate_all
+from shardsat.solver.dual.buckets import Buckets
 from shardsat.solver.dual.core import Core
 
 _MOST_KEPT_AT_FIRST = 8
@@ -26,11 +26,7 @@ class CoarseCore:
         self._core = core
         self._nodes: list[list[int]] = core.nodes.tolist()
         self._links: list[list[int]] = core.links.tolist()
-        self._edges = [
-            (node, link)
-            for node, columns in enumerate(self._nodes)
-            for link in range(columns[kernels.LINKS], columns[kernels.LATER_LINKS])
-        ]
+        self._edges: list[int] = core.downward.tolist()
         self._hubs: list[bool] = core.hubs.tolist()
         self._shares: list[Floats] = []
         """Each node's belief, shared out equally among its edges."""
@@ -46,59 +42,65 @@ class CoarseCore:
             self._kept.append(
                 [] if self._hubs[node] else list(dict.fromkeys([int(best[node]), *sorted(close.tolist())]))
             )
-        self._orders = [self._kept_first(node) for node in range(len(best))]
-        self._factors: dict[int, Factor] = {}
-        self._floors: dict[int, float] = {}
+        self._groups = [self._grouped(node) for node in range(len(best))]
+        """For each node, the coarse choice that stands for each of its own."""
+        self._tables = [np.zeros((0, 0))] * len(self._edges)
+        self._floors = np.zeros(len(self._edges))
+        self._rows = np.empty(len(core.scratch), dtype=np.int64)
 
-    def refinements(self, max_cells: int, tie: float, deadline: Deadline) -> Iterator[tuple[float, Ints]]:
+    def refinements(
+        self, buckets: Buckets, max_cells: int, tie: float, deadline: Deadline
+    ) -> Iterator[tuple[float, Ints]]:
         """Rising bounds, each with a solution, until they meet or the next would take more than `max_cells`."""
         changed = set(range(len(self._nodes)))
         while changed:
-            sizes = [min(len(kept) + 1, len(order)) for kept, order in zip(self._kept, self._orders, strict=True)]
-            for node, link in self._edges:
-                if node in changed or self._links[link][kernels.NEIGHBOUR] in changed:
+            counts = np.array([len(kept) for kept in self._kept])
+            sizes = np.minimum(counts + 1, self._core.nodes[:, kernels.CHOICES])
+            for edge, (node, other) in enumerate(buckets.edges):
+                if node in changed or other in changed:
                     deadline.check()
-                    self._coarsen(node, link, sizes)
-            solved = eliminate_all(sizes, list(self._factors.values()), max_cells, tie, deadline)
-            if solved is None:
+                    self._coarsen(edge, node, (sizes[node], sizes[other]))
+            if (solved := buckets.minimise(sizes, self._tables, tie, max_cells)) is None:
                 return
-            groups = [
-                order[choice:] if choice == size - 1 else order[choice : choice + 1]
-                for order, choice, size in zip(self._orders, solved[1], sizes, strict=True)
-            ]
+            picks = zip(self._groups, solved[1].tolist(), strict=True)
+            groups = [(own == choice).nonzero()[0] for own, choice in picks]
             wild = [node for node, group in enumerate(groups) if len(group) > 1]
             solution = self._settled(groups, wild)
-            yield solved[0] + math.fsum(self._floors.values()), solution
+            yield solved[0] + math.fsum(self._floors), solution
             changed = {node for node in wild if not self._hubs[node]} or set(wild)
             for node in changed:
+                deadline.check()
                 self._kept[node] += sorted({int(solution[node]), *self._stood_for(node, groups)})
-                self._orders[node] = self._kept_first(node)
+                self._groups[node] = self._grouped(node)
 
-    def _kept_first(self, node: int) -> Ints:
+    def _grouped(self, node: int) -> Ints:
         kept = self._kept[node]
-        return np.array(kept + [choice for choice in range(len(self._shares[node])) if choice not in kept])
+        groups = np.full(len(self._shares[node]), len(kept))
+        groups[kept] = np.arange(len(kept))
+        return groups
 
-    def _residual(self, node: int, link: int) -> Floats:
-        """The edge's table with the messages moved in. These tables alone sum to every solution's cost."""
-        other, width, table, _, incoming, outgoing, _ = self._links[link]
-        pool, messages, size = self._core.pool, self._core.messages, len(self._shares[node])
-        rows = self._shares[node] - messages[incoming : incoming + size]
-        columns = self._shares[other] - messages[outgoing : outgoing + width]
-        return pool[table : table + size * width].reshape(size, width) + rows[:, None] + columns
+    def _shifts(self, node: int, link: int) -> tuple[Floats, Floats]:
+        """What the messages add to the rows and columns of the edge's table. These tables alone sum to every cost."""
+        other, width, _, _, incoming, outgoing, _ = self._links[link]
+        messages, own = self._core.messages, self._shares[node]
+        return own - messages[incoming : incoming + len(own)], self._shares[other] - messages[
+            outgoing : outgoing + width
+        ]
 
-    def _coarsen(self, node: int, link: int, sizes: list[int]) -> None:
-        other = self._links[link][kernels.NEIGHBOUR]
-        table = self._residual(node, link)
-        for axis, end in enumerate((node, other)):
-            table = np.minimum.reduceat(table.take(self._orders[end], axis), np.arange(sizes[end]), axis)
-        floor = float(table.min())
-        self._floors[link] = floor
-        self._factors[link] = ((node, other), table - floor if floor < math.inf else table)
+    def _coarsen(self, edge: int, node: int, shape: tuple[int, int]) -> None:
+        core, link, coarse = self._core, self._edges[edge], np.full(shape, np.inf)
+        other, _, table, *_ = self._links[link]
+        groups = self._groups[node], self._groups[other]
+        kernels.coarsen(coarse, core.pool, table, *self._shifts(node, link), *groups, self._rows, core.scratch)
+        floor = self._floors[edge] = coarse.min()
+        self._tables[edge] = coarse - floor if floor < math.inf else coarse
 
     def _around(self, node: int, groups: list[Ints]) -> Iterator[Floats]:
-        """Each of the node's edges, cut down to what its two ends may be."""
+        """Each of the node's edges with the messages moved in, cut down to what its two ends may be."""
         for link in range(self._nodes[node][kernels.LINKS], self._nodes[node][kernels.LINKS_END]):
-            yield self._residual(node, link)[groups[node][:, None], groups[self._links[link][kernels.NEIGHBOUR]]]
+            other, width, table, *_ = self._links[link]
+            rows, columns, (own, theirs) = groups[node][:, None], groups[other], self._shifts(node, link)
+            yield self._core.pool[table + rows * width + columns] + own[rows] + theirs[columns]
 
     def _settled(self, groups: list[Ints], wild: list[int]) -> Ints:
         """A real solution: each wildcard in turn becomes its best choice."""

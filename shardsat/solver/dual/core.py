@@ -47,6 +47,17 @@ class Core:
         """Take a copy for each node, because sweeps strike choices out of it."""
         self.own = self.pool[self._own_cells]
 
+    @property
+    def downward(self) -> Ints:
+        """Of each edge's two links, that of its later end."""
+        return np.flatnonzero(self.links[:, kernels.NEIGHBOUR] < self.owners)
+
+    def edges(self) -> list[tuple[int, int]]:
+        """The ends of those links."""
+        return list(
+            zip(self.owners[self.downward].tolist(), self.links[self.downward, kernels.NEIGHBOUR].tolist(), strict=True)
+        )
+
     def sweep(self) -> float:
         """Up and then down. Returns the bound."""
         return sweep_both_ways(*self.arrays())

@@ -56,18 +56,17 @@ class Fold:
         outermost = np.where(is_earlier, same_links(starts), same_links(starts + counts - 1))
         self._chain[:, kernels.INCOMING] = self._ring[outermost, kernels.INCOMING]
         written = spans(self.nodes[:, kernels.LINKS], self.nodes[:, kernels.LINKS_END] - self.nodes[:, kernels.LINKS])
-        self.cells = int(core.nodes[core.owners[written], kernels.CHOICES] @ core.links[written, kernels.WIDTH])
-        """How many a sweep up and down visits."""
         self._written = spans(core.links[written, kernels.OUTGOING], core.links[written, kernels.WIDTH])
 
-    def start_messages(self, deadline: Deadline) -> None:
+    def start_messages(self, from_the_ends: bool, deadline: Deadline) -> None:
         """Sweep the chosen copies, and hand their messages to all the others.
 
         A ring settles on any of many messages, since it does not hear the model's ends. Most of those cost the bound
-        a move at each end, and sweeps of the whole core do not mend that. So the chain goes first.
+        a move at each end, and sweeps of the whole core do not mend that. So the chain goes first, if the
+        messages are to come `from_the_ends`.
         """
         own = self._core.own.copy()
-        for links in [self._chain] * _CHAIN_BATCHES + [self._ring] * _RING_BATCHES:
+        for links in [self._chain if from_the_ends else self._ring] * _CHAIN_BATCHES + [self._ring] * _RING_BATCHES:
             self._steps(links, own, deadline)
         self._hand_out()
 

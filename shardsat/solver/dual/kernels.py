@@ -176,6 +176,33 @@ def sweep(
 
 
 @kernel
+def coarsen(
+    coarse: Floats,
+    pool: Floats,
+    table: int,
+    own: Floats,
+    theirs: Floats,
+    groups: Ints,
+    their_groups: Ints,
+    rows: Ints,
+    scratch: Floats,
+) -> None:
+    """By groups of rows and of columns, the least of the table at `table` + `own` by row + `theirs` by column."""
+    width = len(theirs)
+    shifts, least = scratch[: len(own)], scratch[len(own) :]
+    for group in range(len(coarse)):
+        height = 0
+        for choice in range(len(own)):
+            rows[height], shifts[height] = table + choice * width, own[choice]
+            height += groups[choice] == group
+        _min_plus(least, width, pool, rows, shifts, height, 0.0)
+        for column in range(width):
+            coarse[group, their_groups[column]] = min(
+                coarse[group, their_groups[column]], least[column] + theirs[column]
+            )
+
+
+@kernel
 def hand_out(messages: Floats, links: Ints, sources: Ints, lengths: Ints) -> None:
     """Each link's incoming message becomes that of its row in `sources`, which is one that keeps its own."""
     for link in range(len(links)):

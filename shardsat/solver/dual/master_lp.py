@@ -33,6 +33,15 @@ class Master(NamedTuple):
         """If so, the penalty held a multiplier down."""
         return any(not peak.in_objective and over > _SLACK * allowance(peak) for peak, over in self.excess.items())
 
+    @property
+    def expected(self) -> float:
+        """The value, if there is one."""
+        return self.value if self.combination else -math.inf
+
+    def is_met(self, bound: float) -> bool:
+        """Whether no multipliers can prove more than this."""
+        return self.value <= bound and not self.overflows
+
 
 def allowance(peak: Peak) -> int:
     """The load that is free. All of a maximum in the objective is paid for."""
@@ -65,6 +74,7 @@ def _solve_once(network: Network, rows: Rows, known: list[Candidate], penalty: f
     cheapest = min(candidate.cost for candidate in known)
     cost_unit = max(scale, cheapest)
     units = {peak: max(1, allowance(peak) or min(peak.of(each.profile) for each in known)) for peak in network.peaks}
+    row_units = [units[row.peak] for row in rows]
     lp = pywraplp.Solver.CreateSolver("GLOP")
     lp.SetSolverSpecificParametersAsString("use_preprocessing: false")
     excesses = {peak: lp.NumVar(0, math.inf, "") for peak in network.peaks}
@@ -75,18 +85,18 @@ def _solve_once(network: Network, rows: Rows, known: list[Candidate], penalty: f
         lp.Objective().SetCoefficient(excess, (1 if peak.in_objective else penalty) * units[peak] / cost_unit)
     for row, constraint in zip(rows, constraints, strict=True):
         constraint.SetCoefficient(excesses[row.peak], -1)
-    for weight, candidate in zip(weights, known, strict=True):
+    for weight, candidate, loads in zip(weights, known, rows.loads(known).tolist(), strict=True):
         whole.SetCoefficient(weight, 1)
         lp.Objective().SetCoefficient(weight, (candidate.cost - cheapest) / cost_unit)
-        for row, constraint in zip(rows, constraints, strict=True):
-            constraint.SetCoefficient(weight, row.load(candidate.profile) / units[row.peak])
+        for load, unit, constraint in zip(loads, row_units, constraints, strict=True):
+            constraint.SetCoefficient(weight, load / unit)
     if lp.Solve() != lp.OPTIMAL:  # Numerical trouble. Any multipliers give a valid bound, so carry on without.
         return Master(-math.inf, np.zeros(len(rows)), [], {})
     duals = np.array([max(0.0, -constraint.dual_value()) for constraint in constraints])
     shares = (weight.solution_value() for weight in weights)
     return Master(
         cheapest + lp.Objective().Value() * cost_unit,
-        duals * cost_unit / np.array([units[row.peak] for row in rows]),
+        duals * cost_unit / np.array(row_units),
         [(candidate, share) for candidate, share in zip(known, shares, strict=True) if share > 1e-9],
         {peak: excess.solution_value() * units[peak] for peak, excess in excesses.items()},
     )

@@ -5,15 +5,14 @@ the multipliers are weights: if they sum to 1, the weighted sum of the loads is 
 """
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from shardsat.base.deadline import Deadline
-from shardsat.base.jit import Floats
+from shardsat.base.jit import Floats, Ints
 from shardsat.solver.dual.elimination import Restriction
-from shardsat.solver.dual.master_lp import Combination, allowance, solve_master
+from shardsat.solver.dual.master_lp import Combination, Master, allowance, solve_master
 from shardsat.solver.dual.relaxation import ROUNDOFF, Relaxation
 from shardsat.solver.dual.rows import Rows
 from shardsat.solver.incumbent import Candidate, Incumbent
@@ -28,10 +27,12 @@ _POLISH_WORK = 1e9
 _WEIGHT_OF_PEAK = 8.0
 # What each exact elimination of a coarse copy may take.
 _COARSE_CELLS = 200_000_000
-# While the multipliers are still far off, a relaxation is solved to this share of its value.
+# The first relaxation is solved to this share of its value.
 _ROUGH = 0.01
 # The search's gap is shared out: this much of it may be lost in the multipliers, and as much again in each relaxation.
 _SHARE_OF_GAP = 0.05
+# That share is this many times as large for a network that needs a shortlist.
+_DEAR = 2
 
 
 class DualPoint(NamedTuple):
@@ -108,72 +109,83 @@ class LagrangianDual:
         return bound
 
     def maximise(self, restrictions: tuple[Restriction, ...], best: DualPoint) -> DualPoint:
-        """From multipliers whose bound is known to hold under these restrictions."""
-        incumbent = self._incumbent
+        """Kelley's cutting planes, from multipliers whose bound is known to hold under these restrictions.
+
+        With a shortlist, each step goes as far as that leads, so the whole network is relaxed only a few times.
+        """
+        incumbent, is_dear = self._incumbent, self.relaxation.shortlist is not None
+        bound, best_multipliers = best.bound, best.multipliers
+        allowed, damped = self.tolerance * (_DEAR if is_dear else 1), bool(restrictions) and not is_dear
         if incumbent.best:  # With memory free, the optimum can be next to nothing, as it is in bytes sent.
             self._rescale(incumbent.to_beat / _POOREST_START, incumbent.best.peak)
-        if self.relaxation.shortlist:
-            for seen in incumbent.seen:
-                self.relaxation.shortlist.add(seen.solution[self.relaxation.ids])
-            best = self._follow_estimates(restrictions, best)
-        return self._climb(restrictions, best, is_estimate=False)
-
-    def _follow_estimates(self, restrictions: tuple[Restriction, ...], best: DualPoint) -> DualPoint:
-        """Take the steps on the shortlist, and relax the whole network only where they end, until the two agree."""
-        tolerance = self._tolerance_of(is_estimate=False)
         for _ in range(_MAX_STEPS):
-            estimate, multipliers, _ = self._climb(restrictions, best, is_estimate=True)
-            if best.bound >= min(self._incumbent.good_enough, estimate - 2 * tolerance):
+            master = self._master(restrictions)
+            if bound >= incumbent.good_enough or master.is_met(bound + 2 * allowed):
                 break
-            found, candidate = self.evaluate(multipliers, restrictions, Tolerance(tolerance), self.cells)
-            if found > best.bound:
-                best = DualPoint(found, multipliers, [])
-                self._prove(restrictions, found)
-            if candidate is None or self._priced(candidate, multipliers) >= estimate - tolerance:
-                break
-        return best
-
-    def _prove(self, restrictions: tuple[Restriction, ...], bound: float) -> None:
-        if not restrictions:
-            self._scale = max(self._scale, bound)
-            self._incumbent.raise_bound(bound)
-
-    def _priced(self, candidate: Candidate, multipliers: Floats) -> float:
-        """No bound at these multipliers is above it."""
-        excesses = [row.load(candidate.profile) - allowance(row.peak) for row in self.rows]
-        return candidate.cost + float(multipliers @ excesses)
-
-    def _climb(self, restrictions: tuple[Restriction, ...], best: DualPoint, is_estimate: bool) -> DualPoint:
-        """Kelley's cutting planes. If `is_estimate` they are the shortlist's, and what they reach is no bound."""
-        incumbent = self._incumbent
-        bound, best_multipliers = best.bound, best.multipliers
-        damped, rough, allowed = bool(restrictions), True, self._tolerance_of(is_estimate)
-        for _ in range(_MAX_STEPS):
-            known = [seen for seen in incumbent.seen if _obeys(seen, restrictions)]
-            master = solve_master(self._network, self.rows, known, self._penalty, self._scale, self._deadline)
-            multipliers, capped = master.multipliers, master.overflows
-            best_multipliers = _padded(best_multipliers, len(multipliers))
-            if bound >= incumbent.good_enough or (master.value - bound <= 2 * allowed and not capped):
-                break
-            if capped:
-                self._penalty *= _PENALTY_GROWTH
-            if damped or not known:  # Cutting planes overshoot in several dimensions.
-                multipliers = (multipliers + best_multipliers) / 2 if known else best_multipliers
-            rough = rough and (capped or master.value - bound > _ROUGH * master.value)
-            tolerance = Tolerance(allowed, _ROUGH / 10 if rough else 0)
-            cells = 0 if rough else self.cells
-            found, candidate = self.evaluate(multipliers, restrictions, tolerance, cells, is_estimate)
+            if is_dear:
+                multipliers, master = self._follow_shortlist(restrictions, master, best_multipliers)
+            else:
+                multipliers = self._step(master, best_multipliers, damped)
+            foreseen, least = self._least_known(restrictions, multipliers)
+            tolerance, preferred = Tolerance(allowed, expected=master.expected), least if is_dear else None
+            found = self.evaluate(multipliers, restrictions, tolerance, self.cells, preferred)
             if found > bound:
                 bound, best_multipliers = found, multipliers
-                if not is_estimate:
-                    self._prove(restrictions, bound)
-            is_new = candidate is not None and candidate not in known
-            if not (is_new or damped or capped):
-                if not rough:
-                    break
-                rough = False
-            damped = is_new and len(self.rows) > 1 and not capped
-        return DualPoint(bound, best_multipliers, master.combination)
+                if not restrictions:
+                    self._scale = max(self._scale, bound)
+                    incumbent.raise_bound(bound)
+            # Where the relaxation is loose, there is no end of new solutions that are as good as the known ones.
+            is_cut = self._least_known(restrictions, multipliers)[0] < foreseen - allowed / 2
+            if not (is_cut or damped or master.overflows):
+                break
+            damped = is_cut and len(self.rows) > 1 and not (master.overflows or is_dear)
+        return DualPoint(bound, self._padded(best_multipliers), master.combination)
+
+    def _follow_shortlist(
+        self, restrictions: tuple[Restriction, ...], master: Master, best: Floats
+    ) -> tuple[Floats, Master]:
+        """The same steps, to where they end. They prove nothing, so each is judged by the least known solution."""
+        self.relaxation.enlist(seen.solution for seen in self._incumbent.seen)
+        damped = True
+        for _ in range(_MAX_STEPS):
+            multipliers = self._step(master, best, damped)
+            foreseen, least = self._least_known(restrictions, multipliers)
+            tolerance = Tolerance(self.tolerance, expected=master.expected + self._rebate(multipliers))
+            self._incumbent.offer(self.relaxation.estimate(self._by_term(multipliers), restrictions, least, tolerance))
+            found, earlier = (self._least_known(restrictions, each)[0] for each in (multipliers, best))
+            best, is_cut = multipliers if found >= earlier else best, found < foreseen - self.tolerance / 2
+            is_last = not (is_cut or damped or master.overflows)
+            damped = is_cut and len(self.rows) > 1 and not master.overflows
+            master = self._master(restrictions)
+            if is_last or master.is_met(max(found, earlier) + self.tolerance):
+                break
+        return self._padded(best), master
+
+    def _master(self, restrictions: tuple[Restriction, ...]) -> Master:
+        known = [seen for seen in self._incumbent.seen if _obeys(seen, restrictions)]
+        return solve_master(self._network, self.rows, known, self._penalty, self._scale, self._deadline)
+
+    def _step(self, master: Master, best: Floats, damped: bool) -> Floats:
+        """Cutting planes overshoot in several dimensions, so a damped step goes only half the way from the best."""
+        if master.overflows:
+            self._penalty *= _PENALTY_GROWTH
+        if master.value == math.inf:
+            return self._padded(best)
+        return (master.multipliers + self._padded(best)) / 2 if damped else master.multipliers
+
+    def _padded(self, multipliers: Floats) -> Floats:
+        return np.pad(multipliers, (0, len(self.rows) - len(multipliers)))
+
+    def _least_known(self, restrictions: tuple[Restriction, ...], multipliers: Floats) -> tuple[float, Ints]:
+        """No bound at these multipliers is above this value, which is that of this solution."""
+        known = [seen for seen in self._incumbent.seen if _obeys(seen, restrictions)]
+        if not known:
+            return math.inf, self._incumbent.preferred
+        values = self.rows.loads(known)[:, : len(multipliers)] @ multipliers + [float(each.cost) for each in known]
+        return float(values.min()) - self._rebate(multipliers), known[values.argmin()].solution
+
+    def _rebate(self, multipliers: Floats) -> float:
+        return sum(float(each) * allowance(row.peak) for each, row in zip(multipliers, self.rows, strict=False))
 
     @property
     def tolerance(self) -> float:
@@ -181,8 +193,10 @@ class LagrangianDual:
         size = incumbent.to_beat if incumbent.best else self._scale
         return max(0.25, _SHARE_OF_GAP * max(min(incumbent.settings.gap, 0.01), 1e-5) * size)
 
-    def _tolerance_of(self, is_estimate: bool) -> float:
-        return self.tolerance * (2 if self.relaxation.shortlist and not is_estimate else 1)
+    @property
+    def _token(self) -> float:
+        """A load with no multiplier gets a token one, or it would be wasted. The bound gives that back in full."""
+        return self.tolerance / 2 if self._incumbent.settings.gap else 0.25
 
     def evaluate(
         self,
@@ -190,20 +204,21 @@ class LagrangianDual:
         restrictions: tuple[Restriction, ...],
         tolerance: Tolerance,
         cells: int,
-        is_estimate: bool = False,
-    ) -> tuple[float, Candidate | None]:
-        """The bound at these multipliers, and the solution that the relaxation suggests."""
+        preferred: Ints | None = None,
+    ) -> float:
+        """The bound at these multipliers. The solution that the relaxation suggests is offered."""
         incumbent, multipliers = self._incumbent, self._with_valid_weights(multipliers)
-        # A load with no multiplier gets a token one, or it would be wasted. The bound gives that back in full.
-        token = self.tolerance / 2 if incumbent.settings.gap else 0.25
-        by_term = self.rows.term_multipliers(multipliers) + token / max(1.0, self._most_usage())
-        solve = self.relaxation.estimate if is_estimate else partial(self.relaxation.solve, cells=cells)
-        bound, solution = solve(by_term, restrictions, incumbent.preferred, tolerance)
+        rebate = self._token + self._rebate(multipliers)
+        tolerance = tolerance._replace(expected=tolerance.expected + rebate)
+        preferred = incumbent.preferred if preferred is None else preferred
+        bound, solution = self.relaxation.solve(self._by_term(multipliers), restrictions, preferred, tolerance, cells)
         if bound == math.inf:
-            return bound, None
-        rebate = token + sum(each * allowance(row.peak) for each, row in zip(multipliers, self.rows, strict=False))
-        error = ROUNDOFF * (2 * len(multipliers) + 64) * (abs(bound) + rebate)
-        return bound - rebate - error, incumbent.offer(solution)
+            return bound
+        incumbent.offer(solution)
+        return bound - rebate - ROUNDOFF * (2 * len(multipliers) + 64) * (abs(bound) + rebate)
+
+    def _by_term(self, multipliers: Floats) -> Floats:
+        return self.rows.term_multipliers(multipliers) + self._token / max(1.0, self._most_usage())
 
     def _with_valid_weights(self, multipliers: Floats) -> Floats:
         """The master LP's duals can sum to a little over 1 in a maximum."""
@@ -222,10 +237,6 @@ class LagrangianDual:
             inside = (network.starts < peak.points.stop) & (network.ends > peak.points.start)
             most[inside] = np.minimum(most[inside], self._incumbent.to_beat if peak.in_objective else allowance(peak))
         return float(most.sum(dtype=np.float64))
-
-
-def _padded(multipliers: Floats, rows: int) -> Floats:
-    return np.pad(multipliers, (0, rows - len(multipliers)))
 
 
 def _obeys(candidate: Candidate, restrictions: tuple[Restriction, ...]) -> bool:

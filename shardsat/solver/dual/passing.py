@@ -1,9 +1,11 @@
 """Solving a core by message passing: on its fold, on all of it, and at last from coarse to fine."""
 
 import math
+from functools import cached_property
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Ints
+from shardsat.solver.dual.buckets import Buckets
 from shardsat.solver.dual.coarse_to_fine import CoarseCore
 from shardsat.solver.dual.core import Core
 from shardsat.solver.dual.folding import Fold
@@ -12,10 +14,10 @@ from shardsat.solver.settings import Tolerance
 
 _SWEEPS_PER_ROUNDING = 4
 _MAX_SWEEPS = 400
-_MAX_FOLDS = 12
-# The fold is swept again while that closes this share of the gap.
-_GAIN_OF_A_FOLD = 0.1
+_FOLDS_FROM_THE_ENDS = 2
+_PATIENCE, _PATIENCE_WITH_A_FOLD = 200, 5
 _BEAM = 8
+_WIDENING = 4
 _LEANING = 0.1
 
 
@@ -29,6 +31,10 @@ class Passing:
         self._deadline = deadline
         self._without = without
         self._rounder = Rounder(core, 1 if "beam" in without else _BEAM)
+
+    @cached_property
+    def _buckets(self) -> Buckets:
+        return Buckets(self.core.edges(), self._deadline)
 
     def refold(self) -> None:
         """Whenever the core follows new tables."""
@@ -46,32 +52,40 @@ class Passing:
             if (cost := core.cost(solution)) < best_cost:
                 best, best_cost = solution, cost
 
-        folds = _MAX_FOLDS if self.fold.is_worthwhile and "folding" not in self._without else 0
-        bound = -math.inf
+        def round_messages(widening: int = 1) -> None:
+            deadline.check()
+            keep(self._rounder.round(preferred, stickiness, widening))
+
+        can_fold = self.fold.is_worthwhile and "folding" not in self._without
+        bound, is_folding = -math.inf, can_fold
         for sweeps in range(1, math.ceil(min(_MAX_SWEEPS, allowed.work / core.cells)) + 1):
-            if is_folded := sweeps <= folds:
-                self.fold.start_messages(deadline)
+            if is_folding:
+                self.fold.start_messages(sweeps <= _FOLDS_FROM_THE_ENDS, deadline)
             deadline.check()
             earlier, bound = bound, core.sweep()
             if bound == math.inf:
                 return bound, best
             tolerance = allowed.at(bound + constant)
-            # A bound that would need hundreds of sweeps to meet the solution, or to gain 0.1%, has stalled.
+            # A bound that would need that many sweeps to meet the solution, or to gain 0.1%, has stalled.
             distance = min(best_cost - bound, (bound + constant) / 1000)
-            stalled = not is_folded and bound - earlier < max(tolerance / 20, distance / 200)
-            if best_cost - bound > tolerance and (stalled or is_folded or sweeps % _SWEEPS_PER_ROUNDING == 1):
-                deadline.check()
-                keep(self._rounder.round(preferred, stickiness))
-            if best_cost - bound <= tolerance or stalled:
+            patience = _PATIENCE_WITH_A_FOLD if can_fold else _PATIENCE
+            stalled = bound - earlier < max(tolerance / 20, distance / patience)
+            if best_cost - bound > tolerance and (stalled or is_folding or sweeps % _SWEEPS_PER_ROUNDING == 1):
+                round_messages()
+            if best_cost - bound <= tolerance or (stalled and not is_folding):
                 break
-            if bound - earlier < _GAIN_OF_A_FOLD * distance:
-                folds = 0
-        if tolerance < best_cost - bound < math.inf:
+            if is_folding and sweeps > _FOLDS_FROM_THE_ENDS and bound - earlier < (best_cost - bound) / patience:
+                is_folding = False
+                if cells:
+                    break
+        if best_cost - bound > tolerance and "beam" not in self._without:
+            round_messages(_WIDENING)
+        if tolerance < best_cost - bound < math.inf and not (cells and can_fold):
             deadline.check()
             keep(self._rounder.round_near(best, _LEANING * min(best_cost - bound, (bound + constant) / 500)))
         if best_cost - bound > tolerance and cells:
             coarse = CoarseCore(core, best, gap=min(best_cost - bound, (bound + constant) / 100))
-            for raised, solution in coarse.refinements(cells, stickiness, deadline):
+            for raised, solution in coarse.refinements(self._buckets, cells, stickiness, deadline):
                 bound = max(bound, raised)
                 keep(solution)
                 if bound >= best_cost - tolerance:

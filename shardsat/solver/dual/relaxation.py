@@ -1,7 +1,7 @@
 """The Lagrangian relaxation at given multipliers: a lower bound and a solution, by TRW-S on the core."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
@@ -60,15 +60,20 @@ class Relaxation:
             return bound, preferred
         if self.shortlist:
             self.shortlist.add_likeliest()
-            self.shortlist.add(solution[self.ids])
         return bound - self.rounding_error(bound), solution
+
+    def enlist(self, solutions: Iterable[Ints]) -> None:
+        """Put their choices on the shortlist."""
+        assert self.shortlist
+        for solution in solutions:
+            self.shortlist.add(solution[self.ids])
 
     def estimate(
         self, multipliers: Floats, restrictions: tuple[Restriction, ...], preferred: Ints, tolerance: Tolerance
-    ) -> tuple[float, Ints]:
-        """As `solve`, among the shortlist's choices. So it is no bound."""
+    ) -> Ints:
+        """A solution as from `solve`, but among the shortlist's choices, and so with no bound."""
         assert self.shortlist
-        return self._solve(multipliers, restrictions, preferred, partial(self.shortlist.solve, allowed=tolerance))
+        return self._solve(multipliers, restrictions, preferred, partial(self.shortlist.solve, allowed=tolerance))[1]
 
     def _solve(
         self,

@@ -25,9 +25,9 @@ class Rounder:
         self._hashes = np.random.default_rng(0).integers(2**40, size=len(ends)) * waits
         self._slots = _assign_slots(last_neighbour.tolist())
 
-    def round(self, preferred: Ints, stickiness: float) -> Ints:
+    def round(self, preferred: Ints, stickiness: float, widening: int = 1) -> Ints:
         """The choices, by position. They are `preferred` if every partial solution came to a dead end."""
-        return self._search(self._core.own, self._core.messages, preferred, stickiness)
+        return self._search(self._core.own, self._core.messages, preferred, stickiness, widening * self._beam)
 
     def round_near(self, known: Ints, discount: float) -> Ints:
         """Make the known choices cheaper by `discount` in all, so that the messages themselves break ties one way."""
@@ -36,10 +36,10 @@ class Rounder:
         own[core.nodes[:, kernels.OWN_START] + known] -= discount / len(known)
         for _ in range(_LEANING_SWEEPS):
             sweep_both_ways(core.pool, own, core.nodes, core.links, messages)
-        return self._search(own, messages, known, 0.0)
+        return self._search(own, messages, known, 0.0, self._beam)
 
-    def _search(self, own: Floats, messages: Floats, preferred: Ints, stickiness: float) -> Ints:
-        core, beam = self._core, self._beam
+    def _search(self, own: Floats, messages: Floats, preferred: Ints, stickiness: float, beam: int) -> Ints:
+        core = self._core
         solution = preferred.copy()
         states = np.zeros((2, beam, self._slots.max(initial=0) + 1), dtype=np.int64)
         trail = np.empty((len(solution), beam), dtype=np.int64)

@@ -1,10 +1,12 @@
 """The points whose loads get a Lagrangian multiplier. Few ever need one, so they are added when violated."""
 
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from shardsat.base.jit import Floats, Ints
+from shardsat.solver.incumbent import Candidate
 from shardsat.solver.network import Network, Peak
 
 # Points whose overflow is within this share of the worst share a row.
@@ -22,14 +24,19 @@ class Row(NamedTuple):
     shares: Floats
     """For each usage term, the share of those points at which it counts."""
 
-    def load(self, profile: Ints) -> float:
-        return float(profile[self.points].mean())
-
 
 class Rows(list[Row]):
     def __init__(self, network: Network) -> None:
         super().__init__()
         self._network = network
+        self._loads: WeakKeyDictionary[Candidate, list[float]] = WeakKeyDictionary()
+
+    def loads(self, candidates: list[Candidate]) -> Floats:
+        """For each of them, that of each row."""
+        lists = [self._loads.setdefault(each, []) for each in candidates]
+        for candidate, known in zip(candidates, lists, strict=True):
+            known += [float(candidate.profile[row.points].mean()) for row in self[len(known) :]]
+        return np.array(lists).reshape(len(candidates), len(self))
 
     def add_worst(self, peak: Peak, profile: Floats, room: float) -> bool:
         """Add a row where the peak's loads are furthest over `room`. Says whether there was a new one."""

@@ -16,6 +16,7 @@ from shardsat.solver.network import distinct_rows
 from shardsat.solver.settings import Tolerance
 
 _LIKELIEST = 12
+_SWEEPS = 4
 
 
 class Shortlist:
@@ -93,5 +94,7 @@ class _Copy:
         starts = self._whole.nodes[:, kernels.OWN_START]
         self._whole.pool.take(self._cells, out=self._passing.core.pool)
         listed = np.searchsorted(self._places, starts + preferred) - self._firsts
-        least, choices = self._passing.solve(listed, constant, allowed)
+        least, choices = self._passing.solve(
+            listed, constant, allowed._replace(work=_SWEEPS * self._passing.core.cells)
+        )
         return least, self._places[self._firsts + choices] - starts

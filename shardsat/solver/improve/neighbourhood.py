@@ -21,7 +21,7 @@ class Neighbourhoods:
         self._incumbent = incumbent
         self._deadline = deadline
         self._dual = dual
-        self._bound = dual.evaluate(root.multipliers, (), Tolerance(dual.tolerance), cells=0)[0]
+        self._bound = dual.evaluate(root.multipliers, (), Tolerance(dual.tolerance), cells=0)
         self._excess = {}
         if self._bound < math.inf:
             cutoff = incumbent.to_beat - self._bound

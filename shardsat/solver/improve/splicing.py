@@ -74,7 +74,7 @@ class Splicer:
             joints = [seams[pair] for pair in itertools.pairwise(parts)]
             stretches = np.indices([len(each.places) for each in joints]).reshape(len(joints), -1)
             stretches = stretches[:, (np.diff(stretches, axis=0) > 0).all(axis=0)]
-            last = np.array([parts[-1].cost, *(row.load(parts[-1].profile) for row in self._rows)])
+            last = np.append(parts[-1].cost, self._rows.loads([parts[-1]]))
             totals = last[:, None] + sum(each.changes[:, at] for each, at in zip(joints, stretches, strict=True))
             estimates = totals[0]
             for peak in self._network.peaks:
