@@ -95,6 +95,14 @@ class Network:
         ends = np.append(self.costs.first, self.costs.second)
         return np.bincount(ends[np.tile(self.costs.second != NO_NODE, 2)], minlength=len(self.sizes))
 
+    @cached_property
+    def edges(self) -> tuple[Ints, Ints]:
+        """The two ends of each pair of nodes that some term joins."""
+        first, second = (np.concatenate(ends) for ends in zip(self.costs[:2], self.usages[:2], strict=True))
+        first, second = first[second != NO_NODE], second[second != NO_NODE]
+        examples = distinct_rows(first, second)[0]
+        return first[examples], second[examples]
+
     @property
     def cost_cells(self) -> int:
         """How many there would be if no table were shared."""

@@ -4,17 +4,17 @@ Which nodes go depends on the network's shape alone. The tables that result depe
 computed from a plan, in which equal layers share each sum and each elimination.
 """
 
+import itertools
 from collections import deque
 from typing import NamedTuple
 
 import numpy as np
 
-from shardsat.base.arrays import borders_of, ints, kinds_of, kinds_of_stretches, spans
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Floats, Ints
 from shardsat.solver.dual import kernels
 from shardsat.solver.dual.simd import LANES
-from shardsat.solver.network import FORBIDDEN, NO_NODE, Network
+from shardsat.solver.network import FORBIDDEN, NO_NODE, Network, Terms, distinct_rows
 
 Scope = tuple[int, int]
 """The two ends of a table, the greater first."""
@@ -28,23 +28,18 @@ def scope_of(one: int, other: int) -> Scope:
 
 
 class Elimination:
-    """The order in which nodes go, and the core that is left."""
+    """The order in which nodes go, and the core that is left. Each scope that ever has a table gets a number."""
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        self.sizes: list[int] = [*network.sizes.tolist(), 1]
+        self.sizes = np.append(network.sizes, 1)
         self.cells = np.where(network.cells < FORBIDDEN, network.cells, np.inf)
-        ones, others, tables = map(np.concatenate, zip(network.costs, network.usages, strict=True))
-        examples, scopes = kinds_of(ones, others)
-        self.scopes: list[Scope] = list(zip(ones[examples].tolist(), others[examples].tolist(), strict=True))
-        order = np.argsort(scopes, kind="stable")
-        self.by_scope = order, borders_of(np.bincount(scopes)), tables[order]
-        """The cost terms and then the usage terms, sorted so; where each scope's start; and their tables."""
+        self.terms = Terms(*map(np.concatenate, zip(network.costs, network.usages, strict=True)))
+        """The costs, and then the usages."""
         neighbours: list[set[int]] = [set() for _ in network.sizes]
-        for first, second in self.scopes:
-            if second != NO_NODE:
-                neighbours[first].add(second)
-                neighbours[second].add(first)
+        for first, second in zip(*(ends.tolist() for ends in network.edges), strict=True):
+            neighbours[first].add(second)
+            neighbours[second].add(first)
         self.order: list[tuple[int, int, int]] = []
         """Each node that goes, with the scope of the table that takes its place."""
         gone = [False] * len(neighbours)
@@ -63,6 +58,28 @@ class Elimination:
             pending.extend(around)
         self.core = {node: sorted(around) for node, around in enumerate(neighbours) if not gone[node]}
 
+        self.steps = np.array(self.order, dtype=np.int64).reshape(-1, 3)
+        nodes, lefts, rights = self.steps.T
+        ends = np.append(self.terms.first, lefts), np.append(self.terms.second, rights)
+        keys = np.concatenate([self._key(*ends), self._key(np.arange(NO_NODE, len(gone)), NO_NODE)])
+        self._keys = keys[distinct_rows(keys)[0]]
+        self.term_scopes = self.numbers(self.terms.first, self.terms.second)
+        sides = ((nodes, NO_NODE), (nodes, lefts), (nodes, rights), (lefts, rights))
+        self.step_scopes = np.column_stack([self.numbers(*each) for each in sides])
+        """For each node that goes: its own table's, those toward its neighbours, and the one that it adds to."""
+
+    @property
+    def scopes(self) -> int:
+        return len(self._keys)
+
+    def numbers(self, ones: Ints | int, others: Ints | int) -> Ints:
+        """Those of the scopes with these ends."""
+        return np.asarray(self._keys.searchsorted(self._key(ones, others)))
+
+    def _key(self, ones: Ints | int, others: Ints | int) -> Ints:
+        keys: Ints = np.maximum(ones, others) * len(self.sizes) + np.minimum(ones, others)
+        return keys
+
 
 class Restriction(NamedTuple):
     """Usage term `term` must lie in [least, most]."""
@@ -75,21 +92,22 @@ class Restriction(NamedTuple):
 class TablePlan:
     """How to compute every priced table. Usage terms of one class must have one multiplier."""
 
-    def __init__(self, elimination: Elimination, classes: Ints) -> None:
+    def __init__(self, elimination: Elimination, classes: Ints, owners: Ints, neighbours: Ints) -> None:
+        """`owners` and `neighbours` are the nodes at the ends of the core's links."""
         self._elimination = elimination
         self.classes = classes
         self.examples = np.unique(classes, return_index=True)[1]
         """A term of each class."""
-        self._used = max(elimination.sizes) ** 2  # The pool opens with zeros, which stand for any missing table.
+        widest = int(elimination.sizes.max())
+        self._used = widest**2  # The pool opens with zeros, which stand for any missing table.
         self._depth = {0: 0}
-        self.place: dict[Scope, int] = {}
+        self._first_places = self._plan_sums()
+        self._places = self._plan_eliminations()
         """Where each scope's table starts in the pool, as it is when its first end goes, or in the core."""
-        self._plan_sums()
-        self._first_place = dict(self.place)
-        self._plan_eliminations()
-        self._plan_transposes()
+        self.link_places = self._plan_transposes(owners, neighbours)
+        """Where each link's table starts, in the copy that has its owner's choices as rows."""
         self.pool = np.zeros(self._used + LANES)
-        self.scratch = np.zeros((max(elimination.sizes) + LANES) ** 2)
+        self.scratch = np.zeros((widest + LANES) ** 2)
         self.depth = max(self._depth.values())
         """No entry has been through more roundings than this."""
 
@@ -99,26 +117,24 @@ class TablePlan:
         pool[: self._sums_end] = 0
         kernels.add_tables(pool, elimination.cells, self._additions, np.append(multipliers[self.examples], 1.0))
         for term, least, most in restrictions:
-            first, second, table = (int(column[term]) for column in elimination.network.usages)
-            sizes = elimination.network.tables[table].ravel()
-            pool[self._first_place[first, second] + np.flatnonzero((sizes < least) | (sizes > most))] = np.inf
+            at = len(elimination.network.costs.table) + term
+            sizes = elimination.network.tables[elimination.terms.table[at]].ravel()
+            start = self._first_places[elimination.term_scopes[at]]
+            pool[start + np.flatnonzero((sizes < least) | (sizes > most))] = np.inf
         for steps in self._batches:
             deadline.check()
-            kernels.eliminate(pool, steps, self.scratch, np.empty(max(elimination.sizes), dtype=np.int64))
-        for (start, rows, columns), copy in self._transposes.items():
+            kernels.eliminate(pool, steps, self.scratch, np.empty(elimination.sizes.max(), dtype=np.int64))
+        for start, rows, columns, copy in self._transposes:
             pool[copy : copy + rows * columns] = self._grid(start, rows, columns).T.ravel()
 
     def table(self, one: int, other: int) -> Floats:
         """The priced table of a scope, with the choices of `one` as rows."""
-        first, second = scope = scope_of(one, other)
-        grid = self._grid(self.place.get(scope, 0), self._elimination.sizes[first], self._elimination.sizes[second])
+        first, second = scope_of(one, other)
+        grid = self._grid(int(self.places(first, second)), *self._elimination.sizes[[first, second]])
         return grid if one == first else grid.T
 
-    def start_of_rows(self, node: int, other: int) -> int:
-        """Where a core edge's table starts, in the copy that has the choices of `node` as rows."""
-        if node > other:
-            return self.place[node, other]
-        return self._transposes[self.place[other, node], self._elimination.sizes[other], self._elimination.sizes[node]]
+    def places(self, ones: Ints | int, others: Ints | int) -> Ints:
+        return np.asarray(self._places[self._elimination.numbers(ones, others)])
 
     def _grid(self, start: int, rows: int, columns: int) -> Floats:
         return self.pool[start : start + rows * columns].reshape(rows, columns)
@@ -128,51 +144,60 @@ class TablePlan:
         self._used += size
         return self._used - size
 
-    def _plan_sums(self) -> None:
-        elimination = self._elimination
-        offsets = elimination.network.offsets
-        order, borders, tables = elimination.by_scope
-        weights = np.append(np.full(len(elimination.network.costs.table), len(self.examples)), self.classes)[order]
-        firsts, kinds = kinds_of_stretches(2 * borders, np.stack([tables, weights], axis=1).ravel())
-        counts, own = np.diff(borders)[firsts], spans(borders[firsts], np.diff(borders)[firsts])
-        sizes = np.diff(offsets)[tables[borders[firsts]]]
-        starts = ints(map(self._reserve, sizes.tolist(), (counts + 2).tolist()))
-        self.place.update(zip(elimination.scopes, starts[kinds].tolist(), strict=True))
-        additions = np.repeat(starts, counts), offsets[tables[own]], np.repeat(sizes, counts), weights[own]
-        self._additions = np.stack(additions, axis=1)
+    def _plan_sums(self) -> Ints:
+        """Returns each scope's place before any node goes."""
+        elimination, terms = self._elimination, self._elimination.terms
+        offsets, lengths = elimination.network.offsets.tolist(), np.diff(elimination.network.offsets).tolist()
+        weights = np.append(np.full(len(elimination.network.costs.table), len(self.examples)), self.classes)
+        parts = np.column_stack([terms.table, weights])[np.argsort(elimination.term_scopes, kind="stable")]
+        counts, packed = np.bincount(elimination.term_scopes, minlength=elimination.scopes), parts.tobytes()
+        bounds = (np.cumsum(np.append(0, counts)) * 2 * parts.itemsize).tolist()
+        keys = [packed[start:stop] for start, stop in itertools.pairwise(bounds)]
+        known, additions = {b"": 0}, []
+        for key in filter(None, dict.fromkeys(keys)):
+            listed = np.frombuffer(key, dtype=np.int64).reshape(-1, 2).tolist()
+            start = known[key] = self._reserve(lengths[listed[0][0]], len(listed) + 2)
+            additions += [(start, offsets[table], lengths[table], weight) for table, weight in listed]
+        self._additions = np.array(additions, dtype=np.int64).reshape(-1, 4)
         self._sums_end = self._used
+        return np.array([known[key] for key in keys], dtype=np.int64)
 
-    def _plan_eliminations(self) -> None:
-        sizes, place = self._elimination.sizes, self.place
-        known: dict[tuple[int, ...], int] = {}
-        steps = []
-
-        def side(node: int, other: int) -> tuple[int, int, int]:
-            if other == NO_NODE:
-                return 0, 0, 0
-            return (place[node, other], sizes[other], 1) if node > other else (place[other, node], 1, sizes[node])
-
-        for node, left, right in self._elimination.order:
-            own, before = place.get((node, NO_NODE), 0), place.get((left, right), 0)
-            step = (own, sizes[node], *side(node, left), *side(node, right), sizes[left], sizes[right], before)
+    def _plan_eliminations(self) -> Ints:
+        """Returns each scope's place after all have gone."""
+        elimination = self._elimination
+        sizes, (node, left, right) = elimination.sizes, elimination.steps.T
+        self.steps = steps = np.zeros((len(node), kernels.AFTER), dtype=np.int64)
+        steps[:, [kernels.SIZE, kernels.LEFT_SIZE, kernels.RIGHT_SIZE]] = sizes[elimination.steps]
+        for side, other in ((kernels.LEFT, left), (kernels.RIGHT, right)):
+            strides = np.where(node > other, [sizes[other], np.ones_like(node)], [np.ones_like(node), sizes[node]])
+            steps[:, side + 1 : side + 3] = (strides * (other != NO_NODE)).T
+        # A side with no neighbour reads the zeros, whose place stands last.
+        scopes = elimination.step_scopes.copy()
+        scopes[:, 1:3][elimination.steps[:, 1:] == NO_NODE] = -1
+        places, known = [*self._first_places.tolist(), 0], dict[tuple[int, ...], int]()
+        inputs, firsts = list[tuple[int, ...]](), list[int]()
+        shapes, cells = distinct_rows(*steps.T)[1], sizes[left] * sizes[right]
+        for shape, own, to_left, to_right, result in np.column_stack([shapes, scopes]).tolist():
+            step = (places[own], places[to_left], places[to_right], places[result], shape)
             if step not in known:
-                inputs = (own, step[kernels.LEFT], step[kernels.RIGHT], before)
-                known[step] = self._reserve(sizes[left] * sizes[right], 3 + max(self._depth[at] for at in inputs))
-            place[left, right] = known[step]
-            steps.append(step)
-        self.steps = np.array(steps, dtype=np.int64).reshape(-1, kernels.AFTER)
-        distinct = np.array([(*step, after) for step, after in known.items()], dtype=np.int64)
-        distinct = distinct.reshape(-1, kernels.AFTER + 1)
+                firsts.append(len(inputs))
+                known[step] = self._reserve(int(cells[len(inputs)]), 3 + max(self._depth[at] for at in step[:4]))
+            places[result] = known[step]
+            inputs.append(step)
+        read = np.array(inputs, dtype=np.int64).reshape(-1, 5)[:, :4]
+        steps[:, [kernels.OWN, kernels.LEFT, kernels.RIGHT, kernels.BEFORE]] = read
+        distinct = np.column_stack([steps[firsts], np.array(list(known.values()), dtype=np.int64)])
         work = np.cumsum(distinct[:, [kernels.SIZE, kernels.LEFT_SIZE, kernels.RIGHT_SIZE]].prod(axis=1))
         self._batches = np.split(distinct, np.flatnonzero(np.diff(work // _CELL_STEPS_BETWEEN_CHECKS)) + 1)
+        return np.array(places[:-1], dtype=np.int64)
 
-    def _plan_transposes(self) -> None:
-        sizes = self._elimination.sizes
-        self._transposes: dict[tuple[int, int, int], int] = {}
-        for node, around in self._elimination.core.items():
-            for other in around:
-                if (
-                    node > other
-                    and (key := (self.place[node, other], sizes[node], sizes[other])) not in self._transposes
-                ):
-                    self._transposes[key] = self._reserve(sizes[node] * sizes[other], 0)
+    def _plan_transposes(self, owners: Ints, neighbours: Ints) -> Ints:
+        sizes, places, turned = self._elimination.sizes, self.places(owners, neighbours), owners < neighbours
+        tables = np.array([places[turned], sizes[neighbours[turned]], sizes[owners[turned]]])
+        examples, kinds = distinct_rows(*tables)
+        self._transposes = [
+            (start, rows, columns, self._reserve(rows * columns, 0))
+            for start, rows, columns in tables.T[examples].tolist()
+        ]
+        places[turned] = np.array([each[-1] for each in self._transposes], dtype=np.int64)[kinds]
+        return places

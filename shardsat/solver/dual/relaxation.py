@@ -1,5 +1,6 @@
 """The Lagrangian relaxation at given multipliers: a lower bound and a solution, by TRW-S on the core."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -31,13 +32,12 @@ class Relaxation:
         deadline.check()
         self.ids = np.array(list(elimination.core), dtype=np.int64)
         """The network's node at each position of the core."""
-        self._pairs = [(node, other) for node, around in elimination.core.items() for other in around]
-        ends = np.searchsorted(self.ids, np.array(self._pairs, dtype=np.int64).reshape(-1, 2).T)
-        self.core = core = Core(network.sizes[self.ids], *ends)
+        owners = np.arange(len(self.ids)).repeat([len(around) for around in elimination.core.values()])
+        neighbours = np.searchsorted(self.ids, [*itertools.chain(*elimination.core.values())])
+        self.core = core = Core(network.sizes[self.ids], owners, neighbours)
         self._passing = Passing(core, deadline, without)
         is_wide = core.cells > _WIDE_TABLES * len(core.links) and "shortlist" not in without
         self.shortlist = Shortlist(self._passing, deadline, without) if is_wide else None
-        self._order = np.array(elimination.order, dtype=np.int64).reshape(-1, 3)
         # Each point of a maximum is sure to get a multiplier of its own.
         self._points = np.where(network.starts < network.horizon, 0, network.starts)
 
@@ -89,7 +89,7 @@ class Relaxation:
             least, solution[self.ids] = in_core(preferred[self.ids], total)
             total += least
         if total < math.inf:
-            kernels.restore(tables.pool, tables.steps, self._order, solution, tables.scratch)
+            kernels.restore(tables.pool, tables.steps, self.elimination.steps, solution, tables.scratch)
         return total, solution[:-1]
 
     def rounding_error(self, total: float) -> float:
@@ -108,9 +108,8 @@ class Relaxation:
         if not hasattr(self, "tables") or (marks != marks[self.tables.examples][self.tables.classes]).any():
             self._deadline.check()
             classes = distinct_rows(np.unique(marks, return_inverse=True)[1], self._points)[1]
-            self.tables = tables = TablePlan(self.elimination, classes)
-            starts = [tables.start_of_rows(*pair) for pair in self._pairs]
-            own_places = [tables.place.get((node, NO_NODE), 0) for node in self.elimination.core]
-            self.core.follow(tables.pool, np.array(starts, dtype=np.int64), np.array(own_places, dtype=np.int64))
+            ends = self.ids[self.core.owners], self.ids[self.core.links[:, kernels.NEIGHBOUR]]
+            self.tables = tables = TablePlan(self.elimination, classes, *ends)
+            self.core.follow(tables.pool, tables.link_places, tables.places(self.ids, NO_NODE))
             self._passing.refold()
         return self.tables

@@ -26,8 +26,7 @@ class Neighbourhoods:
         if self._bound < math.inf:
             cutoff = incumbent.to_beat - self._bound
             excess = reduced_costs(dual.relaxation, cutoff, deadline)
-            elimination = dual.relaxation.elimination
-            scopes = set(elimination.scopes)
+            scopes = {(first, second) for first, second, _ in dual.relaxation.elimination.terms.rows()}
             scopes |= {(node, NO_NODE) for node in range(len(incumbent.network.sizes))}
             self._excess = {scope: excess[scope] for scope in sorted(scopes) if scope[0] != NO_NODE}
             # The reduced costs were summed in floating point too.

@@ -17,7 +17,7 @@ from shardsat.solver.dual import kernels
 from shardsat.solver.dual.master_lp import Combination
 from shardsat.solver.improve.peaks import highest_allowed, overflowing_points
 from shardsat.solver.incumbent import Candidate, Incumbent
-from shardsat.solver.network import NO_NODE, Network, Terms
+from shardsat.solver.network import Network, Terms
 
 _MAX_RESOLVES = 8
 _POINTS_PER_RESOLVE = 12
@@ -58,7 +58,7 @@ def swap_regions(
 ) -> None:
     """Loads are first watched where these solutions peak, and at the points known to be `tight`."""
     network = incumbent.network
-    edges = _edges(network)
+    edges = network.edges
     swaps = list(
         {
             (swap.nodes.tobytes(), swap.choices.tobytes()): swap
@@ -104,12 +104,6 @@ def swap_regions(
         }
         if not (points := set(overflowing_points(mixed.profile, rooms, _POINTS_PER_RESOLVE))):
             return
-
-
-def _edges(network: Network) -> tuple[Ints, Ints]:
-    first, second = (np.concatenate(ends) for ends in zip(network.costs[:2], network.usages[:2], strict=True))
-    pairs = np.unique((first * len(network.sizes) + second)[second != NO_NODE])
-    return np.divmod(pairs, max(1, len(network.sizes)))
 
 
 def _swaps(network: Network, edges: tuple[Ints, Ints], base: Candidate, donor: Candidate) -> list[Swap]:
