@@ -19,7 +19,7 @@ from shardsat.planning.job.search import JobSearch, chooses_more_than_layouts
 from shardsat.planning.mesh.conflict import explain_infeasible
 from shardsat.planning.mesh.constrained import solve_constrained
 from shardsat.planning.mesh.objectives import break_ties
-from shardsat.planning.mesh.search import early_start, is_quick, solve_again, solve_mesh
+from shardsat.planning.mesh.search import early_start, has_small_tables, solve_again, solve_mesh
 from shardsat.planning.mesh.solving import (
     Found,
     Solved,
@@ -42,8 +42,8 @@ from shardsat.space.pins import GivenPins
 from shardsat.space.problem import Problem
 
 _MAX_HISTORY = 200
-# With this much time, a quick search goes ahead of the baselines, since a proof makes them needless.
-_AMPLE_SECONDS = 8
+# With this much time for so many ports, a quick search goes first. Its plan rules out most baselines, and a proof all.
+_AMPLE_SECONDS, _FEW_PORTS = 8, 20_000
 _MANY_PORTS = 2000
 
 
@@ -193,24 +193,29 @@ def _from_baseline(problem: Problem, blank: Plan, settings: Settings, deadline: 
 
     @functools.cache
     def baseline() -> Found | None:
+        """Or the plan that is known by then, if that is better. Only the baselines that could beat it are priced."""
         return None if "baseline" in settings.without else best_baseline(problem, deadline, known.found)
 
     def on_demand() -> Iterator[list[Layout]]:
         if found := baseline():
             yield found.layouts
 
+    has_time = deadline.remaining > _AMPLE_SECONDS * max(1, len(problem.schedule.ports) / _FEW_PORTS)
     if direct:
         solved = solve_direct(problem, settings, deadline, baseline())
     elif not settings.without and _needs_warm_start(problem):
         options = replace(blank.options, encoding="auto", pipeline=None)
-        warm = JobSearch(
+        known = JobSearch(
             blank.graph, blank.mesh, blank.hardware, options, settings._replace(report=None), deadline
-        ).warm_start(problem, baseline())
-        solved = solve_mesh(problem, settings, deadline, warm)
-    elif is_quick(problem) and deadline.remaining > _AMPLE_SECONDS:
+        ).warm_start(problem, None if has_time else baseline())
+        solved = solve_mesh(
+            problem, settings, deadline, known._replace(found=best_of(problem, known.found, baseline()))
+        )
+    elif has_time and has_small_tables(problem):
         solved = solve_mesh(problem, settings, deadline, known, on_demand())
     else:
         solved = solve_mesh(problem, settings, deadline, known._replace(found=baseline()))
+    known = solved
     if solved.infeasible and baseline():
         raise RuntimeError("the solver calls the problem infeasible, but a baseline fits")
     found = solved.found

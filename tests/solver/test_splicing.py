@@ -1,4 +1,4 @@
-"""Splicing finds the seam between a lean strategy and a fast one."""
+"""Splicing finds the seams between strategies that the master LP can only mix as wholes."""
 
 import itertools
 
@@ -34,3 +34,16 @@ def test_only_splicing_finds_the_plan_with_one_seam(fast_layers):
     assert level.objective == LAYERS * LEAN
     assert spliced.objective == fast_layers * FAST + (LAYERS - fast_layers) * LEAN + SEAM
     assert np.count_nonzero(np.diff(spliced.solution)) == 1
+
+
+def test_three_strategies_are_spliced_to_level_a_maximum():
+    """Each loads one of three points, so the best plan gives each a third of the layers."""
+    builder, load = NetworkBuilder(), 100
+    nodes = [builder.add_node(3) for _ in range(LAYERS)]
+    for node, point in itertools.product(nodes, range(3)):
+        table = builder.add_table(load * np.eye(3, 1, -point, dtype=np.int64))
+        builder.add_usage(node, NO_NODE, table, 1 + point, 2 + point)
+    for earlier, later in itertools.pairwise(nodes):
+        builder.add_cost(earlier, later, builder.add_table(SEAM * (1 - np.eye(3, dtype=np.int64))))
+    outcome = search(builder.build(1, None, (range(1, 4),)), Settings(rounds=0), Deadline())
+    assert outcome.objective == LAYERS // 3 * load + 2 * SEAM

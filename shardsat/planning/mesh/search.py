@@ -21,7 +21,7 @@ from shardsat.space.problem import Problem
 _MANY_CELLS = 1_000_000
 _MANY_AXES = 4
 _NOTHING = Solved(None)
-_FEW_PORTS, _FEW_CELLS = 20_000, 100_000
+_FEW_CELLS = 100_000
 
 
 def solve_mesh(
@@ -64,9 +64,8 @@ def _long_paths(found: Found) -> list[TimedPath]:
     return [found.price.timed(each) for each in (critical, *others[: len(found.price.ranks)])]
 
 
-def is_quick(problem: Problem) -> bool:
-    """Whether its tables and its first relaxation take about a second at most."""
-    return len(problem.schedule.names) <= _FEW_PORTS and rough_cells(problem) <= _FEW_CELLS
+def has_small_tables(problem: Problem) -> bool:
+    return rough_cells(problem) <= _FEW_CELLS
 
 
 def early_start(problem: Problem, settings: Settings, deadline: Deadline) -> Solved:

@@ -17,7 +17,8 @@ _MAX_SWEEPS = 400
 _FOLDS_FROM_THE_ENDS = 2
 _PATIENCE, _PATIENCE_WITH_A_FOLD = 200, 5
 _BEAM = 8
-_WIDENING = 4
+# A solution this far above the bound is rounded again, with a beam this many times as wide.
+_WORTH_WIDENING, _WIDENING = 1e-4, 4
 _LEANING = 0.1
 
 
@@ -78,7 +79,7 @@ class Passing:
                 is_folding = False
                 if cells:
                     break
-        if best_cost - bound > tolerance and "beam" not in self._without:
+        if best_cost - bound > max(tolerance, _WORTH_WIDENING * (bound + constant)) and "beam" not in self._without:
             round_messages(_WIDENING)
         if tolerance < best_cost - bound < math.inf and not (cells and can_fold):
             deadline.check()
