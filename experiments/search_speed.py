@@ -30,7 +30,9 @@ JOBS = [
     Job(mesh="4x4x8"),
     Job(mesh="4x4x8", memory="11GiB"),
     Job("llama3-405b", "16x16x8", "80GB", seq=2048),
+    Job("llama3-405b", "16x16x8", "80GB", batch=256, seq=2048),
     Job("llama3-405b", "16x16x8", "80GB", batch=256),
+    Job("llama3-70b", "8x8x8", "72GiB", batch=64),
 ]
 # Each beside the same with ten times the layers.
 SCALINGS = [(Job(), Job(layers=320)), (Job(memory="20GiB"), Job(memory="180GiB", layers=320))]

@@ -7,7 +7,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import shardsat
+from shardsat.base.deadline import Deadline
 from shardsat.cli import main
+from shardsat.solver.search import search
+from shardsat.solver.settings import Settings
 
 os.environ["SHARDSAT_CACHE"] = "off"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
@@ -46,6 +49,9 @@ def cli(monkeypatch, capsys):
 @pytest.fixture(scope="session", autouse=True)
 def compiled_solver():
     """A first search compiles and says so, which tests of what is printed do not expect."""
+    from tests.support.networks import repeated_blocks  # It reads the profile above.
+
     graph = shardsat.load_model("llama3-8b", train=True, layers=2, seq=4096)
     with warnings.catch_warnings(action="ignore"):
         shardsat.plan(graph, "8x8", train=True, memory="5GiB", gap=0.01)
+        search(repeated_blocks(0, copies=40)[0], Settings(rounds=0), Deadline())  # It is folded, and solved coarsely.

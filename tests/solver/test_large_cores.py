@@ -6,43 +6,39 @@ import numpy as np
 import pytest
 from hypothesis import given
 
+import shardsat
 from shardsat.base.deadline import Deadline
+from shardsat.cost.hardware import Hardware
+from shardsat.encodings.table import TableEncoding
 from shardsat.solver.dual.relaxation import Relaxation
 from shardsat.solver.network import NO_NODE, NetworkBuilder
+from shardsat.solver.presolve.reductions import presolve
 from shardsat.solver.search import search
 from shardsat.solver.settings import Settings, Tolerance
 from tests.support.networks import networks
+from tests.support.problems import problem_of
 
 
-def ladder(builder, count, size, move):
-    """Each node is joined to the next two, so that elimination leaves them, and pays `move` if they differ."""
-    nodes = [builder.add_node(size) for _ in range(count)]
-    table = builder.add_table(move * (1 - np.eye(size, dtype=np.int64)))
-    ends = [(0, 3), (count - 4, count - 1)]
-    for earlier, later in (*itertools.pairwise(nodes), *zip(nodes, nodes[2:], strict=False), *ends):
-        builder.add_cost(earlier, later, table)
-    return nodes
-
-
-def test_the_fold_hears_the_ends_after_costs_have_changed():
-    """The layers are indifferent, the ends disagree, and stale messages favour what one end wants."""
-    builder = NetworkBuilder()
-    nodes = ladder(builder, 200, size=2, move=1000)
-    for node in nodes:
-        builder.add_usage(node, NO_NODE, builder.add_table(np.array([[0], [1]])), 0, 1)
-    builder.add_cost(nodes[0], NO_NODE, builder.add_table(np.array([[0], [500]])))
-    builder.add_cost(nodes[-1], NO_NODE, builder.add_table(np.array([[700], [0]])))
-    network = builder.build(1, None)
-    relaxation, start = Relaxation(network, Deadline()), np.zeros(len(nodes), dtype=np.int64)
-    few_sweeps = Tolerance(0.25, work=4 * relaxation.core.cells)
-    relaxation.solve(np.full(len(nodes), 1000.0), (), start, few_sweeps)
-    bound, solution = relaxation.solve(np.zeros(len(nodes)), (), start, few_sweeps)
-    assert 490 < bound <= network.cost(solution) == 500
+def test_a_few_sweeps_solve_each_relaxation_of_equal_layers_as_the_weights_move():
+    """A fold that does not hear the model's ends keeps stale messages. Here it would end 9% short of its solution."""
+    graph = shardsat.load_model("llama3-8b", train=True, batch=32, seq=2048, layers=12)
+    options = {"hardware": Hardware.load("h100"), "costs": "measured", "overlap": "auto", "co_shard": True}
+    problem = problem_of(graph, shardsat.Mesh("16x8"), train=True, **options)
+    network = presolve(TableEncoding(problem, Deadline()).network, Deadline()).network
+    relaxation, start = Relaxation(network, Deadline()), np.zeros(len(network.sizes), dtype=np.int64)
+    for weight in (1, 0.9, 0.7, 0.5, 0.3, 0):
+        multipliers = network.term_multipliers(np.append(np.zeros(network.horizon), [0, 1, weight, 1 - weight]))
+        bound, solution = relaxation.solve(multipliers, (), start, Tolerance(0.25, work=4 * relaxation.core.cells))
+        priced = network.cost(solution) + multipliers @ network.values(network.usages, solution)
+        assert 0.999 * priced < bound <= priced
 
 
 def test_with_a_shortlist_the_whole_network_is_relaxed_less_often(monkeypatch):
     rng, builder, size = np.random.default_rng(0), NetworkBuilder(), 64
-    nodes = ladder(builder, 48, size, move=1)
+    nodes, move = [builder.add_node(size) for _ in range(48)], builder.add_table(1 - np.eye(size, dtype=np.int64))
+    for node, distance in itertools.product(nodes, (1, 2, 3)):  # So that none can be eliminated.
+        if node >= distance:
+            builder.add_cost(node, node - distance, move)
     for point in range(1, 5):
         table = builder.add_table(rng.integers(10_000, 90_000, size=(size, 1)))
         for node in nodes:

@@ -19,7 +19,7 @@ from shardsat.solver.presolve.dominance import undominated_choices
 from shardsat.solver.presolve.reductions import Infeasible, presolve
 from shardsat.solver.search import search
 from shardsat.solver.settings import STEPS, Settings, Tolerance
-from tests.support.networks import RandomNetwork, many, networks, seeds
+from tests.support.networks import RandomNetwork, many, networks, repeated_blocks, seeds
 
 
 @many
@@ -129,25 +129,6 @@ def test_a_large_elimination_is_exact_too():
     least, solution = Buckets(list(tables), Deadline()).minimise(*arguments, 10**6)
     assert least == pytest.approx(totals.min()) == totals[tuple(solution)]
     assert Buckets(list(tables), Deadline()).minimise(*arguments, 10**5) is None
-
-
-def repeated_blocks(seed, copies):
-    """A chain of equal, densely joined blocks, whose relaxation is loose. Also returns the exact optimum."""
-    rng, builder, size, block = np.random.default_rng(seed), NetworkBuilder(), 5, 4
-    inside = {pair: rng.integers(100, size=(size, size)) for pair in itertools.combinations(range(block), 2)}
-    across = {(own, own): rng.integers(30, size=(size, size)) for own in range(2)}
-    nodes = [[builder.add_node(size) for _ in range(block)] for _ in range(copies)]
-    for tables, pairs in ((inside, zip(nodes, nodes, strict=True)), (across, itertools.pairwise(nodes))):
-        for earlier, later in pairs:
-            for (first, second), table in tables.items():
-                builder.add_cost(earlier[first], later[second], builder.add_table(table))
-    states = np.indices([size] * block).reshape(block, -1)
-    own = sum(table[states[first], states[second]] for (first, second), table in inside.items())
-    step = sum(table[states[first][:, None], states[second]] for (first, second), table in across.items())
-    least = own
-    for _ in range(copies - 1):
-        least = (least[:, None] + step).min(axis=0) + own
-    return builder.build(1, None), least.min()
 
 
 @settings(max_examples=settings.default.max_examples // 4)
