@@ -128,7 +128,7 @@ def test_any_plan_costs_the_same_in_the_network_and_never_needs_more_memory_than
         step[node] = random.randrange(network.sizes[node])
         solution = step if network.cost(step) < FORBIDDEN else solution
         if count % 60 == 0:
-            layouts = encoding.layouts(solution)
+            layouts = list(encoding.layouts(solution).values())
             priced = price(problem, layouts)
             profile = network.profile(network.values(network.usages, solution))
             maxima = sum(profile[each].max() for each in network.maxima)
