@@ -158,10 +158,10 @@ class RelaxedMesh(Node):
             for each in known[own]
         ]
         work, self._busiest = relaxations.least_work(fewer[-_INHERITED:] + known.get(count, []), self._bubbles, ceiling)
-        self._totals, self._ceiling = (
-            np.maximum(work / count, self._totals * (ranks == 1)),
-            ceiling if ranks > 1 else math.inf,
-        )
+        if ranks == 1:
+            self._totals = np.maximum(self._totals, work / count)
+        else:
+            self._totals, self._ceiling = work / count, ceiling
 
     def _relax(self, enough: float, deadline: Deadline) -> None:
         """All ranks are taken together, with all of their memory. The work ends once every bound should be enough."""

@@ -12,6 +12,7 @@ from shardsat.planning.job.bounds import Bound, Estimate
 
 # The most promising node is followed until its bound is this many times its estimate.
 _AHEAD = 1.02
+_MOST_TRIES = 4
 
 
 class Effort(enum.IntEnum):
@@ -59,7 +60,8 @@ class BestFirst:
         """The others. By their bounds, so that the least of all rises as fast as it can."""
         self._heavy: list[tuple[Effort, float, int, Node]] = []
         self.has_plan = False
-        self._expected = math.inf
+        """Whether it has one that is about as good as was expected, or has tried for long enough."""
+        self._expected, self._heavy_steps = math.inf, 0
         self._add(roots)
 
     @property
@@ -99,7 +101,9 @@ class BestFirst:
             self._refine(node, enough, deadline)
         elif heavy:
             self._refine(heapq.heappop(self._heavy)[-1], cutoff, deadline)
-            self.has_plan |= heavy.has_plan
+            self._heavy_steps += 1
+            is_as_expected = self._cutoff() * self._worth_a_look <= heavy.bound.value
+            self.has_plan |= heavy.has_plan and (is_as_expected or self._heavy_steps >= _MOST_TRIES)
         return bool(node or heavy)
 
     def _next_light(self, enough: float, is_waited_for: bool = False) -> Node | None:

@@ -95,6 +95,10 @@ class OpenSplits(Node):
         elif self._splits.is_single:
             yield from self._open([self._splits.fewest], enough, deadline)
         elif solution.counts is not None and (halves := self._splits.halves_by_rank(counts)):
+            if not self._plans.opened:  # The first plan need not wait for the branching.
+                opened = list(self._open(self._likely(counts, solution.times), enough, deadline))
+                self.estimate = max(self.estimate, Estimate(min(each.bound.value for each in opened)))
+                yield from opened
             yield from self._children(halves)
         else:
             yield from self._open(self._likely(counts, solution.times), enough, deadline)
