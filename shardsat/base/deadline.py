@@ -53,6 +53,10 @@ class Deadline:
         """Whether even work that gives the first plan should stop. A limit of 0 asks for just that work, all of it."""
         return self.interrupted or (self.seconds > 0 and self.elapsed > self.seconds + _GRACE_SECONDS)
 
+    def with_grace(self) -> "Deadline":
+        """For the work that gives the first plan. It runs out when this one is overdue."""
+        return Deadline().until(lambda: self.is_overdue)
+
     def check(self) -> None:
         if self.remaining <= 0:
             raise OutOfTime

@@ -48,6 +48,11 @@ class Work(NamedTuple):
     query_pieces: Any = 1
     """For attention, how many devices share a sequence's queries."""
 
+    def of_attention(self, cases: Any, query_pieces: Any) -> "Work":
+        """The cases that these indices pick along the last axis."""
+        flops, launches, sharers, touched = (each[..., cases] for each in self[:4])
+        return Work(flops, launches, sharers, touched, query_pieces)
+
 
 class CostModel(ABC):
     """The prices of some hardware, arranged as a mesh."""

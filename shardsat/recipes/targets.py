@@ -41,6 +41,8 @@ class Target(NamedTuple):
     splits_an_expert: bool = True
     """Whether tensor parallelism can split each expert while expert parallelism shares them out."""
     splits_experts_beside_tp: bool = True
+    has_etp: bool = False
+    """Whether the experts' tensor parallelism has a degree of its own."""
     needs_sp_for_experts: bool = False
     splits_experts_with_biases: bool = True
     zero_with_sgd: tuple[int, ...] = (0, 1, 2, 3)
@@ -122,6 +124,7 @@ class Target(NamedTuple):
             "tied embeddings in a pipeline": pp > 1 and not self.ties_across_stages and structure.ties_embeddings,
             "pipeline with fewer microbatches than ranks": self.fills_its_pipeline
             and recipe.microbatches(structure.batch) < pp,
+            f"etp={recipe.etp}": not self.has_etp and recipe.expert_tp != recipe.changed(etp=None).expert_tp,
             "experts that tensor parallelism splits": structure.experts
             and recipe.ep > 1 < recipe.expert_tp
             and not self.splits_an_expert,
@@ -168,7 +171,7 @@ TARGETS = {
         zero_with_ep=(0, 1, 2, 3), zero_with_sgd=(0,), recompute=("none", "selective", "block"),
         rough_recompute=("selective",), recomputes_some_layers=True, cp_by=("heads", "keys"), has_sp=True,
         interleaves=True, has_stages_without_layers=True, needs_sp_for_experts=True, builds_the_model=True,
-        splits_experts_with_biases=False, chunks_the_loss=False,
+        splits_experts_with_biases=False, chunks_the_loss=False, has_etp=True,
     ),
     "torchtitan": Target(
         "torchtitan 0.3.0",

@@ -281,7 +281,7 @@ class Relaxation:
                 - sends
                 - load.of(self.least @ prices * ~is_usual + spared @ priced)
             )
-            effort = effort._replace(enough=float(rest / max(_ROUNDOFF, load.of(1.0 * is_usual))))
+            effort = effort._replace(enough=float(rest / max(_ROUNDOFF, float(load.of(1.0 * is_usual)))))
         costs, solved = self._solve(priced, effort)
         value = (float(load.of(costs.blocks)) + load.of_cuts(costs.cut)) * (1 - _ROUNDOFF) - allowance
         backward = prices[resources.BACKWARD] / max(1, load.repeats.backward)

@@ -85,7 +85,7 @@ class OpTimes:
         work = Work(self._flops * ratios[self._growths], self._launches, pieces[self._sharers], touched)
         times = costs.kernel_time(work)
         for scores, (rows, queries) in self._attention.items():
-            own = Work(*(each[rows] for each in work[:4]), np.minimum(pieces[queries], scores.queries))
+            own = work.of_attention(rows, np.minimum(pieces[queries], scores.queries))
             times[rows] = costs.kernel_time(own, scores)
         lengths = np.array([self._scaling.size(each, sizes.batch) for each in self._lengths], dtype=np.int64)
         times[self._needs @ (lengths % pieces[self._length_masks]) > 0] = np.inf

@@ -128,7 +128,7 @@ class Overlay:
         )
         times = costs.kernel_time(work)
         for scores, (own, queries) in kernels.attention.items():
-            attending = Work(*(each[..., own] for each in work[:4]), np.minimum(pieces[:, queries], scores.queries))
+            attending = work.of_attention(own, np.minimum(pieces[:, queries], scores.queries))
             times[:, own] = costs.kernel_time(attending, scores)
         times *= np.reshape(adds_up, (-1, 1)) | ~kernels.only_weights
         usage: Floats = times @ kernels.counts
@@ -183,7 +183,7 @@ class Overlay:
         first, kind_of = distinct(np.column_stack([masks, step.growths[port]]))
         cells = (kind_of * 2 + 1 - is_resident) * step.blocks + step.block_of[port]
         by_kind = np.bincount(cells, step.elements[port] * item_bytes.astype(float), len(first) * 2 * step.blocks)
-        return masks[first], step.growths[port[first]], by_kind.reshape(len(first), 2 * step.blocks)
+        return masks[first], step.growths[port[first]], by_kind.astype(float).reshape(len(first), 2 * step.blocks)
 
     def _counted(self, holdings: Ints) -> tuple[Ints, Ints]:
         """Those that do not lie as their twins do, and the axes that split them."""

@@ -72,7 +72,7 @@ def time_prices(repeats: Repeats, overlap: Overlap, at: Multipliers | None = Non
 
 
 def busy_time(usage: Floats, microbatches: Ints, overlap: Overlap) -> Floats:
-    """No ranks that share this usage are together busy for less. Its last two axes are the count's and the resource's."""
+    """Ranks that share this usage are together busy for no less. Its last axes are the count and the resource."""
     prices = time_prices(Repeats(1, 1, 0), overlap), time_prices(Repeats(0, 0, 1), overlap)
     time: Floats = usage @ prices[0] * microbatches + usage @ prices[1]
     for compute, traffic, once in WINDOWS:

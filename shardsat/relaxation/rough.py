@@ -59,8 +59,8 @@ class _Roughener:
         for at, vertex in enumerate(kind.vertices):
             self._add(at, vertex)
         self._held = [
-            (self._end(end), form, *rest)
-            for end, form, *rest in kind.held
+            (self._end(end), form, item_bytes, resource)
+            for end, form, item_bytes, resource in kind.held
             if form.is_weight and self._is_large(form) and end.vertex in self._vertices
         ]
         self._borders = [tuple(each for each in side if each[0] in self._vertices) for side in kind.borders]

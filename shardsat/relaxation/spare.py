@@ -37,7 +37,7 @@ def only_spare(skeleton: Skeleton) -> Skeleton:
 class Spare:
     def __init__(self, solver: BlockSolver, tables: Tables, time_of_a_byte: float) -> None:
         """Both are for one device, and for sizes that no device exceeds."""
-        self._prices, found = _PRICES * time_of_a_byte, []
+        self._prices, found = _PRICES * time_of_a_byte, list[Floats]()
         self._holds_once = np.array(
             [any(each[3] == resources.RESIDENT for each in kind.held) for kind in solver.networks.skeleton.kinds]
         )[solver.networks.skeleton.blocks]

@@ -142,7 +142,7 @@ class Templates:
         terms = memory_terms(schedule) if is_cut else self.problem.holdings
         rows = np.array([(*each[:4], each.item_bytes, each.is_resident) for each in terms], dtype=np.int64)
         columns = rows.reshape(-1, 6).T
-        port, _, start, end, _, is_resident = columns = columns[:, ~(self.is_loose[columns[0]] & is_cut)]
+        _, _, start, end, _, is_resident = columns = columns[:, ~(self.is_loose[columns[0]] & is_cut)]
         is_saved = (start <= schedule.seed_point) & (schedule.seed_point < end) & bool(schedule.program.trained)
         return columns[:, is_saved | (is_resident > 0)], columns[:, is_resident == 0]
 

@@ -16,6 +16,7 @@ from shardsat.rules.ops.definition import Trait
 from shardsat.sharding.layout import Layout
 from shardsat.step.fusion import Kernels
 from shardsat.step.throughput import tokens
+from shardsat.step.weights import WeightRoles
 
 # With less than this share of the weights, a way to store them is only the usual one.
 _NEARLY_ALL = 0.9
@@ -58,8 +59,10 @@ class _Reader:
         self._program = self._structure.forward
         self._makers = {name: step for step in self._program.steps for name in step.node.outputs}
         self._weights = set(plan.graph.parameters)
+        self._of_experts = set(WeightRoles(self._program).experts)
         self._votes: dict[str, Counter[str]] = defaultdict(Counter)
-        """For each axis, the FLOPs by what it splits in them."""
+        """For each axis, the FLOPs outside the experts by what it splits in them."""
+        self._expert_votes: dict[str, Counter[str]] = defaultdict(Counter)
         for op in plan.ops:
             if op.phase == "forward":
                 self._read(op)
@@ -67,10 +70,13 @@ class _Reader:
 
     def _read(self, op: PlannedOp) -> None:
         # A later chunk's copy of a weight has the chunk's number after its name.
-        are_weights = [not self._weights.isdisjoint((name, name.rpartition("@")[0])) for name in op.inputs]
+        names = [(name, name.rpartition("@")[0]) for name in op.inputs]
+        are_weights = [not self._weights.isdisjoint(each) for each in names]
+        is_of_experts = any(not self._of_experts.isdisjoint(each) for each in names)
         traits, step = OPS[op.op].traits, self._makers.get(op.outputs[0])
         if are_weights and all(are_weights):
             self._weights.update(op.outputs)
+            self._of_experts.update(op.outputs if is_of_experts else ())
         elif step and traits & Trait.ATTENTION:
             for dim, axes in enumerate(self._parsed(op.operands[0]).dims):
                 for axis in axes:
@@ -81,12 +87,18 @@ class _Reader:
                 {axis for own, each in by_operand if own is wanted for axis in each.split_axes}
                 for wanted in (True, False)
             )
-            kept = self._parsed(op.results[0]).split_axes
+            sharing = weight & other & set(self._parsed(op.results[0]).split_axes)
+            if traits & Trait.EXPERTS:
+                sharing = {axis for own, each in by_operand if own for axis in each.dims[0]}
+            votes = self._expert_votes if is_of_experts or traits & Trait.EXPERTS else self._votes
             for axis in weight | other:
-                splits_experts = axis in weight and (traits & Trait.EXPERTS or (axis in other and axis in kept))
-                self._votes[axis]["experts" if splits_experts else "weights" if axis in weight else "tokens"] += (
-                    step.node.signature.flops
-                )
+                splits = "tokens" if axis not in weight else "experts" if axis in sharing else "weights"
+                votes[axis][splits] += step.node.signature.flops
+
+    def _in_experts(self, splits: str) -> list[str]:
+        """The axes that mostly split that in the experts' products."""
+        votes = self._expert_votes
+        return [axis for axis in self._roles if 2 * votes[axis][splits] > votes[axis].total()]
 
     def _role(self, axis: str) -> str:
         """Outside the experts."""
@@ -117,32 +129,44 @@ class _Reader:
         return _counted(count, "microbatch", "es") + each
 
     def parallelism(self) -> str:
-        pieces, votes = self._mesh.pieces, self._votes
-        experts = [
-            axis for axis in self._roles if votes[axis]["experts"] > votes[axis]["tokens"] + votes[axis]["weights"]
-        ]
+        pieces, tensor = self._mesh.pieces, self._axes("tensor and sequence", "tensor")
+        experts, within = self._in_experts("experts"), self._in_experts("weights")
         degrees = {
             "tensor and sequence parallel over {}": self._axes("tensor and sequence"),
             "tensor parallel over {}": self._axes("tensor"),
             "expert parallel over {}": experts,
+            "each expert split over {}": within if within != tensor or experts else [],
+            "each expert whole": tensor if self._of_experts and not within else [],
             "context parallel over {} by heads": self._axes("heads"),
             "context parallel over {} by gathered keys": self._axes("queries"),
             "data parallel over {}": self._axes("data"),
         }
-        said = ", ".join(text.format(pieces(axes)) for text, axes in degrees.items() if axes) + self._zero(experts)
-        idle = [axis for axis in self._axes("") if axis not in experts]
+        said = ", ".join(text.format(pieces(axes)) for text, axes in degrees.items() if axes)
+        idle = [axis for axis in self._axes("") if not self._expert_votes[axis].total()]
         unsplit = f"no product is split over {', '.join(idle)}" if idle and self._weights else ""
-        return ", ".join(filter(None, (said, unsplit))) or ("no tensor is split" if self._mesh.devices == 1 else "")
+        return ", ".join(filter(None, (said + self._storage(), unsplit))) or "no tensor is split" * (
+            self._mesh.devices == 1
+        )
 
-    def _zero(self, experts: list[str]) -> str:
-        """The stage and the group that most of the weights have."""
-        plan, sharing = self._plan, self._axes("data", "heads", "queries")
+    def _storage(self) -> str:
+        """The experts have an optimizer group of their own: the devices that hold the same ones."""
+        parameters, copies = self._plan.graph.parameters, self._in_experts("tokens")
+        of_experts = [name for name in parameters if name in self._of_experts]
+        dense = self._zero(
+            [name for name in parameters if name not in of_experts], self._axes("data", "heads", "queries")
+        )
+        own = self._zero(of_experts, copies) if copies else dense
+        if own == dense:
+            return f" with {dense}" * bool(dense)
+        return f" with {own or 'no ZeRO'} for the experts and {dense or 'no ZeRO'} for the rest"
+
+    def _zero(self, parameters: list[str], copies: list[str]) -> str:
+        """The stage and the group that most of these weights have. Along those axes they could have copies."""
+        plan = self._plan
         ways: Counter[tuple[int, int]] = Counter()
-        for name in plan.graph.parameters:
+        for name in parameters:
             split = [
-                self._mesh.pieces(axis for axis in layout.split_axes if axis in sharing and axis not in experts)
-                if layout
-                else 1
+                self._mesh.pieces(axis for axis in layout.split_axes if axis in copies) if layout else 1
                 for layout in (plan.tensors.get(name + role) for role in (":optimizer", ":grad", ""))
             ]
             stage = max((stage for stage, pieces in enumerate(split, 1) if pieces > 1), default=0)
@@ -151,8 +175,7 @@ class _Reader:
         if not stage:
             return ""
         mostly = "" if elements >= _NEARLY_ALL * ways.total() else " for most weights"
-        is_hybrid = group < self._mesh.pieces(axis for axis in sharing if axis not in experts)
-        return f" with ZeRO-{stage}{f' in groups of {group}' * is_hybrid}{mostly}"
+        return f"ZeRO-{stage}{f' in groups of {group}' * (group < self._mesh.pieces(copies))}{mostly}"
 
     def recomputation(self) -> Iterator[str]:
         """What a fused kernel never wrote is always made again, and goes unsaid."""

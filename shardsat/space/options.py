@@ -225,7 +225,7 @@ class Options:
     co_shard: bool = option(False, bool, "Let one tensor dim take several mesh axes.")
     tie_layers: bool = option(False, bool, "Give equal layers the same layouts.")
     time_limit: float | None = option(
-        60.0, checked_seconds, "For building the problem and solving it.",
+        60.0, checked_seconds, "For importing the model, and for the search.",
         metavar="SECONDS", read=parse_seconds,
     )  # fmt: skip
     gap: float = option(

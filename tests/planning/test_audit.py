@@ -13,9 +13,9 @@ import shardsat
 from shardsat import InputError, Mesh
 from shardsat.planning.job.bounds import Argument
 from shardsat.planning.job.job import Job
-from shardsat.planning.job.recipe_nodes import RecipeSearch
-from shardsat.planning.job.recipe_usage import RecipeUsages
+from shardsat.planning.job.recipe_search import RecipeSearch
 from shardsat.recipes.space import storages
+from shardsat.relaxation.overlay import Overlay
 from tests.support import audit
 from tests.support.plans import plan_of, small_model
 from tests.support.problems import TOY
@@ -46,9 +46,10 @@ def bounds_of_all_recipes(name, patch):
     """With no cutoff, the search opens every node. None of them is priced."""
     graph, devices, options, recipes = job_of(name)
     wanted = {shardsat.Recipe(each.recipe).changed(stages=None, interleave=1) for each in recipes}
+    wanted = {each.changed(micro_batch=None, recompute=None, recompute_layers=None) for each in wanted}
     patch.setattr(RecipeSearch, "cutoff", lambda _: float("inf"))
     patch.setattr("shardsat.planning.job.recipe_nodes.OneRecipe.refined", lambda *_: [])
-    patch.setattr("shardsat.planning.job.recipe_nodes.storages", keeping(wanted))
+    patch.setattr("shardsat.planning.job.recipe_search.storages", keeping(wanted))
     patch.setattr("shardsat.planning.job.search.AllMeshes.refined", lambda *_: [])
     return audit.audited(graph, devices, time_limit=None, **options).bounds, recipes
 
@@ -72,7 +73,7 @@ def test_a_recipe_that_just_fits_is_found_where_a_model_flattens_its_tokens(kind
     graph = shardsat.load_model(tmp_path, train=True, batch=8, seq=128)
     with warnings.catch_warnings(action="ignore"):
         priced = shardsat.estimate(graph, recipe, train=True)
-    monkeypatch.setattr("shardsat.planning.job.recipe_nodes.storages", keeping({shardsat.Recipe(recipe)}))
+    monkeypatch.setattr("shardsat.planning.job.recipe_search.storages", keeping({shardsat.Recipe(recipe)}))
     monkeypatch.setattr("shardsat.planning.job.search.AllMeshes.refined", lambda *_: [])
     found, bounds = audit.audited(graph, 4, "h100", memory=priced.peak_memory_bytes, microbatches=1, pipeline=1)
     assert found.cost == priced.cost and Argument.TEMPLATES in audit.check(bounds, [priced])
@@ -82,7 +83,7 @@ def test_templates_stay_tight_where_weights_are_stored_padded(monkeypatch):
     graph, recipe = shardsat.load_model("llama3-8b", train=True, layers=2, batch=6, seq=4096), "dp=3,tp=8,zero=1,sp"
     with warnings.catch_warnings(action="ignore"):
         priced = shardsat.estimate(graph, recipe, train=True)
-    monkeypatch.setattr("shardsat.planning.job.recipe_nodes.storages", keeping({shardsat.Recipe(recipe)}))
+    monkeypatch.setattr("shardsat.planning.job.recipe_search.storages", keeping({shardsat.Recipe(recipe)}))
     monkeypatch.setattr("shardsat.planning.job.search.AllMeshes.refined", lambda *_: [])
     bounds = audit.audited(graph, 24, "h100", microbatches=1, pipeline=1).bounds
     highest = max(each.value for each in bounds if each.argument is Argument.TEMPLATES) / 1e9
@@ -90,7 +91,9 @@ def test_templates_stay_tight_where_weights_are_stored_padded(monkeypatch):
 
 
 def keeping(wanted):
-    return lambda widest, train: (each for each in storages(widest, train) if each in wanted)
+    """The search asks for the storages of a split of the tokens too, whatever its experts do."""
+    splits = {each.changed(ep=1, etp=None) for each in wanted}
+    return lambda widest, train: (each for each in storages(widest, train) if each in wanted | splits)
 
 
 @pytest.mark.xdist_group("audit")
@@ -110,7 +113,7 @@ def test_no_recipe_and_no_narrower_search_is_below_a_bound_of_the_search(name):
     for covered in draw.sample(
         sorted({each.covers[:3] for each in bounds if each.covers.mesh and not each.covers.recipes}, key=str), 3
     ):
-        asked = {"microbatches": covered[1], "recompute": "auto", "co_shard": True, "pad": True, "time_limit": 2}
+        asked = {"microbatches": covered[1][0], "recompute": "auto", "co_shard": True, "pad": True, "time_limit": 2}
         plans.append(plan_of(graph, covered[2], train=True, **asked, **options))
     assert {Argument.COMPUTE, Argument.RELAXATION, Argument.PRICE} <= audit.check(bounds, plans)
     assert found.lower_bound <= min(each.cost for each in plans if each.fits)
@@ -194,8 +197,8 @@ def test_templates_that_overstate_a_price_are_trusted_no_further(monkeypatch):
 def test_a_recipe_that_fits_is_found_at_once_where_templates_count_too_little_memory(monkeypatch):
     graph = shardsat.load_model("gpt2", train=True, layers=6, batch=2, seq=1024, dims={"flash": 0, "vocabulary": 512})
     lean = shardsat.estimate(graph, "dp=2,recompute=block", train=True)
-    counted = RecipeUsages._memory
-    monkeypatch.setattr(RecipeUsages, "_memory", lambda *given: 0 * counted(*given))
+    for name, counted in (("lasting", Overlay.lasting), ("working", Overlay.working)):
+        monkeypatch.setattr(Overlay, name, lambda *given, counted=counted: 0 * counted(*given))
     monkeypatch.setattr("shardsat.planning.job.search._MOST_MISFITS", 1)
     found = shardsat.plan(graph, devices=2, train=True, pipeline=1, memory=lean.peak_memory_bytes, time_limit=0)
     assert found.fits and found.options.recompute != "none"

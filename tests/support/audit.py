@@ -14,7 +14,8 @@ from shardsat.solver.settings import Settings
 from shardsat.space.options import Options
 from shardsat.step.structure import ModelStructure
 
-_FAMILY = ("dp", "tp", "pp", "cp", "ep", "sp", "micro_batch", "cp_by", "whole_vocab")
+_KEYS = ("dp", "tp", "pp", "cp", "ep", "etp", "sp", "cp_by", "whole_vocab")
+_KEYS += ("zero", "zero_group", "recompute", "recompute_layers")
 
 
 class Audited(NamedTuple):
@@ -36,7 +37,7 @@ def audited(graph, where, hardware, time_limit=10, **keywords):
 def covers(covered, plan, blocks):
     pipeline = plan.pipeline
     ranks, interleave = (pipeline.ranks, pipeline.interleave) if pipeline else (1, 1)
-    if (covered.ranks, covered.microbatches) != (ranks, plan.options.microbatches):
+    if covered.ranks != ranks or plan.options.microbatches not in covered.microbatches:
         return False
     if covered.interleavings is not None and interleave not in covered.interleavings:
         return False
@@ -50,20 +51,15 @@ def covers(covered, plan, blocks):
         return False
     if covered.recipes is None:
         return True
-    own, keys = Recipe(plan.recipe or ""), _FAMILY + ("zero", "zero_group") * bool(covered.mesh)
     return bool(plan.recipe) and any(
-        each.stage_sizes["ep"] == own.stage_sizes["ep"]
-        and all(getattr(each, key) == getattr(own, key) for key in keys)
-        and recomputes_alike(each, own, exactly=bool(covered.mesh))
-        for each in covered.recipes
+        stands_for(each, Recipe(plan.recipe), covered.left_open) for each in covered.recipes
     )
 
 
-def recomputes_alike(covered, own, exactly):
-    if not exactly and covered.recompute_layers:
-        return covered.recompute_layers <= (own.recompute_layers or 0)
-    is_same = (covered.recompute, covered.recompute_layers) == (own.recompute, own.recompute_layers)
-    return is_same or not (covered.recompute or exactly)
+def stands_for(covered, own, left_open):
+    keys = ["expert_tp" if key == "etp" else key for key in _KEYS if key not in left_open]
+    has_enough = (covered.recompute_layers or 0) <= (own.recompute_layers or 0)
+    return has_enough and all(getattr(covered, key) == getattr(own, key) for key in keys)
 
 
 def check(bounds, plans):
@@ -109,6 +105,7 @@ def random_recipe(draw, model, devices, splits_experts):
         whole_vocab=tp > 1 and draw.random() < 0.3, cp_by=draw.choice([None, "keys"]) if cp > 1 else None,
         micro_batch=micro_batch if micro_batch < model.batch // dp else None, interleave=interleave,
         recompute=recompute, recompute_layers=some or None, stages=stages,
+        etp=draw.choice([None, *divisors(tp)[:-1]]) if splits_experts and model.experts else None,
     )  # fmt: skip
 
 

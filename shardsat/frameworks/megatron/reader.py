@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from shardsat.base.errors import InputError, one_of
+from shardsat.base.errors import one_of
 from shardsat.frameworks.given import Given
 from shardsat.frameworks.job import RunningJob
 from shardsat.frameworks.megatron.flags import CONTEXT_WAYS, DEGREES, GROUP_SIZE, SHARDING_STRATEGIES, model_flags
@@ -95,11 +95,8 @@ class _Job(RunningJob):
         for rule in self._broken_rules(recipe, structure):
             raise rejected(rule)
         own = given.number("expert-tensor-parallel-size") or recipe.tp
-        if structure.experts and recipe.expert_axes is not None and own != recipe.expert_tp:
-            raise InputError(
-                f"--expert-tensor-parallel-size is {own}, and only {recipe.expert_tp} can be priced "
-                f"with tp={recipe.tp} and ep={recipe.ep} on {recipe.dp} replicas. Set it to that."
-            )
+        if structure.experts and own != recipe.expert_tp:
+            recipe = recipe.changed(etp=own)
         method, count = given.text("recompute-method"), given.number("recompute-num-layers") or 1
         if recipe.recompute == "block" and method == "block":
             recipe = recipe.changed(recompute_layers=count)

@@ -23,7 +23,8 @@ from shardsat.relaxation.splits import Splits
 
 # What is enough may rise, and coming back to a mesh takes longer than going a little further now.
 _MARGIN = 1.03
-_OF_AN_AXIS, _BAND, _HUGE = 0.05, 1.1, 1e30
+# Each axis delays a mesh's turn as this share of its estimate would. Estimates within the band count as equal.
+_OF_AN_AXIS, _BAND = 0.05, 1.1
 # A bound loses about this share to the last ranks, which have fewer microbatches in flight. A rough one loses that.
 _IN_FLIGHT_LOSS, _ROUGH_LOSS = 0.03, 0.015
 # Of a mesh's evaluations under fewer microbatches, the latest so many are consulted.
@@ -52,7 +53,7 @@ class AllMeshes(Node):
         value, estimate = compute_bound(self.job, ranks, count, self.interleavings, enough, deadline)
         self.bound = self.job.raised(self.bound, value, Argument.COMPUTE)
         # Among near equals fewer microbatches go first, since their bounds hold for more too.
-        self.estimate = Estimate(_BAND ** math.floor(math.log(max(1, min(estimate.guess, _HUGE)), _BAND)) + count)
+        self.estimate = Estimate(_BAND ** np.floor(math.log(max(1, estimate.guess), _BAND)) + count)
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()
@@ -118,7 +119,7 @@ class RelaxedMesh(Node):
         """What the latest evaluation gave for the load, and for one more cut of a microbatch."""
         self._usual_in_flight = usual = min(candidate.microbatches, candidate.ranks)
         self._stages = deque([(True, 1.0), (False, 1.0)] if candidate.ranks == 1 else [(True, usual), (True, 1.0)])
-        """For each search for multipliers that is yet to settle: whether it is rough, and the microbatches in flight."""
+        """For each unsettled search for multipliers: whether it is rough, and the microbatches in flight."""
         self.bound = group.bound._replace(covers=group.bound.covers._replace(mesh=candidate.mesh))
         # Fewer axes are far quicker, and show what is enough.
         self.estimate = Estimate(group.estimate.guess * (1 + _OF_AN_AXIS * len(candidate.stage.splitting_axes)))

@@ -157,7 +157,7 @@ class Screen:
             usage[..., heavy, :].min(axis=-2, initial=math.inf) if heavy else 0 * usage[..., 0, :],
         )
         totals, layers = resources.busy_time(whole, self.counts, overlap) / self.counts, int(repeats[heavy].sum())
-        most = -(-layers // self.ranks)
+        most: Floats | int = -(-layers // self.ranks)
         if counts_memory and (limit := self._job.options.memory):
             fits = whole[..., resources.RESIDENT] + whole[..., resources.STASH] <= (limit + 1) * self.ranks
             most, totals = self._fullest(layer, layers, limit + 1), np.where(fits, totals, math.inf)

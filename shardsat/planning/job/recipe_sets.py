@@ -133,7 +133,7 @@ class Family(Node):
         bounds, estimates, totals = screen.of_storages(self._widest, storages, ways)
 
         def node_for(number: int, value: float) -> Node:
-            way, storage, at = place = np.unravel_index(number, bounds.shape)
+            way, storage, at = place = tuple(map(int, np.unravel_index(number, bounds.shape)))
             recipe = storages[storage].changed(recompute=ways[way].recompute, recompute_layers=ways[way].layers)
             recipe = with_microbatches(recipe, job.structure.batch, count := int(screen.counts[at]))
             left_open = ("recompute_layers",) * bool(recipe.recompute_layers)

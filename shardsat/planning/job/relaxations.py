@@ -153,7 +153,7 @@ class Relaxations:
         return share * spare.usage(resident, stash)
 
     def least_work(self, known: Sequence[Priced], bubbles: Bubbles, ceiling: float) -> tuple[Floats, Floats]:
-        """By interleaving, of all ranks and of the busiest. That holds for plans that are quicker than the `ceiling`."""
+        """By interleaving, of all ranks and of the busiest, in any plan that is quicker than the `ceiling`."""
         ranks, count = bubbles.ranks, bubbles.microbatches
         evenly = self._priced_evenly(ranks, count)
         spare = self._spare_costs(ranks, count)
@@ -186,7 +186,8 @@ class Relaxations:
         """They take some megabytes, so only the latest are kept."""
         key, tables = self._latest.get(networks, (None, None))
         if tables is None or key != (costs, sizes):
-            tables = Tables(networks, self._op_times(networks), costs, sizes, self._hops, tables and tables.pool)
+            pool = tables.pool if tables else None
+            tables = Tables(networks, self._op_times(networks), costs, sizes, self._hops, pool)
             self._latest[networks] = (costs, sizes), tables
         return tables
 

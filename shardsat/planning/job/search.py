@@ -177,7 +177,7 @@ class JobSearch:
             pass
 
     def _first_recipe(self) -> None:
-        """One that fits is priced whatever the time limit, unless several in a row turn out not to."""
+        """One that fits is priced before all else, unless several in a row turn out not to."""
         job, recipes = self._job, self._recipes
         if self._mesh or not job.structure.has_batch:
             return
@@ -189,12 +189,15 @@ class JobSearch:
         )
         if self._target and not recipes.allows_any(self._candidates.schedules):
             raise self._target.refusal(self._devices)
-        while recipes.best is None and recipes.priced < _MOST_MISFITS:
-            is_late = self._is_past(_RECIPES_SHARE) or not self._open_recipes.promises(_CLEARLY_BETTER)
-            if not self._open_recipes.step(Deadline(), is_late):
-                break
-        for root in self._roots:  # The recipes have done the work for it, and time may be up.
-            root.bound_by_compute(0, Deadline())
+        deadline = self._deadline.with_grace()
+        with contextlib.suppress(OutOfTime):
+            while recipes.best is None and recipes.priced < _MOST_MISFITS and deadline.remaining:
+                is_late = self._is_past(_RECIPES_SHARE) or not self._open_recipes.promises(_CLEARLY_BETTER)
+                if not self._open_recipes.step(deadline, is_late):
+                    break
+            for root in self._roots:  # The recipes have done the work for it, and time may be up.
+                deadline.check()
+                root.bound_by_compute(0, deadline)
         self._report()
 
     @property
