@@ -83,6 +83,11 @@ def test_the_benchmark_of_whole_jobs_reaches_its_gap():
     assert recomputing[-1][0] == "`auto`" and recomputing[-1][-1].startswith("-")
 
 
+def test_the_benchmark_of_large_models_beats_the_published_layout(tmp_path):
+    row = dict(zip(*rows("large_models.py", tmp_path), strict=True))
+    assert row["Verifies"] == "yes" and float(row["Gap"].rstrip("%")) <= 2 and float(row["Published"][:-1]) >= 1
+
+
 def test_the_micro_benchmarks_give_each_cost_models_error(tmp_path):
     """Each timing is twice what peak rates give."""
     gather = {"hardware": "h100", "collective": "all_gather", "gpus": 8, "nodes": 1, "message_bytes": 2**30}
