@@ -72,7 +72,7 @@ def test_latent_attention_is_split_by_heads(tmp_path):
 def test_only_megatron_has_a_degree_of_the_experts_own(tmp_path):
     graph = shardsat.load_model("mixtral-8x7b", train=True, layers=1, batch=8, seq=512)
     plan = estimate(graph, "dp=2,tp=4,sp,ep=2,etp=2,zero=1", target="megatron")
-    script = exported(plan, "megatron", tmp_path)
+    (script := tmp_path / "launch.sh").write_text(exported(plan, "megatron"))
     assert "--expert-tensor-parallel-size 2" in script.read_text()
     assert shardsat.estimate(graph, script, train=True).cost == plan.cost
     with pytest.raises(InputError, match="etp=1"):

@@ -27,6 +27,10 @@ _MARGIN = 1.03
 _OF_AN_AXIS, _BAND = 0.05, 1.1
 # A bound loses about this share to the last ranks, which have fewer microbatches in flight. A rough one loses that.
 _IN_FLIGHT_LOSS, _ROUGH_LOSS = 0.03, 0.015
+# For each axis, a plan tends to end this share further above its estimate. A pipeline counts as two.
+_PLANNING_LOSS = 0.02
+# Interleaved chunks wait for the longest. A step loses about this share of that one's excess over the mean.
+_UNEVEN_LOSS = 0.1
 # Of a mesh's evaluations under fewer microbatches, the latest so many are consulted.
 _INHERITED = 3
 _ROUGH_STEPS = 7
@@ -53,7 +57,9 @@ class AllMeshes(Node):
         value, estimate = compute_bound(self.job, ranks, count, self.interleavings, enough, deadline)
         self.bound = self.job.raised(self.bound, value, Argument.COMPUTE)
         # Among near equals fewer microbatches go first, since their bounds hold for more too.
-        self.estimate = Estimate(_BAND ** np.floor(math.log(max(1, estimate.guess), _BAND)) + count)
+        # A pipeline waits a band longer, since its first ranks will need more memory than an even share.
+        band = np.floor(math.log(max(1, estimate.guess), _BAND)) + (ranks > 1)
+        self.estimate = Estimate(_BAND**band + count)
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()
@@ -123,6 +129,7 @@ class RelaxedMesh(Node):
         self.bound = group.bound._replace(covers=group.bound.covers._replace(mesh=candidate.mesh))
         # Fewer axes are far quicker, and show what is enough.
         self.estimate = Estimate(group.estimate.guess * (1 + _OF_AN_AXIS * len(candidate.stage.splitting_axes)))
+        self.handicap = 1 + _PLANNING_LOSS * (len(candidate.stage.splitting_axes) + 2 * (candidate.ranks > 1))
         self._envelopes_joined = 0
         self._guess: Floats | float = 0.0
         """At the totals, if all ranks had the usual number of microbatches in flight."""
@@ -206,7 +213,10 @@ class RelaxedMesh(Node):
         self.estimate = Estimate(self._estimates()[self._is_waiting].min())
 
     def _estimates(self) -> Floats:
-        return np.maximum(self._bounds, self._bubbles.estimated_slopes * np.maximum(self._totals, self._guess))
+        usual = len(self._job.structure.blocks.starts) / self._bubbles.chunks
+        excess = (np.ceil(usual) / usual - 1) * (self._bubbles.chunks > self._bubbles.ranks)
+        totals = np.maximum(self._totals, self._guess) * (1 + _UNEVEN_LOSS * excess)
+        return np.maximum(self._bounds, self._bubbles.estimated_slopes * totals)
 
     def _next_contender(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         """The most promising interleaving that the envelope does not rule out."""

@@ -34,7 +34,7 @@ class Node(ABC):
     is_well_estimated = False
     """Whether its best plan is expected to cost about its estimate, and not merely no less."""
     handicap = 1.0
-    """A factor on its bound, where it waits for its turn among the heavy nodes."""
+    """A factor on its bound or estimate when nodes compete to be planned. Some take longer, or end further above."""
     has_plan = False
     """Whether its candidate has one."""
 
@@ -105,6 +105,24 @@ class BestFirst:
             is_as_expected = self._cutoff() * self._worth_a_look <= heavy.bound.value
             self.has_plan |= heavy.has_plan and (is_as_expected or self._heavy_steps >= _MOST_TRIES)
         return bool(node or heavy)
+
+    def dive(self, deadline: Deadline) -> None:
+        """In case time runs out before the first plan's turn, follow the best well-estimated node to a plan now."""
+        waiting, hope = [each for *_, each in (*self._promising, *self._light)], self._cutoff()
+        known = [each for each in waiting if each.is_well_estimated and each.estimate.guess < hope]
+        chosen = sorted(known, key=lambda each: each.estimate.guess * each.handicap)[:1]
+        self._promising, self._light = [], []
+        self._add(chosen)
+        try:
+            while not self.has_plan and self._least_estimate() < hope and self.step(deadline, most=Effort.PLAN):
+                pass
+        finally:
+            self.has_plan, self._heavy_steps = False, 0
+            self._add(each for each in waiting if each not in chosen)
+
+    def _least_estimate(self) -> float:
+        plannable = [each.bound.value for *_, each in self._heavy[:1] if each.effort is Effort.PLAN]
+        return min([*plannable, *(estimate.guess for estimate, *_ in self._promising[:1])], default=math.inf)
 
     def _next_light(self, enough: float, is_waited_for: bool = False) -> Node | None:
         """The first plan waits only for those whose estimates are below what is enough, and later ones for all."""

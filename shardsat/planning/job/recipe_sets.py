@@ -23,7 +23,7 @@ from shardsat.recipes.space import families, with_microbatches
 _STORAGE = ("zero", "zero_group", "recompute", "recompute_layers")
 _FURTHER_WAYS = (Way("selective"), Way("block"), Way("block", 1))
 # The more that is left open, the further a set's best recipe tends to lie above its estimate.
-_OF_ALL, _OF_A_SPLIT, _OF_A_FAMILY, _OF_A_RECIPE = 1.3, 1.3, 1.2, 1.05
+_OF_ALL, _OF_A_SPLIT, _OF_A_FAMILY, _OF_A_RECIPE = 1.15, 1.15, 1.1, 1.03
 
 
 def recipe_roots(search: RecipeSearch, schedules: Schedules) -> list[Node]:

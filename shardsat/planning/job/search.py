@@ -41,8 +41,8 @@ from shardsat.space.options import Options
 from shardsat.space.problem import Problem
 from shardsat.step.partition import chunk_blocks, even_stages
 
-# When this share of the time is gone, the best recipe so far is priced; and then, the best mesh so far is planned.
-_RECIPES_SHARE, _PATIENCE = 0.2, 0.6
+# When this share of the time is gone, the best recipe so far is priced. At those, the best mesh so far is planned.
+_RECIPES_SHARE, _DIVES = 0.2, (0.35, 0.7)
 # The first recipe is priced as soon as no other promises to take less than this share of its time.
 _CLEARLY_BETTER = 0.99
 # A mesh's plan is expected to lie above its bound by this share of the gap.
@@ -166,8 +166,14 @@ class JobSearch:
         self, nodes: BestFirst, deadline: Deadline, beside: BestFirst | None = None, most: Effort = Effort.LONG_PROOF
     ) -> None:
         """The nodes `beside` them get as much work as keeps their bound from being the lower one."""
+        dives = list(_DIVES if nodes is self._meshes else ())
         try:
-            while deadline.remaining and nodes.step(deadline, self._is_past(_PATIENCE), most):
+            while deadline.remaining and nodes.step(deadline, most=most):
+                if dives and self._is_past(dives[0]):
+                    dives.pop(0)
+                    # With contenders open, a plan is near. So only the last dive interrupts them.
+                    if not (nodes.has_plan or (dives and self._contenders)):
+                        nodes.dive(deadline)
                 while beside and nodes.has_plan and beside.lowest < nodes.lowest and beside.step(deadline):
                     pass
                 self._report()
