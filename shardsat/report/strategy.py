@@ -152,16 +152,15 @@ class _Reader:
         """The experts have an optimizer group of their own: the devices that hold the same ones."""
         parameters, copies = self._plan.graph.parameters, self._in_experts("tokens")
         of_experts = [name for name in parameters if name in self._of_experts]
-        dense = self._zero(
-            [name for name in parameters if name not in of_experts], self._axes("data", "heads", "queries")
-        )
-        own = self._zero(of_experts, copies) if copies else dense
-        if own == dense:
-            return f" with {dense}" * bool(dense)
-        return f" with {own or 'no ZeRO'} for the experts and {dense or 'no ZeRO'} for the rest"
+        rest = [name for name in parameters if name not in of_experts]
+        dense, share = self._zero(rest, self._axes("data", "heads", "queries"))
+        own, own_share = self._zero(of_experts, copies) if copies else (dense, share)
+        if own != dense:
+            return f" with {own or 'no ZeRO'} for the experts and {dense or 'no ZeRO'} for the rest"
+        return f" with {dense}{' for most weights' * (min(share, own_share) < _NEARLY_ALL)}" * bool(dense)
 
-    def _zero(self, parameters: list[str], copies: list[str]) -> str:
-        """The stage and the group that most of these weights have. Along those axes they could have copies."""
+    def _zero(self, parameters: list[str], copies: list[str]) -> tuple[str, float]:
+        """The stage and the group that most of these weights have, and their share. The axes could hold copies."""
         plan = self._plan
         ways: Counter[tuple[int, int]] = Counter()
         for name in parameters:
@@ -172,10 +171,8 @@ class _Reader:
             stage = max((stage for stage, pieces in enumerate(split, 1) if pieces > 1), default=0)
             ways[stage, split[stage - 1]] += plan.graph.types[name].elements
         (stage, group), elements = max(ways.items(), key=lambda item: item[1], default=((0, 1), 0))
-        if not stage:
-            return ""
-        mostly = "" if elements >= _NEARLY_ALL * ways.total() else " for most weights"
-        return f"ZeRO-{stage}{f' in groups of {group}' * (group < self._mesh.pieces(copies))}{mostly}"
+        groups = f" in groups of {group}" * (group < self._mesh.pieces(copies))
+        return f"ZeRO-{stage}{groups}" * bool(stage), elements / max(1, ways.total())
 
     def recomputation(self) -> Iterator[str]:
         """What a fused kernel never wrote is always made again, and goes unsaid."""

@@ -86,7 +86,8 @@ def test_templates_stay_tight_where_weights_are_stored_padded(monkeypatch):
     monkeypatch.setattr("shardsat.planning.job.recipe_search.storages", keeping({shardsat.Recipe(recipe)}))
     monkeypatch.setattr("shardsat.planning.job.search.AllMeshes.refined", lambda *_: [])
     bounds = audit.audited(graph, 24, "h100", microbatches=1, pipeline=1).bounds
-    highest = max(each.value for each in bounds if each.argument is Argument.TEMPLATES) / 1e9
+    covering = [each for each in bounds if audit.covers(each.covers, priced, None)]
+    highest = max(each.value for each in covering if each.argument is Argument.TEMPLATES) / 1e9
     assert 0.95 * priced.cost < highest <= priced.cost
 
 

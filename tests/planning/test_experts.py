@@ -66,7 +66,7 @@ def test_latent_attention_is_split_by_heads(tmp_path):
     plan = estimate(imported("deepseek_v3", tmp_path, first_k_dense_replace=2), "tp=2")
     split = {name.split(".")[-2] for name in plan.graph.parameters if "attn" in name and plan.tensors[name].split_axes}
     assert split == {"q_b_proj", "kv_b_proj", "o_proj"}
-    assert {op.operands[0] for op in plan.ops if op.op == "attention"} == {"[-, -, tp, -]"}
+    assert {op.operands[0] for op in plan.ops if op.op == "flash_attention"} == {"[-, -, tp, -]"}
 
 
 def test_only_megatron_has_a_degree_of_the_experts_own(tmp_path):

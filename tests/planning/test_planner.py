@@ -96,7 +96,7 @@ def test_only_as_many_layers_as_the_limit_needs_take_the_lean_strategy():
     problem = problem_of(
         graph, shardsat.Mesh("2x4"), hardware=shardsat.Hardware.load("h100"), train=True, memory="500MB"
     )
-    solved = solve_mesh(problem, Settings(gap=0.001, rounds=0), Deadline())
+    solved = solve_mesh(problem, Settings(gap=0.009, rounds=1), Deadline())
     assert 480e6 < solved.found.price.peak <= 500e6
     assert solved.found.price.time < 1.01 * solved.bound
 

@@ -230,7 +230,9 @@ def test_a_whole_job_shows_its_schedule_and_its_candidates(whole_job, show):
         )
         for kind in ("best", "recipe", "bounded")
     }
-    assert across["best"][0] <= min(across["recipe"]) and across["best"][0] < max(across["bounded"])
+    bounds = [each.cost for each in whole_job.searched.rivals if each.peak_memory_bytes is None]
+    assert across["best"][0] <= min(across["recipe"])
+    assert sum(each < across["best"][0] for each in across["bounded"]) == sum(each < whole_job.cost for each in bounds)
 
 
 def test_a_recipes_page_has_the_settings_that_launch_it(show):

@@ -5,7 +5,8 @@ import heapq
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 
 from shardsat.base.deadline import Deadline
 from shardsat.planning.job.bounds import Bound, Estimate
@@ -106,19 +107,25 @@ class BestFirst:
             self.has_plan |= heavy.has_plan and (is_as_expected or self._heavy_steps >= _MOST_TRIES)
         return bool(node or heavy)
 
+    @contextmanager
+    def only(self, chosen: Collection[Node]) -> Iterator[None]:
+        """All other light nodes wait meanwhile."""
+        light = [each for *_, each in (*self._promising, *self._light)]
+        self._promising, self._light = [], []
+        self._add(each for each in light if each in chosen)
+        try:
+            yield
+        finally:
+            self._add(each for each in light if each not in chosen)
+
     def dive(self, deadline: Deadline) -> None:
         """In case time runs out before the first plan's turn, follow the best well-estimated node to a plan now."""
-        waiting, hope = [each for *_, each in (*self._promising, *self._light)], self._cutoff()
-        known = [each for each in waiting if each.is_well_estimated and each.estimate.guess < hope]
-        chosen = sorted(known, key=lambda each: each.estimate.guess * each.handicap)[:1]
-        self._promising, self._light = [], []
-        self._add(chosen)
-        try:
+        hope = self._cutoff() * self._worth_a_look
+        known = [each for each in self.nodes if each.is_well_estimated and each.estimate.guess < hope]
+        with self.only(sorted(known, key=lambda each: each.estimate.guess * each.handicap)[:1]):
             while not self.has_plan and self._least_estimate() < hope and self.step(deadline, most=Effort.PLAN):
                 pass
-        finally:
-            self.has_plan, self._heavy_steps = False, 0
-            self._add(each for each in waiting if each not in chosen)
+        self.has_plan, self._heavy_steps = False, 0
 
     def _least_estimate(self) -> float:
         plannable = [each.bound.value for *_, each in self._heavy[:1] if each.effort is Effort.PLAN]

@@ -174,6 +174,7 @@ class JobSearch:
                     # With contenders open, a plan is near. So only the last dive interrupts them.
                     if not (nodes.has_plan or (dives and self._contenders)):
                         nodes.dive(deadline)
+                    nodes.has_plan |= bool(self._job.best and not dives)  # The time that is left goes to the bound.
                 while beside and nodes.has_plan and beside.lowest < nodes.lowest and beside.step(deadline):
                     pass
                 self._report()
@@ -197,14 +198,23 @@ class JobSearch:
             raise self._target.refusal(self._devices)
         deadline = self._deadline.with_grace()
         with contextlib.suppress(OutOfTime):
-            while recipes.best is None and recipes.priced < _MOST_MISFITS and deadline.remaining:
-                is_late = self._is_past(_RECIPES_SHARE) or not self._open_recipes.promises(_CLEARLY_BETTER)
-                if not self._open_recipes.step(deadline, is_late):
-                    break
+            self._seek_recipe(deadline, is_patient=not self._deadline.seconds)
+            # Without a pipeline, a recipe is only a few steps from its price.
+            with self._open_recipes.only({each for each in self._open_recipes.nodes if each.bound.covers.ranks == 1}):
+                self._seek_recipe(deadline)
+            self._seek_recipe(deadline)
             for root in self._roots:  # The recipes have done the work for it, and time may be up.
                 deadline.check()
                 root.bound_by_compute(0, deadline)
         self._report()
+
+    def _seek_recipe(self, deadline: Deadline, is_patient: bool = True) -> None:
+        """Until one fits. Unless it `is_patient`, it gives up when the recipes' share of the time is gone."""
+        recipes, nodes = self._recipes, self._open_recipes
+        while recipes.best is None and recipes.priced < _MOST_MISFITS and deadline.remaining:
+            is_late = self._is_past(_RECIPES_SHARE)
+            if (is_late and not is_patient) or not nodes.step(deadline, is_late or not nodes.promises(_CLEARLY_BETTER)):
+                break
 
     @property
     def _bound(self) -> float:
