@@ -5,6 +5,7 @@ shortened model, and by resource.
 """
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -45,6 +46,7 @@ class Overlay:
         self.step, self._duties, self._is_cut = step, duties, is_cut
         self._kernels = functools.cache(self._distinct_kernels)
         self.moves = functools.cache(self._distinct_moves)
+        self.doubt = functools.cache(self._doubt)
 
     def _digits(self, ports: Ints) -> Ints:
         """By port and axis."""
@@ -55,10 +57,12 @@ class Overlay:
         masks: Ints = flags @ (1 << np.arange(len(self._duties)))
         return masks
 
-    def splits_weights(self, sizes: Sequence[int]) -> bool:
-        """Whether the tensor axes divide all weights that their templates split. If not, those say nothing."""
+    def _doubt(self, sizes: tuple[int, ...]) -> int:
+        """Where the tensor axes do not divide the weights, they may split anything else. That gains at most this."""
         pieces = subset_sizes([sizes])[0]
-        return not any(length % pieces[mask] for length, mask in self._split_lengths)
+        if not any(length % pieces[mask] for length, mask in self._split_lengths):
+            return 1
+        return math.prod(size for size, duty in zip(sizes, self._duties, strict=True) if duty.is_tensor)
 
     @functools.cached_property
     def _split_lengths(self) -> set[tuple[int, int]]:
@@ -131,7 +135,7 @@ class Overlay:
             attending = work.of_attention(own, np.minimum(pieces[:, queries], scores.queries))
             times[:, own] = costs.kernel_time(attending, scores)
         times *= np.reshape(adds_up, (-1, 1)) | ~kernels.only_weights
-        usage: Floats = times @ kernels.counts
+        usage: Floats = times @ kernels.counts / np.array([self.doubt(tuple(each)) for each in sizes])[:, None]
         return usage.reshape(len(sizes), self.step.blocks, resources.COUNT)
 
     def _distinct_moves(self, of_weights: bool) -> RecipeMoves:
@@ -146,7 +150,7 @@ class Overlay:
         differs = before != after
         kept = differs.any(axis=1) & ~(differs & doubted).any(axis=1) & ~(step.is_loose[targets] & self._is_cut)
         tensor_axes = np.array([each.is_tensor for each in self._duties], dtype=np.bool_)
-        return RecipeMoves(step, targets[kept], before[kept], after[kept], counted_as[kept], tensor_axes)
+        return RecipeMoves(step, targets[kept], before[kept], after[kept], counted_as[kept], tensor_axes, self.doubt)
 
     def cut(self, moves: MoveTimes, costs: CostModel, scale: Scale, microbatches: int) -> Floats:
         """The least that one adds at either of its ends, by resource. Each device of the tensor axes sends a part."""
@@ -172,7 +176,7 @@ class Overlay:
         """For each row of ratios, two rows by block: what is always held, and what a microbatch saves."""
         masks, growths, by_kind = self._lasting
         shares = ratios[:, growths] / subset_sizes([sizes])[0, masks]
-        held: Floats = shares @ by_kind
+        held: Floats = shares @ by_kind / self.doubt(tuple(sizes))
         return held.reshape(len(ratios), 2, self.step.blocks)
 
     @functools.cached_property
@@ -201,7 +205,7 @@ class Overlay:
             self.step.problem.schedule.horizon,
             self._passing,
         )
-        held = nbytes * ratios[step.growths[port]] / subset_sizes([sizes])[0, masks]
+        held = nbytes * ratios[step.growths[port]] / subset_sizes([sizes])[0, masks] / self.doubt(tuple(sizes))
         live = (np.bincount(starts, held, horizon + 1) - np.bincount(ends, held, horizon + 1)).cumsum()
         most = np.array([live[forward + backward].max(initial=0) for forward, backward in step.points])
         beyond: Floats = np.maximum(0, most - saved) if self._is_cut else most - saved.cumsum()

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -33,9 +33,10 @@ class RecipeMoves:
         after: Ints,
         counted_as: Ints,
         tensor_axes: Flags,
+        doubt: Callable[[tuple[int, ...]], int],
     ) -> None:
-        """All are by move. `before` and `after` say what each axis does."""
-        self._step = step
+        """The arrays are by move. `before` and `after` say what each axis does. `doubt` is the overlay's."""
+        self._step, self._doubt = step, doubt
         first, kind_of = distinct(np.column_stack([step.cargo_numbers[ports], before, after]))
         self._before, self._after, self._growths = before[first], after[first], step.growths[ports[first]]
         self._cargoes = [step.problem.cargo_at(port) for port in ports[first].tolist()]
@@ -85,6 +86,8 @@ class RecipeMoves:
 
     def _sure(self, sizes: Sequence[int], scales: tuple[Scale, ...]) -> Flags:
         """Where a size does not divide, the recipe leaves the tensor whole."""
+        if self._doubt(tuple(sizes)) > 1:
+            return np.zeros(len(self._ends), dtype=np.bool_)
         if self._is_weight:
             return self._shared_by(math.prod(sizes))
         pieces = np.where(self._sharing, np.array(sizes, dtype=np.int64), 1).prod(axis=-1)

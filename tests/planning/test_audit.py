@@ -91,6 +91,14 @@ def test_templates_stay_tight_where_weights_are_stored_padded(monkeypatch):
     assert 0.95 * priced.cost < highest <= priced.cost
 
 
+def test_a_target_whose_only_recipe_leaves_some_weights_whole_has_a_plan():
+    sizes = NARROW | {"hidden": 384, "heads": 6, "key_heads": 6, "feed_forward": 1000}
+    graph = shardsat.load_model("llama3-8b", train=True, layers=1, batch=1, seq=96, dims=sizes)
+    with warnings.catch_warnings(action="ignore"):
+        only = shardsat.estimate(graph, "tp=6,whole_vocab", train=True, target="deepspeed")
+    assert plan_of(graph, devices=6, train=True, target="deepspeed", hardware="h100").cost == only.cost
+
+
 def keeping(wanted):
     """The search asks for the storages of a split of the tokens too, whatever its experts do."""
     splits = {each.changed(ep=1, etp=None) for each in wanted}

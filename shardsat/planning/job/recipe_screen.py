@@ -63,7 +63,7 @@ class Screen:
         alike: dict[Overlay, list[tuple[int, Laid]]] = defaultdict(list)
         for number, split in enumerate(splits):
             laid = self._usages.laid(split, self._form, experts_anyhow=has_experts)
-            if laid.overlay.splits_weights(laid.sizes):
+            if self._is_searched(laid):
                 alike[laid.overlay].append((number, laid))
         found = np.full((3, len(splits), len(self.counts)), math.inf)
         for overlay, members in alike.items():
@@ -80,24 +80,28 @@ class Screen:
         found = np.full((3, len(families), len(self.counts)), math.inf)
         for number, family in enumerate(families):
             laid = self._usages.laid(family, self._form)
-            if laid.overlay.splits_weights(laid.sizes):
+            if self._is_searched(laid):
                 found[:, number] = self._bounded(self._in_splits[split] + self._moving(laid, family), laid, family)
         return Screened(*found)
 
     def of_storages(self, family: Recipe, storages: Sequence[Recipe], ways: Sequence[Way]) -> Screened:
         """By way to recompute, and by storage. The first way is the family's own."""
-        overlay, stand_ins, sizes = laid = self._usages.laid(family, self._form)
+        overlay, stand_ins, sizes, _ = laid = self._usages.laid(family, self._form)
         ratios = self._scales(overlay, family.dp, family.position_groups)[1]
         shared = self._compute(overlay, [sizes], ratios[None])[0] + self._moving(laid, family)
         usage, limit = np.repeat(shared[None], len(storages), axis=0), self._job.options.memory or math.inf
         repeats = np.bincount(stand_ins, minlength=overlay.step.blocks)
         for own, recipe in zip(usage, storages, strict=True):
-            stored, _, sizes = self._usages.laid(recipe, self._form, recipe.zero)
+            stored, _, sizes, _ = self._usages.laid(recipe, self._form, recipe.zero)
             own[..., [resources.RESIDENT, resources.STASH]] = stored.lasting(sizes, ratios).transpose(0, 2, 1)
             if (own[..., resources.RESIDENT] @ repeats).min() <= limit * self.ranks:
                 own += self._of_weights(recipe.changed(cp_by="keys"))
         by_way = [self._recomputed(usage, laid, family, each) if at else usage for at, each in enumerate(ways)]
         return Screened(*self._bounded(np.array(by_way), laid, family, counts_memory=True))
+
+    def _is_searched(self, laid: Laid) -> bool:
+        """With no target, the search over meshes stands in for recipes that do not divide the weights."""
+        return laid.doubt == 1 or self._job.options.target is not None
 
     def _scales_of(self, overlay: Overlay, dp: int, position_groups: int) -> tuple[tuple[Scale, ...], Floats]:
         """Those of the counts that `dp` divides, and the ratios of all."""
@@ -117,7 +121,7 @@ class Screen:
         return np.tensordot(ratios, laid.overlay.moves(False).by_rates(moves, costs, laid.sizes, dividing), 1)
 
     def _weights_usage(self, recipe: Recipe) -> Floats:
-        overlay, _, sizes = self._usages.laid(recipe, self._form, recipe.zero)
+        overlay, _, sizes, _ = self._usages.laid(recipe, self._form, recipe.zero)
         moving = overlay.moves(True).by_rates(self._job.relaxations.moves, self._usages.costs(recipe), sizes, ())
         usage: Floats = moving[0]
         return usage
@@ -167,7 +171,7 @@ class Screen:
         lines = [each.bounds(totals[..., at, None]).min(axis=-1) for at, each in enumerate(self.bubbles)]
         bounds = np.maximum(np.maximum(np.stack(lines, axis=-1), busiest), self._known)
         bounds = np.where(self._job.structure.batch // self.counts % recipe.dp, math.inf, bounds)
-        estimates = np.maximum(bounds, self._estimated_slopes * totals) * laid.overlay.optimism
+        estimates = np.maximum(bounds, self._estimated_slopes * totals) * laid.overlay.optimism * laid.doubt**2
         return np.array([bounds, estimates, totals])
 
     @functools.cache  # noqa: B019

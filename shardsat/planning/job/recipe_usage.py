@@ -29,6 +29,8 @@ class Laid(NamedTuple):
     overlay: Overlay
     stand_ins: list[int]
     sizes: tuple[int, ...]
+    doubt: int = 1
+    """Above 1, the size of tensor axes that do not divide the weights. The bounds are then loose."""
 
 
 class Usage(NamedTuple):
@@ -70,7 +72,10 @@ class RecipeUsages:
         axes, key_heads = recipe.axes, self._job.structure.key_heads
         swaps = recipe.cp_by != "keys" and key_heads % (recipe.cp * recipe.tp) == 0
         duties = _duties(axes, "heads" if swaps else "keys", recipe.sp, recipe.whole_vocab, zero, experts_anyhow)
-        return Laid(*self._overlays(form, recipe.recompute or "none", duties, recipe.pp > 1), _sizes(axes))
+        overlay, stand_ins = self._overlays(form, recipe.recompute or "none", duties, recipe.pp > 1)
+        if (doubt := overlay.doubt(_sizes(axes))) > 1 and self._job.structure.experts and not experts_anyhow:
+            return self.laid(recipe, form, zero, experts_anyhow=True)._replace(doubt=doubt)  # It may be theirs alone.
+        return Laid(overlay, stand_ins, _sizes(axes), doubt)
 
     def _overlay(
         self, form: Form, recompute: Recompute, duties: tuple[Duty, ...], is_cut: bool
@@ -115,7 +120,7 @@ class RecipeUsages:
 
     def _whole_usage(self, recipe: Recipe) -> Usage:
         """Where a size does not divide, a tensor is larger than the templates have it."""
-        (overlay, stand_ins, sizes), scale = self._exactly(recipe, recipe.zero)
+        (overlay, stand_ins, sizes, _), scale = self._exactly(recipe, recipe.zero)
         usage = self._of_ops(recipe.changed(zero=0, zero_group=None, etp=recipe.expert_tp))
         # Neither of these can spare a weight a move, so recipes that differ in them share the work.
         of_weights = self._exactly(recipe.changed(recompute=None, cp_by="keys"), recipe.zero)[0]
@@ -127,7 +132,7 @@ class RecipeUsages:
 
     def _ops_usage(self, recipe: Recipe) -> Usage:
         """What all of its family use: the ops, the activations' moves and the sends."""
-        ((overlay, stand_ins, sizes), scale), costs = self._exactly(recipe, 0), self.costs(recipe)
+        ((overlay, stand_ins, sizes, _), scale), costs = self._exactly(recipe, 0), self.costs(recipe)
         usage = overlay.compute([sizes], scale.ratios[None])[0]
         usage += overlay.moves(False).by_routes(self._moves, costs, sizes, scale)
         count = recipe.microbatches(self._job.structure.batch)
