@@ -23,7 +23,7 @@ from tests.support.tiny_models import TINY
 
 NARROW = {"hidden": 512, "heads": 4, "key_heads": 2, "feed_forward": 1536, "vocabulary": 2001}
 JOBS = {
-    "llama": ("llama3-8b", {"layers": 5, "batch": 8, "seq": 1024, "dims": NARROW}, 8, {"memory": "600MiB"}),
+    "llama": ("llama3-8b", {"layers": 4, "batch": 8, "seq": 1024, "dims": NARROW}, 8, {"memory": "600MiB"}),
     "odd sizes": (
         "llama3-8b",
         {"layers": 2, "batch": 6, "seq": 384, "dims": NARROW | {"tied": 1}},

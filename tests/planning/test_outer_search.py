@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import shardsat
 from shardsat import InputError, Mesh, Notice, Recipe
 from shardsat.planning.job.bounds import Argument
-from shardsat.planning.job.recipe_search import BEST_RECIPE_GAP
+from shardsat.planning.job.recipe_search import BEST_RECIPE_GAP, RecipeSearch
 from tests.oracles import brute_force
 from tests.support import audit
 from tests.support.plans import plan_of, small_model
@@ -158,6 +158,13 @@ def test_with_no_time_the_plan_is_the_best_recipe():
     assert (found.status, found.recipe) == ("feasible", found.searched.best_recipe.recipe)
     assert 0 < found.lower_bound < found.cost
     assert plan_of(small_model("llama"), "pp=2,a=2", train=True, pipeline="pp", time_limit=0).status == "feasible"
+
+
+def test_ctrl_c_ends_the_search_for_the_first_recipe(monkeypatch):
+    splits = RecipeSearch.splits
+    monkeypatch.setattr(RecipeSearch, "splits", lambda *given: signal.raise_signal(signal.SIGINT) or splits(*given))
+    found = plan_of(small_model("llama"), devices=4, train=True, time_limit=0)
+    assert (found.status, found.interrupted, found.searched.best_recipe) == ("unknown", True, None)
 
 
 def test_ctrl_c_returns_the_best_plan_so_far():
