@@ -79,7 +79,7 @@ class _Roughener:
 
     def _add(self, at: int, vertex: Vertex) -> None:
         op, form, resource = vertex
-        if op and op.is_optional:
+        if op and op.is_optional and not _views_a_weight(op):
             return
         large = [place for place, each in enumerate(op.forms if op else [form]) if each and self._is_large(each)]
         if op is None or (large and (_is_costly(op) or not self._passes_on(op, large))):
@@ -148,6 +148,11 @@ class _Roughener:
 def _is_costly(op: Op) -> bool:
     """Weights are seldom split evenly, so what is done to them alone can take far longer than if they were."""
     return bool(op.traits & _COSTLY) or (all(form.is_weight for form in op.forms) and not op.signature.is_view)
+
+
+def _views_a_weight(op: Op) -> bool:
+    """It takes no time, so `Spare` has no part in it. Without it, the backward pass would not have to fetch that."""
+    return op.signature.is_view and not op.chooses and op.forms[0].is_weight
 
 
 def _joined(first: Edge, second: Edge) -> Edge | None:
