@@ -16,6 +16,8 @@ solvers: Any = model_builder_helper
 
 # The simplex method can go round in circles.
 _ITERATIONS_A_ROW, _ITERATIONS_ANYWAY = 5, 1000
+# Far below the solver's tolerance. Such factors upset its scaling.
+_NEGLIGIBLE = 1e-12
 
 
 class Optimum(NamedTuple):
@@ -55,16 +57,21 @@ class LinearProgram:
         deadline.check()
         rows, columns, factors = map(np.concatenate, zip(*self._cells, strict=True))
         matrix = sparse.csr_matrix((factors.astype(np.float64), (rows, columns)), shape=(self._rows, self._columns))
+        matrix.data[np.abs(matrix.data) < _NEGLIGIBLE] = 0
         matrix.eliminate_zeros()
         low, high = np.vstack(self._limits).astype(np.float64).T.copy()
-        costs, model, solver = np.zeros(self._columns), solvers.ModelBuilderHelper(), solvers.ModelSolverHelper("glop")
+        costs, model = np.zeros(self._columns), solvers.ModelBuilderHelper()
         costs[variable] = 1
         model.fill_model_from_sparse_data(
             low, high, costs, np.concatenate(self._constants), np.full(self._rows, math.inf), matrix
         )
-        solver.set_solver_specific_parameters(
-            f"max_number_of_iterations: {_ITERATIONS_A_ROW * self._rows + _ITERATIONS_ANYWAY}"
-        )
+        found = self._solve(model, deadline, presolves=True)
+        # The presolver can take a badly scaled program for one with no solution.
+        return self._solve(model, deadline, presolves=False) if found.bound == math.inf else found
+
+    def _solve(self, model: Any, deadline: Deadline, presolves: bool) -> Optimum:
+        solver, most = solvers.ModelSolverHelper("glop"), _ITERATIONS_A_ROW * self._rows + _ITERATIONS_ANYWAY
+        solver.set_solver_specific_parameters(f"max_number_of_iterations: {most} use_preprocessing: {int(presolves)}")
         if deadline.remaining < math.inf:
             solver.set_time_limit_in_seconds(deadline.remaining)
         solver.solve(model)

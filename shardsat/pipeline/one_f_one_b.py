@@ -10,6 +10,8 @@ from shardsat.pipeline.schedule import PipelineSchedule
 
 # After this many rounds, a rank only repeats itself.
 _DISTINCT_ROUNDS = 4
+# With more, paths gain little from further places to change ranks, and take long to find.
+_FEW_CHUNKS = 32
 
 
 def can_interleave(ranks: int, microbatches: int) -> bool:
@@ -51,8 +53,10 @@ class OneFOneB(PipelineSchedule):
 
     @property
     def landmarks(self) -> frozenset[int]:
-        """The first and the last of the first round, and of the last round."""
-        return frozenset([0, self.round - 1, self.microbatches - self.round, self.microbatches - 1])
+        """The first and the last of the first round, and of the last round. If those are one, also some between."""
+        count, length = self.microbatches, self.round
+        between = [1, count // 2, count - 2] * (length == count > 2 and self.chunks <= _FEW_CHUNKS)
+        return frozenset([0, length - 1, count - length, count - 1, *between])
 
     def shortest_alike(self) -> "OneFOneB":
         enough = self.ranks + 1 if self.interleave == 1 else _DISTINCT_ROUNDS * self.round

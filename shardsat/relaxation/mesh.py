@@ -19,6 +19,7 @@ from shardsat.relaxation.master import Mixture, best_mixture
 from shardsat.relaxation.pricing import Tables
 from shardsat.relaxation.resources import Multipliers, Repeats
 from shardsat.relaxation.scaling import Scale
+from shardsat.relaxation.spare import Spare
 from shardsat.relaxation.usage import LeastCosts
 from shardsat.space.options import Overlap
 
@@ -41,7 +42,6 @@ _OF_THE_SHORTFALL, _LOOSEST = 0.5, 0.01
 _KEPT_OF_A_SEARCH = 3
 # A solution comes close if it is within so many tolerances of the best.
 _CLOSE = 5
-_AROUND_IN_FLIGHT = (0.5, 1, 2)
 _LEAN = (0.5, 0.5)
 _AROUND, _ROOMS = (1.3, 2.5), (1, 0.97, 0.9)
 
@@ -92,8 +92,8 @@ class Relaxation:
     least: Floats
     """By block, the least that it can use of each resource."""
     tables: Callable[[], Tables]
-    spare: Callable[[Floats], Floats] | None = None
-    """If its skeleton is rough: from prices to the usage, by block, that it lacks."""
+    spare: Spare | None = None
+    """If its skeleton is rough, what that lacks."""
     multipliers: Multipliers | None = None
     """The latest best ones."""
     is_reviewed: bool = False
@@ -104,7 +104,7 @@ class Relaxation:
     """What its best evaluations proved."""
     rough: list[Priced] = field(default_factory=list)
     """What those for whole steps proved without the spare part, if that is apart."""
-    _at_points: dict[tuple[Load, Multipliers], list[LeastCosts]] = field(default_factory=dict)
+    _at_points: dict[tuple[Load, Multipliers], LeastCosts] = field(default_factory=dict)
     _studied: set[Load] = field(default_factory=set)
     _settled: dict[Load, Evaluated] = field(default_factory=dict)
 
@@ -179,20 +179,11 @@ class Relaxation:
         return self.maximise(load, math.inf, deadline).at
 
     def costs_at(self, points: Sequence[tuple[Load, Multipliers]]) -> list[LeastCosts]:
-        """A rough one's also for other counts of microbatches in flight, which need no further evaluation."""
-        found = []
-        for load, at in points:
-            if (load, at) not in self._at_points:
-                effort = self._effort(prices := self._prices(load, at), load.inner / load.chunks)
-                costs = self._solve(prices, effort._replace(rounds_off=False))[0]
-                rough, counts = costs.blocks - self._spared(prices) @ prices, _AROUND_IN_FLIGHT if self.spare else (1,)
-                others = (self._prices(load._replace(in_flight=load.in_flight * each), at) for each in counts)
-                self._at_points[load, at] = [
-                    LeastCosts(own, rough + self._spared(own) @ own, costs.cut) for own in others
-                ]
-                self.kept += self._at_points[load, at]
-            found += self._at_points[load, at]
-        return found
+        for load, at in (each for each in points if each not in self._at_points):
+            effort = self._effort(prices := self._prices(load, at), load.inner / load.chunks)
+            self._at_points[load, at] = self._for_a_schedule(self._solve(prices, effort._replace(rounds_off=False))[0])
+            self.kept.append(self._at_points[load, at])
+        return [self._at_points[each] for each in points]
 
     def glance(self, lessons: Iterable[tuple[Load, Multipliers]]) -> None:
         """One evaluation for each load, at the multipliers that were the best for it on another mesh."""
@@ -261,16 +252,20 @@ class Relaxation:
     def _solve(self, prices: Floats, effort: Effort) -> tuple[LeastCosts, list[Solved]]:
         solver = self.setting.solver
         solved = solver.solve(self.tables(), prices, effort)
-        costs = solver.least_costs(solved, self.tables(), prices)
-        return costs._replace(blocks=costs.blocks + self._spared(prices) @ prices), solved
+        return solver.least_costs(solved, self.tables(), prices)._replace(lacks_spare=bool(self.spare)), solved
 
-    def _spared(self, prices: Floats) -> Floats:
-        return self.spare(prices) if self.spare else 0 * self.least
+    def _for_a_schedule(self, costs: LeastCosts) -> LeastCosts:
+        """Its program bounds the spare part chunk by chunk, but for what is held once."""
+        if self.spare is None:
+            return costs
+        prices = np.where(np.arange(resources.COUNT) == resources.STASH, 0, costs.prices)
+        return costs._replace(prices=prices, blocks=costs.blocks + prices[resources.RESIDENT] * self.spare.resident)
 
     def _evaluate(self, load: Load, at: Multipliers, enough: float) -> Evaluated:
         """It is done in haste, and leaves no solution, if the value is seen early to be enough."""
         prices, allowance = resources.time_prices(load.repeats, self.setting.overlap, at), at.memory * (load.limit or 0)
-        effort, spared = self._effort(prices, load.inner / load.chunks), self._spared(priced := self._prices(load, at))
+        effort, priced = self._effort(prices, load.inner / load.chunks), self._prices(load, at)
+        spared = self.spare.usage(priced) if self.spare else 0 * self.least
         if load.inner:
             sends = load.of_cuts((self.least_send * sum(load.repeats[:2]) / 2,) * 2)
             solver = self.setting.solver
@@ -283,10 +278,12 @@ class Relaxation:
             )
             effort = effort._replace(enough=float(rest / max(_ROUNDOFF, float(load.of(1.0 * is_usual)))))
         costs, solved = self._solve(priced, effort)
-        value = (float(load.of(costs.blocks)) + load.of_cuts(costs.cut)) * (1 - _ROUNDOFF) - allowance
+        value = (load.of(costs.blocks + spared @ priced).item() + load.of_cuts(costs.cut)) * (1 - _ROUNDOFF) - allowance
         backward = prices[resources.BACKWARD] / max(1, load.repeats.backward)
-        rough = Priced(costs.blocks - spared @ priced, costs.cut, at.memory, backward)
-        found = Evaluated(value, costs, at, rough if self.spare and load.repeats.update == 1 else None)
+        rough = Priced(costs.blocks, costs.cut, at.memory, backward)
+        found = Evaluated(
+            value, self._for_a_schedule(costs), at, rough if self.spare and load.repeats.update == 1 else None
+        )
         if any(each.usage is None for each in solved):
             return found if value >= enough else self._evaluate(load, at, math.inf)
         if all(np.isfinite(each.usage).all() for each in solved):
@@ -299,6 +296,7 @@ class Relaxation:
     def _least_memory(self, load: Load) -> Evaluated:
         """Its value is infinite if nothing fits."""
         effort = Effort(self.setting.tolerance * (load.limit or 0) / (1 + load.inner), 1, is_afresh=True)
-        costs = self._solve(resources.memory_prices(load.in_flight), effort)[0]
-        held = (float(load.of(costs.blocks)) + load.of_cuts(costs.cut)) * (1 - _ROUNDOFF)
+        costs = self._for_a_schedule(self._solve(resources.memory_prices(load.in_flight), effort)[0])
+        saved = self.spare.saved * load.in_flight if self.spare else 0
+        held = (float(load.of(costs.blocks + saved)) + load.of_cuts(costs.cut)) * (1 - _ROUNDOFF)
         return Evaluated(math.inf if held > (load.limit or 0) + 1 else -math.inf, costs, Multipliers())

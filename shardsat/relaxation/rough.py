@@ -2,7 +2,7 @@
 
 It has neither the ops that need not run nor the activations' memory, which `Spare` bounds. Small tensors move for free
 and take no room. A cheap op takes the time of an even split, and allows any layout. If it only passes its layout on,
-the moves before and after it become one. A weight's dims are all alike.
+the moves before and after it become one. A weight's dims are all alike, and a saved copy of one counts only once.
 """
 
 import functools
@@ -10,6 +10,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from shardsat.relaxation.resources import RESIDENT
 from shardsat.relaxation.skeleton import Edge, End, Form, Kind, Op, Skeleton, Vertex
 from shardsat.relaxation.states import Splittable, op_states
 from shardsat.rules.ops.definition import Trait
@@ -59,16 +60,16 @@ class _Roughener:
         for at, vertex in enumerate(kind.vertices):
             self._add(at, vertex)
         self._held = [
-            (self._end(end), form, item_bytes, resource)
-            for end, form, item_bytes, resource in kind.held
+            (self._end(end), form, item_bytes, RESIDENT)
+            for end, form, item_bytes, _ in kind.held
             if form.is_weight and self._is_large(form) and end.vertex in self._vertices
         ]
         self._borders = [tuple(each for each in side if each[0] in self._vertices) for side in kind.borders]
         self._edges = [
-            edge._replace(source=self._end(edge.source), target=self._end(edge.target))
-            for edge in kind.edges
-            if self._is_large(edge.form) and (edge.form.is_weight or not edge.item_bytes)
-            if edge.source.vertex in self._vertices and edge.target.vertex in self._vertices
+            Edge(self._end(source), self._end(target), form, RESIDENT if item_bytes else resource, item_bytes)
+            for source, target, form, resource, item_bytes in kind.edges
+            if self._is_large(form) and (form.is_weight or not item_bytes)
+            if source.vertex in self._vertices and target.vertex in self._vertices
         ]
 
     def _is_large(self, form: Form) -> bool:
@@ -85,8 +86,12 @@ class _Roughener:
         if op is None or (large and (_is_costly(op) or not self._passes_on(op, large))):
             self._vertices |= {at: vertex} if large else {}
             return
-        if large:
-            self._vertices[at] = Vertex(None, op.forms[large[0]])
+        self._free(at, op, large[0] if large else 0, resource)
+        if not large:
+            del self._vertices[at]
+
+    def _free(self, at: int, op: Op, port: int, resource: int | None) -> None:
+        self._vertices[at] = Vertex(None, op.forms[port])
         if resource is not None and not op.signature.is_view:
             self._even.append((op, resource))
 
@@ -112,7 +117,7 @@ class _Roughener:
         )
 
     def _bypass(self) -> None:
-        """Removes the free ports that hold no memory and have at most one move in and one out."""
+        """Each vertex that goes may leave its neighbours with less to tie together, so that they can go too."""
         needed = {end.vertex for end, *_ in self._held} | {vertex for side in self._borders for vertex, _ in side}
         needed |= {end.vertex for edge in self._edges if edge.item_bytes for end in (edge.source, edge.target)}
         entering, leaving = defaultdict[int, list[Edge]](list), defaultdict[int, list[Edge]](list)
@@ -125,24 +130,41 @@ class _Roughener:
             link(edge)
         waiting = list(self._vertices)
         while waiting:
-            at = waiting.pop()
-            before, after = entering[at], leaving[at]
-            direct = _joined(before[0], after[0]) if len(before) == len(after) == 1 else None
-            if (
-                at not in self._vertices
-                or self._vertices[at].op
-                or at in needed
-                or not (direct or len(before + after) < 2)
-            ):
+            if (at := waiting.pop()) not in self._vertices or at in needed:
                 continue
-            del self._vertices[at]
-            for edge in before + after:
+            if (instead := self._simpler(at, entering[at], leaving[at])) is None:
+                continue
+            for edge in entering[at] + leaving[at]:
                 entering[edge.target.vertex].remove(edge)
                 leaving[edge.source.vertex].remove(edge)
                 waiting += (edge.source.vertex, edge.target.vertex)
-            if direct:
-                link(direct)
+            for edge in instead:
+                link(edge)
         self._edges = [edge for at in self._vertices for edge in leaving[at]]
+
+    def _simpler(self, at: int, before: list[Edge], after: list[Edge]) -> list[Edge] | None:
+        """If the vertex can go, or become a free port, or have fewer edges, those that replace its own."""
+        op, _, resource = self._vertices[at]
+        if op:
+            ports = sorted({edge.target.port for edge in before} | {edge.source.port for edge in after})
+            if len(ports) > 1 and (_is_costly(op) or not self._passes_on(op, ports)):
+                return None
+            self._free(at, op, ports[0] if ports else 0, resource)
+            edges = [
+                each._replace(source=self._end(each.source), target=self._end(each.target)) for each in before + after
+            ]
+            return edges if len(ports) > 1 else self._gone(at, [])
+        if not before or not after:  # What comes from nowhere can be whole, and any reader cuts its part from that.
+            return self._gone(at, [])
+        if len(before) == len(after) == 1 and (direct := _joined(before[0], after[0])):
+            return self._gone(at, [direct])
+        by_size = sorted(before + after, key=lambda each: each.form.tensor.nbytes)
+        distinct = {(each.source, each.target): each for each in by_size}
+        return list(distinct.values()) if len(distinct) < len(by_size) else None
+
+    def _gone(self, at: int, instead: list[Edge]) -> list[Edge]:
+        del self._vertices[at]
+        return instead
 
 
 def _is_costly(op: Op) -> bool:

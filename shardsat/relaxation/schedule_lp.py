@@ -62,6 +62,8 @@ class ScheduleLp:
         self._total = lp.rows(total / self._unit)
         lp.add(self._total, self._passes)
         lp.add(self._total, self._updates, 1 / schedule.microbatches)
+        self._again, self._saved = lp.variables(2, schedule.chunks * bool(usage.spare))
+        """By chunk, the time of the ops that need not run, and the share of the limit that a microbatch saves."""
         self._count_blocks()
         self._bound_passes()
         if usage.others:
@@ -131,6 +133,8 @@ class ScheduleLp:
         rows = self._lp.rows(constants.T / self._unit)
         self._lp.add(rows, self._passes)
         self._lp.add(rows, self._counts[:, None], -slopes / self._unit)
+        if self._usage.spare and (backward := self._usage.passes[1]).lacks_spare:
+            self._lp.add(rows[:, 1], self._again, -backward.prices[resources.BACKWARD])
         wholes = self._lp.rows([each.total(self._schedule.chunks) / self._unit for each in self._usage.passes])
         self._lp.add(wholes, self._passes)
 
@@ -151,6 +155,13 @@ class ScheduleLp:
         lp.add(rows[:, group_of], self._counts, -slopes[:, None] / sizes)
         wholes = lp.rows(np.array([each.total(schedule.chunks) for each in known]) / sizes[:, 0])
         lp.add(wholes[:, None, None], used, (prices / sizes)[:, None, :])
+        if self._usage.spare:
+            again = -(prices / sizes)[:, [resources.BACKWARD]] * [[each.lacks_spare] for each in known]
+            lp.add(rows[:, group_of], self._again, again)
+            lp.add(wholes[:, None], self._again, again)
+            self._bound_spare(units)
+            lp.add(rows := lp.rows(np.zeros(len(groups))), used[:, resources.STASH])
+            lp.add(rows[group_of], self._saved, -1)
         for side, own in enumerate(self._usage.passes):
             rows = lp.rows(np.zeros(len(groups)))
             lp.add(rows[group_of], self._passes[:, side])
@@ -162,6 +173,14 @@ class ScheduleLp:
             rows = lp.rows((self._usage.working_bytes * has_a_layer - 1) / limit - 1 - _ROUNDOFF)
             lp.add(rows[owners], used[:, resources.RESIDENT], -1)
             lp.add(rows[owners], used[:, resources.STASH], -in_flight)
+
+    def _bound_spare(self, units: Floats) -> None:
+        lp, known = self._lp, self._usage.spare
+        prices = (np.array([each.prices for each in known]) * units)[:, [resources.BACKWARD, resources.STASH]]
+        sizes, (slopes, constants) = prices.max(axis=1, keepdims=True), self._least_by_chunk(known)
+        rows = lp.rows(constants / sizes)
+        lp.add(rows, self._counts, -slopes[:, None] / sizes)
+        lp.add(rows[:, :, None], np.column_stack([self._again, self._saved]), (prices / sizes)[:, None, :])
 
     def _overlap(self, used: Ints, owners: Ints, overlap: Overlap) -> None:
         """The update has what the windows at the step's ends take beyond the others."""

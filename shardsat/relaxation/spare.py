@@ -4,6 +4,7 @@ A rough skeleton leaves this part out, so the two add up. It depends on one numb
 nanoseconds of the backward pass. A least cost is concave in a price, so it lies above the lines between known points.
 """
 
+import copy
 import math
 
 import numpy as np
@@ -13,10 +14,13 @@ from shardsat.relaxation import resources
 from shardsat.relaxation.blocks import BlockSolver, Effort
 from shardsat.relaxation.pricing import Tables
 from shardsat.relaxation.skeleton import Kind, Skeleton
+from shardsat.relaxation.usage import LeastCosts
 
 # Around the price at which a byte is worth the time to read it.
 _PRICES = np.append(0, 1.5 ** np.arange(-6, 20))
 _TOLERANCE = 1e-4
+_MOST_LINES = 8
+_FREE = 1e-30
 
 
 def only_spare(skeleton: Skeleton) -> Skeleton:
@@ -41,20 +45,44 @@ class Spare:
         self._holds_once = np.array(
             [any(each[3] == resources.RESIDENT for each in kind.held) for kind in solver.networks.skeleton.kinds]
         )[solver.networks.skeleton.blocks]
-        for price in self._prices:
-            prices = np.zeros(resources.COUNT)
-            prices[[resources.BACKWARD, resources.STASH, resources.RESIDENT]] = 1, price, price
-            tolerance = _TOLERANCE * max(found[-1]) if found else math.inf
+
+        def least(prices: Floats, tolerance: float) -> Floats:
             solved = solver.solve(tables, prices, Effort(tolerance, 1, is_afresh=True, rounds_off=False))
-            found.append(solver.least_costs(solved, tables, prices).blocks.clip(0))
+            return solver.least_costs(solved, tables, prices).blocks.clip(0)
+
+        for price in self._prices:
+            found.append(least(_prices(1, price, price), _TOLERANCE * max(found[-1]) if found else math.inf))
+        self.resident, self.saved = (least(_prices(0, *each), _TOLERANCE) for each in ((1, 0), (0, 1)))
+        """By block, the least bytes that it holds once, and for each microbatch."""
         self._costs = np.maximum.accumulate(found)
         self._slopes = np.vstack([np.diff(self._costs, axis=0) / np.diff(self._prices)[:, None], 0 * found[0]])
 
-    def usage(self, resident: float, stash: float) -> Floats:
-        """By block and resource, a usage that costs the least at these prices of memory."""
+    def scaled(self, share: float) -> "Spare":
+        """For devices that each have at least this share of every tensor and op."""
+        smaller = copy.copy(self)
+        smaller._costs, smaller._slopes, smaller.resident, smaller.saved = (
+            share * each for each in (self._costs, self._slopes, self.resident, self.saved)
+        )
+        return smaller
+
+    def lines(self) -> tuple[LeastCosts, ...]:
+        """At the prices where most is made again instead of saved."""
+        costs, slopes = self._costs * ~self._holds_once, self._slopes @ ~self._holds_once
+        chosen = 1 + np.argsort(np.diff(slopes[:-1]) * self._prices[1:-1])[:_MOST_LINES]
+        return tuple(LeastCosts(_prices(1, 0, self._prices[at]), costs[at]) for at in sorted(chosen))
+
+    def usage(self, prices: Floats) -> Floats:
+        """By block and resource, a usage that costs the least at these prices."""
+        resident, stash = prices[[resources.RESIDENT, resources.STASH]] / max(_FREE, prices[resources.BACKWARD])
         at = np.searchsorted(self._prices, np.where(self._holds_once, min(resident, stash), stash), side="right") - 1
         blocks, usage = np.arange(len(at)), np.zeros((len(at), resources.COUNT))
         held = self._slopes[at, blocks]
         usage[:, resources.BACKWARD] = self._costs[at, blocks] - held * self._prices[at]
         usage[blocks, np.where(self._holds_once & (resident < stash), resources.RESIDENT, resources.STASH)] = held
         return usage
+
+
+def _prices(backward: float, resident: float, stash: float) -> Floats:
+    prices = np.zeros(resources.COUNT)
+    prices[[resources.BACKWARD, resources.RESIDENT, resources.STASH]] = backward, resident, stash
+    return prices

@@ -14,6 +14,8 @@ class LeastCosts(NamedTuple):
     blocks: Floats
     cut: tuple[float, float] = (0.0, 0.0)
     """What a cut adds at the start of a chunk, and at its end."""
+    lacks_spare: bool = False
+    """Whether that holds even without the ops that need not run, and without what is saved."""
 
     def total(self, chunks: int | Floats = 1) -> Floats:
         """For the whole model, in so many chunks."""
@@ -29,3 +31,5 @@ class KnownUsage(NamedTuple):
     """What a layer's backward pass holds at least, beside all that is saved."""
     rounding: float = 0.0
     """By how many nanoseconds a microbatch may be quicker, since its moves' times are rounded."""
+    spare: tuple[LeastCosts, ...] = ()
+    """Of the ops that need not run and of what is saved, alone."""

@@ -59,14 +59,11 @@ class Contender(Pipelined):
         """Why the pins do not suit its mesh or its microbatches."""
 
     def usage(self, in_detail: bool) -> KnownUsage:
-        floors = self.job.relaxations.floors(self.schedule.ranks, self.schedule.microbatches)
         if self.relaxation is None:
-            return floors
+            return self.job.relaxations.floors(self.schedule.ranks, self.schedule.microbatches)
         rough, fine = self.relaxations
-        passes = (fine if fine.kept else rough).passes if in_detail else floors.passes
-        return KnownUsage(
-            passes, (*rough.kept, *fine.kept), rounding=fine.setting.solver.networks.skeleton.weight_moves
-        )
+        known = self.job.relaxations.known_of_all(self.schedule.ranks, self.schedule.microbatches)
+        return known._replace(passes=rough.passes if in_detail else known.passes, others=(*rough.kept, *fine.kept))
 
     def node_for(self, split: Split, bound: Bound) -> Node:
         return OneSplit(self, split, bound)

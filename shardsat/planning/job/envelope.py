@@ -3,6 +3,7 @@
 Each is evaluated at the same prices, and the least of their costs hold for them all.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,7 +13,6 @@ from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.planning.job.job import Job
 from shardsat.relaxation.mesh import Load, Relaxation
 from shardsat.relaxation.resources import Multipliers
-from shardsat.relaxation.schedule_lp import ScheduleLp
 from shardsat.relaxation.splits import Splits
 from shardsat.relaxation.usage import LeastCosts
 
@@ -26,27 +26,29 @@ class Envelope:
     def __init__(self, job: Job, points: Sequence[tuple[Load, Multipliers]]) -> None:
         self._job, self._points = job, points
         self._least: list[LeastCosts] = []
-        self._rounding = 0.0
         self._bounds: dict[PipelineSchedule, float] = {}
+        self._most: dict[PipelineSchedule, float] = {}
+        """The latest bounds by all paths. Costs only fall, so no later one is higher."""
 
-    def admit(self, relaxations: Sequence[Relaxation]) -> None:
-        """From now on, the bounds hold for their mesh too."""
-        own = [costs for each in relaxations for costs in each.costs_at(self._points)]
-        self._rounding = relaxations[0].setting.solver.networks.skeleton.weight_moves
+    def admit(self, relaxation: Relaxation) -> None:
+        """From now on, the bounds hold for its mesh too."""
+        own = relaxation.costs_at(self._points)
         if self._least and all(map(_is_no_less, own, self._least)):
             return
         room = _ROOM * self._job.settings.gap
         self._least = [_lower(costs, known, room) for costs, known in zip(own, self._least or own, strict=True)]
         self._bounds.clear()
 
-    def bound(self, schedule: PipelineSchedule, splits: Splits, deadline: Deadline) -> float:
-        if schedule not in self._bounds:
-            job = self._job
-            usage = job.relaxations.floors(schedule.ranks, schedule.microbatches)
-            usage = usage._replace(others=tuple(self._least), rounding=self._rounding)
-            lp = ScheduleLp(schedule, splits, usage, job.options.overlap, job.options.memory)
-            lp.follow_schedule(schedule.landmarks)
-            self._bounds[schedule] = lp.solve(deadline).bound
+    def bound(self, schedule: PipelineSchedule, enough: float, deadline: Deadline) -> float:
+        job, most = self._job, self._most.get(schedule, math.inf)
+        splits = Splits.every(len(job.structure.blocks.starts), schedule)
+        usage = job.relaxations.known_of_all(schedule.ranks, schedule.microbatches)._replace(others=tuple(self._least))
+        if schedule not in self._bounds and most < math.inf:
+            self._bounds[schedule] = job.solve_schedule(schedule, splits, usage, False, deadline).bound
+        if self._bounds.get(schedule, -1) < enough <= most:
+            self._bounds[schedule] = self._most[schedule] = job.solve_schedule(
+                schedule, splits, usage, True, deadline
+            ).bound
         return self._bounds[schedule]
 
 
@@ -60,4 +62,4 @@ def _lower(new: LeastCosts, known: LeastCosts, room: float) -> LeastCosts:
     slack[[0, -1]] *= 8
     blocks = np.where(new.blocks - slack / 2 < known.blocks, np.minimum(known.blocks, new.blocks - slack), known.blocks)
     start, end = (min(old, own - slack[1] / 2) for old, own in zip(known.cut, new.cut, strict=True))
-    return LeastCosts(new.prices, blocks, (start, end))
+    return new._replace(blocks=blocks, cut=(start, end))

@@ -19,7 +19,6 @@ from shardsat.planning.job.split_nodes import OpenSplits
 from shardsat.relaxation.bubbles import Bubbles
 from shardsat.relaxation.mesh import Relaxation
 from shardsat.relaxation.resources import Multipliers
-from shardsat.relaxation.splits import Splits
 
 # What is enough may rise, and coming back to a mesh takes longer than going a little further now.
 _MARGIN = 1.03
@@ -47,8 +46,7 @@ class AllMeshes(Node):
         self.job, self.interleavings, self._contenders = job, interleavings, contenders
         self.hints: dict[float, Multipliers] = {}
         """By the microbatches in flight, those of the latest mesh, as a start for the next."""
-        self.envelopes: list[Envelope] = []
-        """For the rough relaxations, and for both kinds."""
+        self.envelope: Envelope | None = None
         self._candidates = candidates
         self._is_bounded = False
 
@@ -130,7 +128,6 @@ class RelaxedMesh(Node):
         # Fewer axes are far quicker, and show what is enough.
         self.estimate = Estimate(group.estimate.guess * (1 + _OF_AN_AXIS * len(candidate.stage.splitting_axes)))
         self.handicap = 1 + _PLANNING_LOSS * (len(candidate.stage.splitting_axes) + 2 * (candidate.ranks > 1))
-        self._envelopes_joined = 0
         self._guess: Floats | float = 0.0
         """At the totals, if all ranks had the usual number of microbatches in flight."""
         self._by_envelope = np.zeros(len(group.interleavings))
@@ -198,7 +195,7 @@ class RelaxedMesh(Node):
             self.bound = self._job.raised(self.bound, math.inf, Argument.RELAXATION)
         if relaxation.is_settled(load):
             self._stages.popleft()
-            self._stages = deque() if self._group.envelopes else self._stages
+            self._stages = deque() if self._group.envelope else self._stages
             self._value = 0
 
     def _update(self, enough: float, deadline: Deadline) -> None:
@@ -239,17 +236,14 @@ class RelaxedMesh(Node):
         )
         if self._bounds[at] >= enough or schedule.ranks == 1:
             return float(self._bounds[at])
-        if not group.envelopes:
+        if group.envelope is None:
             loads = [self._load._replace(in_flight=each) for each in (self._usual_in_flight, 1)]
-            points = [(each, self._relaxations[0].best_for(each, deadline)) for each in loads]
-            group.envelopes = [Envelope(self._job, points) for _ in self._relaxations]
-        splits = Splits.every(len(self._job.structure.blocks.starts), schedule)
-        for kinds, envelope in enumerate(group.envelopes, 1):
-            if self._by_envelope[at] < enough and kinds >= self._envelopes_joined:
-                if kinds > self._envelopes_joined:
-                    envelope.admit(self._relaxations[:kinds])
-                self._envelopes_joined = kinds
-                self._by_envelope[at] = max(self._by_envelope[at], envelope.bound(schedule, splits, deadline))
+            group.envelope = Envelope(
+                self._job, [(each, self._relaxations[0].best_for(each, deadline)) for each in loads]
+            )
+        if self._by_envelope[at] < enough:
+            group.envelope.admit(self._relaxations[0])
+            self._by_envelope[at] = max(self._by_envelope[at], group.envelope.bound(schedule, enough, deadline))
         return float(max(self._bounds[at], self._by_envelope[at]))
 
     def _contender(self, at: int) -> Node:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -36,7 +36,7 @@ from shardsat.step.structure import ModelStructure
 _FINEST, _COARSEST = 1e-4, 2e-3
 # As shares of a step's compute.
 _WORTHS_OF_MEMORY = (0.05, 0.2)
-_FREE, _NEVER = 1e-30, 1e30
+_NEVER = 1e30
 
 
 class Relaxations:
@@ -55,6 +55,7 @@ class Relaxations:
         self._sizes = functools.cache(self._sizes_below)
         self._spare = functools.cache(self._build_spare)
         self._spare_shares = functools.cache(self._spare_share)
+        self.known_of_all = functools.cache(self._known_of_all)
         self._spare_costs = functools.cache(self._spare_costs_of)
         self._priced_evenly = functools.cache(self._price_evenly)
         self.covers = functools.cache(self._covers)
@@ -87,7 +88,8 @@ class Relaxations:
         """For any mesh: every op is split evenly, and nothing moves."""
         ratios = tuple(self._scale(ranks, microbatches).ratios.tolist())
         usage = self._even_usage(self.steps.form(ranks, microbatches), ranks, ratios)
-        forward, backward = (LeastCosts(each, usage @ each) for each in resources.pass_prices(self._options.overlap))
+        prices = resources.pass_prices(self._options.overlap)
+        forward, backward = (LeastCosts(each, usage @ each, lacks_spare=True) for each in prices)
         return KnownUsage((forward, backward))
 
     def _build_bubbles(self, ranks: int, microbatches: int, interleavings: tuple[int, ...]) -> Bubbles:
@@ -109,7 +111,7 @@ class Relaxations:
     def rough(self, candidate: Candidate) -> Relaxation:
         """But for its spare part, what it proves of a whole step also holds for all counts that it `covers`."""
         ranks, count = candidate.ranks, candidate.microbatches
-        return self._relaxation(candidate, self.covers(ranks, count), functools.partial(self._spared, ranks, count))
+        return self._relaxation(candidate, self.covers(ranks, count), self._spare_shares(ranks, count))
 
     def _covers(self, ranks: int, count: int) -> tuple[int, ...]:
         """Smaller microbatches only add launches, latencies and weights' traffic, unless they divide in new ways."""
@@ -121,9 +123,7 @@ class Relaxations:
             if each == count or (form.microbatches is None and self.steps.form(ranks, each) == form)
         )
 
-    def _relaxation(
-        self, candidate: Candidate, counts: Sequence[int], spare: Callable[[Floats], Floats] | None
-    ) -> Relaxation:
+    def _relaxation(self, candidate: Candidate, counts: Sequence[int], spare: Spare | None) -> Relaxation:
         form, sizes = self.steps.form(ranks := candidate.ranks, counts[0]), self._sizes(ranks, tuple(counts))
         solver = self._solver(form, len(candidate.stage.splitting_axes), spare is not None)
         setting = Setting(solver, self._options.overlap, min(max(self._options.gap / 10, _FINEST), _COARSEST))
@@ -143,14 +143,14 @@ class Relaxations:
         tables = self._tables(networks, costs, Sizes.below([whole]))
         return Spare(BlockSolver(networks), tables, costs.memory_time(2**30) / 2**30), whole.ratios
 
-    def _spare_share(self, ranks: int, count: int) -> tuple[Spare, float]:
+    def _spare_share(self, ranks: int, count: int) -> Spare:
         spare, ratios = self._spare(self.steps.form(ranks, count))
-        return spare, float((self._scale(ranks, count).ratios / ratios).min()) * ranks / self._devices
+        return spare.scaled(float((self._scale(ranks, count).ratios / ratios).min()) * ranks / self._devices)
 
-    def _spared(self, ranks: int, count: int, prices: Floats) -> Floats:
-        spare, share = self._spare_shares(ranks, count)
-        resident, stash = prices[[resources.RESIDENT, resources.STASH]] / max(_FREE, prices[resources.BACKWARD])
-        return share * spare.usage(resident, stash)
+    def _known_of_all(self, ranks: int, count: int) -> KnownUsage:
+        """What a schedule's program needs beside the costs that a mesh's relaxations have proved."""
+        moves = self.steps.skeleton(self.steps.form(ranks, count)).weight_moves
+        return self.floors(ranks, count)._replace(rounding=moves, spare=self._spare_shares(ranks, count).lines())
 
     def least_work(self, known: Sequence[Priced], bubbles: Bubbles, ceiling: float) -> tuple[Floats, Floats]:
         """By interleaving, of all ranks and of the busiest, in any plan that is quicker than the `ceiling`."""
@@ -166,7 +166,7 @@ class Relaxations:
         def costs(memory: float, backward: float, in_flight: float) -> Floats:
             prices = memory * resources.memory_prices(in_flight)
             prices[resources.BACKWARD] = backward * count
-            found: Floats = self._spared(ranks, count, prices) @ prices
+            found: Floats = self._spare_shares(ranks, count).usage(prices) @ prices
             return found
 
         return costs

@@ -13,7 +13,7 @@ from shardsat.pipeline.simulation import Path, Times
 from shardsat.planning.job.bounds import Argument, Bound, Estimate
 from shardsat.planning.job.job import Job
 from shardsat.planning.job.nodes import Effort, Node
-from shardsat.relaxation.schedule_lp import ScheduleLp, Solution
+from shardsat.relaxation.schedule_lp import Solution
 from shardsat.relaxation.splits import Split, Splits
 from shardsat.relaxation.usage import KnownUsage
 from shardsat.step.partition import chunk_blocks, even_stages, stages_of
@@ -112,21 +112,11 @@ class OpenSplits(Node):
             child.estimate = Estimate(self.estimate.guess * (1 - _PLUNGE))
             yield child
 
-    def _lp(self, splits: Splits, in_detail: bool) -> ScheduleLp:
-        schedule, options = self._plans.schedule, self._job.options
-        lp = ScheduleLp(schedule, splits, self._plans.usage(in_detail), options.overlap, options.memory)
-        if in_detail:
-            lp.follow_schedule(schedule.landmarks)
-        else:
-            lp.add_paths([*schedule.usual_paths, *self._job.mean_paths[schedule]])
-        return lp
-
     def _solve(self, in_detail: bool, deadline: Deadline) -> Solution:
-        solution = self._lp(self._splits, in_detail).solve(deadline)
+        usage = self._plans.usage(in_detail)
+        solution = self._job.solve_schedule(self._plans.schedule, self._splits, usage, in_detail, deadline)
         self.bound = self._job.raised(self.bound, solution.bound, Argument.SCHEDULE)
         self.estimate = max(self.estimate, Estimate(self.bound.value))
-        if in_detail and solution.weights:
-            self._job.mean_paths[self._plans.schedule].append(solution.weights)
         return solution
 
     def _relax(self, enough: float, deadline: Deadline) -> Solution:
@@ -189,9 +179,10 @@ class OpenSplits(Node):
         """Each solution is simulated, and its critical path added. Planning is dear, so it learns all that it can."""
         paths: list[Path] = []
         while True:
-            lp = self._lp(only, in_detail=True)
-            lp.add_paths(paths or self._plans.schedule.own_work[:1])
-            value, _, times, *_ = solution = lp.solve(deadline)
+            solution = self._job.solve_schedule(
+                self._plans.schedule, only, self._plans.usage(True), True, deadline, paths
+            )
+            value, _, times, *_ = solution
             if times is None or value >= self._job.cutoff():
                 return value
             run = self._plans.schedule.simulate(times)
