@@ -55,14 +55,11 @@ def with_layouts(blank: Plan, problem: Problem, found: Found, bound: int | None)
     is_computed = (is_run & ~wiring.where(lambda node: node.signature.is_view))[wiring.results.step]
     remade = set(map(program.remade.get, picked(wiring.names, wiring.results.tensor[is_computed])))
     is_pipeline = program.pipeline.ranks > 1
-    return replace(
+    plan = replace(
         blank,
         cost_revision=REVISION,
         options=replace(blank.options, stages=program.pipeline.stages) if is_pipeline else blank.options,
-        status="optimal" if bound == cost else "feasible",
         cost=in_units(cost, problem.objective),
-        lower_bound=None if bound is None else in_units(bound, problem.objective),
-        gap=None if bound is None else (cost - bound) / max(1, cost),
         step_seconds=price.time / 1e9,
         compute_seconds=slowest.compute / 1e9,
         communication_seconds=slowest.communication / 1e9,
@@ -76,6 +73,16 @@ def with_layouts(blank: Plan, problem: Problem, found: Found, bound: int | None)
         stages=dict(stages),
         recomputed=[name for name in program.types if name in remade],
         pipeline=_pipeline(problem, found) if is_pipeline else None,
+    )
+    return with_bound(plan, cost, bound)
+
+
+def with_bound(plan: Plan, cost: int, bound: int | None) -> Plan:
+    return replace(
+        plan,
+        status="optimal" if bound == cost else "feasible",
+        lower_bound=None if bound is None else in_units(bound, plan.options.objective),
+        gap=None if bound is None else (cost - bound) / max(1, cost),
     )
 
 

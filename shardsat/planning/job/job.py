@@ -14,6 +14,7 @@ from shardsat.pipeline.simulation import Path
 from shardsat.planning.building import Steps
 from shardsat.planning.job.bounds import Argument, Bound, Covered
 from shardsat.planning.job.candidates import Candidate
+from shardsat.planning.job.crew import Crew, Figure
 from shardsat.planning.job.relaxations import Relaxations
 from shardsat.planning.mesh.solving import Found
 from shardsat.relaxation.in_flight import Priced
@@ -66,7 +67,9 @@ class Job:
     """Whether a mesh's axes are to be named by what they do."""
     audit: Callable[[Bound], None]
     """It is told every bound that is proved."""
+    crew: Crew
     best: Planned | None = None
+    """Of this process."""
     offers: list[Offer] = field(default_factory=list)
     mean_paths: dict[PipelineSchedule, deque[Path]] = field(
         default_factory=lambda: defaultdict(lambda: deque(maxlen=_KEPT_PATHS))
@@ -90,6 +93,11 @@ class Job:
         self.offers.append(Offer(own, recipe, *figures, found.fits(problem)))
         if found.fits(problem) and (self.best is None or found.rank(problem) < self.best.found.rank(problem)):
             self.best = planned
+            self.crew.post(Figure.COST, planned.cost)
+
+    @property
+    def least_cost(self) -> float:
+        return self.best.cost if self.best and self.crew.size == 1 else self.crew.least(Figure.COST)
 
     def solve_schedule(
         self,
@@ -113,7 +121,7 @@ class Job:
 
     def cutoff(self) -> float:
         """A node whose bound is this high can be left."""
-        return within_gap(self.best.cost, self.settings.gap) if self.best else math.inf
+        return within_gap(int(cost), self.settings.gap) if (cost := self.least_cost) < math.inf else math.inf
 
     def raised(self, known: Bound, value: float, argument: Argument, covers: Covered | None = None) -> Bound:
         """The better of a known bound and a new one, for the same plans or for a part of them. Costs are whole."""

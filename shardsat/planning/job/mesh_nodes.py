@@ -14,7 +14,7 @@ from shardsat.planning.job.candidates import Candidate
 from shardsat.planning.job.contender import Contender
 from shardsat.planning.job.envelope import Envelope
 from shardsat.planning.job.job import Job
-from shardsat.planning.job.nodes import Node
+from shardsat.planning.job.nodes import Effort, Node
 from shardsat.planning.job.split_nodes import OpenSplits
 from shardsat.relaxation.bubbles import Bubbles
 from shardsat.relaxation.mesh import Relaxation
@@ -74,9 +74,10 @@ class AllMeshes(Node):
             distinct.setdefault(
                 each.mesh if self.job.options.pins else relaxations.likeness(each.mesh, each.axis), each
             )
-        for each in (each for each in distinct.values() if not relaxations.can_relax(each)):
+        own = self.job.crew.own(distinct.values())
+        for each in (each for each in own if not relaxations.can_relax(each)):
             yield from (self.contender(each._replace(interleave=chunks), self.bound) for chunks in self.interleavings)
-        for each in filter(relaxations.can_relax, distinct.values()):
+        for each in filter(relaxations.can_relax, own):
             yield RelaxedMesh(self, each)
 
     def contender(self, candidate: Candidate, bound: Bound, relaxations: Sequence[Relaxation] = ()) -> Node:
@@ -256,4 +257,5 @@ class RelaxedMesh(Node):
             candidate, self._job.raised(self.bound, value, Argument.RELAXATION, covers), self._relaxations
         )
         node.estimate, self._is_waiting[at] = Estimate(max(value, self._estimates()[at])), False
+        node.is_well_estimated = node.effort is Effort.BOUND
         return node

@@ -14,6 +14,8 @@ from shardsat.planning.job.bounds import Bound, Estimate
 # The most promising node is followed until its bound is this many times its estimate.
 _AHEAD = 1.02
 _MOST_TRIES = 4
+# Plans lose about alike to their bounds. So one that is not expected below this multiple of a planned bound can wait.
+_AS_PROMISING = 1.003
 
 
 class Effort(enum.IntEnum):
@@ -63,6 +65,8 @@ class BestFirst:
         self.has_plan = False
         """Whether it has one that is about as good as was expected, or has tried for long enough."""
         self._expected, self._heavy_steps = math.inf, 0
+        self._least_planned = math.inf
+        """Of the bounds of the nodes that have plans."""
         self._add(roots)
 
     @property
@@ -103,6 +107,7 @@ class BestFirst:
         elif heavy:
             self._refine(heapq.heappop(self._heavy)[-1], cutoff, deadline)
             self._heavy_steps += 1
+            self._least_planned = min(self._least_planned, heavy.bound.value if heavy.has_plan else math.inf)
             is_as_expected = self._cutoff() * self._worth_a_look <= heavy.bound.value
             self.has_plan |= heavy.has_plan and (is_as_expected or self._heavy_steps >= _MOST_TRIES)
         return bool(node or heavy)
@@ -120,12 +125,13 @@ class BestFirst:
 
     def dive(self, deadline: Deadline) -> None:
         """In case time runs out before the first plan's turn, follow the best well-estimated node to a plan now."""
-        hope = self._cutoff() * self._worth_a_look
+        hope = min(self._cutoff() * self._worth_a_look, self._least_planned * _AS_PROMISING)
         known = [each for each in self.nodes if each.is_well_estimated and each.estimate.guess < hope]
+        had_plan, self.has_plan, self._heavy_steps = self.has_plan, False, 0
         with self.only(sorted(known, key=lambda each: each.estimate.guess * each.handicap)[:1]):
             while not self.has_plan and self._least_estimate() < hope and self.step(deadline, most=Effort.PLAN):
                 pass
-        self.has_plan, self._heavy_steps = False, 0
+        self.has_plan, self._heavy_steps = had_plan, 0
 
     def _least_estimate(self) -> float:
         plannable = [each.bound.value for *_, each in self._heavy[:1] if each.effort is Effort.PLAN]

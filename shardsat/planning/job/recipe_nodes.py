@@ -190,8 +190,8 @@ class OneRecipe(Node):
         # Templates may count too little memory, and then the next best recipes tend not to fit either.
         for way in _LEANER[self._recipe.recompute] if job.options.recompute == "auto" else ():
             leaner = self._recipe.changed(recompute=way, recompute_layers=None)
-            if search.best is None and leaner != self._recipe and search.allows(leaner):
+            if not search.has_plan and leaner != self._recipe and search.allows(leaner):
                 search.price(leaner, deadline)
-        self.has_plan = search.best is not None
+        self.has_plan = search.has_plan
         self.bound, self.effort = job.raised(self.bound._replace(value=0), cost, Argument.PRICE), Effort.SPENT
         yield self

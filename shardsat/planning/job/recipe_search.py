@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, Notice
 from shardsat.planning.job.candidates import Schedules
+from shardsat.planning.job.crew import Figure
 from shardsat.planning.job.job import Job, Planned
 from shardsat.planning.job.recipe_usage import RecipeUsages
 from shardsat.planning.recipes import options_under, priced_recipe
@@ -27,7 +28,6 @@ class RecipeSearch:
     """Whether a recipe may be run. With `experts_anyhow`, whether one may that differs in its experts alone."""
     needs_layers: bool = False
     """Whether every chunk has to have a layer."""
-    best: Planned | None = None
     priced: int = 0
     trusts_templates: bool = True
     """Not once a recipe's price was seen to be below its bound."""
@@ -36,14 +36,19 @@ class RecipeSearch:
     def __post_init__(self) -> None:
         self.usages = RecipeUsages(self.job)
 
+    @property
+    def has_plan(self) -> bool:
+        return self.job.crew.least(Figure.RECIPE_COST) < math.inf
+
     def cutoff(self) -> float:
         """Enough both for the name of the best recipe, and for the plan's gap."""
-        return max(within_gap(self.best.cost, BEST_RECIPE_GAP), self.job.cutoff()) if self.best else math.inf
+        cost = self.job.crew.least(Figure.RECIPE_COST)
+        return max(within_gap(int(cost), BEST_RECIPE_GAP), self.job.cutoff()) if cost < math.inf else math.inf
 
     def splits(self, ranks: int, counts: Iterable[int]) -> list[Recipe]:
         """Of the tokens."""
         job, counts = self.job, list(counts)
-        found = token_splits(job.structure, job.devices, ranks, job.options)
+        found = job.crew.own(token_splits(job.structure, job.devices, ranks, job.options))
         return [each for each in found if any(self.storages(each, counts, experts_anyhow=True))]
 
     def storages(self, family: Recipe, counts: list[int], experts_anyhow: bool = False) -> Iterator[Recipe]:
@@ -75,6 +80,6 @@ class RecipeSearch:
             job.offer(planned := Planned(problem, options, found, str(recipe)))
             self.priced += 1
             if found.fits(problem):
-                self.best = min(self.best or planned, planned, key=lambda each: each.cost)
+                job.crew.post(Figure.RECIPE_COST, min(planned.cost, job.crew.least(Figure.RECIPE_COST)))
                 return planned.cost
         return math.inf

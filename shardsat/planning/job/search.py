@@ -12,18 +12,22 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from msgspec import structs
+
 from shardsat.base.deadline import Deadline, OutOfTime
 from shardsat.base.errors import InputError, Notice
 from shardsat.cost.hardware import Hardware
 from shardsat.encodings.table import TooLarge
 from shardsat.graph.graph import Graph
-from shardsat.planning.building import note_changes, pipeline_axis, structure_of
+from shardsat.planning.building import pipeline_axis, structure_of
 from shardsat.planning.job.bounds import Bound
 from shardsat.planning.job.candidates import Candidates, note_uneven_batch
 from shardsat.planning.job.contender import Contender
+from shardsat.planning.job.crew import Crew, Figure
 from shardsat.planning.job.job import Job, Offer, Planned
 from shardsat.planning.job.mesh_nodes import AllMeshes
 from shardsat.planning.job.nodes import BestFirst, Effort
+from shardsat.planning.job.outcome import MOST_RIVALS, Outcome, Written, searched_by
 from shardsat.planning.job.recipe_search import BEST_RECIPE_GAP, RecipeSearch
 from shardsat.planning.job.recipe_sets import recipe_roots
 from shardsat.planning.job.relaxations import Relaxations
@@ -31,9 +35,9 @@ from shardsat.planning.job.target import TargetFilter
 from shardsat.planning.mesh.conflict import explain_infeasible, with_leanest
 from shardsat.planning.mesh.search import solve_mesh
 from shardsat.planning.mesh.solving import Found, Solved, best_baseline
-from shardsat.planning.summary import in_units, with_layouts
+from shardsat.planning.summary import in_units
 from shardsat.plans.plan import Plan
-from shardsat.plans.records import BestRecipe, Reason, Rival, Searched
+from shardsat.plans.records import Reason
 from shardsat.relaxation.states import MOST_AXES
 from shardsat.sharding.mesh import Mesh
 from shardsat.solver.settings import Progress, Settings
@@ -50,8 +54,8 @@ _EXPECTED_LOSS = 0.4
 # Finding the least bound takes longer as nodes pile up, so reports get rarer.
 _BETWEEN_REPORTS, _RARER = 0.1, 1.02
 _MOST_MISFITS = 6
-_MOST_RIVALS = 400
-_CHOSEN = ("recompute", "microbatches", "pipeline", "interleave")
+# A search with fewer is over before further processes would pay.
+_MANY_CANDIDATES = 3000
 
 
 def chooses_more_than_layouts(mesh: Mesh, options: Options) -> bool:
@@ -74,7 +78,7 @@ class JobSearch:
         options: Options,
         settings: Settings,
         deadline: Deadline,
-        audit: Callable[[Bound], None] = lambda _: None,
+        audit: Callable[[Bound], None] | None = None,
         plain_axes: int | None = None,
     ) -> None:
         """`where` is a mesh, or a number of devices. `audit` is told every bound that is proved.
@@ -92,24 +96,55 @@ class JobSearch:
         self._mesh, self._devices, self._deadline = where if isinstance(where, Mesh) else None, devices, deadline
         self._candidates = Candidates(structure, where, options, plain_axes or MOST_AXES)
         relaxations = Relaxations(structure, hardware, options, devices)
+        is_free = not (self._mesh or options.pins or plain_axes)
+        is_long = options.objective == "time" and deadline.seconds > 0 and self._candidates.count >= _MANY_CANDIDATES
+        crew = Crew(settings.threads if is_free and is_long and not (self._target or audit) else 1)
         self._job = job = Job(
             structure,
             devices,
             hardware,
             options,
-            settings,
+            settings._replace(threads=settings.threads // crew.size),
             relaxations,
-            not (self._mesh or options.pins or plain_axes),
-            audit,
+            is_free,
+            audit or (lambda _: None),
+            crew,
         )
         self._contenders: list[Contender] = []
         self._roots = [AllMeshes(job, *group, self._contenders) for group in self._candidates.groups()]
         self._meshes = BestFirst(self._roots, job.cutoff, settings.gap, _EXPECTED_LOSS)
         self._recipes = RecipeSearch(job, *(self._target.filter() if self._target else ()))
         self._open_recipes = BestFirst([], self._recipes.cutoff, BEST_RECIPE_GAP)
-        self._next_report, self._best_reported = 0.0, job.best
+        self._next_report, self._cost_reported = 0.0, math.inf
 
     def plan(self) -> Plan:
+        job = self._job
+        if not self._mesh and job.structure.has_batch:
+            note_uneven_batch(job.structure.batch, self._devices)
+        shares = job.crew.run(self._search, self._deadline, self._report)
+        self._next_report = 0
+        self._report()
+        outcomes = [each for each in shares if each]
+        is_whole, devices = len(outcomes) == len(shares), None if self._mesh else self._devices
+        bound = min(each.bound for each in outcomes) if is_whole else job.crew.least(Figure.BOUND)
+        searched = searched_by(job, outcomes, is_whole, self._candidates.count, devices)
+        if self._target:
+            priced, unrestricted = self._recipes.priced, self._unrestricted_bound()
+            searched = structs.replace(
+                searched, candidates=priced, planned=priced, best_recipe=None, unrestricted_bound=unrestricted
+            )
+        best = min((each.best for each in outcomes if each.best), key=lambda each: each.cost, default=None)
+        if best := best or (job.best and Written.of(job, job.best)):
+            return best.finished(bound, searched)
+        mesh = self._mesh or Mesh(dp=self._devices)
+        blank = Plan(job.structure.graph, mesh, job.hardware, job.options, "infeasible", 0.0, searched=searched)
+        if bound == math.inf:
+            return blank
+        return replace(blank, status="unknown", lower_bound=in_units(int(bound), job.options.objective))
+
+    def _search(self, deadline: Deadline) -> Outcome:
+        """This process's share."""
+        self._deadline = deadline
         self._first_recipe()
         if not self._target:
             self._run(self._meshes, self._deadline, self._open_recipes)
@@ -122,7 +157,7 @@ class JobSearch:
             contender.offer(split, best_baseline(contender.problem(split), self._deadline))
         self._next_report = 0
         self._report()
-        return self._result()
+        return self._outcome()
 
     def warm_start(self, problem: Problem, baseline: Found | None) -> Solved:
         """On one mesh with no pipeline: the relaxation's bound, and the best plan among the layouts that it used."""
@@ -171,10 +206,12 @@ class JobSearch:
             while deadline.remaining and nodes.step(deadline, most=most):
                 if dives and self._is_past(dives[0]):
                     dives.pop(0)
-                    # With contenders open, a plan is near. So only the last dive interrupts them.
-                    if not (nodes.has_plan or (dives and self._contenders)):
-                        nodes.dive(deadline)
-                    nodes.has_plan |= bool(self._job.best and not dives)  # The time that is left goes to the bound.
+                    nodes.dive(deadline)
+                    nodes.has_plan |= self._job.least_cost < math.inf and not dives  # The rest is for the bound.
+                if nodes is self._meshes:
+                    if nodes.has_plan:
+                        self._job.crew.post(Figure.MESH_COST, self._job.least_cost)
+                    nodes.has_plan |= self._job.crew.least(Figure.MESH_COST) < math.inf
                 while beside and nodes.has_plan and beside.lowest < nodes.lowest and beside.step(deadline):
                     pass
                 self._report()
@@ -188,7 +225,6 @@ class JobSearch:
         job, recipes = self._job, self._recipes
         if self._mesh or not job.structure.has_batch:
             return
-        note_uneven_batch(job.structure.batch, self._devices)
         if job.options.objective != "time" or job.options.pins:
             return
         self._open_recipes = BestFirst(
@@ -211,7 +247,7 @@ class JobSearch:
     def _seek_recipe(self, deadline: Deadline, is_patient: bool = True) -> None:
         """Until one fits. Unless it `is_patient`, it gives up when the recipes' share of the time is gone."""
         recipes, nodes = self._recipes, self._open_recipes
-        while recipes.best is None and recipes.priced < _MOST_MISFITS and deadline.remaining:
+        while not recipes.has_plan and recipes.priced < _MOST_MISFITS and deadline.remaining:
             is_late = self._is_past(_RECIPES_SHARE)
             if (is_late and not is_patient) or not nodes.step(deadline, is_late or not nodes.promises(_CLEARLY_BETTER)):
                 break
@@ -237,11 +273,14 @@ class JobSearch:
         )
 
     def _report(self) -> None:
-        job = self._job
-        if job.settings.report and (self._deadline.elapsed > self._next_report or job.best is not self._best_reported):
-            self._next_report, self._best_reported = self._deadline.elapsed * _RARER + _BETWEEN_REPORTS, job.best
-            if (bound := self._bound) < math.inf:
-                job.settings.report(Progress(job.best.cost if job.best else None, int(bound)))
+        job, cost = self._job, self._job.least_cost
+        is_due = self._deadline.elapsed > self._next_report or cost != self._cost_reported
+        if is_due and (job.settings.report or job.crew.size > 1):
+            self._next_report, self._cost_reported = self._deadline.elapsed * _RARER + _BETWEEN_REPORTS, cost
+            job.crew.post(Figure.BOUND, bound := self._bound)
+            bound = min(bound, job.crew.least(Figure.BOUND))
+            if job.settings.report and not job.crew.number and bound < math.inf:
+                job.settings.report(Progress(int(cost) if cost < math.inf else None, int(bound)))
 
     def reason(self) -> Reason:
         """Why no candidate has a plan."""
@@ -265,58 +304,19 @@ class JobSearch:
         chunks = (blocks, candidate.ranks, candidate.interleave)
         return Contender(self._job, candidate), chunk_blocks(*chunks, self._job.options.stages or even_stages(*chunks))
 
-    def _result(self) -> Plan:
-        job, bound, searched, graph = self._job, self._bound, self._searched(), self._job.structure.graph
-        if job.best is None:
-            blank = Plan(
-                graph,
-                self._mesh or Mesh(dp=self._devices),
-                job.hardware,
-                job.options,
-                "infeasible",
-                0.0,
-                searched=searched,
-            )
-            if bound == math.inf:
-                return blank
-            return replace(blank, status="unknown", lower_bound=in_units(int(bound), job.options.objective))
-        problem, options, found, recipe = job.best
-        note_changes(problem)
-        options = replace(options, co_shard=problem.co_shard)
-        blank = Plan(
-            graph, problem.costs.cluster, job.hardware, options, "unknown", 0.0, recipe=recipe, searched=searched
-        )
-        return with_layouts(blank, problem, found, int(bound))
-
-    def _searched(self) -> Searched:
-        job, recipes, stages = self._job, self._recipes, self._job.options.stages
-        asked = {name: getattr(job.options, name) for name in _CHOSEN} | {"stages": stages and list(stages)}
-        devices, offers = (
-            None if self._mesh else self._devices,
-            [
-                Rival(
-                    each.recipe or str(each.candidate),
-                    in_units(each.cost, job.options.objective),
-                    each.peak,
-                    each.recipe is not None,
-                )
-                for each in dict.fromkeys(job.offers)
-            ],
-        )
-        if self._target:
-            return Searched(recipes.priced, recipes.priced, devices, None, self._unrestricted_bound(), asked, offers)
-        best = None
-        if recipes.best:
-            is_proved = recipes.trusts_templates and self._open_recipes.bound >= recipes.cutoff()
-            best = BestRecipe(str(recipes.best.recipe), recipes.best.cost / 1e9, is_proved)
-        planned = [each.candidate for each in self._contenders if each.has_plan]
-        lowest: dict[str, float] = {}
+    def _outcome(self) -> Outcome:
+        job, bounded = self._job, dict[str, float]()
         open_bounds = (node.bound for node in self._meshes.nodes if not node.has_plan and node.bound.value < math.inf)
-        for bound in sorted(open_bounds, key=lambda each: each.value):
-            lowest.setdefault(str(bound.covers), bound.value)
-        bounded = [Rival(name, in_units(int(least), job.options.objective)) for name, least in lowest.items()]
-        return Searched(
-            self._candidates.count, len(planned), devices, best, None, asked, offers + bounded[:_MOST_RIVALS]
+        for bound in () if self._target else sorted(open_bounds, key=lambda each: each.value):
+            if len(bounded) < MOST_RIVALS:
+                bounded.setdefault(str(bound.covers), bound.value)
+        return Outcome(
+            Written.of(job, job.best) if job.best and job.best.cost <= job.least_cost else None,
+            self._bound,
+            self._open_recipes.bound if self._recipes.trusts_templates else 0,
+            job.offers,
+            sum(each.has_plan for each in self._contenders),
+            bounded,
         )
 
     def _unrestricted_bound(self) -> float | None:
