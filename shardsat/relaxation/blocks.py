@@ -19,9 +19,13 @@ from shardsat.relaxation.usage import LeastCosts
 _LEAST_PRICE = 1e-30
 # What is impossible costs this many times what a whole block does.
 _IMPOSSIBLE = 100
-_SWEEPS_IN_A_ROUND, _MOST_ROUNDS = 2, 15
+# The last few are without momentum.
+_MOST_SWEEPS, _CALM = 36, 2
+# Messages drift the same way for many sweeps. Each carries on by this share of its last change, until that does harm.
+_MOMENTUM = 0.9
 # A rarer kind may lose this share of what all blocks of the most frequent one may.
 _OF_RARER_KINDS = 0.3
+_STEERED = [resources.FORWARD, resources.BACKWARD]
 _LEAST_TOLL, _HIGHEST_TOLL, _TOLL_PER_LAYER = 0.03, 0.15, 0.003
 
 
@@ -53,6 +57,7 @@ class _Memory:
 
     def __init__(self, network: Network) -> None:
         self.messages = np.zeros(network.messages)
+        self.prices = np.zeros(resources.COUNT)
         self.solution: Ints | None = None
         self.toll = 0.0
         """What a ring pays for not closing, as a share of its floor. It rises whenever a solution does not close.
@@ -161,9 +166,11 @@ class _Block(NamedTuple):
         network, memory, messages = self.network, self.memory, self.memory.messages
         if not len(network.nodes):
             return Solved(0.0, ([], []), np.zeros(0, dtype=np.int64), np.zeros(resources.COUNT))
+        # Messages that are too large for the new prices take far longer to mend than those that are too small.
+        messages *= min(1, *(self.prices[_STEERED] / memory.prices[_STEERED].clip(_LEAST_PRICE)))
         np.minimum(messages, self.most, out=messages)
+        memory.prices = self.prices
         floor = max(1.0, np.minimum.reduceat(self.own, network.nodes[:, kernels.OWN]).sum())
-        level = -math.inf
         for border in network.borders[0] if network.is_ring else ():
             at_a_cut = min(memory.toll, _TOLL_PER_LAYER * max(0, effort.in_a_row - 1))
             self.tables.open_ring(
@@ -171,15 +178,7 @@ class _Block(NamedTuple):
                 border.resource,
                 *(each * floor / self.prices[border.resource] for each in (_LEAST_TOLL + memory.toll, at_a_cut)),
             )
-        for sweeps in (1 if effort.enough < math.inf else _SWEEPS_IN_A_ROUND, *[_SWEEPS_IN_A_ROUND] * _MOST_ROUNDS):
-            earlier = level
-            bound, level = kernels.pass_messages(
-                *self._shared, self.prices, self.own, messages, network.inner, self.most, sweeps
-            )
-            if level < floor and earlier == -math.inf:  # The old messages are worse than none.
-                messages[:] = 0
-            elif level >= effort.enough or abs(level - earlier) <= effort.tolerance:
-                break
+        bound, level = self._pass_messages(effort, floor)
         solution, usage = None, None
         if level < effort.enough and effort.rounds_off:
             solution = memory.solution = self._rounded(level + effort.tolerance)
@@ -194,6 +193,25 @@ class _Block(NamedTuple):
                 bound += (constant := belief[(belief + beyond)[:-1].argmin()])
                 belief -= constant
         return Solved(bound, beliefs, solution, usage)
+
+    def _pass_messages(self, effort: Effort, floor: float) -> tuple[float, float]:
+        """The bounds without the borders and with them."""
+        messages, levels = self.memory.messages, [-math.inf] * 2
+        before = messages.copy()
+        for left in reversed(range(_MOST_SWEEPS)):
+            bound, level = kernels.pass_messages(
+                *self._shared, self.prices, self.own, messages, self.network.inner, self.most
+            )
+            is_level = max(level, *levels[-2:]) - min(level, *levels[-2:]) <= effort.tolerance
+            if level >= effort.enough or is_level or not left:
+                break
+            change, before = messages - before, messages.copy()
+            if level < floor and len(levels) == 2:  # The old messages are worse than none.
+                messages[:] = 0
+            elif level > levels[-1] + effort.tolerance / 2 > -math.inf and left > _CALM:
+                messages += _MOMENTUM * change
+            levels.append(level)
+        return bound, level
 
     def _saved_by_opening(self, solution: Ints) -> float:
         saved = 0.0

@@ -81,18 +81,18 @@ def own_costs(
 @kernel
 def pass_messages(
     nodes: Ints, links: Ints, states: Ints, tables: Floats, prices: Floats, own: Floats, messages: Floats,
-    inner: int, most: float, sweeps: int,
+    inner: int, most: float,
 ) -> tuple[float, float]:  # fmt: skip
-    """TRW-S. Returns a bound without the last nodes, and one with them. No entry counts for more than `most`.
+    """A sweep of TRW-S, down and up. Returns a bound without the last nodes, and one with them.
 
     Nodes from `inner` on are left out of the bound: any solution costs at least that, plus what reaches those nodes
-    from the others. An edge among them only guides the messages.
+    from the others. An edge among them only guides the messages. No entry counts for more than `most`.
     """
     widest = max(nodes[:, CHOICES].max(), links[:, WIDTH].max() if len(links) else 0) + LANES
     belief, gathered = np.empty(widest), np.empty(widest)
     total = outer = 0.0
-    for sweep in range(2 * sweeps):
-        upward, total, outer = sweep % 2 == 1, 0.0, 0.0
+    for upward in (False, True):
+        total = outer = 0.0
         for at in range(len(nodes)):
             node = at if upward else len(nodes) - 1 - at
             first, later, end = nodes[node, LINKS], nodes[node, LATER_LINKS], nodes[node, LINKS_END]

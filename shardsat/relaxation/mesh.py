@@ -173,10 +173,10 @@ class Relaxation:
             self._settled[load] = best
         return best
 
-    def best_for(self, load: Load, deadline: Deadline) -> Multipliers:
+    def resume(self, load: Load, enough: float, deadline: Deadline, steps: int = _MOST_STEPS) -> Evaluated:
         """Also where an earlier search gave up."""
         self._settled.pop(load, None)
-        return self.maximise(load, math.inf, deadline).at
+        return self.maximise(load, enough, deadline, steps=steps)
 
     def costs_at(self, points: Sequence[tuple[Load, Multipliers]]) -> list[LeastCosts]:
         for load, at in (each for each in points if each not in self._at_points):
@@ -197,8 +197,7 @@ class Relaxation:
         """
         weights, close, seen = Counter[int](), set[int](), set[Multipliers]()
         for load in loads:
-            self._settled.pop(load, None)
-            value, _, at, _ = self.maximise(load, math.inf, deadline, steps=_STEPS_FOR_A_PLAN)
+            value, _, at, _ = self.resume(load, math.inf, deadline, _STEPS_FOR_A_PLAN)
             if value == math.inf:
                 continue
             slight = self.setting.tolerance * value / (load.limit or 1)

@@ -43,6 +43,8 @@ _OF_AN_AXIS = 0.25
 _FEW_PORTS = 400
 # A rank that alone takes this many times the cutoff needs no closer look.
 _BEYOND = 1.1
+# A relaxation is resumed if it is short by at most this share of its bound, for as long as that makes up this much.
+_WITHIN_REACH, _MUCH = 0.03, 0.2
 _RANKS_A_LESSON, _LESSONS_REVIEWED = 3, 5
 
 
@@ -186,7 +188,7 @@ class OneSplit(Node):
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         self._recall()
         try:
-            if self.bound.value < enough:
+            if self.bound.value < enough and not self._relaxes_further(enough, deadline):
                 self._steps.popleft()[1](deadline)
         except InputError as error:
             if not self._job.options.pins:
@@ -201,6 +203,17 @@ class OneSplit(Node):
         ):
             self.effort = Effort.PLAN
         yield self
+
+    def _relaxes_further(self, enough: float, deadline: Deadline) -> bool:
+        """The search for multipliers may have given up on a higher cutoff. Returns whether going on gained much."""
+        contender, short = self._contender, enough - self.bound.value
+        if contender.relaxation is None or contender.candidate.ranks > 1 or short > _WITHIN_REACH * self.bound.value:
+            return False
+        load = self._job.relaxations.whole_load(contender.candidate)
+        self.bound = self._job.raised(
+            self.bound, contender.relaxation.resume(load, enough, deadline).value, Argument.RELAXATION
+        )
+        return enough - self.bound.value < short * (1 - _MUCH)
 
     def _recall(self) -> None:
         self.has_plan = self._contender.has_plan

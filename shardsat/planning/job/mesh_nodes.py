@@ -240,7 +240,7 @@ class RelaxedMesh(Node):
         if group.envelope is None:
             loads = [self._load._replace(in_flight=each) for each in (self._usual_in_flight, 1)]
             group.envelope = Envelope(
-                self._job, [(each, self._relaxations[0].best_for(each, deadline)) for each in loads]
+                self._job, [(each, self._relaxations[0].resume(each, math.inf, deadline).at) for each in loads]
             )
         if self._by_envelope[at] < enough:
             group.envelope.admit(self._relaxations[0])

@@ -54,6 +54,8 @@ _EXPECTED_LOSS = 0.4
 # Finding the least bound takes longer as nodes pile up, so reports get rarer.
 _BETWEEN_REPORTS, _RARER = 0.1, 1.02
 _MOST_MISFITS = 6
+# Under a time limit, the best recipe may prolong a search by this factor, or by so many seconds.
+_FOR_THE_BEST_RECIPE, _AT_LEAST_FOR_IT = 1.1, 5
 # A search with fewer is over before further processes would pay.
 _MANY_CANDIDATES = 3000
 
@@ -148,7 +150,10 @@ class JobSearch:
         self._first_recipe()
         if not self._target:
             self._run(self._meshes, self._deadline, self._open_recipes)
-        self._run(self._open_recipes, self._deadline)
+        # Once the gap is met, all that is left to prove is which recipe is the best.
+        end = max(deadline.elapsed * _FOR_THE_BEST_RECIPE, deadline.elapsed + _AT_LEAST_FOR_IT)
+        is_hurried = deadline.seconds < math.inf and not self._target and self._bound >= self._job.cutoff()
+        self._run(self._open_recipes, deadline.until(lambda: is_hurried and deadline.elapsed > end))
         refusals = [each.refusal for each in self._contenders]
         if refusals and all(refusals) and refusals[0]:
             raise refusals[0]
