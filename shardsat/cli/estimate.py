@@ -31,8 +31,8 @@ def estimate_command(
     full: Annotated[bool, Option("--full", help="List every weight, even past one screen.")] = False,
 ) -> None:
     """Price your own layout for MODEL, with no search."""
+    from shardsat.base.garbage import collecting_rarely
     from shardsat.frameworks.file import as_recipe, is_file, read_job
-    from shardsat.planning.building import collecting_rarely
     from shardsat.recipes.recipe import Recipe
     from shardsat.report.text import describe
     from shardsat.step.structure import ModelStructure

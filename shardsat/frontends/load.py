@@ -10,6 +10,7 @@ from typing import Any
 from shardsat.base.errors import InputError, Notice, located, suggest
 from shardsat.base.extras import require
 from shardsat.base.files import FilePath, read_json
+from shardsat.base.garbage import collecting_rarely
 from shardsat.frontends.builtin import BUILT_IN, built_in
 from shardsat.frontends.cache import cached
 from shardsat.frontends.notes import report_import
@@ -112,7 +113,8 @@ def _from_config(config: dict[str, Any] | str, sizes: Sizes, rules: Rules) -> Gr
 
             return from_config(config, sizes, rules)
 
-    return cached(config, sizes, rules, imported)
+    with collecting_rarely():
+        return cached(config, sizes, rules, imported)
 
 
 def from_torch(

@@ -1,10 +1,7 @@
 """From a graph and checked options to the problem that the encodings read."""
 
-import contextlib
 import functools
-import gc
 import warnings
-from collections.abc import Iterator
 from dataclasses import replace
 
 from shardsat.base.deadline import NEVER, Deadline
@@ -37,17 +34,6 @@ from shardsat.step.structure import ModelStructure
 from shardsat.step.training import training_program
 
 COST_MODELS: dict[Costs, type[CostModel]] = {"measured": MeasuredCosts, "peak": PeakCosts}
-
-
-@contextlib.contextmanager
-def collecting_rarely() -> Iterator[None]:
-    """Building makes many small objects that all stay, and looking for cycles among them shows in the profile."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(1_000_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 class Steps:

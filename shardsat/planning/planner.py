@@ -8,12 +8,13 @@ from dataclasses import replace
 from shardsat.base.deadline import Deadline, OutOfTime
 from shardsat.base.errors import InputError, Notice, whole_number
 from shardsat.base.files import FilePath, check_writable, write_whole
+from shardsat.base.garbage import collecting_rarely
 from shardsat.base.units import format_seconds
 from shardsat.cost.hardware import Hardware
 from shardsat.encodings.choices import Constraints
 from shardsat.encodings.table import TableEncoding
 from shardsat.graph.graph import Graph
-from shardsat.planning.building import build_problem, collecting_rarely, hardware_for
+from shardsat.planning.building import build_problem, hardware_for
 from shardsat.planning.job.candidates import PIPELINE_AXIS
 from shardsat.planning.job.search import JobSearch, chooses_more_than_layouts
 from shardsat.planning.mesh.conflict import explain_infeasible

@@ -6,10 +6,11 @@ from typing import Any
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, suggest, whole_number
 from shardsat.base.files import FilePath
+from shardsat.base.garbage import collecting_rarely
 from shardsat.cost.hardware import Hardware
 from shardsat.frameworks.file import as_recipe
 from shardsat.graph.graph import Graph
-from shardsat.planning.building import collecting_rarely, hardware_for, structure_of
+from shardsat.planning.building import hardware_for, structure_of
 from shardsat.planning.recipes import options_under, priced_recipe
 from shardsat.planning.summary import with_layouts
 from shardsat.plans.plan import Plan

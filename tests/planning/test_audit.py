@@ -99,6 +99,17 @@ def test_a_target_whose_only_recipe_leaves_some_weights_whole_has_a_plan():
     assert plan_of(graph, devices=6, train=True, target="deepspeed", hardware="h100").cost == only.cost
 
 
+def test_no_uneven_pipeline_that_must_recompute_is_below_the_bound_of_its_schedule():
+    graph = shardsat.load_model("llama3-8b", train=True, layers=6, batch=12, seq=2048, dims=NARROW)
+    options = {"memory": "420MiB", "microbatches": 3, "interleave": 2, "recompute": "auto", "pipeline": "pp"}
+    plans = [
+        plan_of(graph, "pp=2,a=2", hardware="h100", train=True, stages=stages, gap=0.05, **options)
+        for stages in ((0, 1, 3, 2), (1, 2, 2, 1))
+    ]
+    bounds = audit.audited(graph, shardsat.Mesh("pp=2,a=2"), "h100", gap=0.05, **options).bounds
+    assert all(each.recomputed for each in plans) and Argument.SCHEDULE in audit.check(bounds, plans)
+
+
 def keeping(wanted):
     """The search asks for the storages of a split of the tokens too, whatever its experts do."""
     splits = {each.changed(ep=1, etp=None) for each in wanted}

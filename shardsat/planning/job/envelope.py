@@ -17,7 +17,7 @@ from shardsat.relaxation.splits import Splits
 from shardsat.relaxation.usage import LeastCosts
 
 # Costs are lowered by this share of the gap more than they have to be, so that the next mesh seldom lowers them again.
-_ROOM = 0.08
+_ROOM = 0.2
 
 
 class Envelope:

@@ -152,6 +152,7 @@ class JobSearch:
             self._run(self._meshes, self._deadline, self._open_recipes)
         # Once the gap is met, all that is left to prove is which recipe is the best.
         end = max(deadline.elapsed * _FOR_THE_BEST_RECIPE, deadline.elapsed + _AT_LEAST_FOR_IT)
+        end = min(end, deadline.seconds / _FOR_THE_BEST_RECIPE)
         is_hurried = deadline.seconds < math.inf and not self._target and self._bound >= self._job.cutoff()
         self._run(self._open_recipes, deadline.until(lambda: is_hurried and deadline.elapsed > end))
         refusals = [each.refusal for each in self._contenders]
@@ -237,6 +238,8 @@ class JobSearch:
         )
         if self._target and not recipes.allows_any(self._candidates.schedules):
             raise self._target.refusal(self._devices)
+        if job.crew.number:  # One process is enough for that.
+            return
         deadline = self._deadline.with_grace()
         with contextlib.suppress(OutOfTime):
             self._seek_recipe(deadline, is_patient=not self._deadline.seconds)

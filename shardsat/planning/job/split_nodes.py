@@ -22,6 +22,7 @@ _MOST_LESSONS = 4
 _MOST_PATHS = 3
 # A set looks better by this share for each branching behind it, so that the search soon gets down to a single split.
 _PLUNGE = 0.002
+_NEARLY = 0.985
 # Times that differ by less than this share count as the same.
 _SAME = 1e-3
 
@@ -95,7 +96,8 @@ class OpenSplits(Node):
         elif self._splits.is_single:
             yield from self._open([self._splits.fewest], enough, deadline)
         elif solution.counts is not None and (halves := self._splits.halves_by_rank(counts)):
-            if not self._plans.opened:  # The first plan need not wait for the branching.
+            # The first plan need not wait for the branching, unless that is about to rule it out.
+            if not self._plans.opened and self.bound.value < self._job.cutoff() * _NEARLY:
                 opened = list(self._open(self._likely(counts, solution.times), enough, deadline))
                 self.estimate = max(self.estimate, Estimate(min(each.bound.value for each in opened)))
                 yield from opened

@@ -27,6 +27,9 @@ Hints = Iterable[Sequence[Layout] | Mapping[int, Layout]]
 _SMALL = 1500
 _PRICE_OF_RUNS = 0.001
 
+# Once time is up, baselines are tried for so many seconds more while none fits.
+_FOR_A_FIRST_PLAN = 3
+
 
 class Found(NamedTuple):
     layouts: list[Layout]
@@ -56,8 +59,12 @@ def best_baseline(problem: Problem, deadline: Deadline, rival: Found | None = No
     best, baselines = rival, Baselines(problem, deadline)
     baselines.ceiling = rival.price.cost(problem.objective) if rival else math.inf
 
+    overdue_at = math.inf
+
     def is_too_late() -> bool:
-        if late := best is not None and deadline.is_overdue:
+        nonlocal overdue_at
+        overdue_at = min(overdue_at, deadline.elapsed if deadline.is_overdue else math.inf)
+        if late := deadline.elapsed >= overdue_at + _FOR_A_FIRST_PLAN * (best is None):
             warnings.warn("time ran out before all the greedy baselines were tried.", Notice, stacklevel=2)
         return late
 

@@ -11,11 +11,11 @@ import msgspec
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError, Notice
+from shardsat.base.garbage import collecting_rarely
 from shardsat.base.version import __version__
 from shardsat.cost.hardware import Hardware
 from shardsat.cost.model import REVISION
 from shardsat.graph.graph import Graph
-from shardsat.planning.building import collecting_rarely
 from shardsat.planning.job.search import JobSearch, MeshOutcome
 from shardsat.planning.summary import from_units, in_units
 from shardsat.plans.plan import Plan
