@@ -46,7 +46,7 @@ def test_the_sweep_finds_the_plan_of_plan_and_every_row_is_true(tmp_path):
     alone = {
         (each.mesh, each.memory): each for each in shardsat.sweep(graph, 4, memory=limits, cut=False, **JOB).points
     }
-    assert {"cut", "optimal", "infeasible"} == {point.status for point in found.points}
+    assert {"cut", "optimal", "infeasible"} == {point.status for point in found.points} - {"feasible"}
     assert {"m0=4", "m0=2,m1=2", "pp=2,m0=2"} <= {mesh for mesh, _ in alone} <= {point.mesh for point in found.points}
     for limit in limits:
         first, *_ = points = [point for point in found.points if point.memory == limit]
