@@ -1,12 +1,15 @@
 """One device's speeds, and a network of two levels."""
 
+import functools
 import math
 import os
 import re
 import sys
+import tomllib
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from shardsat.base.errors import InputError, located, suggest, whole_number
 from shardsat.base.files import FilePath, convert, read_json
@@ -25,6 +28,9 @@ _SHARES = (
 )  # fmt: skip
 _SIZES = ("memory_bytes", "nominal_memory_bytes")
 _CHIP_KEYS = ("flops", "memory_bandwidth")
+_OTHER_FLOPS = ("f32_flops", "tf32_flops", "fp8_flops", "fp4_flops")
+
+Narrow = Literal["fp8", "fp8-block", "mxfp8", "nvfp4"]
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,16 @@ class Hardware:
     """Whether the efficiencies and latencies come from measurements of this hardware."""
     nominal_memory_bytes: int | None = None
     """The capacity under the peak cost model, where that is not `memory_bytes`."""
+    full_mesh: bool = False
+    """Whether each pair of a node's devices has a link of its own, so that a smaller group gets less bandwidth."""
+
+    # Both cost models read these. `flops` is for 16-bit products, and for any whose rate is not given.
+    f32_flops: float | None = None
+    tf32_flops: float | None = None
+    fp8_flops: float | None = None
+    fp4_flops: float | None = None
+    precisions: tuple[Narrow, ...] = ()
+    """The narrow formats in which it runs products."""
 
     def __post_init__(self) -> None:
         for key in ("memory_bytes", "devices_per_node", "torus_axes", "torus_wraps_from"):
@@ -77,7 +93,12 @@ class Hardware:
         whole_number(self.attention_ramp, "attention_ramp", least=0)
         if self.nominal_memory_bytes is not None:
             whole_number(self.nominal_memory_bytes, "nominal_memory_bytes")
-        self._check(_RATES, 1, sys.float_info.max, "a finite rate per second of 1 or more")
+        self._check(
+            [*_RATES, *(key for key in _OTHER_FLOPS if getattr(self, key) is not None)],
+            1,
+            sys.float_info.max,
+            "a finite rate per second of 1 or more",
+        )
         self._check(_SECONDS, 0, 1, "seconds from 0 to 1, like 2e-6")
         self._check(_SHARES, 0.001, 2, "a share from 0.001 to 2, like 0.75")
         self._check(["reserved_share"], 0, 0.9, "a share from 0 to 0.9, like 0.1")
@@ -108,77 +129,46 @@ class Hardware:
     def from_json(data: object) -> "Hardware":
         """With `"base": PRESET`, the other keys override that preset's."""
         given = dict(convert(data, dict[str, Any]))
-        base = _by_product_name(str(given.pop("base"))).to_json() if "base" in given else {}
-        keys = [field.name for field in fields(Hardware)]
-        for key in given:
-            if key not in keys:
-                raise InputError(f"unknown key {key!r}. {suggest(key, ['base', *keys])}")
-        for key in _SIZES:
-            if given.get(key) is not None:
-                with located(key):
-                    given[key] = parse_bytes(given[key])
-        # What a preset says of its own capacity and its own chip is not true of another.
-        if "memory_bytes" in given:
-            base.pop("nominal_memory_bytes", None)
-        if any(base.get(key) != given[key] for key in _CHIP_KEYS if key in given):
-            base.pop("measured", None)
-        return convert({**base, "name": "custom", **given}, Hardware)
+        return _overridden(_by_product_name(str(given.pop("base"))).to_json() if "base" in given else {}, given)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self) | {"precisions": list(self.precisions)}
 
 
-def _preset(name: str, flops: float, gigabytes: int, *rates: Any, **measured: Any) -> Hardware:
-    """Vendors write GB for capacities that are GiB. The peak cost model takes them at their word."""
-    memory_bandwidth, devices_per_node, node_bandwidth, network_bandwidth = rates
-    return Hardware(
-        name, flops, gigabytes * 2**30, memory_bandwidth, devices_per_node, node_bandwidth, 1e-6, network_bandwidth,
-        5e-6, nominal_memory_bytes=gigabytes * 10**9, **measured,
-    )  # fmt: skip
+_LATENCIES = {"node_latency": 1e-6, "network_latency": 5e-6}
+_PRESET_FILES = {each.stem: each for each in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
 
 
-# Fitted to micro-benchmarks. docs/costs.md gives the source of each constant.
-_A100 = {
-    "kernel_latency": 5.6e-6, "flops_efficiency": 0.73, "memory_efficiency": 0.68,
-    "attention_latency": 20e-6, "attention_efficiency": 0.63, "attention_ramp": 277,
-    "collective_latency": 8.5e-6, "node_efficiency": 0.75, "node_ramp": 39e-6, "sustained_share": 0.9, "measured": True,
-}  # fmt: skip
-_H100 = {
-    "kernel_latency": 3.4e-6, "flops_efficiency": 0.74, "memory_efficiency": 0.79,
-    "attention_latency": 11e-6, "attention_efficiency": 0.61, "attention_ramp": 684,
-    "collective_latency": 4.8e-6, "node_efficiency": 0.78, "node_ramp": 15e-6, "measured": True,
-}  # fmt: skip
-_H200 = _H100 | {"flops_efficiency": 0.71, "memory_efficiency": 0.74, "attention_efficiency": 0.62, "node_ramp": 13e-6}
-_B200 = {
-    "kernel_latency": 2.7e-6, "flops_efficiency": 0.64, "memory_efficiency": 0.70,
-    "attention_latency": 18e-6, "attention_efficiency": 0.55, "attention_ramp": 2058,
-    "collective_latency": 8.5e-6, "node_efficiency": 0.74, "node_ramp": 26e-6, "measured": True,
-}  # fmt: skip
-_GB200 = _B200 | {"attention_efficiency": 0.64, "attention_ramp": 600, "measured": False}
-
-PRESETS = {
-    hardware.name: hardware
-    for hardware in (
-        _preset("a100", 312e12, 80, 2.0e12, 8, 300e9, 25e9, **_A100),
-        _preset("a100-40", 312e12, 40, 1.555e12, 8, 300e9, 25e9, **_A100),
-        _preset("h100", 989e12, 80, 3.35e12, 8, 450e9, 50e9, **_H100),
-        _preset("h200", 989e12, 141, 4.8e12, 8, 450e9, 50e9, **_H200),
-        _preset("b200", 2250e12, 179, 7.7e12, 8, 900e9, 50e9, **_B200),
-        # A GB200 "node" is a rack, in which all GPUs share one switched NVLink domain.
-        _preset("gb200", 2500e12, 185, 8.0e12, 72, 900e9, 50e9, **_GB200),
-        # These two have only PCIe between them, and a port or two for the whole node.
-        _preset("l40s", 362e12, 45, 0.864e12, 8, 32e9, 25e9 / 8),
-        _preset("rtx-4090", 165e12, 24, 1.008e12, 8, 16e9, 12.5e9 / 8),
-        _preset("mi300x", 1307e12, 192, 5.3e12, 8, 448e9, 50e9, flops_efficiency=0.5, attention_efficiency=0.35),
-        # A TPU "node" is a whole slice. Between slices, the chips of a host share its 25 GB/s.
-        _preset("tpu-v4", 275e12, 32, 1.2e12, 4096, 45e9, 25e9 / 4, torus=True, torus_axes=3, torus_wraps_from=64),
-        _preset("tpu-v5e", 197e12, 16, 0.82e12, 256, 45e9, 25e9 / 8, torus=True, torus_axes=2, torus_wraps_from=256),
-        _preset("tpu-v5p", 459e12, 95, 2.76e12, 8960, 90e9, 25e9 / 4, torus=True, torus_axes=3, torus_wraps_from=64),
-    )
-}
+@functools.cache
+def _preset(name: str) -> Hardware:
+    given = tomllib.loads(_PRESET_FILES[name].read_text(encoding="utf-8")) | {"name": name}
+    return _overridden(_preset(given.pop("base")).to_json() if "base" in given else dict(_LATENCIES), given)
 
 
-_SAYS_NOTHING = re.compile(r"nvidia|amd|google|cloud|instinct|geforce|tesla|[dh]gx|sxm\d?|hbm\d?e?|oam|gpu|tpu|nvl72")
+def _overridden(base: dict[str, Any], given: dict[str, Any]) -> Hardware:
+    keys = [field.name for field in fields(Hardware)]
+    for key in given:
+        if key not in keys:
+            raise InputError(f"unknown key {key!r}. {suggest(key, ['base', *keys])}")
+    for key in _SIZES:
+        if given.get(key) is not None:
+            with located(key):
+                given[key] = parse_bytes(given[key])
+    # What a preset says of its own capacity and its own chip is not true of another.
+    if "memory_bytes" in given:
+        base.pop("nominal_memory_bytes", None)
+    if any(base.get(key) != given[key] for key in _CHIP_KEYS if key in given):
+        base.pop("measured", None)
+    hardware = convert({**base, "name": "custom", **given}, Hardware)
+    inherited = (key for key in _OTHER_FLOPS if key not in given and base.get(key))
+    return replace(hardware, **{key: base[key] * (hardware.flops / base["flops"]) for key in inherited})
+
+
+PRESETS = {name: _preset(name) for name in _PRESET_FILES}
+
+_SAYS_NOTHING = re.compile(
+    r"nvidia|amd|google|cloud|instinct|geforce|tesla|[dh]gx|sxm\d?|hbm\d?e?|oam|gpu|tpu|nvl72|blackwell|server|edition"
+)
 
 
 def _by_product_name(name: str) -> Hardware:

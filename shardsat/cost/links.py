@@ -63,7 +63,11 @@ def collective_seconds(collective: Collective, group: Group, local_bytes: int, h
             return hardware.collective_latency + _all_to_all(group, local_bytes, hardware)
         case Collective.PERMUTE:
             if group.nodes == 1:
-                return hardware.collective_latency + hardware.node_latency + _inside_node(sent, 1, hardware)
+                return (
+                    hardware.collective_latency
+                    + hardware.node_latency
+                    + _inside_node(sent, _to_one(hardware), hardware)
+                )
             return hardware.collective_latency + hardware.network_latency + sent / _port_rate(hardware)
         case _:
             assert_never(collective)
@@ -72,9 +76,9 @@ def collective_seconds(collective: Collective, group: Group, local_bytes: int, h
 def _ring_or_tree(group: Group, passes: int, sent: int, hardware: Hardware) -> float:
     """A tree has few steps, and about half a ring's rate. The faster is taken, so small messages go by tree."""
     if group.nodes == 1:
-        transfer = _inside_node(sent, _torus_links(group, hardware), hardware)
+        transfer = _inside_node(sent, _links(group, hardware), hardware)
     else:  # A ring leaves each node through the ports of all the devices that it has there.
-        most = hardware.pooled_efficiency * hardware.node_bandwidth * _torus_links(group, hardware)
+        most = hardware.pooled_efficiency * hardware.node_bandwidth * _links(group, hardware)
         transfer = sent / min(group.per_node * _port_rate(hardware), most)
     return min(
         passes * _ring_latency(group, hardware) + transfer, passes * _tree_latency(group, hardware) + 2 * transfer
@@ -88,7 +92,7 @@ def _all_to_all(group: Group, local_bytes: int, hardware: Hardware) -> float:
     if hardware.torus:  # Blocks are passed along: on one closed ring, a quarter of what an all-gather sends.
         axes = _torus_axes(group, hardware)
         near = max(near, near * neighbours ** (1 / axes) / 4 * axes)
-    inside = _inside_node(near, _torus_links(group, hardware), hardware)
+    inside = _inside_node(near, _links(group, hardware), hardware)
     across = local_bytes * (1 - 1 / group.nodes) / _port_rate(hardware)
     return _tree_latency(group, hardware) + max(inside, across)
 
@@ -103,7 +107,7 @@ def _tree_latency(group: Group, hardware: Hardware) -> float:
     return inside * hardware.node_latency + math.ceil(math.log2(group.nodes)) * hardware.network_latency
 
 
-def _inside_node(sent: float, links: int, hardware: Hardware) -> float:
+def _inside_node(sent: float, links: float, hardware: Hardware) -> float:
     at_peak = sent / (links * hardware.node_bandwidth)
     return at_peak / hardware.node_efficiency + math.sqrt(hardware.node_ramp * at_peak)
 
@@ -120,8 +124,15 @@ def _torus_axes(group: Group, hardware: Hardware) -> int:
     )
 
 
-def _torus_links(group: Group, hardware: Hardware) -> int:
-    """How many links a device sends on at once. Through a switch, `node_bandwidth` is all that it has."""
+def _to_one(hardware: Hardware) -> float:
+    """The share of `node_bandwidth` that reaches one neighbour."""
+    return 1 / max(1, hardware.devices_per_node - 1) if hardware.full_mesh else 1
+
+
+def _links(group: Group, hardware: Hardware) -> float:
+    """How many times `node_bandwidth` a device sends at once. Through a switch, that is all that it has."""
+    if hardware.full_mesh and (neighbours := group.devices // group.nodes - 1):
+        return neighbours * _to_one(hardware)
     if not hardware.torus:
         return 1
     directions = 2 if group.slice_devices >= hardware.torus_wraps_from else 1

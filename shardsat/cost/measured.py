@@ -24,19 +24,21 @@ class MeasuredCosts(CostModel):
     def __init__(self, cluster: Mesh, hardware: Hardware, pipeline: str | None = None) -> None:
         super().__init__(cluster, hardware, pipeline)
         self._group = functools.cache(lambda axes: group_along(axes, cluster, hardware.devices_per_node))
+        self._rates = self._peaks * self._efficiencies
         self._memory_rate = hardware.memory_bandwidth * hardware.memory_efficiency
 
     def kernel_time(self, work: Work, scores: Scores | None = None) -> Any:
-        """A launch, and then arithmetic or memory traffic, whichever is slower."""
-        hardware, (counted, launches, sharers, touched, query_pieces) = self.hardware, work
+        """A launch, and then arithmetic or memory traffic, whichever is slower. Quantising comes on top."""
+        hardware, (counted, launches, sharers, touched, arithmetic, query_pieces) = self.hardware, work
         latency, flops = hardware.kernel_latency, 1.0 * counted / sharers / hardware.flops_efficiency
         if scores:
             needed = _needed_share(scores, query_pieces)
             ramp = 1 + hardware.attention_ramp / (2 * needed * scores.keys)
             efficiency = hardware.attention_efficiency * (_BACKWARD_ATTENTION_RATE if scores.backward else 1)
             latency, flops = hardware.attention_latency, 1.0 * counted * needed * ramp / sharers / efficiency
-        busy = np.maximum(flops / hardware.flops, touched / self._memory_rate) / hardware.sustained_share
-        seconds = launches * latency + busy
+        rate, moving = self._rates[arithmetic], touched / self._memory_rate
+        busy = np.maximum(flops / rate, moving) + self._castings[arithmetic] * moving
+        seconds = launches * latency + busy / hardware.sustained_share
         return np.ceil(seconds * 1e9) if seconds.ndim else whole_nanoseconds(seconds)
 
     def placement(self, axes: Axes) -> Group:

@@ -5,13 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from shardsat.cost.hardware import Hardware
+from shardsat.cost.precision import formats_of
 from shardsat.rules.ops.definition import Node, Scores, Signature, Trait
 from shardsat.sharding.layout import Axes, Layouts, local_elements
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.moves import Collective
 
-REVISION = 4
+REVISION = 5
 """Of all that goes into a plan's figures. It goes up with every change to any plan's price."""
 
 PLAIN = "plain"
@@ -45,13 +48,14 @@ class Work(NamedTuple):
     """How many devices share its FLOPs."""
     touched: Any
     """The bytes that each reads and writes."""
+    arithmetic: Any
     query_pieces: Any = 1
     """For attention, how many devices share a sequence's queries."""
 
     def of_attention(self, cases: Any, query_pieces: Any) -> "Work":
         """The cases that these indices pick along the last axis."""
-        flops, launches, sharers, touched = (each[..., cases] for each in self[:4])
-        return Work(flops, launches, sharers, touched, query_pieces)
+        flops, launches, sharers, touched, arithmetic = (each[..., cases] for each in self[:5])
+        return Work(flops, launches, sharers, touched, arithmetic, query_pieces)
 
 
 class CostModel(ABC):
@@ -68,6 +72,8 @@ class CostModel(ABC):
         self.mesh = cluster.without(pipeline)
         """One stage's devices. Where they are, and so what their links are, depends on the whole cluster."""
         self.hardware = hardware
+        self._peaks, self._efficiencies, self._castings = np.transpose(formats_of(hardware))
+        """By arithmetic."""
         # Equal layers ask the same questions over and over.
         self._remembered = functools.cache(self.strategies)
 
@@ -85,7 +91,8 @@ class CostModel(ABC):
         """No strategy is quicker: the op is split over all devices, and attention by whole sequences."""
         tensors = zip(signature.operands + signature.results, signature.traffic, strict=True)
         touched = sum(tensor.elements // devices * size for tensor, size in tensors)
-        return int(self.kernel_time(Work(signature.flops, signature.launches, devices, touched), signature.scores))
+        work = Work(signature.flops, signature.launches, devices, touched, signature.arithmetic)
+        return int(self.kernel_time(work, signature.scores))
 
     def between_stages(self, node: Node, local_bytes: int) -> Traffic:
         """What an op's exchange with other stages takes, on each side that has a part in it.
@@ -123,7 +130,7 @@ class CostModel(ABC):
         sharers = self.mesh.pieces({axis for layout in layouts for axis in layout.split_axes})
         scores = signature.scores
         query_pieces = self.mesh.pieces(layouts[scores.query_operand].dims[1]) if scores else 1
-        return Work(signature.flops, signature.launches, sharers, touched, query_pieces)
+        return Work(signature.flops, signature.launches, sharers, touched, signature.arithmetic, query_pieces)
 
     def strategy(self, signature: Signature, layouts: Layouts, variant: str = PLAIN) -> Strategy:
         (found,) = (each for each in self._remembered(signature, layouts) if each.variant == variant)

@@ -16,11 +16,12 @@ class PeakCosts(CostModel):
 
     def kernel_time(self, work: Work, scores: Scores | None = None) -> Any:
         """Arithmetic or memory traffic, whichever is slower."""
-        hardware, (flops, _, sharers, touched, _) = self.hardware, work
+        hardware, (flops, _, sharers, touched, arithmetic, _) = self.hardware, work
+        rate = self._peaks[arithmetic] * sharers
         if isinstance(touched, np.ndarray):
-            seconds = np.maximum(flops / (hardware.flops * sharers), touched / round(hardware.memory_bandwidth))
+            seconds = np.maximum(flops / rate, touched / round(hardware.memory_bandwidth))
             return np.ceil(seconds * 1e9)
-        return max(nanoseconds(flops, hardware.flops * sharers), self.memory_time(touched))
+        return max(nanoseconds(flops, float(rate)), self.memory_time(touched))
 
     def placement(self, axes: Axes) -> tuple[int, bool]:
         return self.cluster.pieces(axes), all(map(self._is_inside_node, axes))

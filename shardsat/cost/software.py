@@ -45,12 +45,17 @@ class Software(NamedTuple):
     """How many it sets aside for gradients on their way, and for weights that it fetches ahead."""
     keeps_receive_buffers: bool = False
     """One for each microbatch, at each end of each chunk of a pipeline."""
+    narrow_weight_bytes: int = 0
+    """The copies that it keeps of a weight whose products are narrow."""
+    waits_for_weights: bool = False
+    """Whether it gathers the new weights in its optimizer's step, where no compute hides that."""
 
 
 SOFTWARE = {
     OWN: Software(),
     "megatron": Software(
-        saved_logit_bytes=4, sgd_master_weights=True, sgd_momentum=True, update_bytes=4, moves_layers=True
+        saved_logit_bytes=4, sgd_master_weights=True, sgd_momentum=True, update_bytes=4, moves_layers=True,
+        narrow_weight_bytes=2,
     ),
     "torchtitan": Software(
         loss="chunked", reduce_dtype="f32", frees_gradients=True, pipeline_update_bytes=4, moves_layers=True,
@@ -58,7 +63,7 @@ SOFTWARE = {
     ),
     "deepspeed": Software(
         "eager", runs_modules=True, sgd_master_weights=True, frees_gradients=True, keeps_sharded_gradients=True,
-        keeps_gathered_experts=True, update_bytes=4, repacks_gradients=True, buckets=2,
+        keeps_gathered_experts=True, update_bytes=4, repacks_gradients=True, buckets=2, waits_for_weights=True,
     ),
     "transformers": Software(
         "eager", runs_modules=True, master_weights=False, frees_gradients=True, moves_layers=True, copies_layers=True,

@@ -25,6 +25,10 @@ class Sizes:
         dtype = parse_dtype(dtype or "bf16")
         if dtype not in FLOATS:
             raise InputError(f"a model's dtype cannot be {dtype}. Choose from: {', '.join(sorted(FLOATS))}.")
+        if train and dtype == "f8":
+            raise InputError(
+                "no trainer keeps weights and gradients in 8 bits. For 8-bit products, use --precision fp8."
+            )
         return cls(
             DEFAULT_BATCH if batch is None else whole_number(batch, "batch"),
             None if seq is None else whole_number(seq, "seq"),

@@ -27,6 +27,7 @@ from shardsat.step.fusion import Kernels, fuse
 from shardsat.step.layers import layer_borders, pipeline_blocks
 from shardsat.step.padding import padded
 from shardsat.step.partition import even_stages, of_first_layers
+from shardsat.step.precision import set_precision, weights_to_narrow
 from shardsat.step.program import Pipeline, Program, forward_program
 from shardsat.step.software import add_loss_and_buffers
 from shardsat.step.spelling import spelled_out
@@ -132,10 +133,13 @@ def build_program(
     fused, microbatches, interleave = options.kernels == "fused", int(options.microbatches), int(options.interleave)
     check_microbatches(ranks, interleave, microbatches)
 
+    narrowed = set[str]()
+
     def forward(one_microbatch: Graph) -> Program:
         deadline.check()
         program = forward_pass(one_microbatch, devices, options, 1 if uncut else ranks)
         deadline.check()
+        narrowed.update(weights_to_narrow(program, options.precision))
         if count := options.recompute_layers:
             program.recomputable = of_first_layers(program, Pipeline(ranks, interleave, options.stages or ()), count)
         if ranks == 1:
@@ -166,6 +170,7 @@ def build_program(
     else:
         program = forward(graph)
     deadline.check()
+    set_precision(program, options.precision, narrowed)
     if fused:
         fuse(program)
     if options.train:

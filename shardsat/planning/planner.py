@@ -62,6 +62,7 @@ def plan(
     stages: str | Sequence[int] | None = None,
     reduce_dtype: str | None = None,
     loss: str | None = None,
+    precision: str | None = None,
     costs: str = "measured",
     overlap: float | str | None = None,
     kernels: str | None = None,

@@ -22,7 +22,7 @@ _OLD_OPTIONS = {
     "costs": "peak", "overlap": 0.0, "kernels": "eager", "experts": "gather", "expert_load": 1.0, "pad": False,
     "target": None, "tie_layers": False, "without": [], "constrained": False,
     "loss": "plain", "software": "shardsat", "buffers": None, "recompute_layers": None,
-    "position_groups": 1, "queue_devices": None,
+    "position_groups": 1, "queue_devices": None, "precision": None,
 }  # fmt: skip
 _OLD_FIELDS = dict.fromkeys(("hidden_seconds", "tied_lower_bound", "recipe", "recomputed", "pipeline", "searched"))
 

@@ -5,6 +5,7 @@ import importlib.util
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from shardsat.cost.precision import NARROW
 from shardsat.cost.software import LOSS_CHUNKS
 from shardsat.recipes.megatron_models import parts_without_flags
 from shardsat.recipes.recipe import Recipe
@@ -50,6 +51,8 @@ class Target(NamedTuple):
     """Those under which 16-bit weights can have 32-bit gradients."""
     narrow_gradients: bool = True
     dtypes: tuple[str, ...] = ("bf16", "f16", "f32")
+    precisions: tuple[str, ...] = ()
+    """The formats of products that its settings can ask for."""
     fuses: bool = True
     chunks_the_loss: bool = True
     builds_the_model: bool = False
@@ -94,6 +97,7 @@ class Target(NamedTuple):
         lacks = {
             **self._lacks(recipe, structure),
             "gradients of under 32 bits": not (is_wide or self.narrow_gradients),
+            f"setting for products in {options.precision}": options.precision not in (None, "bf16", *self.precisions),
             "fused kernels": options.kernels == "fused" and not self.fuses,
             "chunked loss": is_chunked and not self.chunks_the_loss,
             f"chunked loss unless {LOSS_CHUNKS} x cp x tp divides the sequence": is_chunked
@@ -171,7 +175,7 @@ TARGETS = {
         zero_with_ep=(0, 1, 2, 3), zero_with_sgd=(0,), recompute=("none", "selective", "block"),
         rough_recompute=("selective",), recomputes_some_layers=True, cp_by=("heads", "keys"), has_sp=True,
         interleaves=True, has_stages_without_layers=True, needs_sp_for_experts=True, builds_the_model=True,
-        splits_experts_with_biases=False, chunks_the_loss=False, has_etp=True,
+        splits_experts_with_biases=False, chunks_the_loss=False, has_etp=True, precisions=NARROW,
     ),
     "torchtitan": Target(
         "torchtitan 0.3.0",

@@ -30,7 +30,7 @@ class EvenTimes:
                 for form, traffic in zip(op.forms, op.signature.traffic, strict=True):
                     touched[form.growth] += form.tensor.elements * traffic
                 by_scores[op.signature.scores].append(
-                    [number, *scaling.flops(op.signature), op.signature.launches, *touched]
+                    [number, *scaling.flops(op.signature), op.signature.launches, op.signature.arithmetic, *touched]
                 )
         self._ops = {scores: np.array(rows, dtype=np.float64).T for scores, rows in by_scores.items()}
         self._sums = len(sums)
@@ -47,8 +47,9 @@ class EvenTimes:
 
     def at(self, costs: CostModel, devices: int, ratios: Sequence[float]) -> Floats:
         times, shaved = np.zeros(self._sums), np.array(ratios) * SHAVED
-        for scores, (sums, flops, growths, launches, *touched) in self._ops.items():
-            work = Work(flops * shaved[growths.astype(np.int64)], launches, devices, shaved @ touched / devices)
+        for scores, (sums, flops, growths, launches, arithmetic, *touched) in self._ops.items():
+            flops = flops * shaved[growths.astype(np.int64)]
+            work = Work(flops, launches, devices, shaved @ touched / devices, arithmetic.astype(np.int64))
             times += np.bincount(sums.astype(np.int64), costs.kernel_time(work, scores), self._sums)
         return times
 
@@ -66,6 +67,7 @@ class OpTimes:
         )
         self._flops, growths, self._launches = np.repeat(figures.reshape(-1, 3), widths, axis=0).T
         self._growths = growths.astype(np.int64)
+        self._arithmetic = np.repeat([op.signature.arithmetic for op in ops], widths)
         self._sharers = _joined([np.bitwise_or.reduce(each.splits) for each in states])
         self._touched = self._bytes_by_split(ops)
         self._needs, self._lengths, self._length_masks = self._divisions(ops)
@@ -82,7 +84,9 @@ class OpTimes:
             return
         ratios = np.array(sizes.ratios) * SHAVED
         touched = self._touched @ np.outer(ratios, 1 / pieces).ravel()
-        work = Work(self._flops * ratios[self._growths], self._launches, pieces[self._sharers], touched)
+        work = Work(
+            self._flops * ratios[self._growths], self._launches, pieces[self._sharers], touched, self._arithmetic
+        )
         times = costs.kernel_time(work)
         for scores, (rows, queries) in self._attention.items():
             own = work.of_attention(rows, np.minimum(pieces[queries], scores.queries))

@@ -123,12 +123,13 @@ class Overlay:
         """
         kernels, costs, ratios = self._kernels(once_a_step), self.step.problem.costs, ratios * SHAVED
         pieces = subset_sizes(np.array(sizes, dtype=np.int64).reshape(len(sizes), len(self._duties)))
-        (flops, growths, launches), shares = kernels.figures, ratios[:, :, None] / pieces[:, None, :]
+        (flops, growths, launches, arithmetic), shares = kernels.figures, ratios[:, :, None] / pieces[:, None, :]
         work = Work(
             flops * ratios[:, growths.astype(np.int64)],
             launches,
             pieces[:, kernels.sharers],
             shares.reshape(len(sizes), -1) @ kernels.touched.T,
+            arithmetic.astype(np.int64),
         )
         times = costs.kernel_time(work)
         for scores, (own, queries) in kernels.attention.items():

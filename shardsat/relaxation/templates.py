@@ -120,7 +120,9 @@ class Templates:
             if (phase == "update") == once_a_step and not node.signature.is_view and node.outputs[0] not in free
         ]
         numbers = {each: number for number, each in enumerate(dict.fromkeys(signature for signature, _, _ in run))}
-        figures = np.array([(*self.scaling.flops(each), each.launches) for each in numbers], dtype=np.float64)
+        figures = np.array(
+            [(*self.scaling.flops(each), each.launches, each.arithmetic) for each in numbers], dtype=np.float64
+        )
         signatures = np.array([numbers[each] for each, _, _ in run], dtype=np.int64)
         ports = np.array([port for _, own, _ in run for port in own], dtype=np.int64)
         starts = np.cumsum([0, *(len(own) for _, own, _ in run)])[:-1]
@@ -129,7 +131,7 @@ class Templates:
             touched=self.elements[ports] * np.array([float(size) for each, _, _ in run for size in each.traffic]),
             starts=starts,
             signatures=signatures,
-            figures=figures.reshape(-1, 3)[signatures].T,
+            figures=figures.reshape(-1, 4)[signatures].T,
             scores=[each.scores for each, _, _ in run],
             queries=np.array([own[each.scores.query_operand if each.scores else 0] for each, own, _ in run], np.int64),
             cells=np.array([self.block_of[own[-1]] * resources.COUNT + cell for _, own, cell in run], dtype=np.int64),

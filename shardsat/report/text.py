@@ -77,6 +77,7 @@ def heading(plan: Plan) -> str:
         f"priced for {options.software}": options.software != OWN,
         "chunked loss": options.loss == "chunked",
         f"gradients in {options.reduce_dtype}": options.reduce_dtype,
+        f"products in {options.precision}": options.precision,
         "peak costs": options.costs == "peak",
         f"{options.kernels} kernels": options.kernels != usual["kernels"],
         overlap: options.overlap != usual["overlap"],

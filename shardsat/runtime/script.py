@@ -161,6 +161,10 @@ def check_software(plan: Plan) -> None:
     """For a back end that trains, and so must keep to the plan's memory."""
     if plan.options.loss == "chunked":
         raise InputError("the plan counts on a chunked loss, and ours holds all the logits. Plan with --loss plain.")
+    if (precision := plan.options.precision) not in (None, "bf16"):
+        raise InputError(
+            f"the plan counts on products in {precision}, which ours does not run. Plan without --precision."
+        )
     if plan.options.software != OWN:
         message = f"the plan is priced for {plan.options.software}. Here it takes other time and memory."
         warnings.warn(message, Notice, stacklevel=3)

@@ -10,6 +10,7 @@ from shardsat.base.errors import InputError, located, one_of, whole_number
 from shardsat.base.files import convert
 from shardsat.base.units import parse_bytes, parse_count, parse_seconds, parse_share
 from shardsat.cost.hardware import Hardware
+from shardsat.cost.precision import Precision, check_precision
 from shardsat.cost.software import OWN, SOFTWARE, Kernels, Loss, Software
 from shardsat.rules.ops.update import OPTIMIZERS
 from shardsat.sharding.tensor import FLOATS, parse_dtype
@@ -136,6 +137,10 @@ def _gradient_dtype(name: str | None) -> str | None:
     return dtype
 
 
+def _precision(name: str | None) -> str | None:
+    return None if name is None else one_of(str(name).replace("_", "-"), get_args(Precision), "precision")
+
+
 def _read_overlap(text: str) -> str | float:
     return "auto" if text.strip().lower() == "auto" else parse_share(text)
 
@@ -183,6 +188,10 @@ class Options:
     loss: Loss = choice(
         None, get_args(Loss), "kind of loss", "A chunked loss never holds all the logits. Default: the software's.",
         training_only=True, by_software=True,
+    )  # fmt: skip
+    precision: Precision | None = option(
+        None, _precision, "The format of the products inside the layers. Default: the dtype.",
+        metavar="|".join(get_args(Precision)),
     )  # fmt: skip
     costs: Costs = choice("measured", get_args(Costs), "cost model", "Prices fitted to measurements, or peak rates.")
     overlap: Overlap = option(
@@ -264,6 +273,7 @@ class Options:
             if not applies and values[name] != _checked(declared, usual, costs):
                 raise InputError(f"--{name.replace('_', '-')} is for training. Add --train, or leave it out.")
         values["memory"] = memory_limit(values["memory"], hardware, costs)
+        check_precision(values["precision"], hardware)
         values["co_shard"] |= chooses_mesh
         return Options(**values)
 

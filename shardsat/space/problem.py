@@ -112,7 +112,10 @@ class Problem:
         if move.phase != "update":
             return self._in_windows[move.phase, False]
         # A gradient leaves for the optimizer during the last backward pass. The change returns during the next forward.
-        return self._in_windows["forward" if self.schedule.port.role[move.target] == HELD else "backward", True]
+        if self.schedule.port.role[move.target] != HELD:
+            return self._in_windows["backward", True]
+        waits = self.schedule.program.software.waits_for_weights
+        return self._exposed["update"] if waits else self._in_windows["forward", True]
 
     def part_of(self, move: Move) -> Part:
         chunk, charge = self.schedule.chunks[move.target], self.charge(move)

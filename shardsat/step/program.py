@@ -91,7 +91,7 @@ class Program:
     held_bytes: dict[str, int] = field(default_factory=dict)
     """For each element of the tensors that the software holds in part, or several times."""
     buffers: dict[str, int] = field(default_factory=dict)
-    """The tensors that stand for memory which the software sets aside, with its bytes."""
+    """The tensors beside which the software sets memory aside, with its bytes for each element."""
     checked: dict[Hashable, Node] = field(default_factory=dict, compare=False)
     """An op for each name, attributes and operands' types that were written, so that its likes need no check."""
 

@@ -56,5 +56,5 @@ def _set_aside(program: Program, size: int) -> None:
     """Memory goes with tensors, so the buffers get one of a single element, which no plan can split."""
     name = unused_name("buffers", program.types)
     node = make_node(program.types, "full", (), {"shape": (), "value": 0, "dtype": "f32"}, (name,))
-    program.types[name], program.buffers = node.signature.results[0], {name: size}
+    program.types[name], program.buffers[name] = node.signature.results[0], size
     program.steps.insert(sum(step.phase != "update" for step in program.steps), Step(node, "backward", 0))

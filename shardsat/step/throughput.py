@@ -1,16 +1,27 @@
 """What a step achieves, however it is sharded: its tokens, and the FLOPs that count towards MFU."""
 
 from shardsat.graph.graph import Graph
+from shardsat.rules.ops import OPS
 from shardsat.rules.ops.definition import Trait
 from shardsat.step.experts import filled_share, queue_sources
 
 
 def model_flops(graph: Graph, train: bool) -> int:
-    """By the usual convention: products alone, all of attention's scores, and a backward pass of twice the forward."""
+    """By the usual convention: products alone, with no causal discount, and as much again for each of two gradients.
+
+    A frozen weight has no gradient, and a query has no scores outside its window.
+    """
     counted = Trait.PRODUCT | Trait.ATTENTION | Trait.LINEAR_ATTENTION | Trait.EXPERTS
     shares = {name: filled_share(start) for name, start in queue_sources(graph).items()}
-    forward = sum(node.signature.flops * shares.get(node.outputs[0], 1) for node in graph.nodes if node.has(counted))
-    return int(forward) * (3 if train else 1)
+    needing, total = set(graph.requires_grad if train else ()), 0.0
+    for node in graph.nodes:
+        gradients = len([name for name in node.inputs if name in needing]) * OPS[node.op].differentiable
+        needing.update(name for name in node.outputs if gradients and graph.types[name].is_float)
+        if node.has(counted):
+            scores = node.signature.scores
+            share = min(1, scores.window / scores.keys) if scores and scores.window else shares.get(node.outputs[0], 1)
+            total += node.signature.flops * share * (1 + min(2, gradients))
+    return int(total)
 
 
 def tokens(graph: Graph) -> int | None:

@@ -49,7 +49,7 @@ class WeightRoles:
         self._wide: set[str] = set()
         """What derives from a product that is split by columns, until one that is split by rows takes it."""
         self._queues: set[str] = set()
-        self._routing, self._latent = _routing(program), _latent(program)
+        self._routing, self._latent = routing(program), _latent(program)
         for index, (node, phase, _) in enumerate(program.steps):
             if phase == "forward":
                 self._visit(index, node)
@@ -124,7 +124,7 @@ class WeightRoles:
                 self.products.append(Product(parameter, dims[0], operand, tokens, node.outputs[0], tokens, sums=True))
 
 
-def _routing(program: Program) -> set[str]:
+def routing(program: Program) -> set[str]:
     """The experts' choices, and all that leads to them from the last product. Tensor parallelism leaves that whole."""
     found, wanted = set[str](), set[str]()
     for node, _, _ in reversed(program.steps):

@@ -17,7 +17,7 @@ from shardsat.space.options import DECLARED, Options
 from shardsat.step.structure import ModelStructure
 
 # They say what the job is, where the other options say what to search.
-_OF_THE_JOB = ("train", "optimizer", "costs", "overlap", "expert_load", "memory")
+_OF_THE_JOB = ("train", "optimizer", "precision", "costs", "overlap", "expert_load", "memory")
 _OF_THE_SOFTWARE = ("software", "kernels", "loss", "reduce_dtype", "buffers")
 
 

@@ -121,7 +121,7 @@ def test_a_preset_says_if_it_was_not_measured_and_leaves_a_reserve(name, recwarn
     plan = shardsat.plan(lone_relu(), "2", hardware=name)
     notes = [str(each.message) for each in recwarn if each.category is Notice]
     assert any("not measured" in note for note in notes) == (name not in ("a100", "a100-40", "h100", "h200", "b200"))
-    assert plan.hardware.memory_bytes % GIB == 0
+    assert Hardware.from_json(plan.hardware.to_json()) == PRESETS[name]
     assert plan.options.memory == pytest.approx(0.9 * plan.hardware.memory_bytes)
 
 

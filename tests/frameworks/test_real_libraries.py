@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import shardsat
+from shardsat.frameworks.megatron.flags import FP8_RECIPES
 from tests.support import paddle_models
 from tests.support.jobs import exported, random_jobs, runnable_recipes
 
@@ -113,6 +114,14 @@ def test_the_flags_of_full_sized_models(library, tmp_path):
     for each, plan, (_, batch, layers) in zip(found, plans, [*jobs, jobs[0]], strict=True):
         each = {key: value for key, value in each.items() if key not in _SIZES}
         assert_same_job(each, plan, {"batch": batch, "seq": 8192, "layers": layers})
+
+
+def test_megatron_takes_each_8_bit_precision(tmp_path):
+    """Its check of the 4-bit flags needs Transformer Engine."""
+    graph = shardsat.load_model("llama3-8b", train=True, layers=4, batch=8, seq=512)
+    job = {"train": True, "target": "megatron", "hardware": "b200"}
+    plans = [shardsat.estimate(graph, "dp=8,zero=1", precision=each, **job) for each in FP8_RECIPES]
+    assert len(parsed("megatron", plans, [exported(plan, "megatron") for plan in plans], tmp_path)) == len(plans)
 
 
 def test_paddle_places_the_weights_as_the_plan_does(tmp_path):

@@ -40,7 +40,7 @@ def test_a_megatron_script_is_priced_as_it_stands(encoding, newline, cli, tmp_pa
         0,
         "f32",
     )
-    assert "not modelled: --fp8-format." in err
+    assert plan.options.precision == "fp8" and "not modelled" not in err
     assert "--hidden-size is 8192 there and 4096 here" in err
 
 

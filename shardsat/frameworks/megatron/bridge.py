@@ -17,6 +17,13 @@ _FLAGS = {
     "layernorm-epsilon": "norm-epsilon",
     "grad-reduce-in-fp32": "accumulate-allreduce-grads-in-fp32",
     "fp8": "fp8-format",
+    "fp4": "fp4-format",
+}
+_NARROW_WORDS = {
+    "nvfp4": {"--fp4-format": ["e2m1"]},
+    "mxfp8": {"--fp8-format": ["e4m3"], "--fp8-recipe": ["mxfp8"]},
+    "fp8_subchannel": {"--fp8-format": ["e4m3"], "--fp8-recipe": ["blockwise"]},
+    "fp8": {"--fp8-format": ["hybrid"]},
 }
 
 
@@ -30,7 +37,9 @@ def read(given: Given) -> RunningJob:
     # A recipe of precision may be given by its name, such as bf16_with_fp8_current_scaling_mixed.
     precision = given.text("mixed-precision") or ""
     words |= {f"--{name}": [] for name in ("bf16", "fp16") if precision.startswith(name)}
-    words |= {f"--mixed-precision {precision}": []} if "_with_" in precision else {}
+    if "_with_" in precision:
+        known = (own for name, own in _NARROW_WORDS.items() if f"_with_{name}" in precision)
+        words |= next(known, {f"--mixed-precision {precision}": []})
     if words.get("--accumulate-allreduce-grads-in-fp32") == ["False"]:
         words["--grad-reduce-in-bf16"] = []
     if len(layout := words.get("--pipeline-model-parallel-layout", [])) > 1:

@@ -16,6 +16,7 @@ SHARDING_STRATEGIES = ("no_shard", "optim", "optim_grads", "optim_grads_params")
 CONTEXT_WAYS = {"heads": "a2a", "keys": "all_gather"}
 GROUP_SIZE = "microbatch-group-size-per-virtual-pipeline-stage"
 """How many microbatches a rank takes through one chunk before it turns to the next."""
+FP8_RECIPES = {"fp8": "tensorwise", "fp8-block": "blockwise", "mxfp8": "mxfp8"}
 _ACTIVATIONS = {"silu": "swiglu", "quick_gelu": "quick-geglu", "squared_relu": "squared-relu"}
 
 Values = dict[str, object]

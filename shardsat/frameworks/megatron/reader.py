@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from shardsat.base.errors import one_of
 from shardsat.frameworks.given import Given
 from shardsat.frameworks.job import RunningJob
-from shardsat.frameworks.megatron.flags import CONTEXT_WAYS, DEGREES, GROUP_SIZE, SHARDING_STRATEGIES, model_flags
+from shardsat.frameworks.megatron.flags import (
+    CONTEXT_WAYS,
+    DEGREES,
+    FP8_RECIPES,
+    GROUP_SIZE,
+    SHARDING_STRATEGIES,
+    model_flags,
+)
 from shardsat.frameworks.megatron.stages import rejected, stages_of
 from shardsat.pipeline.one_f_one_b import OneFOneB, can_interleave
 from shardsat.recipes.recipe import Recipe
@@ -22,7 +29,7 @@ _HARMLESS = re.compile(
     r"|moe-(grouped-gemm|aux-loss-coeff|router-(load-balancing-type|bias-update-rate))|(min-)?lr(-.*)?|adam-.*"
     r"|weight-decay|clip-grad|init-method-.*|seed|.*loss-scale.*|hysteresis|train-(iters|samples)|exit-.*|eval-.*"
     r"|(.*-)?(data|tokenizer|log|logging|tensorboard|wandb|save|load|ckpt|dataloader)(-.*)?|split|merge-file|num-workers"
-    r"|finetune|eod-mask-loss"
+    r"|finetune|eod-mask-loss|fp8-(amax-.*|margin)"
 )
 # They describe the model, but differ between ways to write the same one, or change no price.
 _NOT_COMPARED = re.compile(r".*-freq|norm-epsilon|apply-layernorm-1p|group-query-attention|add-qkv-bias|softmax-type")
@@ -41,6 +48,7 @@ class _Job(RunningJob):
         self.dtype = "bf16" if given.is_on("bf16") else "f16" if given.is_on("fp16") else "f32"
         self.recipe["sp"] = given.is_on("sequence-parallel")
         self._weights()
+        self._precision()
         self._recomputation()
         self._traffic()
 
@@ -63,6 +71,14 @@ class _Job(RunningJob):
             self.options["optimizer"] = optimizer
         elif optimizer not in (None, "adam"):
             self.unmodelled.append(f"--optimizer {optimizer}")
+
+    def _precision(self) -> None:
+        given, known = self._given, {theirs: ours for ours, theirs in FP8_RECIPES.items()} | {"delayed": "fp8"}
+        fp8, fp4 = given.text("fp8-recipe") or "delayed", given.text("fp4-recipe") or "nvfp4"
+        if given.text("fp4-format") not in (None, "None"):
+            self.options["precision"] = one_of(fp4, ["nvfp4"], "--fp4-recipe")
+        elif given.text("fp8-format") not in (None, "None"):
+            self.options["precision"] = known[one_of(fp8, known, "--fp8-recipe")]
 
     def _recomputation(self) -> None:
         given = self._given

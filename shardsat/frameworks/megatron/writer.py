@@ -6,6 +6,7 @@ from shardsat.frameworks.launch import Launch
 from shardsat.frameworks.megatron.flags import (
     CONTEXT_WAYS,
     DEGREES,
+    FP8_RECIPES,
     GROUP_SIZE,
     SHARDING_STRATEGIES,
     Values,
@@ -34,7 +35,7 @@ def _flags(launch: Launch) -> Flags:
     model = launch.model
     assert model is not None
     values = model_flags(model) | _inputs(launch, model) | _degrees(launch, model) | _weights(launch)
-    return {f"--{flag}": value for flag, value in (values | _recomputation(launch, model)).items()}
+    return {f"--{flag}": value for flag, value in (values | _precision(launch) | _recomputation(launch, model)).items()}
 
 
 def _inputs(launch: Launch, model: Transformer) -> Values:
@@ -94,6 +95,13 @@ def _weights(launch: Launch) -> Values:
         "grad-reduce-in-bf16": launch.dtype == "bf16" and not is_wide,
         "accumulate-allreduce-grads-in-fp32": is_wide,
     }
+
+
+def _precision(launch: Launch) -> Values:
+    precision = launch.plan.options.precision
+    if precision in FP8_RECIPES:
+        return {"fp8-format": "hybrid" if precision == "fp8" else "e4m3", "fp8-recipe": FP8_RECIPES[precision]}
+    return {"fp4-format": "e2m1", "fp4-recipe": "nvfp4"} if precision == "nvfp4" else {}
 
 
 def _recomputation(launch: Launch, model: Transformer) -> Values:

@@ -63,7 +63,7 @@ def _convolution(operands: dict[str, TensorType], result: str, extent: Ints, gro
     return Outcome(rule, promote(*operands.values()), flops)
 
 
-@op("conv2d", Trait.PRODUCT)
+@op("conv2d", Trait.PRODUCT | Trait.CONVOLVES)
 def conv2d(
     image: TensorType,
     weights: TensorType,
@@ -84,7 +84,7 @@ def _of_conv2d(at: Backward) -> str:
     return at.emit(name, at.grad, at.node.inputs[1 - at.position], size=at.operand.shape[2:], **at.node.attrs)
 
 
-@op("conv2d_image_grad")
+@op("conv2d_image_grad", Trait.CONVOLVES)
 def image_grad(
     grad: TensorType,
     weights: TensorType,
@@ -110,7 +110,7 @@ def _of_image_grad(at: Backward) -> str:
     return at.emit("conv2d", at.grad, at.node.inputs[1], **window)
 
 
-@backward_op("conv2d_filter_grad")
+@backward_op("conv2d_filter_grad", Trait.CONVOLVES)
 def filter_grad(
     grad: TensorType, image: TensorType, *, size: Ints, strides: Pair, paddings: Pair, dilations: Pair, groups: int
 ) -> Outcome:

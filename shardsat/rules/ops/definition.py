@@ -8,7 +8,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Flag, auto
+from enum import Flag, IntEnum, auto
 from typing import Annotated, Any, NamedTuple, Protocol
 
 import msgspec
@@ -31,6 +31,8 @@ class Trait(Flag):
     NONE = 0
     PRODUCT = auto()
     """It multiplies two tensors and sums, as a linear layer does."""
+    CONVOLVES = auto()
+    """It is a convolution, or the gradient of one."""
     REARRANGES = auto()
     """Its results hold only its operands' values, so what it makes of weights is still a weight."""
     GATHERS_TERMS = auto()
@@ -45,6 +47,7 @@ class Trait(Flag):
     LINEAR_ATTENTION = auto()
     """It passes a state along the sequence. Dim 2 of each operand counts heads, as in attention."""
     EXPERTS = auto()
+    EXPERTS_GRADIENT = auto()
     ROUTES = auto()
     """It takes tokens to the slots of their experts, or back."""
     SENDS = auto()
@@ -58,6 +61,20 @@ class Trait(Flag):
 
 
 _traits = functools.cache(Trait)
+LINEAR = Trait.PRODUCT | Trait.EXPERTS | Trait.EXPERTS_GRADIENT
+"""The ops that linear layers and their gradients run as."""
+
+
+class Arithmetic(IntEnum):
+    """The format in which an op multiplies, where that sets its rate."""
+
+    USUAL = 0
+    F32 = auto()
+    TF32 = auto()
+    FP8 = auto()
+    FP8_BLOCK = auto()
+    MXFP8 = auto()
+    NVFP4 = auto()
 
 
 class Scores(NamedTuple):
@@ -89,6 +106,7 @@ class Signature:
     """0 for a view, and for an op inside a kernel that another op launches."""
     peers: int
     """How many other stages of a pipeline it sends its operand to, or exchanges it with."""
+    arithmetic: Arithmetic
 
 
 class Outcome(NamedTuple):
@@ -202,8 +220,16 @@ class OpDefinition:
         results = tuple(map(TensorType.checked, shapes, dtypes))
         traffic = outcome.traffic or tuple(0 if outcome.is_view else each.item_bytes for each in operands + results)
         rule, _, flops, is_view, _, index_range, scores, peers = outcome
-        launches = int(any(traffic))
-        return Signature(rule, operands, results, flops, is_view, traffic, index_range, scores, launches, peers)
+        launches, arithmetic = int(any(traffic)), self._arithmetic(results[0])
+        return Signature(
+            rule, operands, results, flops, is_view, traffic, index_range, scores, launches, peers, arithmetic
+        )
+
+    def _arithmetic(self, result: TensorType) -> Arithmetic:
+        """By default torch runs 32-bit convolutions in TF32, and other products in full."""
+        if result.dtype in ("f32", "f64") and self.traits & (LINEAR | Trait.ATTENTION | Trait.CONVOLVES):
+            return Arithmetic.TF32 if Trait.CONVOLVES in self.traits and result.dtype == "f32" else Arithmetic.F32
+        return Arithmetic.USUAL
 
     def _check_count(self, count: int) -> None:
         least = 0 if self.may_lack_operands else sum(each.default is each.empty for each in self._operands)

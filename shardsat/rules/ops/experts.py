@@ -40,7 +40,7 @@ def _gradient(at: Backward) -> str:
     return grads[max(0, at.position - 1)]
 
 
-@backward_op("experts_grad")
+@backward_op("experts_grad", Trait.EXPERTS_GRADIENT)
 def experts_grad(
     grad: TensorType,
     x: TensorType,

@@ -36,7 +36,7 @@ Source = Literal["unaided", "plan", "given", "recipe"]
 
 _SHAPING_THE_STEP = (
     "recompute", "microbatches", "pipeline", "interleave", "stages", "reduce_dtype", "kernels", "experts",
-    "expert_load", "pad", "software", "loss", "buffers",
+    "expert_load", "pad", "software", "loss", "buffers", "precision",
 )  # fmt: skip
 
 
