@@ -19,7 +19,7 @@ from shardsat.relaxation.usage import LeastCosts
 # Around the price at which a byte is worth the time to read it.
 _PRICES = np.append(0, 1.5 ** np.arange(-6, 20))
 _TOLERANCE = 1e-4
-_MOST_LINES = 8
+_MOST_LINES = 6
 _FREE = 1e-30
 
 

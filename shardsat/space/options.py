@@ -245,7 +245,7 @@ class Options:
     encoding: Encoding = choice("auto", get_args(Encoding), "encoding", "How to put the problem to the solver.")
     without: tuple[str, ...] = option((), checked_steps, "Switch a step of the search off.", metavar="STEP")
     threads: int = option(
-        None, checked_threads, "For CP-SAT. Default: the cores, up to 8.", metavar="N", read=parse_count
+        None, checked_threads, "For the search. Default: the cores, up to 8.", metavar="N", read=parse_count
     )
     seed: int = option(0, checked_seed, "For CP-SAT.", metavar="N", read=parse_count)
     recompute_layers: int | None = option(None, lambda count: count and whole_number(count, "recompute_layers"))
