@@ -136,7 +136,7 @@ class Hardware:
 
 
 _LATENCIES = {"node_latency": 1e-6, "network_latency": 5e-6}
-_PRESET_FILES = {each.stem: each for each in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
+_PRESET_FILES = {each.stem: each for each in Path(__file__).with_name("presets").glob("*.toml")}
 
 
 @functools.cache
@@ -161,10 +161,10 @@ def _overridden(base: dict[str, Any], given: dict[str, Any]) -> Hardware:
         base.pop("measured", None)
     hardware = convert({**base, "name": "custom", **given}, Hardware)
     inherited = (key for key in _OTHER_FLOPS if key not in given and base.get(key))
-    return replace(hardware, **{key: base[key] * (hardware.flops / base["flops"]) for key in inherited})
+    return replace(hardware, **{key: max(1.0, base[key] * (hardware.flops / base["flops"])) for key in inherited})
 
 
-PRESETS = {name: _preset(name) for name in _PRESET_FILES}
+PRESETS = {name: _preset(name) for name in sorted(_PRESET_FILES)}
 
 _SAYS_NOTHING = re.compile(
     r"nvidia|amd|google|cloud|instinct|geforce|tesla|[dh]gx|sxm\d?|hbm\d?e?|oam|gpu|tpu|nvl72|blackwell|server|edition"

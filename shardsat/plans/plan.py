@@ -61,6 +61,8 @@ class Plan(ShownInNotebook):
     searched: Searched | None = None
     cost_revision: int = REVISION
     """Of the prices that gave its figures."""
+    stored_mfu: float | None = None
+    """What its file said, which stands if that is of an earlier revision."""
 
     @property
     def is_current(self) -> bool:
@@ -84,6 +86,8 @@ class Plan(ShownInNotebook):
         """The share of the peak rate that goes into the model's FLOPs, with no recomputation and no causal discount."""
         if not self.step_seconds:
             return None
+        if self.stored_mfu is not None and not self.is_current:
+            return self.stored_mfu
         return model_flops(self.graph, self.options.train) / self.step_seconds / self.mesh.devices / self.hardware.flops
 
     @property
@@ -107,6 +111,7 @@ class Plan(ShownInNotebook):
     def from_json(data: object) -> "Plan":
         check_format(data, *FORMATS[::-1])
         given = migrate(convert(data, dict[str, Any]))
+        given = given | {"stored_mfu": None if given.get("cost_revision") == REVISION else given.get("mfu")}
         values = {}
         for each in fields(Plan):
             if each.name not in given:
@@ -138,4 +143,4 @@ _READERS: dict[str, Any] = {
 }
 _DERIVED = ("fits", "mfu", "tokens_per_second")
 """Written to the file for its readers, and worked out afresh when it is loaded."""
-_PLAIN_FIELDS = [each.name for each in fields(Plan) if each.name not in _READERS]
+_PLAIN_FIELDS = [each.name for each in fields(Plan) if each.name not in (*_READERS, "stored_mfu")]
