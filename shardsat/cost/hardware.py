@@ -161,7 +161,8 @@ def _overridden(base: dict[str, Any], given: dict[str, Any]) -> Hardware:
         base.pop("measured", None)
     hardware = convert({**base, "name": "custom", **given}, Hardware)
     inherited = (key for key in _OTHER_FLOPS if key not in given and base.get(key))
-    return replace(hardware, **{key: max(1.0, base[key] * (hardware.flops / base["flops"])) for key in inherited})
+    scaled: dict[str, Any] = {key: max(1.0, base[key] * (hardware.flops / base["flops"])) for key in inherited}
+    return replace(hardware, **scaled)
 
 
 PRESETS = {name: _preset(name) for name in sorted(_PRESET_FILES)}

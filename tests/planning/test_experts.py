@@ -77,3 +77,10 @@ def test_only_megatron_has_a_degree_of_the_experts_own(tmp_path):
     assert shardsat.estimate(graph, script, train=True).cost == plan.cost
     with pytest.raises(InputError, match="etp=1"):
         shardsat.estimate(graph, "dp=2,tp=4,sp,etp=1,zero=3", train=True, target="torchtitan")
+
+
+@pytest.mark.parametrize("recipe", ["dp=512,ep=64,zero=1", "dp=64,cp=8,ep=64,zero=1,micro_batch=4"])
+def test_queues_at_a_real_batch_are_verified_at_a_small_one(recipe):
+    graph = shardsat.load_model("mixtral-8x7b", train=True, layers=1, batch=4096, seq=4096, dims={"experts": 128})
+    verdict = shardsat.verify(estimate(graph, recipe, memory=None))
+    assert verdict.passed and not any("too large even" in line for line in verdict.not_checked)
