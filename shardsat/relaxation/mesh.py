@@ -23,6 +23,8 @@ from shardsat.relaxation.spare import Spare
 from shardsat.relaxation.usage import LeastCosts
 from shardsat.space.options import Overlap
 
+FINEST = 1e-4
+"""Of tolerances."""
 _ROUNDOFF = 1e-9
 _MOST_STEPS, _STEPS_FOR_A_PLAN = 14, 7
 # On a rough skeleton, and then on the fine one.
@@ -172,6 +174,9 @@ class Relaxation:
         if best.value < enough or best.value == math.inf:
             self._settled[load] = best
         return best
+
+    def tighten(self, tolerance: float) -> None:
+        self.setting = self.setting._replace(tolerance=min(self.setting.tolerance, max(tolerance, FINEST)))
 
     def resume(self, load: Load, enough: float, deadline: Deadline, steps: int = _MOST_STEPS) -> Evaluated:
         """Also where an earlier search gave up."""

@@ -34,8 +34,8 @@ from shardsat.sharding.mesh import Mesh
 from shardsat.space.options import Options
 from shardsat.space.problem import Problem
 
-# A search for a plan, as against a bound, may lose this share of the gap.
-_SHARE_OF_GAP = 0.15
+# A search for a plan, as against a bound, may lose this share of the gap, and no more than that of its cost.
+_SHARE_OF_GAP, _MOST_LOSS = 0.15, 0.0006
 _MOST_SPLITS_PLANNED_EARLY, _MOST_WIDENED_AT_ONCE = 3, 3
 # A mesh with fewer axes is planned first, unless its bound is higher by this share of the gap for each.
 _OF_AN_AXIS = 0.25
@@ -209,6 +209,7 @@ class OneSplit(Node):
         contender, short = self._contender, enough - self.bound.value
         if contender.relaxation is None or contender.candidate.ranks > 1 or short > _WITHIN_REACH * self.bound.value:
             return False
+        contender.relaxation.tighten(short / self.bound.value * _MUCH)
         load = self._job.relaxations.whole_load(contender.candidate)
         self.bound = self._job.raised(
             self.bound, contender.relaxation.resume(load, enough, deadline).value, Argument.RELAXATION
@@ -260,7 +261,7 @@ class OneSplit(Node):
 
     def _plan(self, narrowing: Narrowing, deadline: Deadline) -> None:
         problem, settings = self._problem, self._job.settings
-        settings = settings._replace(gap=settings.gap * _SHARE_OF_GAP, rounds=0, report=None)
+        settings = settings._replace(gap=min(settings.gap * _SHARE_OF_GAP, _MOST_LOSS), rounds=0, report=None)
         self._offer(plan_by_ranks(problem, narrowing._replace(shares_layers=True), settings, deadline))
 
     def _bound_a_rank(self, deadline: Deadline) -> None:

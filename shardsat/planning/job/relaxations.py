@@ -18,7 +18,7 @@ from shardsat.relaxation import resources
 from shardsat.relaxation.blocks import BlockSolver
 from shardsat.relaxation.bubbles import Bubbles
 from shardsat.relaxation.in_flight import Priced, SpareCosts, least_work
-from shardsat.relaxation.mesh import Load, Relaxation, Setting
+from shardsat.relaxation.mesh import FINEST, Load, Relaxation, Setting
 from shardsat.relaxation.moves import MoveTimes, fastest_rate
 from shardsat.relaxation.networks import Networks
 from shardsat.relaxation.op_times import EvenTimes, OpTimes
@@ -33,7 +33,7 @@ from shardsat.sharding.mesh import Mesh, divisors
 from shardsat.space.options import Options
 from shardsat.step.structure import ModelStructure
 
-_FINEST, _COARSEST = 1e-4, 2e-3
+_COARSEST = 2e-3
 # As shares of a step's compute.
 _WORTHS_OF_MEMORY = (0.05, 0.2)
 _NEVER = 1e30
@@ -126,7 +126,7 @@ class Relaxations:
     def _relaxation(self, candidate: Candidate, counts: Sequence[int], spare: Spare | None) -> Relaxation:
         form, sizes = self.steps.form(ranks := candidate.ranks, counts[0]), self._sizes(ranks, tuple(counts))
         solver = self._solver(form, len(candidate.stage.splitting_axes), spare is not None)
-        setting = Setting(solver, self._options.overlap, min(max(self._options.gap / 10, _FINEST), _COARSEST))
+        setting = Setting(solver, self._options.overlap, min(max(self._options.gap / 10, FINEST), _COARSEST))
         tables = functools.partial(self._tables, solver.networks, self.costs_on(candidate.mesh, candidate.axis), sizes)
         return Relaxation(
             setting, self._scale(ranks, counts[0]), self._even_usage(form, ranks, sizes.ratios), tables, spare
