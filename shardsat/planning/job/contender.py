@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardsat.base.deadline import NEVER, Deadline
+from shardsat.base.deadline import NEVER, Deadline, OutOfTime
 from shardsat.base.errors import InputError, Notice
 from shardsat.cost.routes import Router
 from shardsat.encodings.table import Narrowing
@@ -189,7 +189,12 @@ class OneSplit(Node):
         self._recall()
         try:
             if self.bound.value < enough and not self._relaxes_further(enough, deadline):
-                self._steps.popleft()[1](deadline)
+                is_shared = self._job.crew.size > 1
+                # Another process may find a plan meanwhile that rules this one out.
+                self._steps.popleft()[1](deadline.until(lambda: self._is_ruled_out) if is_shared else deadline)
+        except OutOfTime:
+            if not self._is_ruled_out:
+                raise
         except InputError as error:
             if not self._job.options.pins:
                 raise
@@ -203,6 +208,10 @@ class OneSplit(Node):
         ):
             self.effort = Effort.PLAN
         yield self
+
+    @property
+    def _is_ruled_out(self) -> bool:
+        return self.bound.value >= self._job.cutoff()
 
     def _relaxes_further(self, enough: float, deadline: Deadline) -> bool:
         """The search for multipliers may have given up on a higher cutoff. Returns whether going on gained much."""

@@ -207,7 +207,9 @@ class JobSearch:
         self, nodes: BestFirst, deadline: Deadline, beside: BestFirst | None = None, most: Effort = Effort.LONG_PROOF
     ) -> None:
         """The nodes `beside` them get as much work as keeps their bound from being the lower one."""
-        dives = list(_DIVES if nodes is self._meshes else ())
+        # The first process comes late to the meshes, since it prices the first recipe. Its helpers have dived by then.
+        is_late = self._job.crew.size > 1 and not self._job.crew.number
+        dives = list(_DIVES[is_late:] if nodes is self._meshes else ())
         try:
             while deadline.remaining and nodes.step(deadline, most=most):
                 if dives and self._is_past(dives[0]):
