@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from typing import TypeVar
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from shardsat.base.deadline import Deadline
 
@@ -57,6 +58,8 @@ class Crew:
         """What the work gives in each process, this one first. None for one that was killed, as for lack of memory."""
         with ExitStack() as stack, warnings.catch_warnings():
             warnings.filterwarnings("ignore", r".*fork\(\)")  # The helpers use none of the libraries that have threads.
+            if self.size > 1:  # BLAS's idle threads would spin on the other processes' cores.
+                stack.enter_context(threadpool_limits(1))
             helpers = []
             for number in range(1, self.size):
                 answers, sender = multiprocessing.Pipe(duplex=False)
