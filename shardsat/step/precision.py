@@ -1,6 +1,7 @@
 """Running a step's products in another format than their tensors have. Only their prices change."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import replace
 
 from shardsat.base.errors import InputError
@@ -17,14 +18,14 @@ def weights_to_narrow(forward: Program, precision: Precision | None) -> set[str]
         if precision == "bf16" and not any(forward.types[name].dtype == "bf16" for name in forward.graph.parameters):
             raise InputError("--precision bf16 needs a model in that dtype. Use --dtype bf16.")
         return set()
-    sources, routers, found = {name: name for name in forward.graph.parameters}, routing(forward), set[str]()
-    inside = {at for span in layer_spans(forward) for at in span}
-    for at, (node, _, _) in enumerate(forward.steps):
-        weights = [sources[name] for name in node.inputs if name in sources]
-        if node.inputs and node.inputs[0] in sources and (node.signature.is_view or node.has(Trait.REARRANGES)):
-            sources |= dict.fromkeys(node.outputs, weights[0])
-        elif at in inside and node.has(LINEAR) and not node.has(Trait.CONVOLVES) and node.outputs[0] not in routers:
-            found.update(weights)
+    routers, inside = routing(forward), {at for span in layer_spans(forward) for at in span}
+    found = {
+        weight
+        for at, weights in _products_with(forward, forward.graph.parameters).items()
+        for node in [forward.steps[at].node]
+        if at in inside and not node.has(Trait.CONVOLVES) and node.outputs[0] not in routers
+        for weight in weights
+    }
     if not found:
         raise InputError(
             f"--precision {precision} is for the linear layers inside a model's repeated layers, and this model has "
@@ -37,18 +38,27 @@ def set_precision(program: Program, precision: Precision | None, weights: set[st
     """A narrow format is for the products with these weights, and for their gradients. TF32 is for all 32-bit ones."""
     if precision in (None, "bf16"):
         return
-    arithmetic, derived, origins = Arithmetic[str(precision).upper().replace("-", "_")], set(weights), set[int]()
+    arithmetic = Arithmetic[str(precision).upper().replace("-", "_")]
+    origins = {program.steps[at].origin for at in _products_with(program, weights)}
     for index, step in enumerate(program.steps):
-        node, phase, origin = step
-        if node.inputs and node.inputs[0] in derived and (node.signature.is_view or node.has(Trait.REARRANGES)):
-            derived.update(node.outputs)
-        elif phase == "forward" and node.has(LINEAR) and not derived.isdisjoint(node.inputs):
-            origins.add(origin)
+        node, _, origin = step
         is_wide = node.signature.arithmetic is Arithmetic.F32 and node.signature.results[0].dtype == "f32"
         if is_wide if precision == "tf32" else origin in origins and node.has(LINEAR):
             program.steps[index] = step._replace(node=node._replace(signature=_in(node.signature, arithmetic)))
     if size := program.software.narrow_weight_bytes:
         program.buffers |= dict.fromkeys(sorted(weights), size)
+
+
+def _products_with(program: Program, weights: Iterable[str]) -> dict[int, list[str]]:
+    """By forward step, those of the weights that it multiplies by, also through a view, a cast or a piece of one."""
+    sources, found = {name: name for name in weights}, {}
+    for at, (node, phase, _) in enumerate(program.steps):
+        read = [sources[name] for name in node.inputs if name in sources]
+        if read and node.inputs[0] in sources and (node.signature.is_view or node.has(Trait.REARRANGES)):
+            sources |= dict.fromkeys(node.outputs, read[0])
+        elif read and phase == "forward" and node.has(LINEAR):
+            found[at] = read
+    return found
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,7 +1,7 @@
 """Everything that one step runs, in order: the lowered forward pass and, in training, what follows it."""
 
 import bisect
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -115,11 +115,7 @@ class Program:
         return found | self.weight_like()
 
     def needing_gradients(self) -> set[str]:
-        needing = set(self.graph.requires_grad)
-        for node, _, _ in self.steps:
-            if OPS[node.op].differentiable and not needing.isdisjoint(node.inputs):
-                needing.update(name for name in node.outputs if self.types[name].is_float)
-        return needing
+        return needing_gradients((step.node for step in self.steps), self.types, self.graph.requires_grad)
 
     def gradient_like(self) -> set[str]:
         """The parameters' gradients, and the terms of no larger size that go into nothing else."""
@@ -191,6 +187,15 @@ class Writer:
             Step(Node(node.op, inputs, outputs, node.attrs, node.signature), self._phase, self._origin)
         )
         return outputs
+
+
+def needing_gradients(nodes: Iterable[Node], types: Mapping[str, TensorType], sources: Iterable[str]) -> set[str]:
+    """The sources, and the tensors that a gradient passes on its way to one."""
+    needing = set(sources)
+    for node in nodes:
+        if OPS[node.op].differentiable and not needing.isdisjoint(node.inputs):
+            needing.update(name for name in node.outputs if types[name].is_float)
+    return needing
 
 
 def forward_program(graph: Graph) -> Program:

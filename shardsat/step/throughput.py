@@ -1,9 +1,9 @@
 """What a step achieves, however it is sharded: its tokens, and the FLOPs that count towards MFU."""
 
 from shardsat.graph.graph import Graph
-from shardsat.rules.ops import OPS
 from shardsat.rules.ops.definition import Trait
 from shardsat.step.experts import filled_share, queue_sources
+from shardsat.step.program import needing_gradients
 
 
 def model_flops(graph: Graph, train: bool) -> int:
@@ -13,14 +13,11 @@ def model_flops(graph: Graph, train: bool) -> int:
     """
     counted = Trait.PRODUCT | Trait.ATTENTION | Trait.LINEAR_ATTENTION | Trait.EXPERTS
     shares = {name: filled_share(start) for name, start in queue_sources(graph).items()}
-    needing, total = set(graph.requires_grad if train else ()), 0.0
-    for node in graph.nodes:
-        gradients = len([name for name in node.inputs if name in needing]) * OPS[node.op].differentiable
-        needing.update(name for name in node.outputs if gradients and graph.types[name].is_float)
-        if node.has(counted):
-            scores = node.signature.scores
-            share = min(1, scores.window / scores.keys) if scores and scores.window else shares.get(node.outputs[0], 1)
-            total += node.signature.flops * share * (1 + min(2, gradients))
+    needing, total = needing_gradients(graph.nodes, graph.types, graph.requires_grad if train else ()), 0.0
+    for node in (each for each in graph.nodes if each.has(counted)):
+        scores, gradients = node.signature.scores, sum(name in needing for name in node.inputs)
+        share = min(1, scores.window / scores.keys) if scores and scores.window else shares.get(node.outputs[0], 1)
+        total += node.signature.flops * share * (1 + min(2, gradients))
     return int(total)
 
 

@@ -40,16 +40,18 @@ class Envelope:
         self._bounds.clear()
 
     def bound(self, schedule: PipelineSchedule, enough: float, deadline: Deadline) -> float:
-        job, most = self._job, self._most.get(schedule, math.inf)
+        most = self._most.get(schedule, math.inf)
+        if schedule not in self._bounds and most < math.inf:
+            self._bounds[schedule] = self._solve(schedule, False, deadline)
+        if self._bounds.get(schedule, -1) < enough <= most:
+            self._bounds[schedule] = self._most[schedule] = self._solve(schedule, True, deadline)
+        return self._bounds[schedule]
+
+    def _solve(self, schedule: PipelineSchedule, in_detail: bool, deadline: Deadline) -> float:
+        job = self._job
         splits = Splits.every(len(job.structure.blocks.starts), schedule)
         usage = job.relaxations.known_of_all(schedule.ranks, schedule.microbatches)._replace(others=tuple(self._least))
-        if schedule not in self._bounds and most < math.inf:
-            self._bounds[schedule] = job.solve_schedule(schedule, splits, usage, False, deadline).bound
-        if self._bounds.get(schedule, -1) < enough <= most:
-            self._bounds[schedule] = self._most[schedule] = job.solve_schedule(
-                schedule, splits, usage, True, deadline
-            ).bound
-        return self._bounds[schedule]
+        return job.solve_schedule(schedule, splits, usage, in_detail, deadline).bound
 
 
 def _is_no_less(one: LeastCosts, other: LeastCosts) -> bool:

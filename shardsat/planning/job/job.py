@@ -112,7 +112,9 @@ class Job:
         lp = ScheduleLp(schedule, splits, usage, self.options.overlap, self.options.memory)
         if in_detail:
             lp.follow_schedule(schedule.landmarks)
-        if paths := paths if in_detail else [*paths, *schedule.usual_paths, *self.mean_paths[schedule]]:
+        else:
+            paths = [*paths, *schedule.usual_paths, *self.mean_paths[schedule]]
+        if paths:
             lp.add_paths(paths)
         solution = lp.solve(deadline)
         if in_detail and solution.weights and not splits.is_single:
