@@ -1,84 +1,45 @@
 """Predicts published training runs with `shardsat.estimate`. It only turns a row's columns into a user's options.
 
-Reads a CSV file with a row for each run, and writes `id, step_seconds, peak_memory_gib, fits` for each. A blank cell
-means the product's default. A run that cannot be priced gets blanks, and the reasons are counted on standard error.
+Reads a CSV file with a row for each run, and writes `id, step_seconds, peak_memory_gib, fits, nearest` for each. A blank
+cell means the product's default. Where no option says what a run did, `nearest` says what was priced in its place.
+A run that cannot be priced gets blanks. Both kinds of row are counted on standard error.
 """
 
 import argparse
 import csv
-import dataclasses
+import functools
+import itertools
 import multiprocessing
 import sys
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
+from published_runs import Model, Run
+
 import shardsat
 
-COLUMNS = ("id", "step_seconds", "peak_memory_gib", "fits")
-Row = dict[str, str]
+COLUMNS = ("id", "step_seconds", "peak_memory_gib", "fits", "nearest")
 
 
-def model_of(row: Row) -> shardsat.Graph:
-    columns = {"hidden": "hidden", "heads": "heads", "feed_forward": "ffn", "vocabulary": "vocab", "positions": "seq"}
-    dims = {name: int(row[column]) for name, column in columns.items()} | {"flash": int(row["flash_attention"] != "0")}
-    if row["gated_mlp"] == "1":
-        model = "llama3-8b"
-        dims |= {"key_heads": int(row["kv_heads"] or row["heads"]), "tied": int(row["tied"] or 0)}
-        if row["experts"] not in ("", "0", "1"):
-            dims |= {"experts": int(row["experts"]), "routes": int(row["top_k"] or 2)}
-        dims |= {"fused_norm": int(row["fused_kernels"] not in ("none", "softmax"))}
-    else:  # Of these families, only GPT trains with dropout.
-        model, dims = "gpt2", dims | {"joined_qkv": 0, "dropout": int(row["family"] == "gpt")}
-    sizes = {"batch": int(row["global_batch"]), "seq": int(row["seq"]), "layers": int(row["layers"])}
-    return shardsat.load_model(model, train=True, dtype=row["dtype"] or None, dims=dims, **sizes)
+@functools.lru_cache(maxsize=2)
+def graph_of(model: Model) -> shardsat.Graph:
+    return model.load()
 
 
-def recipe_of(row: Row) -> shardsat.Recipe:
-    keys = {key: row[key] for key in ("dp", "tp", "cp", "pp", "ep", "zero", "micro_batch") if row[key]}
-    if row["virtual_stages"] and row["pp"] not in ("", "1"):
-        keys["interleave"] = row["virtual_stages"]
-    if row["zero_group"] and row["zero"] not in ("", "0"):
-        keys["zero_group"] = row["zero_group"]
-    recompute = {"selective-op": "selective", "some-layers": "selective"}.get(row["recompute"], row["recompute"])
-    return shardsat.Recipe(**keys, sp=row["sequence_parallel"] == "1", recompute=recompute or None)
-
-
-def hardware_of(row: Row, changes: dict[str, float]) -> shardsat.Hardware:
-    keys: dict[str, Any] = {"base": row["hardware"].removesuffix("-80")}
-    if row["gpus_per_node"]:
-        keys["devices_per_node"] = int(row["gpus_per_node"])
-    if row["network_gbps_per_gpu"]:
-        keys["network_bandwidth"] = float(row["network_gbps_per_gpu"]) * 1e9 / 8
-    hardware = shardsat.Hardware.from_json(keys | changes)
-    # The presets were timed with the best kernel for their chip. These are the speed-ups that the FlashAttention
-    # papers report: version 2 is about twice as fast as 1, and from the H100 on, 3 is 1.5 to 2 times as fast as 2.
-    slower = 2 if row["flash_attention"] == "1" else 1
-    if row["flash_attention"] in ("1", "2") and hardware.flops >= shardsat.Hardware.load("h100").flops:
-        slower *= 1.75
-    return dataclasses.replace(hardware, attention_efficiency=hardware.attention_efficiency / slower)
-
-
-def options_of(row: Row) -> dict[str, Any]:
-    unfused = row["compiled"] != "1" and row["fused_kernels"] in ("none", "softmax", "rmsnorm")
-    return {
-        "kernels": "eager" if unfused else None,
-        "overlap": 0 if row["overlap_dp"] == "0" else None,
-        "reduce_dtype": "f32" if row["grad_dtype"] == "fp32" else None,
-    }
-
-
-def predict(row: Row, changes: dict[str, float]) -> dict[str, Any]:
+def predict(run: Run) -> dict[str, Any]:
     try:
         with warnings.catch_warnings(action="ignore", category=shardsat.Notice):
-            recipe, hardware = recipe_of(row), hardware_of(row, changes)
-            plan = shardsat.estimate(model_of(row), recipe, train=True, hardware=hardware, **options_of(row))
+            plan = shardsat.estimate(graph_of(run.model), run.recipe, train=True, hardware=run.hardware, **run.options)
     except shardsat.InputError as error:
-        return {"id": row["id"], "reason": str(error).rpartition(", and ")[2]}
-    return dict(
-        zip(COLUMNS, (row["id"], plan.step_seconds, plan.peak_memory_bytes / 2**30, int(plan.fits)), strict=True)
-    )
+        return {"id": run.row["id"], "reason": str(error)}
+    figures = plan.step_seconds, (plan.peak_memory_bytes or 0) / 2**30, int(bool(plan.fits))
+    return dict(zip(COLUMNS, (run.row["id"], *figures, "; ".join(run.nearest)), strict=True))
+
+
+def predict_all(runs: list[Run]) -> list[dict[str, Any]]:
+    return list(map(predict, runs))
 
 
 def main() -> None:
@@ -89,14 +50,20 @@ def main() -> None:
     args = parser.parse_args()
     changes = {key: float(value) for key, _, value in (each.partition("=") for each in args.set)}
     with args.jobs.open(newline="", encoding="utf-8-sig") as file:
-        rows = list(csv.DictReader(file))
+        runs = [Run(defaultdict(str, row), args.jobs.parent / "models", changes) for row in csv.DictReader(file)]
+    by_model = defaultdict(list)
+    for run in runs:
+        by_model[run.model].append(run)
     with multiprocessing.Pool() as pool:
-        predictions = pool.starmap(predict, [(row, changes) for row in rows], chunksize=4)
+        found = pool.map(predict_all, sorted(by_model.values(), key=len, reverse=True), chunksize=1)
+    predictions = {each["id"]: each for each in itertools.chain(*found)}
     with args.output.open("w", newline="") as file:
         writer = csv.DictWriter(file, COLUMNS, extrasaction="ignore")
         writer.writeheader()
-        writer.writerows(predictions)
-    for reason, count in Counter(each["reason"] for each in predictions if "reason" in each).most_common():
+        writer.writerows(predictions[run.row["id"]] for run in runs)
+    for what, count in Counter(each for run in runs for each in run.nearest).most_common():
+        print(f"{count} runs: {what}", file=sys.stderr)
+    for reason, count in Counter(each["reason"] for each in predictions.values() if "reason" in each).most_common():
         print(f"{count} runs were not priced: {reason}", file=sys.stderr)
 
 

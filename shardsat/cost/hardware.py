@@ -18,10 +18,15 @@ from shardsat.base.units import parse_bytes
 # About 400 days. Sums of such costs are checked again where they are formed.
 MAX_NANOSECONDS = 2**55
 _MOST_TORUS_AXES = 64
+# Where fast links join more devices than a host can have, they span a rack, as in a GB200 NVL72.
+_MOST_ON_A_HOST, _ON_A_HOST_OF_A_RACK = 16, 4
 
 
 _RATES = ("flops", "memory_bandwidth", "node_bandwidth", "network_bandwidth")
-_SECONDS = ("node_latency", "network_latency", "kernel_latency", "attention_latency", "collective_latency", "node_ramp")
+_SECONDS = (
+    "node_latency", "network_latency", "kernel_latency", "attention_latency", "collective_latency", "node_ramp",
+    "host_latency",
+)  # fmt: skip
 _SHARES = (
     "flops_efficiency", "memory_efficiency", "attention_efficiency", "sustained_share", "node_efficiency",
     "network_efficiency", "pooled_efficiency",
@@ -77,6 +82,8 @@ class Hardware:
     """The capacity under the peak cost model, where that is not `memory_bytes`."""
     full_mesh: bool = False
     """Whether each pair of a node's devices has a link of its own, so that a smaller group gets less bandwidth."""
+    host_latency: float = 80e-6
+    """What the host takes to get one fused kernel under way, with all of the framework's work for it."""
 
     # Both cost models read these. `flops` is for 16-bit products, and for any whose rate is not given.
     f32_flops: float | None = None
@@ -86,13 +93,20 @@ class Hardware:
     precisions: tuple[Narrow, ...] = ()
     """The narrow formats in which it runs products."""
 
+    # These change no price.
+    devices_per_host: int | None = None
+    """Where fast links join several hosts into one node, as in a rack."""
+    runs_deepep: bool = False
+    """Whether a search may choose that dispatcher."""
+
     def __post_init__(self) -> None:
         for key in ("memory_bytes", "devices_per_node", "torus_axes", "torus_wraps_from"):
             object.__setattr__(self, key, whole_number(getattr(self, key), key))
         whole_number(self.torus_axes, "torus_axes", most=_MOST_TORUS_AXES)
         whole_number(self.attention_ramp, "attention_ramp", least=0)
-        if self.nominal_memory_bytes is not None:
-            whole_number(self.nominal_memory_bytes, "nominal_memory_bytes")
+        for key in ("nominal_memory_bytes", "devices_per_host"):
+            if getattr(self, key) is not None:
+                whole_number(getattr(self, key), key)
         self._check(
             [*_RATES, *(key for key in _OTHER_FLOPS if getattr(self, key) is not None)],
             1,
@@ -107,6 +121,11 @@ class Hardware:
         for key in keys:
             if not least <= getattr(self, key) <= most:
                 raise InputError(f"{key} is {getattr(self, key)}. Give {wanted}.")
+
+    @property
+    def host_size(self) -> int:
+        usual = self.devices_per_node if self.devices_per_node <= _MOST_ON_A_HOST else _ON_A_HOST_OF_A_RACK
+        return min(self.devices_per_node, self.devices_per_host or usual)
 
     def nominal(self) -> "Hardware":
         """As the peak cost model sees it."""

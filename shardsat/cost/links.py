@@ -8,6 +8,7 @@ from typing import NamedTuple, assert_never
 import numpy as np
 
 from shardsat.cost.hardware import Hardware
+from shardsat.cost.model import LOOSE, Packing
 from shardsat.sharding.layout import Axes
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.moves import Collective, on_a_ring
@@ -49,7 +50,9 @@ def message_bytes(collective: Collective, devices: int, local_bytes: int) -> int
     return local_bytes * devices if collective is Collective.ALL_GATHER else local_bytes
 
 
-def collective_seconds(collective: Collective, group: Group, local_bytes: int, hardware: Hardware) -> float:
+def collective_seconds(
+    collective: Collective, group: Group, local_bytes: int, hardware: Hardware, packing: Packing = LOOSE
+) -> float:
     """`local_bytes` is what each device holds beforehand."""
     sent = on_a_ring(collective, group.devices, local_bytes).bytes_sent
     match collective:
@@ -60,7 +63,7 @@ def collective_seconds(collective: Collective, group: Group, local_bytes: int, h
         case Collective.ALL_REDUCE:
             return hardware.collective_latency + _ring_or_tree(group, 2, sent, hardware)
         case Collective.ALL_TO_ALL:
-            return hardware.collective_latency + _all_to_all(group, local_bytes, hardware)
+            return hardware.collective_latency + _all_to_all(group, local_bytes, hardware, packing)
         case Collective.PERMUTE:
             if group.nodes == 1:
                 return (
@@ -85,15 +88,15 @@ def _ring_or_tree(group: Group, passes: int, sent: int, hardware: Hardware) -> f
     )
 
 
-def _all_to_all(group: Group, local_bytes: int, hardware: Hardware) -> float:
+def _all_to_all(group: Group, local_bytes: int, hardware: Hardware, packing: Packing) -> float:
     """Each device sends its own blocks through its own port, and all at once."""
     neighbours = group.devices // group.nodes
-    near = local_bytes * (neighbours - 1) / group.devices
+    near = local_bytes * packing.distinct(group.devices) * (neighbours - 1) / group.devices
     if hardware.torus:  # Blocks are passed along: on one closed ring, a quarter of what an all-gather sends.
         axes = _torus_axes(group, hardware)
         near = max(near, near * neighbours ** (1 / axes) / 4 * axes)
     inside = _inside_node(near, _links(group, hardware), hardware)
-    across = local_bytes * (1 - 1 / group.nodes) / _port_rate(hardware)
+    across = local_bytes * packing.distinct(group.nodes) * (1 - 1 / group.nodes) / _port_rate(hardware)
     return _tree_latency(group, hardware) + max(inside, across)
 
 

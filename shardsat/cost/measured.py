@@ -7,7 +7,7 @@ import numpy as np
 
 from shardsat.cost.hardware import Hardware, whole_nanoseconds
 from shardsat.cost.links import Group, collective_seconds, group_along, message_bytes
-from shardsat.cost.model import CostModel, Traffic, Work
+from shardsat.cost.model import LOOSE, CostModel, Packing, Traffic, Work
 from shardsat.rules.ops.definition import Scores
 from shardsat.sharding.layout import Axes
 from shardsat.sharding.mesh import Mesh
@@ -29,10 +29,10 @@ class MeasuredCosts(CostModel):
 
     def kernel_time(self, work: Work, scores: Scores | None = None) -> Any:
         """A launch, and then arithmetic or memory traffic, whichever is slower. Quantising comes on top."""
-        hardware, (counted, launches, sharers, touched, arithmetic, query_pieces) = self.hardware, work
+        hardware, (counted, launches, sharers, touched, arithmetic) = self.hardware, work
         latency, flops = hardware.kernel_latency, 1.0 * counted / sharers / hardware.flops_efficiency
         if scores:
-            needed = _needed_share(scores, query_pieces)
+            needed = _needed_share(scores)
             ramp = 1 + hardware.attention_ramp / (2 * needed * scores.keys)
             efficiency = hardware.attention_efficiency * (_BACKWARD_ATTENTION_RATE if scores.backward else 1)
             latency, flops = hardware.attention_latency, 1.0 * counted * needed * ramp / sharers / efficiency
@@ -47,24 +47,18 @@ class MeasuredCosts(CostModel):
     def memory_time(self, local_bytes: int) -> int:
         return whole_nanoseconds(local_bytes / self._memory_rate / self.hardware.sustained_share)
 
-    def traffic(self, collective: Collective, axes: Axes, local_bytes: int, bucketed: bool = False) -> Traffic:
+    def traffic(self, collective: Collective, axes: Axes, local_bytes: int, packing: Packing = LOOSE) -> Traffic:
         """A tensor that travels in a bucket takes its share of a full bucket's time."""
         group = self._group(axes)
-        alike = max(1, BUCKET_BYTES // message_bytes(collective, group.devices, local_bytes)) if bucketed else 1
-        seconds = collective_seconds(collective, group, alike * local_bytes, self.hardware) / alike
+        alike = max(1, BUCKET_BYTES // message_bytes(collective, group.devices, local_bytes)) if packing.bucketed else 1
+        seconds = collective_seconds(collective, group, alike * local_bytes, self.hardware, packing) / alike
         return Traffic(whole_nanoseconds(seconds), on_a_ring(collective, group.devices, local_bytes).bytes_sent)
 
 
-def _needed_share(scores: Scores, query_pieces: Any) -> Any:
-    """Of its queries' scores, those that the device with the last queries has to compute."""
+def _needed_share(scores: Scores) -> float:
+    """Query number q sees q + 1 keys, up to its reach. Each device has early and late queries, so all do as much."""
     if not scores.causal:
         return 1.0
     reach = min(scores.keys, scores.window or scores.keys)
-
-    def needed_before(query: Any) -> Any:
-        """Query number q sees q + 1 keys, up to its reach."""
-        rising = np.minimum(query, reach)
-        return rising * (rising + 1) / 2 + (query - rising) * reach
-
-    own = scores.queries // query_pieces
-    return (needed_before(scores.queries) - needed_before(scores.queries - own)) / (own * scores.keys)
+    rising = min(scores.queries, reach)
+    return (rising * (rising + 1) / 2 + (scores.queries - rising) * reach) / (scores.queries * scores.keys)

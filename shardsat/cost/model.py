@@ -1,6 +1,7 @@
 """What a cost model is asked. It alone turns work into time; all else looks its answers up."""
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from typing import Any, ClassVar, NamedTuple
@@ -14,7 +15,7 @@ from shardsat.sharding.layout import Axes, Layouts, local_elements
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.moves import Collective
 
-REVISION = 5
+REVISION = 6
 """Of all that goes into a plan's figures. It goes up with every change to any plan's price."""
 
 PLAIN = "plain"
@@ -26,6 +27,25 @@ class Traffic(NamedTuple):
 
     nanoseconds: int
     bytes_sent: int
+
+
+class Packing(NamedTuple):
+    """How a tensor travels."""
+
+    bucketed: bool = False
+    """Weights and their gradients travel many to a call."""
+    routes: int = 0
+    experts: int = 0
+    """Given for queues whose dispatcher sends a token once, however many of its experts are at the other end."""
+
+    def distinct(self, places: int) -> float:
+        """Of so many that share the experts, how many a token goes to on average, for each of its routes."""
+        elsewhere = self.experts * (1 - 1 / places)
+        missed = math.prod(max(0, elsewhere - drawn) / (self.experts - drawn) for drawn in range(self.routes))
+        return min(1, places * (1 - missed) / self.routes) if self.routes else 1
+
+
+LOOSE = Packing()
 
 
 class Strategy(NamedTuple):
@@ -49,13 +69,10 @@ class Work(NamedTuple):
     touched: Any
     """The bytes that each reads and writes."""
     arithmetic: Any
-    query_pieces: Any = 1
-    """For attention, how many devices share a sequence's queries."""
 
-    def of_attention(self, cases: Any, query_pieces: Any) -> "Work":
-        """The cases that these indices pick along the last axis."""
-        flops, launches, sharers, touched, arithmetic = (each[..., cases] for each in self[:5])
-        return Work(flops, launches, sharers, touched, arithmetic, query_pieces)
+    def only(self, cases: Any) -> "Work":
+        """Those that these indices pick along the last axis."""
+        return Work(*(each[..., cases] for each in self))
 
 
 class CostModel(ABC):
@@ -64,7 +81,7 @@ class CostModel(ABC):
     merges_axes: ClassVar[bool]
     """Whether a gather or a scatter over several mesh axes is one collective."""
     has_buckets: ClassVar[bool]
-    """Whether `traffic` heeds `bucketed`."""
+    """Whether `traffic` heeds them."""
 
     def __init__(self, cluster: Mesh, hardware: Hardware, pipeline: str | None = None) -> None:
         self.cluster = cluster
@@ -88,7 +105,7 @@ class CostModel(ABC):
         """In whole nanoseconds. It never falls as the bytes grow."""
 
     def even_time(self, signature: Signature, devices: int) -> int:
-        """No strategy is quicker: the op is split over all devices, and attention by whole sequences."""
+        """No strategy is quicker: the op is split over all devices."""
         tensors = zip(signature.operands + signature.results, signature.traffic, strict=True)
         touched = sum(tensor.elements // devices * size for tensor, size in tensors)
         work = Work(signature.flops, signature.launches, devices, touched, signature.arithmetic)
@@ -106,11 +123,8 @@ class CostModel(ABC):
         return Traffic(-(-time // 2), sent) if node.has(Trait.SENDS) else Traffic(time * peers, sent * peers)
 
     @abstractmethod
-    def traffic(self, collective: Collective, axes: Axes, local_bytes: int, bucketed: bool = False) -> Traffic:
-        """Of one hop among the devices along `axes`, which each hold `local_bytes` beforehand.
-
-        Weights and their gradients are `bucketed`: many travel in one call.
-        """
+    def traffic(self, collective: Collective, axes: Axes, local_bytes: int, packing: Packing = LOOSE) -> Traffic:
+        """Of one hop among the devices along `axes`, which each hold `local_bytes` beforehand."""
 
     @abstractmethod
     def placement(self, axes: Axes) -> Hashable:
@@ -128,9 +142,7 @@ class CostModel(ABC):
             )
         )
         sharers = self.mesh.pieces({axis for layout in layouts for axis in layout.split_axes})
-        scores = signature.scores
-        query_pieces = self.mesh.pieces(layouts[scores.query_operand].dims[1]) if scores else 1
-        return Work(signature.flops, signature.launches, sharers, touched, signature.arithmetic, query_pieces)
+        return Work(signature.flops, signature.launches, sharers, touched, signature.arithmetic)
 
     def strategy(self, signature: Signature, layouts: Layouts, variant: str = PLAIN) -> Strategy:
         (found,) = (each for each in self._remembered(signature, layouts) if each.variant == variant)

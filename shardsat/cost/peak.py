@@ -1,11 +1,12 @@
 """Prices at the hardware's peak rates: a roofline for ops, and rings on a network of two levels."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from shardsat.cost.hardware import nanoseconds
-from shardsat.cost.model import CostModel, Traffic, Work
+from shardsat.cost.model import LOOSE, CostModel, Packing, Traffic, Work
 from shardsat.rules.ops.definition import Scores
 from shardsat.sharding.layout import Axes
 from shardsat.sharding.moves import Collective, on_a_ring
@@ -16,7 +17,7 @@ class PeakCosts(CostModel):
 
     def kernel_time(self, work: Work, scores: Scores | None = None) -> Any:
         """Arithmetic or memory traffic, whichever is slower."""
-        hardware, (flops, _, sharers, touched, arithmetic, _) = self.hardware, work
+        hardware, (flops, _, sharers, touched, arithmetic) = self.hardware, work
         rate = self._peaks[arithmetic] * sharers
         if isinstance(touched, np.ndarray):
             seconds = np.maximum(flops / rate, touched / round(hardware.memory_bandwidth))
@@ -29,11 +30,15 @@ class PeakCosts(CostModel):
     def memory_time(self, local_bytes: int) -> int:
         return nanoseconds(local_bytes, self.hardware.memory_bandwidth)
 
-    def traffic(self, collective: Collective, axes: Axes, local_bytes: int, bucketed: bool = False) -> Traffic:
+    def traffic(self, collective: Collective, axes: Axes, local_bytes: int, packing: Packing = LOOSE) -> Traffic:
         """A group runs at the speed of its slowest axis."""
         hardware = self.hardware
         steps, bytes_sent = on_a_ring(collective, self.cluster.pieces(axes), local_bytes)
         latency, bandwidth, on_the_wire = hardware.network_latency, hardware.network_bandwidth, bytes_sent
+        if collective is Collective.ALL_TO_ALL:
+            on_the_wire = (
+                math.ceil(bytes_sent * packing.distinct(self.cluster.pieces(axes))) if packing.routes else bytes_sent
+            )
         if all(map(self._is_inside_node, axes)):
             latency, bandwidth = hardware.node_latency, hardware.node_bandwidth
             if hardware.torus and collective is Collective.ALL_TO_ALL:

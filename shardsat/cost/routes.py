@@ -8,7 +8,7 @@ import numpy as np
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Flags, Ints, kernel
-from shardsat.cost.model import CostModel, Traffic
+from shardsat.cost.model import LOOSE, CostModel, Packing, Traffic
 from shardsat.sharding.hops import HopGraph, LayoutList
 from shardsat.sharding.layout import Axes, Layout
 from shardsat.sharding.moves import Collective, divisible_part, reachable, reachable_pairs
@@ -25,8 +25,7 @@ class Cargo(NamedTuple):
     """All that the price of a tensor's moves depends on."""
 
     tensor: TensorType
-    bucketed: bool = False
-    """Weights and their gradients travel many to a call."""
+    packing: Packing = LOOSE
     unwritten: bool = False
     """A tensor inside a fused kernel has to be written out before it is sent, and read again."""
 
@@ -66,14 +65,14 @@ class _Paths(NamedTuple):
 
 
 class Router:
-    """Finds the moves that take least time or, `by_bytes`, send least. Paths are cached per type and bucketing."""
+    """Finds the moves that take least time or, `by_bytes`, send least. Paths are cached per type and packing."""
 
     def __init__(self, costs: CostModel, by_bytes: bool) -> None:
         self.costs = costs
         self._by_bytes = by_bytes
         self._listed = functools.cache(lambda shape: LayoutList(shape, costs.mesh))
         self._graph = functools.cache(lambda listed: HopGraph(listed, costs.merges_axes))
-        self._paths: dict[tuple[TensorType, bool], _Paths] = {}
+        self._paths: dict[tuple[TensorType, Packing], _Paths] = {}
         self._routes: dict[tuple[Cargo, Layout, Layout], Route] = {}
 
     def listed(self, tensor: TensorType) -> LayoutList:
@@ -119,7 +118,7 @@ class Router:
             ends = (listed.layout(int(graph.sources[hop])), listed.layout(at))
             before, after = (Layout.of(each.dims, each.partial, source.reduction) for each in ends)
             at = int(graph.sources[hop])
-            traffic = self.costs.traffic(collective, axes, int(paths.local_bytes[at]), cargo.bucketed)
+            traffic = self.costs.traffic(collective, axes, int(paths.local_bytes[at]), cargo.packing)
             hops.append(Hop(collective, axes, before, after, traffic))
         time, sent, scratch = map(int, self._figures(tree[:, end]))
         if cargo.unwritten and sent:
@@ -141,7 +140,7 @@ class Router:
         if (key := cargo[:2]) not in self._paths:
             graph, size = self._graph(self.listed(cargo.tensor)), cargo.tensor.nbytes
             prices = [
-                self.costs.traffic(collective, axes, size // pieces, cargo.bucketed)
+                self.costs.traffic(collective, axes, size // pieces, cargo.packing)
                 for collective, axes, pieces in graph.kinds
             ]
             traffic = np.array(prices, dtype=np.int64).reshape(-1, 2)[:, :: -1 if self._by_bytes else 1]

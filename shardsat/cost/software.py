@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from shardsat.pipeline.schedules import PLAIN, SCHEDULES
 from shardsat.sharding.tensor import TensorType
 
 Kernels = Literal["fused", "eager"]
@@ -49,17 +50,29 @@ class Software(NamedTuple):
     """The copies that it keeps of a weight whose products are narrow."""
     waits_for_weights: bool = False
     """Whether it gathers the new weights in its optimizer's step, where no compute hides that."""
+    schedules: tuple[str, ...] = (PLAIN,)
+    """Those that it runs."""
+    speed_ups: tuple[str, ...] = ()
+    """The options, of those that hide or spare the activations' traffic, which it has."""
+    splits_under_autograd: bool = False
+    """Whether all that a split backward pass reads is kept until its second half ends."""
+    captures_simple_steps: bool = False
+    """Whether it makes a CUDA graph of a step that has no pipeline and no experts."""
+    overlap_buffers: int = 1
+    """How many gathered activations it sets aside for `tp_overlap`."""
 
 
 SOFTWARE = {
-    OWN: Software(),
+    OWN: Software(schedules=tuple(SCHEDULES)),
     "megatron": Software(
         saved_logit_bytes=4, sgd_master_weights=True, sgd_momentum=True, update_bytes=4, moves_layers=True,
-        narrow_weight_bytes=2,
+        narrow_weight_bytes=2, overlap_buffers=10,
+        speed_ups=("tp_overlap", "ep_overlap", "dispatcher", "ring_attention"),
     ),
     "torchtitan": Software(
         loss="chunked", reduce_dtype="f32", frees_gradients=True, pipeline_update_bytes=4, moves_layers=True,
-        copies_layers=True, keeps_receive_buffers=True,
+        copies_layers=True, keeps_receive_buffers=True, schedules=tuple(SCHEDULES), splits_under_autograd=True,
+        speed_ups=("tp_overlap",), captures_simple_steps=True,
     ),
     "deepspeed": Software(
         "eager", runs_modules=True, sgd_master_weights=True, frees_gradients=True, keeps_sharded_gradients=True,
@@ -79,6 +92,11 @@ def state_bytes(optimizer: str, weight: TensorType, software: Software) -> int:
     if optimizer == "adam":
         return 12 if is_narrow and software.master_weights else 2 * weight.item_bytes
     return 4 * (is_narrow * software.sgd_master_weights + software.sgd_momentum) if optimizer == "sgd" else 0
+
+
+def kernels_for(schedule: str, software: Software) -> Kernels | None:
+    """Those that it needs, if any. Autograd cannot split the backward pass of a compiled layer."""
+    return "eager" if software.splits_under_autograd and SCHEDULES[schedule].splits_backward else None
 
 
 def bucket_elements(parameters: int) -> int:

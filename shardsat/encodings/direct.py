@@ -15,7 +15,7 @@ from shardsat.sharding.layout import Layout, Layouts, local_elements
 from shardsat.solver.cpsat import unsatisfiable_core
 from shardsat.solver.network import check_total
 from shardsat.space.memory import ALWAYS
-from shardsat.space.overlap import Charge
+from shardsat.space.overlap import SIDE_BY_SIDE, Charge
 from shardsat.space.pins import Pin
 from shardsat.space.problem import Problem
 
@@ -39,8 +39,8 @@ class DirectEncoding:
         self._pairs: dict[tuple[int, int], dict[tuple[Layout, Layout], IntVar]] = {}
         self._costs: list[Weighted] = []
         self._usages: list[tuple[Weighted, int, int]] = []
-        self._compute: list[Weighted] = [[] for _ in problem.minimised_windows]
-        self._traffic: list[Weighted] = [[] for _ in problem.minimised_windows]
+        self._windows: list[list[Weighted]] = [[[] for _ in SIDE_BY_SIDE] for _ in problem.minimised_windows]
+        """By window and stream."""
         self._pick_one_layout_per_port()
         self._obey_op_rules()
         self._look_up_strategies()
@@ -107,7 +107,11 @@ class DirectEncoding:
             self._strategies.append(literals)
             self._costs.append([(literal, problem.op_cost(each, phase)) for each, literal in literals.items()])
             times = [(literal, each.nanoseconds) for each, literal in literals.items()]
-            _add_to_windows(self._compute, times, problem.op_charge(phase))
+            self._add_to_windows(times, problem.op_charge(phase))
+            launching = [
+                (literal, problem.launching(node.signature, each, phase)) for each, literal in literals.items()
+            ]
+            self._add_to_windows(launching, problem.host_charge(phase))
             scratch = [(literal, each.scratch_bytes) for each, literal in literals.items()]
             self._usages.append((scratch, slot.point, slot.point + 1))
 
@@ -122,8 +126,13 @@ class DirectEncoding:
                 list(zip(pairs, problem.move_costs(move, problem.charge(each))[move.possible].tolist(), strict=True))
             )
             times = list(zip(pairs, move.nanoseconds[move.possible].tolist(), strict=True))
-            _add_to_windows(self._traffic, times, problem.charge(each))
+            self._add_to_windows(times, problem.charge(each))
             self._usages.append((list(zip(pairs, move.scratch[move.possible].tolist(), strict=True)), point, point + 1))
+
+    def _add_to_windows(self, times: Weighted, charge: Charge) -> None:
+        for window, repeats in charge.windows if self._windows else ():
+            loads = [(literal, charge.beside(time) * repeats) for literal, time in times if time]
+            self._windows[window][charge.stream.in_windows] += loads
 
     def _keep_ties(self) -> None:
         for tie in self._problem.ties:
@@ -172,7 +181,7 @@ class DirectEncoding:
         if problem.objective == "memory" or limit < most:
             self._bound_memory(peak)
         self._objective = [(peak, 1)] if problem.objective == "memory" else list(itertools.chain(*self._costs))
-        for streams in zip(self._compute, self._traffic, strict=True):
+        for streams in self._windows:
             longer = model.new_int_var(0, check_total(sum(weight for each in streams for _, weight in each)), "")
             model.add_max_equality(longer, map(_sum, streams))
             self._objective.append((longer, 1))
@@ -190,11 +199,6 @@ class DirectEncoding:
         for point in sorted({end - 1 for _, _, end in live}):
             self._deadline.check()
             self.model.add(LinearExpr.sum([size for size, start, end in live if start <= point < end]) <= peak)
-
-
-def _add_to_windows(streams: list[Weighted], times: Weighted, charge: Charge) -> None:
-    for window, repeats in charge.windows if streams else ():
-        streams[window] += [(literal, charge.beside(time) * repeats) for literal, time in times]
 
 
 def _sum(terms: Weighted) -> LinearExpr:

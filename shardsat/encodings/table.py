@@ -22,13 +22,13 @@ from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.tensor import TensorType
 from shardsat.solver.network import FORBIDDEN, NO_NODE, Network, NetworkBuilder, Terms
 from shardsat.space.memory import ALWAYS
-from shardsat.space.overlap import Charge
-from shardsat.space.paths import Part, Stream
+from shardsat.space.overlap import Charge, Stream
+from shardsat.space.paths import Part
 from shardsat.space.problem import Problem, Tie
 from shardsat.space.ranks import Rank
 from shardsat.space.timeline import HELD, Move
-from shardsat.step.program import Pass
-from shardsat.step.wiring import PASSES
+from shardsat.step.program import Pass, Stretch
+from shardsat.step.wiring import STRETCHES
 
 # With its copies in the search, a cell takes about 40 bytes.
 MOST_CELLS = 80_000_000
@@ -73,7 +73,7 @@ class _Spending:
     cost: Ints
     """What it adds to a lone rank's objective outside any window, or FORBIDDEN."""
     times: tuple[tuple[Ints, Charge], ...]
-    """The nanoseconds of one run, with how they count. Only the first can have windows."""
+    """The nanoseconds of one run, with how they count."""
 
 
 class _OpTables(NamedTuple):
@@ -101,6 +101,7 @@ class Narrowing(NamedTuple):
     """Whether memory is then limited only where it is likely to peak, so that a solution may turn out not to fit."""
 
 
+_Weights = tuple[tuple[int, int], ...]
 _Usage = tuple[int, int, int, bool]
 """A table, its first point and the one after its last, and whether those count from the point of its op or move."""
 
@@ -132,7 +133,7 @@ class TableEncoding:
         self._deadline = deadline
         self._ranks = ranks = ranks or problem.ranks
         *self._starts, self._horizon = itertools.accumulate((rank.horizon for rank in ranks), initial=0)
-        self._windows = len(problem.minimised_windows)
+        self._windows, self._streams = len(problem.minimised_windows), 2 + bool(problem.launch_time)
         self._paths = problem.paths if len(ranks) > 1 and problem.objective == "time" else ()
         self._builder = NetworkBuilder()
         self._cost_tables = cache(self._tabulate_cost)
@@ -181,7 +182,8 @@ class TableEncoding:
             return (range(self._horizon),)
         if len(self._ranks) > 1:
             return (range(self._horizon, self._horizon + len(self._paths or self._ranks)),)
-        return tuple(range(at, at + 2) for at in range(self._horizon, self._horizon + 2 * self._windows, 2))
+        starts = range(self._horizon, self._horizon + self._streams * self._windows, self._streams)
+        return tuple(range(at, at + self._streams) for at in starts)
 
     def layouts(self, solution: Ints) -> dict[int, Layout]:
         """The layout at each port, in their order."""
@@ -319,6 +321,8 @@ class TableEncoding:
         times, charge = _column(each.nanoseconds for each in strategies), problem.op_charge(phase)
         cost, (per_nanosecond, per_byte) = charge.exposed(times) * problem.weights[0], problem.weights
         sending, runs = 0 * cost, [(times, charge)]
+        if (launching := _column(problem.launching(node.signature, each, phase) for each in strategies)).any():
+            runs.append((launching, problem.host_charge(phase)))
         if node.signature.peers:
             sent, exposed = [problem.sent_by(node, each) for each in strategies], problem.exposed_charge(phase)
             runs.append((_column(each.nanoseconds for each in sent), exposed))
@@ -329,15 +333,16 @@ class TableEncoding:
         return _OpTables(strategies, options, scratch, spending)
 
     def _spent(
-        self, place: int, spending: _Spending, scratch: int | None, part: Part, phase: Pass
+        self, place: int, spending: _Spending, scratch: int | None, part: Part, stretch: Stretch
     ) -> tuple[int, list[_Usage]]:
         """The table of a cost, and the usages that go with it. `place` is the rank's among those that are encoded."""
-        cost, loads = self._cost_tables(spending, part.stream is not Stream.COMPUTE)
+        cost, loads = self._cost_tables(spending)
         usages = [(table, at := self._horizon + place + point, at + 1, False) for table, point in loads]
-        for weights, start, stop in self._path_runs(part) if self._paths else ():
-            usages.append((self._path_table(spending, *weights), start, stop, False))
+        streams = tuple(charge.stream for _, charge in spending.times)
+        for weights, start, stop in self._path_runs(part, streams) if self._paths else ():
+            usages.append((self._path_table(spending, weights), start, stop, False))
         if scratch is not None and self._builder.tables[scratch].any():
-            shifts = self._ranks[place].places(part.chunk, phase, self._starts[place])
+            shifts = self._ranks[place].places(part.chunk, stretch, self._starts[place])
             usages += [(scratch, shift, shift + 1, True) for shift in shifts]
         return cost, usages
 
@@ -352,27 +357,32 @@ class TableEncoding:
         first, second, points = (np.repeat(each, counts[kinds]) for each in (first, second, points))
         self._usages.append(np.stack([first, second, table, start + points * is_at_point, end + points * is_at_point]))
 
-    def _tabulate_cost(self, spending: _Spending, is_traffic: bool) -> tuple[int, list[tuple[int, int]]]:
+    def _tabulate_cost(self, spending: _Spending) -> tuple[int, list[tuple[int, int]]]:
         """The cost's table, and those that go into maxima, each with its point."""
-        add, forbidden, (nanoseconds, charge) = self._builder.add_table, spending.cost >= FORBIDDEN, spending.times[0]
+        add, forbidden = self._builder.add_table, spending.cost >= FORBIDDEN
         if len(self._ranks) > 1:
             by_rank = [(add(spending.cost * ~forbidden), 0)] if self._problem.objective == "bytes" else []
             return add(FORBIDDEN * forbidden), by_rank
         # Compute comes first, since the search starts by taking the first point of a maximum for its highest.
-        loads = charge.loads(nanoseconds) if self._windows else []
-        return add(spending.cost), [(add(load), 2 * window + is_traffic) for window, load in loads]
+        return add(spending.cost), [
+            (add(load), self._streams * window + charge.stream.in_windows)
+            for nanoseconds, charge in (spending.times if self._windows else ())
+            for window, load in charge.loads(nanoseconds)
+        ]
 
-    def _runs_of_weights(self, part: Part) -> list[tuple[tuple[int, int], int, int]]:
-        """The stretches of the paths' points over which a time counts alike, each after its weights."""
+    def _runs_of_weights(self, part: Part, streams: tuple[Stream, ...]) -> list[tuple[_Weights, int, int]]:
+        """The stretches of the paths' points over which some times count alike, each after their weights."""
         runs, start = [], self._horizon
-        for weights, run in itertools.groupby(path.weights(part) for path in self._paths):
+        for weights, run in itertools.groupby(
+            tuple(path.weights(part, each) for each in streams) for path in self._paths
+        ):
             runs.append((weights, start, start := start + len(list(run))))
-        return [run for run in runs if any(run[0])]
+        return [run for run in runs if any(map(any, run[0]))]
 
-    def _tabulate_on_path(self, spending: _Spending, ordinary: int, in_windows: int) -> int:
+    def _tabulate_on_path(self, spending: _Spending, weights: _Weights) -> int:
         total = sum(
-            (times - beside) * ordinary + beside * (in_windows if charge.windows else 0)
-            for times, charge in spending.times
+            (times - beside) * ordinary + beside * in_stream
+            for (times, charge), (ordinary, in_stream) in zip(spending.times, weights, strict=True)
             for beside in [charge.beside(times)]
         )
         return self._builder.add_table(np.where(spending.cost < FORBIDDEN, total, 0))
@@ -385,13 +395,13 @@ class TableEncoding:
                 own,
                 rank.chunks,
                 rank.chunks == schedule.step_chunks[0][rank.steps],
-                schedule.wiring.phase[rank.steps],
+                schedule.step_stretches[rank.steps],
             )
             (firsts, kinds), spent = kinds_of(*columns), []
-            for kind, chunk, has_operand, phase in zip(*(each[firsts].tolist() for each in columns), strict=True):
-                tables, part = self._step_tables[kind], Part(chunk, PASSES[phase], Stream.COMPUTE)
+            for kind, chunk, has_operand, stretch in zip(*(each[firsts].tolist() for each in columns), strict=True):
+                tables, part = self._step_tables[kind], Part(chunk, STRETCHES[stretch])
                 scratch = tables.scratch if has_operand else None
-                spent.append(self._spent(place, tables.spending[has_operand], scratch, part, part.phase))
+                spent.append(self._spent(place, tables.spending[has_operand], scratch, part, part.stretch))
             nodes = self._nodes_of(rank.steps)
             self._add_spent(spent, kinds, nodes, np.full_like(nodes, NO_NODE), schedule.points[rank.steps])
 
@@ -411,10 +421,12 @@ class TableEncoding:
         """For each rank, a move of each kind, and the kinds of all."""
         schedule, found = self._problem.schedule, []
         for rank in self._ranks:
-            source, target, phase, _ = (each[rank.moves] for each in schedule.move)
+            source, target, phase, point = (each[rank.moves] for each in schedule.move)
             cargo, returns = self._problem.cargo_kinds[schedule.port.tensor[target]], schedule.port.role[target] == HELD
             ends = self._options_at[source], self._options_at[target]
-            firsts, kinds = kinds_of(*ends, cargo, phase, returns, schedule.port_chunks[target])
+            firsts, kinds = kinds_of(
+                *ends, cargo, schedule.stretches(phase, point), returns, schedule.port_chunks[target]
+            )
             found.append((schedule.moves_at(rank.moves[firsts]), kinds))
         return found
 
@@ -434,7 +446,8 @@ class TableEncoding:
                         _Spending(cost, ((prices.nanoseconds, charge),)),
                         self._builder.add_table(prices.scratch),
                     )
-                spent.append(self._spent(place, *tables[key], problem.part_of(move), move.phase))
+                stretch = problem.schedule.stretch(move.phase, move.point)
+                spent.append(self._spent(place, *tables[key], problem.part_of(move), stretch))
             source, target, _, points = (each[rank.moves] for each in problem.schedule.move)
             self._add_spent(spent, kinds, self._node_at[source], self._node_at[target], points)
 

@@ -7,8 +7,6 @@ from shardsat.frameworks.launch import Launch
 
 Flags = Mapping[str, object]
 """True is a switch, None and False are left out, and a list is several words."""
-# Where fast links join more devices than a host can have, they span a rack, as in a GB200 NVL72.
-_MOST_ON_A_HOST, _ON_A_HOST_OF_A_RACK = 16, 4
 
 
 def flag_lines(flags: Flags) -> list[str]:
@@ -27,8 +25,7 @@ def flags_text(launch: Launch, flags: Flags, advice: str) -> str:
 
 def launch_script(launch: Launch, flags: Flags, advice: str, program: str, environment: str) -> str:
     """The script's own arguments go after ours, but before a subcommand."""
-    devices, linked = launch.recipe.devices, launch.plan.hardware.devices_per_node
-    most = linked if linked <= _MOST_ON_A_HOST else _ON_A_HOST_OF_A_RACK
+    devices, most = launch.recipe.devices, launch.plan.hardware.host_size
     per_node = max(count for count in range(1, min(devices, most) + 1) if devices % count == 0)
     nodes = devices // per_node
     meeting = (

@@ -48,7 +48,9 @@ class LocalCosts:
         if self._problem.objective == "time":
             if (overlap := self._problem.overlap) == "auto":
                 overlap, hideable = WINDOWED_SHARE, min(hideable, compute)
-            return int(amount - Charge(hidden=overlap).beside(hideable)) // self.ranks
+            return (
+                int(amount - Charge(hidden=max(overlap, *self._problem.streams.hidden)).beside(hideable)) // self.ranks
+            )
         return amount // _BYTE_OVER_ANY_TIME // self.ranks if self._problem.objective == "bytes" else 0
 
     def _move(self, cargo: Cargo, source: Layout, target: Layout) -> int:

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from shardsat.base.arrays import ints, picked
 from shardsat.base.deadline import Deadline
 from shardsat.greedy.choices import Chooser
@@ -19,7 +21,7 @@ from shardsat.sharding.tensor import Shape
 from shardsat.space.problem import Problem
 from shardsat.space.ties import copy_ties
 from shardsat.space.timeline import HELD, SAVED, Schedule
-from shardsat.step.recompute import attention_and_cheap_results
+from shardsat.step.recompute import cheap_results
 from shardsat.step.wiring import UPDATE
 
 _RECOMPUTING = {"none": "", "selective": ", selective recomputation", "block": ", blocks recomputed"}
@@ -65,6 +67,8 @@ class Baselines:
         self._pinned = {port: fixed.layout for port, fixed in problem.fixed.items()}
         schedule, program = problem.schedule, problem.schedule.program
         self._is_hideable = schedule.wiring.among(problem.weights_and_gradients)
+        if any(problem.streams.hidden):
+            self._is_hideable |= np.array(problem.streams.hidden)[schedule.purposes] > 0
         self._is_settled = ~(
             self._is_hideable | schedule.wiring.among(schedule.names[at] for at in problem.seed_tie or ())
         )
@@ -111,7 +115,9 @@ class Baselines:
         program = self._problem.schedule.program
         if recompute == "none":
             return frozenset()
-        return frozenset(program.remade.values() if recompute == "block" else attention_and_cheap_results(program))
+        return frozenset(
+            program.remade.values() if recompute == "block" else cheap_results(program, with_attention=True)
+        )
 
     def _zero(self, storage: Storage) -> Callable[[str, Layout, Layout], _Kept]:
         """A gradient adds up as it is computed, and is reduced once a step, but over the axes that shard it."""

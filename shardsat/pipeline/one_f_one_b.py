@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardsat.base.errors import InputError
 from shardsat.base.jit import Ints
 from shardsat.pipeline.schedule import PipelineSchedule
+from shardsat.pipeline.simulation import BACKWARD, FORWARD, WEIGHT
 
 # After this many rounds, a rank only repeats itself.
 _DISTINCT_ROUNDS = 4
@@ -18,18 +18,16 @@ def can_interleave(ranks: int, microbatches: int) -> bool:
     return microbatches >= ranks and microbatches % (microbatches // ranks) == 0
 
 
-def check_microbatches(ranks: int, interleave: int, microbatches: int) -> None:
-    if interleave > 1 and not can_interleave(ranks, microbatches):
-        raise InputError(
-            f"{ranks} ranks cannot interleave {microbatches} microbatches. Use a multiple of {ranks}, "
-            "or one chunk a rank."
-        )
-
-
 class OneFOneB(PipelineSchedule):
     """Some forward passes fill the pipeline. Then come one forward and one backward in turn, and then the rest."""
 
     name = "1f1b"
+
+    @property
+    def fault(self) -> str | None:
+        if self.interleave == 1 or can_interleave(self.ranks, self.microbatches):
+            return None
+        return f"interleaving needs a multiple of pp={self.ranks} microbatches, and there are {self.microbatches}"
 
     def owner(self, chunk: int) -> int:
         return chunk % self.ranks
@@ -39,17 +37,22 @@ class OneFOneB(PipelineSchedule):
         """How many microbatches a rank takes through one chunk before it turns to the next."""
         return 1 if self.interleave == 1 else self.microbatches // (self.microbatches // self.ranks)
 
+    def lags(self, rank: int) -> tuple[int, ...]:
+        """By phase. Its pass number n comes right after the forward pass number n plus this."""
+        later = self.ranks - 1 - rank
+        return 0, later if self.interleave == 1 else (self.interleave - 1) * self.round + 2 * later
+
     def order(self, rank: int) -> Ints:
-        later, numbers = self.ranks - 1 - rank, np.arange(self.microbatches * self.interleave)
-        warm_up = later if self.interleave == 1 else (self.interleave - 1) * self.round + 2 * later
+        numbers, lags = np.arange(self.microbatches * self.interleave), self.lags(rank)
         stretches, places = np.divmod(numbers, self.round)
         rounds, turns = np.divmod(stretches, self.interleave)
-        microbatches = rounds * self.round + places
-        forward = np.column_stack([turns * self.ranks + rank, 0 * numbers, microbatches])
-        backward = np.column_stack([(self.interleave - 1 - turns) * self.ranks + rank, 0 * numbers + 1, microbatches])
-        # Backward pass n comes right after forward pass n + warm_up.
-        rows: Ints = np.vstack([forward, backward])[np.argsort(np.append(numbers, numbers + warm_up), kind="stable")]
-        return rows
+        rows = np.empty((len(lags), len(numbers), 4), dtype=np.int64)
+        rows[FORWARD, :, 0] = turns * self.ranks + rank
+        rows[BACKWARD:, :, 0] = (self.interleave - 1 - turns) * self.ranks + rank
+        rows[..., 1], rows[..., 2] = np.arange(len(lags))[:, None], rounds * self.round + places
+        rows[..., 3] = rows[..., 1] != WEIGHT
+        ordered: Ints = rows.reshape(-1, 4)[np.argsort(np.add.outer(lags, numbers).ravel(), kind="stable")]
+        return ordered
 
     @property
     def landmarks(self) -> frozenset[int]:

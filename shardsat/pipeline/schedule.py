@@ -3,17 +3,18 @@
 import functools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, get_args
 
 import numpy as np
 
 from shardsat.base.jit import Floats, Ints
-from shardsat.pipeline.simulation import PassGraph, Path, Simulation, Times
+from shardsat.pipeline.simulation import BACKWARD, FORWARD, WEIGHT, PassGraph, Path, Simulation, Times
 
-Phase = Literal["forward", "backward"]
-PHASES: tuple[Phase, ...] = ("forward", "backward")
+Phase = Literal["forward", "backward", "weight"]
+"""Where the backward pass is split, `backward` is the half that makes the input's gradient."""
+PHASES: tuple[Phase, ...] = get_args(Phase)
 
-_USUAL_PASSES, _A_LITTLE = (1, 2), 0.05
+_USUAL_PASSES, _USUAL_HALVES, _A_LITTLE = (1, 2), (1, 1.15, 0.85), 0.05
 
 
 class Action(NamedTuple):
@@ -25,11 +26,19 @@ class Action(NamedTuple):
 
 
 class Moment(NamedTuple):
-    """A pass, and for each of its rank's chunks, how many other microbatches are then between their two passes."""
+    """A pass. By its rank's chunks, how many other microbatches await their backward pass, or its second half."""
 
     chunk: int
     phase: Phase
-    others: tuple[int, ...]
+    saved: tuple[int, ...]
+    pending: tuple[int, ...]
+
+
+class Crowd(NamedTuple):
+    """The same counts by chunk, at one moment for each rank."""
+
+    saved: Floats
+    pending: Floats
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,12 @@ class PipelineSchedule(ABC):
     """With one rank, it is plain accumulation of gradients."""
 
     name: ClassVar[str]
+    splits_backward: ClassVar[bool] = False
+    pairs_passes: ClassVar[bool] = False
+    """Whether its order already has each forward pass before the backward one that it can run beside."""
+    only_interleave: ClassVar[int | None] = None
+    usual_bubble: ClassVar[float] = 1
+    """As a share of that of 1F1B with as many chunks. It is a guess."""
 
     ranks: int
     interleave: int
@@ -47,12 +62,21 @@ class PipelineSchedule(ABC):
     def chunks(self) -> int:
         return self.ranks * self.interleave
 
+    @property
+    def phases(self) -> tuple[Phase, ...]:
+        return PHASES[: 2 + self.splits_backward]
+
+    @property
+    @abstractmethod
+    def fault(self) -> str | None:
+        """Why it cannot be run with these numbers."""
+
     @abstractmethod
     def owner(self, chunk: int) -> int: ...
 
     @abstractmethod
     def order(self, rank: int) -> Ints:
-        """A row for each of the rank's passes: its chunk, 1 if it is a backward one, and its microbatch."""
+        """A row for each of the rank's passes: its chunk, its phase, its microbatch, and 1 if a send follows it."""
 
     @abstractmethod
     def shortest_alike(self) -> "PipelineSchedule":
@@ -67,15 +91,21 @@ class PipelineSchedule(ABC):
     def owners(self) -> Ints:
         return np.array([self.owner(chunk) for chunk in range(self.chunks)])
 
+    @property
+    def last_rank(self) -> int:
+        """The one with the last chunk."""
+        return self.owner(self.chunks - 1)
+
     def chunks_of(self, rank: int) -> list[int]:
         return list(np.flatnonzero(self.owners == rank).tolist())
 
     def actions(self, rank: int) -> list[Action]:
-        return _as_actions(self.order(rank))
+        return _as_actions(self.order(rank)[:, :3])
 
     def in_running_order(self) -> list[Action]:
-        """All ranks' passes, each after those that it waits for."""
-        return _as_actions(_graph(self).actions)
+        """All ranks' passes, as they would usually start. Each comes after those that it waits for."""
+        run = self.simulate(Times(np.tile(self._usual_times, (self.chunks, 1)), np.zeros(self.ranks)))
+        return _as_actions(run.graph.actions[np.argsort(run.ends - run.durations, kind="stable")])
 
     def simulate(self, times: Times) -> Simulation:
         """Each pass starts as soon as its rank is free and its input is there."""
@@ -84,34 +114,44 @@ class PipelineSchedule(ABC):
     @functools.cached_property
     def in_flight(self) -> Floats:
         """By chunk, the forward passes that come before its rank's first backward pass."""
-        counts, short = np.zeros(self.chunks), self.shortest_alike()
-        for chunks, is_backward, _ in (short.order(rank).T for rank in range(self.ranks)):
-            counts += np.bincount(chunks[: is_backward.argmax()], minlength=self.chunks)
-        return counts
+        return _in_flight(self.shortest_alike())
+
+    @functools.cached_property
+    def crowds(self) -> list[Crowd]:
+        """At the first backward pass. If that is split, also where most are in flight, and where most are pending."""
+        first = Crowd(self.in_flight, 0 * self.in_flight)
+        return [first, *_later_crowds(self.shortest_alike())] if self.splits_backward else [first]
 
     @functools.cached_property
     def own_work(self) -> list[Path]:
         """For each rank, the path that goes down the pipeline to it, and takes all its work and its update."""
         paths = []
         for rank, update in enumerate(np.eye(self.ranks)):
-            passes = np.outer(self.owners == rank, [self.microbatches] * 2).astype(np.float64)
-            passes[: self.chunks_of(rank)[0], 0] = 1
+            passes = np.outer(self.owners == rank, [self.microbatches] * len(self.phases)).astype(np.float64)
+            passes[: self.chunks_of(rank)[0], FORWARD] = 1
             paths.append(Path(passes, update))
         return paths
+
+    @property
+    def _usual_times(self) -> tuple[float, ...]:
+        return _USUAL_HALVES if self.splits_backward else _USUAL_PASSES
 
     @functools.cached_property
     def usual_paths(self) -> list[Path]:
         """For each rank, the critical one if that rank is a little slower than the others."""
-        slower = (np.outer(1 + _A_LITTLE * (self.owners == rank), _USUAL_PASSES) for rank in range(self.ranks))
+        slower = (np.outer(1 + _A_LITTLE * (self.owners == rank), self._usual_times) for rank in range(self.ranks))
         return [self.simulate(Times(each, np.zeros(self.ranks))).critical_path for each in slower]
 
-    def moments(self, rank: int) -> list[Moment]:
-        """The passes during which the rank's memory can peak, whatever each chunk saves. They are in their order."""
-        return _moments(self.shortest_alike(), rank)
+    def moments(self, rank: int, in_pairs: bool = False) -> list[Moment]:
+        """The passes during which the rank's memory can peak, whatever each chunk saves. They are in their order.
+
+        `in_pairs`, each backward pass has the next forward one beside it.
+        """
+        return _moments(self.shortest_alike(), rank, in_pairs and not self.pairs_passes)
 
 
 def _as_actions(rows: Ints) -> list[Action]:
-    return [Action(chunk, PHASES[is_backward], microbatch) for chunk, is_backward, microbatch in rows.tolist()]
+    return [Action(chunk, PHASES[phase], microbatch) for chunk, phase, microbatch in rows.tolist()]
 
 
 @functools.lru_cache(maxsize=4)
@@ -119,18 +159,55 @@ def _graph(schedule: PipelineSchedule) -> PassGraph:
     return PassGraph.of([schedule.order(rank) for rank in range(schedule.ranks)], schedule.chunks)
 
 
+@functools.lru_cache(maxsize=4096)
+def _in_flight(schedule: PipelineSchedule) -> Floats:
+    counts = np.zeros(schedule.chunks)
+    for chunks, phases, _, _ in (schedule.order(rank).T for rank in range(schedule.ranks)):
+        counts += np.bincount(chunks[: (phases != FORWARD).argmax()], minlength=schedule.chunks)
+    return counts
+
+
+def _counts_before(schedule: PipelineSchedule, rank: int) -> tuple[Ints, Ints, Ints]:
+    """Its order. And before each pass, by its own chunks, how many microbatches are saved and how many pending."""
+    rows = schedule.order(rank)
+    is_own = rows[:, :1] == schedule.chunks_of(rank)
+    forward, backward, weight = (
+        np.cumsum(done := is_own & (rows[:, 1:2] == phase), axis=0) - done for phase in (FORWARD, BACKWARD, WEIGHT)
+    )
+    return rows, forward - backward, (backward - weight) * schedule.splits_backward
+
+
+@functools.lru_cache(maxsize=256)
+def _later_crowds(schedule: PipelineSchedule) -> list[Crowd]:
+    """Right after a first half. On the last rank, right before one of the last chunk, whose loss takes room too."""
+    found = [Crowd(*np.zeros((2, schedule.chunks))) for _ in range(2)]
+    for rank in range(schedule.ranks):
+        (rows, saved, pending), is_last = _counts_before(schedule, rank), rank == schedule.last_rank
+        if rank == 0:  # The first chunk does all its work in the second half.
+            saved[:, 0], pending[:, 0] = saved[:, 0] + pending[:, 0], 0
+        places = np.flatnonzero((rows[:, 1] == BACKWARD) & (rows[:, 0] >= is_last * (schedule.chunks - 1)))
+        saved, pending = saved[places + 1 - is_last], pending[places + 1 - is_last]
+        keys = pending.sum(axis=1), (saved + pending).sum(axis=1)
+        for crowd, at in zip(found, (np.lexsort(keys)[-1], np.lexsort(keys[::-1])[-1]), strict=True):
+            crowd.saved[schedule.owners == rank], crowd.pending[schedule.owners == rank] = saved[at], pending[at]
+    return found[:1] if np.array_equal(found[0], found[1]) else found
+
+
 @functools.lru_cache(maxsize=1024)
-def _moments(schedule: PipelineSchedule, rank: int) -> list[Moment]:
-    in_flight, seen = dict.fromkeys(schedule.chunks_of(rank), 0), dict[Moment, None]()
-    for chunk, phase, _ in schedule.actions(rank):
-        in_flight[chunk] -= phase == "backward"
-        seen[Moment(chunk, phase, tuple(in_flight.values()))] = None
-        in_flight[chunk] += phase == "forward"
-    by_pass: dict[tuple[int, Phase], list[tuple[int, ...]]] = {}
-    for chunk, phase, others in seen:
-        by_pass.setdefault((chunk, phase), []).append(others)
-    extreme = {key: _extreme(counts) for key, counts in by_pass.items()}
-    return [each for each in seen if each.others in extreme[each.chunk, each.phase]]
+def _moments(schedule: PipelineSchedule, rank: int, in_pairs: bool) -> list[Moment]:
+    rows, saved, pending = _counts_before(schedule, rank)
+    is_own = rows[:, :1] == schedule.chunks_of(rank)
+    saved, pending = saved - is_own * (rows[:, 1:2] == BACKWARD), pending - is_own * (rows[:, 1:2] == WEIGHT)
+    if in_pairs:
+        forward = np.flatnonzero(rows[:, 1] == FORWARD)
+        paired = np.flatnonzero(rows[: forward[-1], 1] != FORWARD)
+        saved[paired] += is_own[forward[np.searchsorted(forward, paired)]]
+    seen = dict.fromkeys(map(tuple, np.hstack([rows[:, :2], saved, pending]).tolist()))
+    by_pass: dict[tuple[int, ...], list[tuple[int, ...]]] = {}
+    for row in seen:
+        by_pass.setdefault(row[:2], []).append(row)
+    extreme, middle = set().union(*map(_extreme, by_pass.values())), 2 + schedule.interleave
+    return [Moment(row[0], PHASES[row[1]], row[2:middle], row[middle:]) for row in seen if row in extreme]
 
 
 def _extreme(counts: list[tuple[int, ...]]) -> set[tuple[int, ...]]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from shardsat.base.jit import Floats, Ints, kernel
 
+FORWARD, BACKWARD, WEIGHT = range(3)
 _NOTHING = -1
 
 
@@ -18,7 +19,7 @@ class Times(NamedTuple):
     """In any one unit."""
 
     passes: Floats
-    """By chunk, of one forward and of one backward pass."""
+    """By chunk and phase, of one pass."""
     updates: Floats
     """By rank, of all that it does once a step. That follows its last pass."""
 
@@ -38,7 +39,7 @@ class PassGraph(NamedTuple):
     """All passes of a step, each after those that it waits for."""
 
     actions: Ints
-    """Rows of chunk, 1 for a backward pass, and microbatch."""
+    """Rows of chunk, phase and microbatch."""
     ranks: Ints
     awaited: Ints
     """For each pass, the one before it on its rank, and the one that makes its input."""
@@ -48,22 +49,19 @@ class PassGraph(NamedTuple):
     @staticmethod
     def of(orders: list[Ints], chunks: int) -> "PassGraph":
         rows, starts = np.vstack(orders), np.cumsum([0, *map(len, orders)])
-        graph = PassGraph(*(np.full(shape, _NOTHING) for shape in (rows.shape, len(rows), (len(rows), 2), len(orders))))
+        shapes = (len(rows), 3), len(rows), (len(rows), 2), len(orders)
+        graph = PassGraph(*(np.full(shape, _NOTHING) for shape in shapes))
         if _sort_passes(rows, starts, chunks, *graph) < len(rows):
             raise RuntimeError(f"a schedule of {len(orders)} ranks and {chunks} chunks is stuck")
         return graph
-
-    @property
-    def kinds(self) -> Ints:
-        """For each pass, its place among the flattened times."""
-        return 2 * self.actions[:, 0] + self.actions[:, 1]
 
 
 class Simulation:
     def __init__(self, graph: PassGraph, times: Times) -> None:
         self.graph = graph
         self._times = times
-        self._kinds = graph.kinds
+        self._kinds = times.passes.shape[1] * graph.actions[:, 0] + graph.actions[:, 1]
+        """For each pass, its place among the flattened times."""
         self.durations: Floats = times.passes.ravel().astype(np.float64)[self._kinds]
         self.ends = np.zeros(len(self.durations))
         """Of each pass of the graph."""
@@ -97,27 +95,30 @@ class Simulation:
         counts = np.zeros((len(passes), kinds + len(self.finishes)))
         _count(passes, self._causes, self._sequels, self._kinds, kinds + self.graph.ranks, counts)
         distinct = {row.tobytes(): row for row in counts}
-        return [Path(row[:kinds].reshape(-1, 2), row[kinds:]) for row in distinct.values()]
+        return [Path(row[:kinds].reshape(self._times.passes.shape), row[kinds:]) for row in distinct.values()]
 
 
 @kernel
 def _sort_passes(rows: Ints, starts: Ints, chunks: int, actions: Ints, ranks: Ints, awaited: Ints, last: Ints) -> int:
     """Fills the graph's arrays. Returns how many passes could be run."""
-    places = np.full((chunks, 2, len(rows) // (2 * chunks)), _NOTHING)
+    places = np.full((chunks, 2, rows[:, 2].max() + 1), _NOTHING)
     heads, done, earlier = starts[:-1].copy(), 0, -1
     while done > earlier:
         earlier = done
         for rank in range(len(heads)):
             while heads[rank] < starts[rank + 1]:
-                chunk, is_backward, microbatch = rows[heads[rank], 0], rows[heads[rank], 1], rows[heads[rank], 2]
-                source = chunk + 2 * is_backward - 1
-                has_source = 0 <= source < chunks
-                maker = places[source, is_backward, microbatch] if has_source else _NOTHING
+                chunk, phase, microbatch = rows[heads[rank], 0], rows[heads[rank], 1], rows[heads[rank], 2]
+                side = min(phase, BACKWARD)
+                source = chunk + 2 * side - 1
+                has_source = 0 <= source < chunks and phase != WEIGHT
+                maker = places[source, side, microbatch] if has_source else _NOTHING
                 if has_source and maker == _NOTHING:
                     break
-                actions[done, 0], actions[done, 1], actions[done, 2] = chunk, is_backward, microbatch
+                actions[done, 0], actions[done, 1], actions[done, 2] = chunk, phase, microbatch
                 ranks[done], awaited[done, 0], awaited[done, 1] = rank, last[rank], maker
-                places[chunk, is_backward, microbatch] = last[rank] = done
+                last[rank] = done
+                if rows[heads[rank], 3]:
+                    places[chunk, side, microbatch] = done
                 heads[rank] += 1
                 done += 1
     return done

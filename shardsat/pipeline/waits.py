@@ -12,6 +12,7 @@ from scipy import sparse
 
 from shardsat.base.jit import Ints
 from shardsat.pipeline.schedule import PipelineSchedule
+from shardsat.pipeline.simulation import BACKWARD, WEIGHT
 
 START = -1
 """Stands for the start of the step, where there is no earlier pass."""
@@ -23,7 +24,7 @@ class Waits(NamedTuple):
     earlier: Ints
     later: Ints
     passes: sparse.csr_array
-    """By row, how often it has each chunk's forward and backward pass."""
+    """By row, how often it has each of each chunk's passes."""
     last: Ints
     """By rank."""
 
@@ -34,17 +35,18 @@ def waits_of(schedule: PipelineSchedule, microbatches: frozenset[int]) -> Waits:
     kept = sorted({*microbatches, schedule.microbatches - 1})
     orders = [schedule.order(rank) for rank in range(schedule.ranks)]
     rows = np.vstack(orders)
-    kinds, is_kept = 2 * rows[:, 0] + rows[:, 1], np.isin(rows[:, 2], kept)
+    kinds, is_kept = len(schedule.phases) * rows[:, 0] + rows[:, 1], np.isin(rows[:, 2], kept)
     stretches: Ints = np.cumsum(is_kept) - is_kept
     last: Ints = stretches[np.cumsum([len(each) for each in orders]) - 1]
-    chunks, is_backward, microbatch = rows[is_kept].T
-    numbers, places = np.arange(len(chunks)), np.searchsorted(kept, microbatch)
+    chunks, phases, microbatch, sends = rows[is_kept].T
+    numbers, places, sides = np.arange(len(chunks)), np.searchsorted(kept, microbatch), np.minimum(phases, BACKWARD)
     by_pass = np.zeros((schedule.chunks, 2, len(kept)), dtype=np.int64)
-    by_pass[chunks, is_backward, places] = numbers
-    sources = chunks + 2 * is_backward - 1
-    fed = np.flatnonzero((sources >= 0) & (sources < schedule.chunks))
+    np.add.at(by_pass, (chunks, sides, places), numbers * sends)
+    sources = chunks + 2 * sides - 1
+    fed = np.flatnonzero((sources >= 0) & (sources < schedule.chunks) & (phases != WEIGHT))
     cells = (np.append(stretches, len(numbers) + np.arange(len(fed))), np.append(kinds, kinds[is_kept][fed]))
-    passes = sparse.csr_array((np.ones(len(cells[0])), cells), shape=(len(numbers) + len(fed), 2 * schedule.chunks))
+    shape = len(numbers) + len(fed), len(schedule.phases) * schedule.chunks
+    passes = sparse.csr_array((np.ones(len(cells[0])), cells), shape=shape)
     on_its_rank = np.where(np.isin(numbers - 1, last), START, numbers - 1)
-    earlier = np.append(on_its_rank, by_pass[sources[fed], is_backward[fed], places[fed]])
+    earlier = np.append(on_its_rank, by_pass[sources[fed], sides[fed], places[fed]])
     return Waits(earlier, np.append(numbers, fed), passes, last)

@@ -13,7 +13,7 @@ from shardsat.base.errors import InputError, Notice
 from shardsat.base.units import format_bytes
 from shardsat.encodings.table import Narrowing
 from shardsat.graph.graph import Graph
-from shardsat.pipeline.one_f_one_b import can_interleave
+from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.planning.building import build_problem
 from shardsat.planning.mesh.by_ranks import plan_by_ranks
 from shardsat.planning.mesh.solving import Found, solve_table
@@ -37,7 +37,9 @@ def adapted(plan: Plan, own: Reopened, graph: Graph, train: bool, states: Mappin
     or has its like, less any axes that no longer divide.
     """
     with warnings.catch_warnings(action="ignore", category=Notice):
-        problem = build_problem(graph, plan.mesh, plan.hardware, _options(plan, graph, train), own.problem.router)
+        problem = build_problem(
+            graph, plan.mesh, plan.hardware, _options(plan, own.problem.pipeline, graph, train), own.problem.router
+        )
     program, planned, ports = problem.schedule.program, own.problem.schedule, pinnable(problem.schedule)
     weights, gradients = {}, {}
     for name in program.graph.parameters:
@@ -61,15 +63,14 @@ def adapted(plan: Plan, own: Reopened, graph: Graph, train: bool, states: Mappin
     raise InputError("the plan's layouts do not suit this call. Plan the module with inputs like these.")
 
 
-def _options(plan: Plan, graph: Graph, train: bool) -> Options:
+def _options(plan: Plan, pipeline: PipelineSchedule, graph: Graph, train: bool) -> Options:
     options = replace(plan.options, pins=[], tie_layers=False)
     if plan.pipeline is None:
-        passes = {} if train else {"recompute": "none", "reduce_dtype": None}
+        passes = {} if train else {"recompute": "none", "reduce_dtype": None, "ep_overlap": False}
         return replace(options, train=train, microbatches=1, **passes)  # type: ignore[arg-type]
-    ranks, chunks, most = plan.pipeline.ranks, plan.pipeline.interleave, plan.pipeline.microbatches
     batch, planned = batch_size(graph), batch_size(plan.graph)
-    counts = [count for count in divisors(batch) if chunks == 1 or can_interleave(ranks, count)]
-    small_enough = (count for count in counts if batch // count <= planned // most)
+    counts = [count for count in divisors(batch) if not replace(pipeline, microbatches=count).fault] or [batch]
+    small_enough = (count for count in counts if batch // count <= planned // pipeline.microbatches)
     return replace(options, microbatches=next(small_enough, counts[-1]))
 
 

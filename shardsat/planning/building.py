@@ -13,22 +13,25 @@ from shardsat.cost.peak import PeakCosts
 from shardsat.cost.routes import Router
 from shardsat.cost.software import SOFTWARE
 from shardsat.graph.graph import Graph
-from shardsat.pipeline.one_f_one_b import check_microbatches
+from shardsat.pipeline.schedule import PipelineSchedule
+from shardsat.pipeline.schedules import PLAIN, SCHEDULES
 from shardsat.sharding.mesh import Mesh
 from shardsat.space.buffers import buffer_terms
 from shardsat.space.memory import Holdings, memory_terms
 from shardsat.space.options import Costs, Options
+from shardsat.space.overlap import Streams
 from shardsat.space.pins import parse_pins, resolve_pins, saved_by
 from shardsat.space.problem import Problem
 from shardsat.space.timeline import Schedule, build_schedule
 from shardsat.step.cutting import cut
+from shardsat.step.deferring import split_backward, weight_gradients
 from shardsat.step.experts import with_queues
 from shardsat.step.fusion import Kernels, fuse
 from shardsat.step.layers import layer_borders, pipeline_blocks
 from shardsat.step.padding import padded
 from shardsat.step.partition import even_stages, of_first_layers
 from shardsat.step.precision import set_precision, weights_to_narrow
-from shardsat.step.program import Pipeline, Program, forward_program
+from shardsat.step.program import Program, forward_program
 from shardsat.step.software import add_loss_and_buffers
 from shardsat.step.spelling import spelled_out
 from shardsat.step.structure import ModelStructure
@@ -86,7 +89,7 @@ def problem_on(schedule: Schedule, router: Router, options: Options) -> Problem:
     terms = memory_terms(schedule)
     return Problem(
         schedule=schedule,
-        holdings=Holdings.joined([terms, buffer_terms(schedule, terms, overlapped=options.overlap == "auto")]),
+        holdings=Holdings.joined([terms, buffer_terms(schedule, terms, options)]),
         costs=router.costs,
         router=router,
         fixed=fixed,
@@ -94,6 +97,7 @@ def problem_on(schedule: Schedule, router: Router, options: Options) -> Problem:
         objective=options.objective,
         memory_limit=options.memory,
         overlap=options.overlap,
+        streams=Streams.of(options, router.costs.hardware, schedule.program),
         tie_layers=options.tie_layers,
     )
 
@@ -104,8 +108,9 @@ def pipeline_axis(mesh: Mesh, options: Options) -> str | None:
     if axis is not None and axis not in mesh.names:
         raise InputError(f"the pipeline's axis, {axis!r}, is not in the mesh {mesh}. {suggest(axis, mesh.names)}")
     if axis is None or mesh.size(axis) == 1:
-        if options.interleave not in (1, "auto") or len(options.stages or ()) > 1:
-            flag = "--stages" if options.stages else "--interleave"
+        given = {"--stages": len(options.stages or ()) > 1, "--interleave": options.interleave not in (1, "auto")}
+        given[f"--schedule {options.schedule}"] = options.schedule not in (PLAIN, "auto")
+        for flag in filter(given.get, given):
             raise InputError(f"{flag} needs a pipeline of two or more ranks. Name its mesh axis with --pipeline.")
         return None
     if options.tie_layers:
@@ -126,13 +131,21 @@ def structure_of(graph: Graph, devices: int, options: Options) -> ModelStructure
     return ModelStructure(graph, functools.partial(forward_pass, devices=devices, options=options))
 
 
+def checked_schedule(name: str, ranks: int, interleave: int, microbatches: int) -> PipelineSchedule:
+    schedule = SCHEDULES[name](ranks, interleave, microbatches)
+    if schedule.fault:
+        raise InputError(f"{schedule.fault}. Change --microbatches, --interleave or --schedule.")
+    return schedule
+
+
 def build_program(
     graph: Graph, devices: int, options: Options, ranks: int, uncut: bool = False, deadline: Deadline = NEVER
 ) -> Program:
-    """With `uncut`, a pipeline's blocks are kept apart, but they all stay on one rank."""
-    fused, microbatches, interleave = options.kernels == "fused", int(options.microbatches), int(options.interleave)
-    check_microbatches(ranks, interleave, microbatches)
-
+    """With `uncut`, a pipeline's blocks are kept apart, but they all stay on one rank, in their usual order."""
+    fused, microbatches = options.kernels == "fused", int(options.microbatches)
+    pipeline = checked_schedule(
+        PLAIN if uncut or ranks == 1 else options.schedule, ranks, int(options.interleave), microbatches
+    )
     narrowed = set[str]()
 
     def forward(one_microbatch: Graph) -> Program:
@@ -141,14 +154,13 @@ def build_program(
         deadline.check()
         narrowed.update(weights_to_narrow(program, options.precision))
         if count := options.recompute_layers:
-            program.recomputable = of_first_layers(program, Pipeline(ranks, interleave, options.stages or ()), count)
+            program.recomputable = of_first_layers(program, pipeline, options.stages, count)
         if ranks == 1:
             return replace(program, borders=layer_borders(program) if fused else [])
         blocks = pipeline_blocks(program)
         if uncut:
             return replace(program, borders=blocks.starts, has_stages=True)
-        stages = options.stages or even_stages(blocks, ranks, interleave)
-        return cut(program, blocks, Pipeline(ranks, interleave, stages))
+        return cut(program, blocks, pipeline, options.stages or even_stages(blocks, pipeline))
 
     def unwritten(program: Program) -> set[str]:
         """A pin that can only mean tensors inside fused kernels asks for them to be saved after all."""
@@ -175,6 +187,10 @@ def build_program(
         fuse(program)
     if options.train:
         add_loss_and_buffers(program, options.loss, options.buffers)
+    if pipeline.splits_backward:
+        split_backward(program)
+    elif program.has_stages and uncut and options.schedule != PLAIN:
+        program.deferred = weight_gradients(program)
     return program
 
 

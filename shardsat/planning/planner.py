@@ -14,6 +14,7 @@ from shardsat.cost.hardware import Hardware
 from shardsat.encodings.choices import Constraints
 from shardsat.encodings.table import TableEncoding
 from shardsat.graph.graph import Graph
+from shardsat.pipeline.schedules import PLAIN
 from shardsat.planning.building import build_problem, hardware_for
 from shardsat.planning.job.candidates import PIPELINE_AXIS
 from shardsat.planning.job.search import JobSearch, chooses_more_than_layouts
@@ -59,12 +60,17 @@ def plan(
     microbatches: int | str | None = None,
     pipeline: str | int | None = None,
     interleave: int | str | None = None,
+    schedule: str | None = None,
     stages: str | Sequence[int] | None = None,
     reduce_dtype: str | None = None,
     loss: str | None = None,
     precision: str | None = None,
     costs: str = "measured",
     overlap: float | str | None = None,
+    tp_overlap: bool | None = None,
+    ep_overlap: bool | None = None,
+    dispatcher: str | None = None,
+    cuda_graphs: bool = False,
     kernels: str | None = None,
     experts: str | None = None,
     expert_load: float = 1.0,
@@ -127,7 +133,7 @@ def plan(
             if result.status == "infeasible" and diagnose:
                 result = replace(result, reason=job.reason())
         else:
-            problem = build_problem(graph, where, hardware, options := replace(options, interleave=1))
+            problem = build_problem(graph, where, hardware, options := replace(options, interleave=1, schedule=PLAIN))
             blank = Plan(graph, where, hardware, replace(options, co_shard=problem.co_shard), "unknown", 0.0)
             if dump_network is not None:
                 _dump(problem, dump_network, deadline)
@@ -253,5 +259,7 @@ def _dump(problem: Problem, path: FilePath, deadline: Deadline) -> None:
         return
     write_whole(path, contest_json(network.with_first_points_for_maxima(), problem.schedule.program.graph.name))
     if network.maxima:
-        message = f"under --overlap auto, {path} is a relaxation in which compute hides all the traffic that it may."
-        warnings.warn(f"{message} Give a fixed share for the exact problem.", Notice, stacklevel=3)
+        message = f"{path} is a relaxation in which compute hides all the traffic that it may, and the host's work."
+        warnings.warn(
+            f"{message} For the exact problem, give --overlap a fixed share, and --cuda-graphs.", Notice, stacklevel=3
+        )

@@ -10,6 +10,7 @@ from shardsat.base.errors import InputError, Notice
 from shardsat.cost.hardware import Hardware
 from shardsat.graph.graph import Graph
 from shardsat.greedy.plans import Baselines
+from shardsat.pipeline.schedules import PLAIN
 from shardsat.planning.building import Steps, build_problem
 from shardsat.planning.mesh.solving import Found
 from shardsat.recipes.recipe import Recipe
@@ -17,26 +18,37 @@ from shardsat.space.options import Options
 from shardsat.space.price import price
 from shardsat.space.problem import Problem
 
-_UNSAID = {"recompute": "none", "microbatches": 1, "interleave": 1, "stages": None, "pipeline": None}
+UNSAID: dict[str, Any] = {
+    "recompute": "none",
+    "microbatches": 1,
+    "interleave": 1,
+    "schedule": PLAIN,
+    "stages": None,
+    "pipeline": None,
+}
 
 
 def options_under(recipe: Recipe, options: Options, batch: int) -> Options:
     """What the recipe leaves open, the options may say."""
-    for name in ("recompute", "microbatches", "interleave"):
+    for name in ("recompute", "microbatches", "interleave", "schedule"):
         if getattr(options, name) == "auto":
             raise InputError(f"an estimate searches for nothing, so --{name} cannot be auto. Give one, or use plan.")
     said: dict[str, Any] = {"recompute": recipe.recompute, "stages": recipe.stages if recipe.pp > 1 else None}
     said["microbatches"] = recipe.micro_batch and recipe.microbatches(batch)
     said["interleave"] = recipe.interleave if recipe.interleave > 1 else None
+    said["schedule"] = recipe.schedule
     said["pipeline"] = "pp" if recipe.pp > 1 else None
     said = {name: value for name, value in said.items() if value is not None}
     for name, value in said.items():
-        if (other := getattr(options, name)) not in (value, _UNSAID[name]):
+        if (other := getattr(options, name)) not in (value, UNSAID[name]):
             raise InputError(f"the recipe '{recipe}' means --{name} {value}, and {other} was given. Leave one out.")
-        if value != _UNSAID[name] and not options.train:
+        if value != UNSAID[name] and not options.train:
             raise InputError(f"the recipe '{recipe}' means --{name} {value}, which is for training. Add --train.")
     if recipe.ep > 1 or recipe.expert_tp != recipe.tp:
         said["experts"] = "all-to-all"
+    said |= recipe.speed_ups
+    if recipe.ep_overlap and not options.train:
+        raise InputError(f"the recipe '{recipe}' has ep_overlap, which is for training. Add --train.")
     said["position_groups"] = recipe.position_groups
     options = replace(options, co_shard=True, recompute_layers=recipe.recompute_layers, **said)
     if (share := batch // recipe.dp) % (count := int(options.microbatches)):

@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from shardsat.base.arrays import numbered, picked
 from shardsat.cost.model import REVISION, Traffic
+from shardsat.cost.software import OWN
 from shardsat.graph.file import attrs_to_json
 from shardsat.planning.mesh.solving import Found
+from shardsat.planning.speed_ups import speed_ups
 from shardsat.plans.plan import Plan
 from shardsat.plans.records import PlannedChunk, PlannedCollective, PlannedOp, PlannedPipeline, PlannedStage
 from shardsat.sharding.layout import Axes, Layout
@@ -58,12 +60,14 @@ def with_layouts(blank: Plan, problem: Problem, found: Found, bound: int | None)
     plan = replace(
         blank,
         cost_revision=REVISION,
-        options=replace(blank.options, stages=program.pipeline.stages) if is_pipeline else blank.options,
+        options=replace(blank.options, stages=program.stages) if is_pipeline else blank.options,
         cost=in_units(cost, problem.objective),
         step_seconds=price.time / 1e9,
         compute_seconds=slowest.compute / 1e9,
         communication_seconds=slowest.communication / 1e9,
         hidden_seconds=slowest.hidden / 1e9 if problem.overlap else None,
+        host_seconds=slowest.waiting / 1e9,
+        speed_ups=speed_ups(problem, price) if blank.options.software == OWN else [],
         bytes_sent=price.bytes_sent,
         peak_memory_bytes=price.peak,
         memory=price.fullest.memory,
@@ -120,13 +124,13 @@ def _pipeline(problem: Problem, found: Found) -> PlannedPipeline:
     program, price = problem.schedule.program, found.price
     stages = [
         PlannedStage(rank, layers, own.busy / 1e9, own.peak, own.update / 1e9)
-        for rank, (layers, own) in enumerate(zip(layers_by_rank(program.pipeline), price.ranks, strict=True))
+        for rank, (layers, own) in enumerate(
+            zip(layers_by_rank(program.pipeline, program.stages), price.ranks, strict=True)
+        )
     ]
     chunks = [
-        PlannedChunk(price.pipeline.owner(chunk), layers, forward / 1e9, backward / 1e9)
-        for chunk, (layers, (forward, backward)) in enumerate(
-            zip(program.pipeline.stages, price.times.passes.tolist(), strict=True)
-        )
+        PlannedChunk(price.pipeline.owner(chunk), layers, *times)
+        for chunk, (layers, times) in enumerate(zip(program.stages, (price.times.passes / 1e9).tolist(), strict=True))
     ]
     return PlannedPipeline(
         axis=str(problem.costs.pipeline),

@@ -22,16 +22,19 @@ _OLD_OPTIONS = {
     "costs": "peak", "overlap": 0.0, "kernels": "eager", "experts": "gather", "expert_load": 1.0, "pad": False,
     "target": None, "tie_layers": False, "without": [], "constrained": False,
     "loss": "plain", "software": "shardsat", "buffers": None, "recompute_layers": None,
-    "position_groups": 1, "queue_devices": None, "precision": None,
+    "position_groups": 1, "queue_devices": None, "precision": None, "schedule": "1f1b", "cuda_graphs": False,
+    "tp_overlap": False, "ep_overlap": False, "dispatcher": "all-to-all", "ring_attention": False,
 }  # fmt: skip
-_OLD_FIELDS = dict.fromkeys(("hidden_seconds", "tied_lower_bound", "recipe", "recomputed", "pipeline", "searched"))
+_OLD_FIELDS = dict.fromkeys(
+    ("hidden_seconds", "tied_lower_bound", "recipe", "recomputed", "pipeline", "searched", "host_seconds")
+)
 
 
 def migrate(file: Json) -> Json:
     """A plan keeps its price and its bound, and names the revision of the prices that gave them."""
     if (version := FORMATS.index(file.get("format", FORMATS[-1])) + 1) == len(FORMATS):
         return file
-    file = _OLD_FIELDS | {"history": []} | file | {"format": FORMATS[-1], "cost_revision": version}
+    file = _OLD_FIELDS | {"history": [], "speed_ups": []} | file | {"format": FORMATS[-1], "cost_revision": version}
     for key, step in (
         ("options", lambda options: _OLD_OPTIONS | options),
         ("graph", _with_old_layers),

@@ -12,7 +12,7 @@ from shardsat.cost.hardware import Hardware
 from shardsat.cost.model import REVISION
 from shardsat.graph.graph import Graph
 from shardsat.plans.migrate import FORMATS, migrate
-from shardsat.plans.records import PlannedCollective, PlannedOp, PlannedPipeline, Reason, Searched
+from shardsat.plans.records import PlannedCollective, PlannedOp, PlannedPipeline, Reason, Searched, SpeedUp
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.mesh import Mesh
 from shardsat.space.options import Options
@@ -59,6 +59,9 @@ class Plan(ShownInNotebook):
     """None where there is no plan, or where its file did not list them."""
     pipeline: PlannedPipeline | None = None
     searched: Searched | None = None
+    host_seconds: float | None = None
+    """The part of `compute_seconds` for which kernels wait for the host."""
+    speed_ups: list[SpeedUp] = field(default_factory=list)
     cost_revision: int = REVISION
     """Of the prices that gave its figures."""
     stored_mfu: float | None = None

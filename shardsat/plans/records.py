@@ -69,6 +69,13 @@ class PlannedPipeline(msgspec.Struct, frozen=True):
     """In the model's order. There are none in a plan of an earlier revision of the prices."""
 
 
+class SpeedUp(msgspec.Struct, frozen=True):
+    """An option that our own back end lacks, and about how much of a step it could save."""
+
+    option: str
+    seconds: float
+
+
 class BestRecipe(msgspec.Struct, frozen=True):
     recipe: str
     step_seconds: float

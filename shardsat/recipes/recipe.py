@@ -9,15 +9,16 @@ from typing import Any
 from shardsat.base.errors import InputError, located, one_of, whole_number
 from shardsat.base.units import parse_count
 from shardsat.greedy.roles import Roles, Storage
-from shardsat.pipeline.one_f_one_b import can_interleave
+from shardsat.pipeline.schedule import PipelineSchedule
+from shardsat.pipeline.schedules import PLAIN, SCHEDULES
 from shardsat.recipes.axes import Axis, mesh_of, stage_axes
 from shardsat.sharding.mesh import MAX_DEVICES, Mesh, divisors
-from shardsat.space.options import parse_stages
+from shardsat.space.options import parse_dispatcher, parse_schedule, parse_stages
 from shardsat.step.program import Recompute
 from shardsat.step.structure import ModelStructure
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-_SWITCHED = ("sp", "whole_vocab")
+_SWITCHED = ("sp", "whole_vocab", "tp_overlap", "ep_overlap")
 _OTHER_NAMES = {
     **{f"{word}_parallel": f"{word[0]}p" for word in ("data", "tensor", "pipeline", "context", "expert", "sequence")},
     "expert_tensor_parallel": "etp",
@@ -26,7 +27,7 @@ _OTHER_NAMES = {
     "mbs": "micro_batch",
     "microbatch": "micro_batch",
 }
-_CONTEXT_WAYS = ("heads", "keys")
+_CONTEXT_WAYS = ("heads", "keys", "ring")
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -51,12 +52,19 @@ class Recipe:
     recompute_layers: int | None = None
     """With whole layers recomputed, only the first so many of each chunk are."""
     interleave: int = 1
+    schedule: str | None = None
+    """By default it is 1F1B."""
     stages: tuple[int, ...] | None = None
     """The layers in each chunk. By default they are as even as possible."""
     cp_by: str | None = None
-    """`keys` gathers attention's keys. `heads` swaps positions for heads, and is the default where they divide."""
+    """`keys` gathers attention's keys, and `ring` passes them round beside compute. `heads` swaps positions for
+    heads, and is the default where they divide."""
     whole_vocab: bool = False
     """Whether tensor parallelism leaves the embedding, the output layer and the loss whole."""
+    dispatcher: str | None = None
+    """By default it is `all-to-all`. `deepep` sends a token once to each node that needs it."""
+    tp_overlap: bool = False
+    ep_overlap: bool = False
 
     def __init__(self, text: "str | Recipe" = "", /, **named: Any) -> None:
         with located(f"recipe {text or named!r}"):
@@ -69,10 +77,18 @@ class Recipe:
             self._check_zero_group()
             if self.recompute_layers and self.recompute != "block":
                 raise InputError("recompute_layers counts layers that are recomputed whole. Add recompute=full.")
-            if self.pp == 1 and (self.interleave > 1 or len(self.stages or ()) > 1):
-                raise InputError(f"{'stages' if self.stages else 'interleave'} needs a pipeline. Add pp=2 or more.")
-            if self.stages and self.interleave == 1 and len(self.stages) % self.pp == 0:
-                object.__setattr__(self, "interleave", len(self.stages) // self.pp)
+            self._settle_chunks()
+
+    def _settle_chunks(self) -> None:
+        given = {"stages": len(self.stages or ()) > 1, "schedule": self.schedule not in (None, PLAIN)}
+        for key in filter((given | {"interleave": self.interleave > 1}).get, [*given, "interleave"] * (self.pp == 1)):
+            raise InputError(f"{key} needs a pipeline. Add pp=2 or more.")
+        if self.stages and self.interleave == 1 and len(self.stages) % self.pp == 0:
+            object.__setattr__(self, "interleave", len(self.stages) // self.pp)
+        if needed := SCHEDULES[self.schedule or PLAIN].only_interleave:
+            if self.interleave not in (1, needed):
+                raise InputError(f"{self.schedule} gives each rank {needed} chunks, not {self.interleave}. Change one.")
+            object.__setattr__(self, "interleave", needed)
 
     def _check_zero_group(self) -> None:
         allowed = [self.cp * count for count in divisors(self.dp)]
@@ -94,6 +110,32 @@ class Recipe:
         other = object.__new__(Recipe)
         vars(other).update(vars(self), **values)
         return other
+
+    def under(self, schedule: PipelineSchedule) -> "Recipe":
+        return self.changed(interleave=schedule.interleave, schedule=None if schedule.name == PLAIN else schedule.name)
+
+    def pipeline(self, batch: int) -> PipelineSchedule:
+        return SCHEDULES[self.schedule or PLAIN](self.pp, self.interleave, self.microbatches(batch))
+
+    @property
+    def speed_ups(self) -> dict[str, Any]:
+        """The options of that kind which it switches on."""
+        switches = {
+            "tp_overlap": self.tp_overlap,
+            "ep_overlap": self.ep_overlap,
+            "ring_attention": self.cp_by == "ring",
+        }
+        return {key: True for key, is_on in switches.items() if is_on} | (
+            {"dispatcher": self.dispatcher} if self.dispatcher else {}
+        )
+
+    def context_way(self, key_heads: int) -> str:
+        return self.cp_by or ("keys" if key_heads % (self.cp * self.tp) else "heads")
+
+    @property
+    def regathers(self) -> bool:
+        """Sequence parallelism saves a layer's inputs split, and gathers them again. So does a ring with the keys."""
+        return (self.sp and self.tp > 1) or self.cp_by == "ring"
 
     @property
     def shards(self) -> int:
@@ -128,14 +170,13 @@ class Recipe:
             context=self._named("cp"),
             experts=self._named("ep"),
             expert_tensor=self._named("etp"),
-            gathers_keys=self.cp_by == "keys",
+            gathers_keys=self.cp_by in ("keys", "ring"),
             whole_vocabulary=self.whole_vocab,
         )
 
     @property
     def storage(self) -> Storage:
-        """Megatron-LM's sequence parallelism saves a layer's inputs split, and gathers them again."""
-        return Storage(self.zero, self._named("dp", "cp"), self.roles.sequence, expert_shards=self._named("tp"))
+        return Storage(self.zero, self._named("dp", "cp"), self.regathers, expert_shards=self._named("tp"))
 
     def _named(self, *degrees: str) -> tuple[str, ...]:
         return tuple(each.name for each in self.axes if each.degree in degrees or each.in_experts in degrees)
@@ -177,12 +218,12 @@ class Recipe:
             yield f"ep x etp = {self.ep} x {self.expert_tp} does not divide {sharers}"
         if self.pp > 1 and self.pp * self.interleave > (blocks := len(model.blocks.starts)):
             yield f"pp x interleave is {self.pp * self.interleave}, and the model has only {blocks} blocks to cut"
-        if (
-            self.interleave > 1
-            and self.micro_batch
-            and not can_interleave(self.pp, count := self.microbatches(model.batch))
-        ):
-            yield f"interleaving needs a multiple of pp={self.pp} microbatches, and there are {count}"
+        if self.micro_batch and (fault := self.pipeline(model.batch).fault):
+            yield fault
+        if self.cp_by == "ring" and not model.key_heads:
+            yield "cp_by=ring needs attention that is one kernel"
+        for key in filter(self.speed_ups.get, ("ep_overlap", "dispatcher") * (not model.experts)):
+            yield f"{key} is for experts, and the model has none"
 
     def _nearest(self, model: ModelStructure, devices: int) -> "Recipe | None":
         """On that many devices. It keeps tp, cp and pp as well as it can."""
@@ -202,14 +243,18 @@ class Recipe:
         shares = divisors(max(1, model.batch // dp))
         micro_batch = self.micro_batch and min(shares, key=lambda size: _distance(size, self.micro_batch or 1))
         group = self.zero_group and cp * math.gcd(dp, self.zero_group // self.cp)
-        interleaves = 1 < pp <= len(model.blocks.starts) / self.interleave
-        interleaves = interleaves and can_interleave(pp, shares[-1] // (micro_batch or 1))
+        resized = dataclasses.replace(
+            self.pipeline(model.batch), ranks=pp, microbatches=shares[-1] // (micro_batch or 1)
+        )
+        interleaves = 1 < pp <= len(model.blocks.starts) / self.interleave and not resized.fault
         changed: dict[str, Any] = {"dp": dp, "tp": tp, "cp": cp, "pp": pp, "micro_batch": micro_batch}
         changed |= {"zero_group": group, "etp": None}
         if model.experts and self.etp:
             changed["etp"] = math.gcd(self.etp, (group or dp * cp) * tp)
         changed["ep"] = math.gcd(self.ep, model.experts or 1, (group or dp * cp) * tp // (changed["etp"] or 1))
-        changed |= {} if interleaves and pp == self.pp else {"interleave": 1, "stages": None}
+        changed |= {} if interleaves and pp == self.pp else {"interleave": 1, "schedule": None, "stages": None}
+        changed |= {} if model.experts else {"ep_overlap": False, "dispatcher": None}
+        changed |= {} if model.key_heads else {"cp_by": None}
         return Recipe(**vars(self) | changed)
 
     def __str__(self) -> str:
@@ -244,10 +289,14 @@ def _value(key: str, given: Any) -> Any:
         return _SWITCHES[one_of(given, _SWITCHES, f"value of {key}")]
     if key == "stages":
         return parse_stages(given)
+    if key == "schedule":
+        return parse_schedule(given)
+    if key == "dispatcher":
+        return parse_dispatcher(given)
     if key == "cp_by":
         return one_of(given, _CONTEXT_WAYS, "way to split attention")
     if key == "recompute":
-        word = one_of(given, ["none", "selective", "block", "full"], "way to recompute")
+        word = one_of(given, ["none", "cheap", "selective", "block", "full"], "way to recompute")
         return "block" if word == "full" else word
     with located(key):
         number = parse_count(given) if isinstance(given, str) else given

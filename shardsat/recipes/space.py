@@ -18,7 +18,8 @@ _PLAIN = Recipe()
 def token_splits(model: ModelStructure, devices: int, ranks: int, options: Options) -> Iterator[Recipe]:
     """For each way to run the ops outside the experts, the recipe that shards the weights most.
 
-    It recomputes as little as it may. The microbatches, the interleaving and the stages are left open.
+    It recomputes as little as it may. It has the speed-ups that the options allow. The microbatches, the schedule
+    and the stages are left open.
     """
     least = None if options.recompute in ("auto", "none") else options.recompute
     for dp in divisors(math.gcd(model.batch, devices // ranks)):
@@ -30,17 +31,24 @@ def token_splits(model: ModelStructure, devices: int, ranks: int, options: Optio
             manners = itertools.product(
                 (True, False) if tp > 1 and model.seq % (cp * tp) == 0 else (False,),
                 (False, True)[: 1 + (tp > 1)],
-                (None, "keys") if can_swap else (None,),
+                [
+                    None,
+                    *["keys"] * bool(can_swap),
+                    *["ring"] * bool(options.ring_attention and cp > 1 and model.key_heads),
+                ],
             )
-            yield from (degrees.changed(sp=sp, whole_vocab=whole, cp_by=cp_by) for sp, whole, cp_by in manners)
+            for sp, whole, cp_by in manners:
+                overlaps = options.tp_overlap and (sp if options.target else tp > 1)
+                yield degrees.changed(sp=sp, whole_vocab=whole, cp_by=cp_by, tp_overlap=overlaps)
 
 
 def families(split: Recipe, model: ModelStructure, options: Options) -> list[Recipe]:
     """The same for each way to lay out the experts. None is split over more devices than attention is."""
     if not model.experts or options.experts != "all-to-all":
         return [split]
+    speed_ups = {"ep_overlap": options.ep_overlap, "dispatcher": "deepep" if options.dispatcher == "deepep" else None}
     return [
-        split.changed(ep=ep, etp=None if etp == split.tp else etp)
+        split.changed(ep=ep, etp=None if etp == split.tp else etp, **(speed_ups if ep > 1 else {}))
         for etp in divisors(split.tp)
         for ep in divisors(math.gcd(model.experts, split.devices // split.pp // etp))
     ]

@@ -6,15 +6,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from shardsat.cost.precision import NARROW
-from shardsat.cost.software import LOSS_CHUNKS
+from shardsat.cost.software import LOSS_CHUNKS, SOFTWARE, kernels_for
+from shardsat.pipeline.one_f_one_b import can_interleave
 from shardsat.recipes.megatron_models import parts_without_flags
 from shardsat.recipes.recipe import Recipe
-from shardsat.space.options import Options
+from shardsat.space.options import SPEED_UPS, Options
 from shardsat.step.program import Recompute
 from shardsat.step.structure import ModelStructure
 
 
 class Target(NamedTuple):
+    name: str
     release: str
     zero: tuple[int, ...]
     """The stages of ZeRO, with no pipeline."""
@@ -53,7 +55,10 @@ class Target(NamedTuple):
     dtypes: tuple[str, ...] = ("bf16", "f16", "f32")
     precisions: tuple[str, ...] = ()
     """The formats of products that its settings can ask for."""
+    narrows_experts: bool = True
     fuses: bool = True
+    captures: bool = False
+    """Whether it can make a CUDA graph of a whole step."""
     chunks_the_loss: bool = True
     builds_the_model: bool = False
     """Whether its flags describe the model. The others are given one."""
@@ -96,8 +101,12 @@ class Target(NamedTuple):
         is_chunked, is_wide = options.loss == "chunked", "f32" in (options.reduce_dtype, structure.dtype)
         lacks = {
             **self._lacks(recipe, structure),
+            **self._lacks_for_speed(recipe, structure, options),
             "gradients of under 32 bits": not (is_wide or self.narrow_gradients),
             f"setting for products in {options.precision}": options.precision not in (None, "bf16", *self.precisions),
+            f"setting for experts in {options.precision}": options.precision in self.precisions
+            and structure.experts
+            and not self.narrows_experts,
             "fused kernels": options.kernels == "fused" and not self.fuses,
             "chunked loss": is_chunked and not self.chunks_the_loss,
             f"chunked loss unless {LOSS_CHUNKS} x cp x tp divides the sequence": is_chunked
@@ -106,8 +115,34 @@ class Target(NamedTuple):
         }
         yield from (what for what, is_missing in lacks.items() if is_missing)
 
+    def _lacks_for_speed(self, recipe: Recipe, structure: ModelStructure, options: Options) -> Mapping[str, object]:
+        software, pipeline = SOFTWARE[self.name], recipe.pipeline(structure.batch)
+        asked = {key for key, off in SPEED_UPS.items() if recipe.speed_ups.get(key, getattr(options, key)) != off}
+        lacks: dict[str, object] = {key: key not in software.speed_ups for key in sorted(asked - {"ring_attention"})}
+        asked &= set(software.speed_ups)
+        if "tp_overlap" in asked:
+            lacks["tp_overlap without sp and fused kernels"] = not (recipe.sp and options.kernels == "fused")
+        if "ep_overlap" in asked:
+            lacks["ep_overlap without ep"] = recipe.ep == 1
+            lacks["ep_overlap in a pipeline that is not interleaved"] = recipe.pp > 1 == recipe.interleave
+            drops = (model := structure.transformer) and (model.dropout or model.attention.dropout)
+            lacks["ep_overlap with full recomputation and dropout"] = recipe.recompute == "block" and drops
+        if "dispatcher" in asked:
+            lacks["deepep without ep"] = recipe.ep == 1
+        if pipeline.splits_backward:
+            lacks[f"schedule {pipeline.name}"] = (is_unknown := pipeline.name not in software.schedules)
+            is_plain = kernels_for(pipeline.name, software) == options.kernels and recipe.recompute in (None, "none")
+            lacks[f"{pipeline.name} with fused kernels or recomputation"] = not (is_unknown or is_plain)
+            has_rounds = pipeline.only_interleave or can_interleave(recipe.pp, pipeline.microbatches)
+            lacks[f"{pipeline.name} unless the microbatches make equal rounds"] = not (is_unknown or has_rounds)
+        if options.cuda_graphs:
+            lacks["CUDA graph of a step with experts"] = self.captures and structure.experts
+            lacks["CUDA graph of a pipeline"] = software.captures_simple_steps and recipe.pp > 1
+            lacks["setting for CUDA graphs"] = not self.captures
+        return lacks
+
     def _lacks(self, recipe: Recipe, structure: ModelStructure) -> Mapping[str, object]:
-        tp, pp, cp, way = recipe.tp, recipe.pp, recipe.cp, context_way(recipe, structure)
+        tp, pp, cp, way = recipe.tp, recipe.pp, recipe.cp, recipe.context_way(structure.key_heads)
         return {
             **{
                 f"{kind}_plan for the model's class": has_class_plan(structure.graph.name, kind) is False
@@ -164,39 +199,38 @@ def has_class_plan(name: str, kind: str) -> bool | None:
     return any(found) if found else None
 
 
-def context_way(recipe: Recipe, structure: ModelStructure) -> str:
-    return recipe.cp_by or ("keys" if structure.key_heads % (recipe.cp * recipe.tp) else "heads")
-
-
-TARGETS = {
-    "megatron": Target(
-        "megatron-core 0.21.0",
+_TARGETS = (
+    Target(
+        "megatron", "megatron-core 0.21.0",
         zero=(0, 1, 2, 3), hybrid=(1, 2, 3), zero_in_pipelines=(0, 1), zero_with_cp=(0, 1, 2, 3),
-        zero_with_ep=(0, 1, 2, 3), zero_with_sgd=(0,), recompute=("none", "selective", "block"),
-        rough_recompute=("selective",), recomputes_some_layers=True, cp_by=("heads", "keys"), has_sp=True,
+        zero_with_ep=(0, 1, 2, 3), zero_with_sgd=(0,), recompute=("none", "cheap", "selective", "block"),
+        rough_recompute=("cheap", "selective"), recomputes_some_layers=True, cp_by=("heads", "keys", "ring"), has_sp=True,
         interleaves=True, has_stages_without_layers=True, needs_sp_for_experts=True, builds_the_model=True,
-        splits_experts_with_biases=False, chunks_the_loss=False, has_etp=True, precisions=NARROW,
+        splits_experts_with_biases=False, chunks_the_loss=False, has_etp=True, precisions=NARROW, captures=True,
     ),
-    "torchtitan": Target(
-        "torchtitan 0.3.0",
+    Target(
+        "torchtitan", "torchtitan 0.3.0",
         zero=(0, 2, 3), hybrid=(1, 2, 3), zero_in_pipelines=(0, 1), zero_with_cp=(1, 2, 3), zero_with_ep=(1, 2, 3),
         zero_with_accumulation=(3,), cp_by=("keys",), has_sp=True, interleaves=True, has_stages_without_layers=True,
         ties_across_stages=False, fills_its_pipeline=True, splits_an_expert=False, needs_fused_attention=True,
-        zero_with_sgd=(), narrow_gradients=False, dtypes=("bf16", "f32"),
+        zero_with_sgd=(), narrow_gradients=False, dtypes=("bf16", "f32"), captures=True,
+        precisions=("fp8", "mxfp8"), narrows_experts=False,
     ),
-    "deepspeed": Target(
-        "deepspeed 0.20.3",
+    Target(
+        "deepspeed", "deepspeed 0.20.3",
         zero=(0, 1, 2, 3), zero_with_ep=(0, 1, 2), zero_with_wide_gradients=(1, 2, 3), splits_vocabulary=False,
         splits_experts_beside_tp=False, fuses=False,
         expert_presets=("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_5_moe_text", "deepseek_v2", "deepseek_v3"),
     ),
-    "transformers": Target(
-        "transformers 5.27.1",
+    Target(
+        "transformers", "transformers 5.27.1",
         zero=(0, 3), hybrid=(3,), zero_with_ep=(3,), zero_with_wide_gradients=(), splits_vocabulary=False,
         splits_an_expert=False, dtypes=("bf16", "f32"), needs_class_plans=("tp", "ep"),
     ),
-    "paddle-parallelize": Target(
-        "paddlepaddle 3.3.1", zero=(0, 1, 2, 3), zero_in_pipelines=(0, 1), recompute=("none",), fills_its_pipeline=True,
+    Target(
+        "paddle-parallelize", "paddlepaddle 3.3.1",
+        zero=(0, 1, 2, 3), zero_in_pipelines=(0, 1), recompute=("none",), fills_its_pipeline=True,
         fuses=False, chunks_the_loss=False,
     ),
-}  # fmt: skip
+)  # fmt: skip
+TARGETS = {each.name: each for each in _TARGETS}

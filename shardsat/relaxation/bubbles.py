@@ -1,4 +1,4 @@
-"""Quick bounds on a pipeline's step, for all of its interleavings at once."""
+"""Quick bounds on a pipeline's step, for all of its schedules at once."""
 
 import functools
 import math
@@ -23,7 +23,7 @@ _ROUNDOFF = 1e-12
 
 
 class Bubbles:
-    """For schedules that differ in their interleavings alone. Arrays are by schedule.
+    """For schedules with the same ranks and microbatches. Arrays are by schedule.
 
     A `total` is the time for which all ranks together are busy, for each microbatch. No split's step is shorter than a
     line in that total, which all meshes and recipes share.
@@ -36,7 +36,10 @@ class Bubbles:
         self.ranks, self.microbatches = schedules[0].ranks, schedules[0].microbatches
         self._plain_slope = self.microbatches / self.ranks * (1 - _ROUNDOFF)
         """Some rank has at least an even share of the work."""
-        self._bubbles = (self.ranks - 1) / self.chunks
+        self._bubbles = (self.ranks - 1) / self.chunks * [each.usual_bubble for each in schedules]
+        self.is_last: Floats = np.eye(self.ranks)[[each.last_rank for each in schedules]]
+        """By schedule and rank, 1 for the one that has the last chunk."""
+        self._ends = np.eye(self.ranks)[0], self.is_last
         self.estimated_slopes: Floats = self._plain_slope + _USUAL_BUBBLE * self._bubbles
         self._slopes, self._offsets = np.zeros((2, len(schedules)))
         self._is_final: Flags = (self._bubbles == 0) | (self.chunks > _MOST_TURNS * self.ranks)
@@ -69,7 +72,7 @@ class Bubbles:
         if self.ranks == 1:
             return np.array([blocks.sum()])
         turns, inner = self.chunks[:, None] / self.ranks, np.append(0, np.cumsum(np.sort(blocks[1:-1])))
-        is_first, is_last = np.eye(self.ranks)[[0, -1]]
+        is_first, is_last = self._ends
         ends = blocks[0] * is_first + blocks[-1] * is_last + (turns - is_first) * cut[0] + (turns - is_last) * cut[1]
         fewest, counts = (turns - is_first - is_last)[:, :, None], np.arange(len(inner))
         # A sum that falls as blocks are added would upset the order in which they are handed out.
@@ -83,7 +86,7 @@ class Bubbles:
 
     def most_blocks(self, resident: Floats, saved: Floats, room: Floats) -> Floats:
         """How many inner blocks can fit, by schedule and rank, if all that may go to its chunk with least in flight."""
-        in_flight, least, (is_first, is_last) = self._in_flight, self.least_in_flight, np.eye(self.ranks)[[0, -1]]
+        in_flight, least, (is_first, is_last) = self._in_flight, self.least_in_flight, self._ends
         first_in_flight = np.array([each.in_flight[0] for each in self.schedules])[:, None]
         kept, stashed = (each[1:-1].min(initial=math.inf) if len(each) > 2 else 0 for each in (resident, saved))
         fewest = self.chunks[:, None] / self.ranks - is_first - is_last
@@ -94,7 +97,7 @@ class Bubbles:
 
     def held_at_cuts(self, resident: Floats, saved: float) -> Floats:
         """By schedule and rank. `resident` is at a chunk's start and at its end, and `saved` at its start."""
-        turns, (is_first, is_last) = self.chunks[:, None] / self.ranks, np.eye(self.ranks)[[0, -1]]
+        turns, (is_first, is_last) = self.chunks[:, None] / self.ranks, self._ends
         in_flight = self._in_flight - is_first * np.array([each.in_flight[0] for each in self.schedules])[:, None]
         held: Floats = (turns - is_first) * resident[0] + (turns - is_last) * resident[1] + in_flight * saved
         return held
@@ -107,7 +110,7 @@ class Bubbles:
     @functools.cached_property
     def least_in_flight(self) -> Floats:
         return np.array(
-            [[each.in_flight[each.owners == rank].min() for rank in range(self.ranks)] for each in self.schedules]
+            [each.in_flight[each.owners.argsort()].reshape(self.ranks, -1).min(axis=1) for each in self.schedules]
         )
 
     def _draw(self, at: int, deadline: Deadline) -> None:

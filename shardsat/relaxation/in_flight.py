@@ -52,9 +52,9 @@ def least_work(
     shares = (costs / slopes[:, :, None]).min(axis=(0, 1))
     # A block may cost less than nothing, where its neighbour bears what their border adds.
     shares, refund = shares.clip(0), -costs.min(axis=(0, 1)).clip(max=0).sum()
-    sends = np.outer(bubbles.chunks / bubbles.ranks - 1, cuts.sum(axis=1)) + np.minimum(
-        cuts.min(axis=1), cuts.sum(axis=1)
-    )
+    # A rank with both ends of the model has one end of a cut fewer than a rank with one.
+    with_ends = np.minimum(np.where(bubbles.is_last[:, :1], 0, cuts.min(axis=1)), cuts.sum(axis=1))
+    sends = np.outer(bubbles.chunks / bubbles.ranks - 1, cuts.sum(axis=1)) + with_ends
     slopes, allowances = slopes[level], (worths - sends)[:, None, :]
     most = ((ceiling + refund + allowances) / slopes).min(axis=2)
     # The least total has the cheapest ranks full. Any one price of a share proves a bound on it.

@@ -3,13 +3,13 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 from ortools.linear_solver import pywraplp
 
 from shardsat.base.jit import Floats
 from shardsat.relaxation import resources
-from shardsat.relaxation.resources import WINDOWS, Multipliers, Repeats
+from shardsat.relaxation.resources import Multipliers, Repeats
 from shardsat.space.options import Overlap
-from shardsat.space.overlap import WINDOWED_SHARE
 
 
 class Mixture(NamedTuple):
@@ -21,9 +21,12 @@ class Mixture(NamedTuple):
 
 
 def best_mixture(
-    usages: list[Floats], repeats: Repeats, overlap: Overlap, in_flight: float, limit: int | None, penalty: float
+    usages: list[Floats], repeats: Repeats, overlap: Overlap, held: Floats, limit: int | None, penalty: float
 ) -> Mixture | None:
-    """Memory over the limit costs `penalty` a byte. None if there are no usages, or in case of numerical trouble."""
+    """`held` are the prices that give the memory, and what is over the limit costs `penalty` a byte.
+
+    None if there are no usages, or in case of numerical trouble.
+    """
     if not usages:
         return None
     prices = resources.time_prices(repeats, overlap)
@@ -35,35 +38,25 @@ def best_mixture(
         whole.SetCoefficient(weight, 1)
         lp.Objective().SetCoefficient(weight, float(prices @ usage) / unit)
 
-    def row(loads: list[float], room: float, price: float) -> tuple[pywraplp.Constraint, pywraplp.Variable]:
-        constraint, excess = lp.Constraint(-math.inf, room), lp.NumVar(0, math.inf, "")
-        for weight, load in zip(weights, loads, strict=True):
-            constraint.SetCoefficient(weight, float(load))
+    def row(loads: Floats, room: float, excess: pywraplp.Variable) -> pywraplp.Constraint:
+        constraint = lp.Constraint(-math.inf, room)
+        for weight, load in zip(weights, loads.tolist(), strict=True):
+            constraint.SetCoefficient(weight, load)
         constraint.SetCoefficient(excess, -1)
-        lp.Objective().SetCoefficient(excess, price)
-        return constraint, excess
+        return constraint
 
-    held = [float(each @ resources.memory_prices(in_flight)) / limit if limit else 0 for each in usages]
-    memory, excess = row(held, 1, penalty * (limit or 0) / unit)
-    share = resources.windowed_share(overlap)
+    def paid_for(price: float) -> pywraplp.Variable:
+        lp.Objective().SetCoefficient(excess := lp.NumVar(0, math.inf, ""), price)
+        return excess
 
-    def window(side: int, is_at_the_end: bool) -> pywraplp.Constraint:
-        (compute, traffic, once), count = WINDOWS[side], repeats.windows(side)[not is_at_the_end]
-        return row(
-            [(each[traffic] - each[compute] + each[once] * is_at_the_end) * count / unit for each in usages], 0, share
-        )[0]
-
-    ends, middles = ([window(side, is_at_the_end) for side in (0, 1)] for is_at_the_end in (True, False))
+    excess = paid_for(penalty * (limit or 0) / unit)
+    memory = row(np.array(usages) @ held / (limit or math.inf), 1, excess)
+    beyond = resources.excesses(overlap) @ np.transpose(usages) * repeats.by_window[:, None, None] / unit
+    windows = [[row(each, 0, own) for each in rivals] for rivals in beyond for own in [paid_for(1)]]
     if lp.Solve() != lp.OPTIMAL:
         return None
-
-    def weights_of(rows: list[pywraplp.Constraint]) -> tuple[float, ...]:
-        return tuple(min(1.0, max(0.0, -each.dual_value() / WINDOWED_SHARE)) for each in rows)
-
-    at = Multipliers(
-        max(0.0, -memory.dual_value()) * unit / (limit or 1),
-        weights_of(ends),
-        weights_of(middles),
-    )
+    duals = np.array([[-each.dual_value() for each in rows] for rows in windows]).clip(0)
+    duals /= duals.sum(axis=1, keepdims=True).clip(1)
+    at = Multipliers(max(0.0, -memory.dual_value()) * unit / (limit or 1), tuple(duals.ravel().tolist()))
     shares = [weight.solution_value() for weight in weights]
     return Mixture(lp.Objective().Value() * unit, at, shares, excess.solution_value() > 1e-7)

@@ -44,7 +44,7 @@ _OF_THE_SHORTFALL, _LOOSEST = 0.5, 0.01
 _KEPT_OF_A_SEARCH = 3
 # A solution comes close if it is within so many tolerances of the best.
 _CLOSE = 5
-_LEAN = (0.5, 0.5)
+_LEAN = (0.5, 0.0) * resources.WINDOWS
 _AROUND, _ROOMS = (1.3, 2.5), (1, 0.97, 0.9)
 
 
@@ -68,6 +68,12 @@ class Load(NamedTuple):
     repeats: Repeats
     in_flight: float
     limit: int | None
+    pending: float = 0
+
+    @property
+    def held(self) -> Floats:
+        """The prices that give its memory."""
+        return resources.memory_prices(self.in_flight, self.pending)
 
     def of(self, by_block: Floats) -> Floats:
         """The sum over its blocks."""
@@ -210,7 +216,7 @@ class Relaxation:
                 self._evaluate(load, at._replace(memory=at.memory * factor + slight * factor**2), math.inf)
             if at.memory and not seen:  # A layer near the peak of memory may have to gather less of its weights.
                 known = len(self._seen)
-                self._evaluate(load, at._replace(ends=_LEAN, middles=_LEAN), math.inf)
+                self._evaluate(load, at._replace(weights=_LEAN), math.inf)
                 close.update(range(known, len(self._seen)))
             seen.add(at)
             for room in _ROOMS:
@@ -225,14 +231,14 @@ class Relaxation:
         return RestrictedDomain(self.setting.solver.networks, self.scale, mixed) if mixed else None
 
     def _best_mixture(self, load: Load, penalty: float) -> Mixture | None:
-        return best_mixture(self._usages(load), load.repeats, self.setting.overlap, load.in_flight, load.limit, penalty)
+        return best_mixture(self._usages(load), load.repeats, self.setting.overlap, load.held, load.limit, penalty)
 
     def _usages(self, load: Load) -> list[Floats]:
         return list(map(load.of, self._used))
 
     def _prices(self, load: Load, at: Multipliers) -> Floats:
         of_time = resources.time_prices(load.repeats, self.setting.overlap, at)
-        return of_time + at.memory * resources.memory_prices(load.in_flight)
+        return of_time + at.memory * load.held
 
     @functools.cached_property
     def least_send(self) -> float:
@@ -246,9 +252,16 @@ class Relaxation:
     @functools.cached_property
     def passes(self) -> tuple[LeastCosts, LeastCosts]:
         """Each alone, with memory free."""
-        prices = resources.pass_prices(self.setting.overlap)
-        forward, backward = (self._solve(each, self._effort(each, 1)._replace(is_afresh=True))[0] for each in prices)
+        forward, backward = map(self._alone, resources.pass_prices(self.setting.overlap))
         return forward, backward
+
+    @functools.cached_property
+    def first_half(self) -> LeastCosts:
+        """The same, of a backward pass that is split."""
+        return self._alone(resources.HALF_PRICES[0])
+
+    def _alone(self, prices: Floats) -> LeastCosts:
+        return self._solve(prices, self._effort(prices, 1)._replace(is_afresh=True))[0]
 
     def _effort(self, prices: Floats, in_a_row: float) -> Effort:
         return Effort(_ROUND_GAIN * self.setting.tolerance * float((self.least @ prices).mean()), in_a_row)
@@ -262,7 +275,7 @@ class Relaxation:
         """Its program bounds the spare part chunk by chunk, but for what is held once."""
         if self.spare is None:
             return costs
-        prices = np.where(np.arange(resources.COUNT) == resources.STASH, 0, costs.prices)
+        prices = np.where(resources.unit_prices(resources.STASH, resources.PENDING), 0, costs.prices)
         return costs._replace(prices=prices, blocks=costs.blocks + prices[resources.RESIDENT] * self.spare.resident)
 
     def _evaluate(self, load: Load, at: Multipliers, enough: float) -> Evaluated:
@@ -300,7 +313,7 @@ class Relaxation:
     def _least_memory(self, load: Load) -> Evaluated:
         """Its value is infinite if nothing fits."""
         effort = Effort(self.setting.tolerance * (load.limit or 0) / (1 + load.inner), 1, is_afresh=True)
-        costs = self._for_a_schedule(self._solve(resources.memory_prices(load.in_flight), effort)[0])
-        saved = self.spare.saved * load.in_flight if self.spare else 0
+        costs = self._for_a_schedule(self._solve(load.held, effort)[0])
+        saved = self.spare.saved * load.in_flight + self.spare.pending * load.pending if self.spare else 0
         held = (float(load.of(costs.blocks + saved)) + load.of_cuts(costs.cut)) * (1 - _ROUNDOFF)
         return Evaluated(math.inf if held > (load.limit or 0) + 1 else -math.inf, costs, Multipliers())

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from shardsat.base.jit import Floats
-from shardsat.cost.model import CostModel
+from shardsat.cost.model import CostModel, Packing
 from shardsat.cost.routes import Cargo
 from shardsat.relaxation import kernels, states
 from shardsat.relaxation.pricing import HopPrices, fill_moves, groups_of
@@ -41,14 +41,18 @@ class MoveTimes:
         slowest = min(costs.hardware.node_bandwidth, costs.hardware.network_bandwidth)
         return costs.cluster.devices * math.ceil(_LONG_SECONDS * slowest / costs.cluster.devices**2)
 
-    def _rates(self, costs: CostModel) -> Callable[[tuple[Digits, Digits]], float]:
+    def _rates(self, costs: CostModel) -> Callable[[tuple[Digits, Digits], Packing], float]:
         """From the two ends of a move to the least nanoseconds for each byte of its tensor."""
         nbytes = self.huge_bytes(costs)
 
         @functools.cache
-        def rate(ends: tuple[Digits, Digits]) -> float:
+        def rate(ends: tuple[Digits, Digits], packing: Packing) -> float:
             staying, axes, classes, *coarse = _coarse(costs.mesh.splitting_axes, *ends)
-            time = self._table(costs, axes, nbytes, classes, bucketed=False)[tuple(coarse)] if axes else 0
+            time = (
+                self._table(costs, axes, nbytes, classes, packing._replace(bucketed=False))[tuple(coarse)]
+                if axes
+                else 0
+            )
             return time / nbytes / costs.mesh.pieces(staying) if time < math.inf else 0
 
         return rate
@@ -59,7 +63,7 @@ class MoveTimes:
         if not axes:
             return 0
         time = float(
-            self._table(costs, axes, nbytes // costs.mesh.pieces(staying), classes, cargo.bucketed)[tuple(coarse)]
+            self._table(costs, axes, nbytes // costs.mesh.pieces(staying), classes, cargo.packing)[tuple(coarse)]
         )
         for side in (before, after) if cargo.unwritten else ():
             time += costs.memory_time(
@@ -67,11 +71,11 @@ class MoveTimes:
             )
         return time if time < math.inf else 0
 
-    def _table(self, costs: CostModel, axes: Axes, nbytes: int, classes: int, bucketed: bool) -> Floats:
-        if (key := (self._links(costs, axes), nbytes, classes, bucketed)) not in self._tables:
+    def _table(self, costs: CostModel, axes: Axes, nbytes: int, classes: int, packing: Packing) -> Floats:
+        if (key := (self._links(costs, axes), nbytes, classes, packing)) not in self._tables:
             count, sizes = states.absent_state(classes, len(axes)) + 1, np.array(list(map(costs.mesh.size, axes)))
             fill_moves(
-                classes, sizes, self._hops.on_axes(costs, axes, [nbytes], bucketed)[0], cells := np.zeros(2 * count**2)
+                classes, sizes, self._hops.on_axes(costs, axes, [nbytes], packing)[0], cells := np.zeros(2 * count**2)
             )
             self._tables[key] = cells[: count**2].reshape(count, count).copy()
         return self._tables[key]

@@ -5,19 +5,22 @@ import heapq
 import itertools
 import random
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from shardsat.base.jit import Floats, Ints
+from shardsat.cost.model import Packing
 from shardsat.relaxation import kernels
-from shardsat.relaxation.resources import MOVES, RETURN
+from shardsat.relaxation.resources import BACKWARD_HOST, HOSTS, MOVES, RETURN
 from shardsat.relaxation.skeleton import Edge, End, Form, Kind, Op, Skeleton
 from shardsat.relaxation.states import OpStates, absent_state, op_states
 from shardsat.solver.dual.simd import LANES
 
 _FORESTS = 6
+RUNS = "runs"
+"""Stands for two values: 1 for an op that runs, and 0 for one that does not."""
 
 
 class Table(NamedTuple):
@@ -26,7 +29,8 @@ class Table(NamedTuple):
     nbytes: int
     growth: int
     classes: int
-    is_weight: bool
+    packing: Packing
+    exposed: float
     item_bytes: int
     closes: int | None = None
     """For an edge that closes a ring, its resource. Each evaluation fills such a table anew."""
@@ -91,7 +95,7 @@ class Networks:
         self.axes = axes
         self.ops: dict[Op, tuple[OpStates, Ints]] = {}
         """With each, the ports' states in all of its choices."""
-        self.values: dict[Op | Held | Even, slice] = {}
+        self.values: dict[Op | Held | Even | str, slice] = {}
         """An op's times; the share of a tensor that a device holds in each state; or some ops' time."""
         self.tables: dict[Table, slice] = {}
         rings = {kind for kind, count in Counter(skeleton.blocks).items() if count > 1}
@@ -109,7 +113,7 @@ class Networks:
 
     def _table(self, form: Form, item_bytes: int, closes: int | None = None) -> Table:
         nbytes = form.tensor.elements * item_bytes or form.tensor.nbytes
-        table = Table(nbytes, form.growth, form.classes.number, form.is_weight, item_bytes, closes)
+        table = Table(nbytes, form.growth, form.classes.number, form.packing, form.exposed, item_bytes, closes)
         _reserve(self.tables, table, 2 * states_in(form, self.axes) ** 2)
         return table
 
@@ -180,6 +184,12 @@ class Networks:
             )
             scales.append(1.0)
 
+        for node, may_lack, launches, host in _launching(kind, vertices) if self.skeleton.launch_time else ():
+            count = ports[node].shape[1]
+            runs = listed(("runs", count, may_lack), (np.arange(count) == count - may_lack).astype(np.int64))
+            terms.append((node, runs, _reserve(self.values, RUNS, 2), host))
+            scales.append(float(launches * self.skeleton.launch_time))
+
         def border(side: int, vertex: int, leaves: bool) -> Border:
             form = kind.vertices[vertex].form
             assert form is not None
@@ -209,6 +219,14 @@ class Networks:
             ports=ports,
             messages=messages,
         )
+
+
+def _launching(kind: Kind, vertices: list[int]) -> Iterator[tuple[int, bool, int, int]]:
+    """Each is a node, whether it may be absent, its launches and their resource. Node 0 has those that must run."""
+    yield from ((0, False, count, host) for count, host in zip(kind.launches, HOSTS, strict=True) if vertices)
+    for node, (op, _, _) in enumerate(map(kind.vertices.__getitem__, vertices)):
+        if op and op.is_optional and op.signature.launches:
+            yield node, True, op.signature.launches, BACKWARD_HOST
 
 
 def _reserve(places: dict, key: Hashable, size: int) -> int:  # type: ignore[type-arg]

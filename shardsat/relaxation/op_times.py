@@ -20,7 +20,7 @@ SHAVED = 1 - 1e-12
 
 
 class EvenTimes:
-    """Sums over ops that are split over all devices. Attention is split by whole sequences."""
+    """Sums over ops that are split over all devices."""
 
     def __init__(self, scaling: Scaling, sums: Sequence[Sequence[Op]]) -> None:
         by_scores: dict[Scores | None, list[list[float]]] = defaultdict(list)
@@ -88,9 +88,8 @@ class OpTimes:
             self._flops * ratios[self._growths], self._launches, pieces[self._sharers], touched, self._arithmetic
         )
         times = costs.kernel_time(work)
-        for scores, (rows, queries) in self._attention.items():
-            own = work.of_attention(rows, np.minimum(pieces[queries], scores.queries))
-            times[rows] = costs.kernel_time(own, scores)
+        for scores, rows in self._attention.items():
+            times[rows] = costs.kernel_time(work.only(rows), scores)
         lengths = np.array([self._scaling.size(each, sizes.batch) for each in self._lengths], dtype=np.int64)
         times[self._needs @ (lengths % pieces[self._length_masks]) > 0] = np.inf
         pool[self._places] = np.minimum.reduceat(times, self._starts)[self._choices]
@@ -123,16 +122,12 @@ class OpTimes:
         return needs, np.repeat(list(numbers), self._masks).tolist(), np.tile(np.arange(self._masks), len(numbers))
 
     def _by_scores(self, ops: list[Op]) -> dict[Scores, Ints]:
-        """Attention's rows, and for each the axes that split its queries."""
+        """Attention's rows."""
         found: dict[Scores, list[Ints]] = defaultdict(list)
-        for op, first in zip(ops, self._firsts, strict=False):
-            if scores := op.signature.scores:
-                rule, factors = op.signature.rule, self._networks.ops[op][0].factors
-                masks = factors[[name in rule.operands[scores.query_operand][1] for name, _ in rule.factors]].sum(
-                    axis=0
-                )
-                found[scores].append(np.array([first + np.arange(len(masks)), masks]))
-        return {scores: np.hstack(each) for scores, each in found.items()}
+        for op, (first, stop) in zip(ops, itertools.pairwise(self._firsts), strict=True):
+            if op.signature.scores:
+                found[op.signature.scores].append(np.arange(first, stop))
+        return {scores: _joined(each) for scores, each in found.items()}
 
     def _in_the_pool(self, ops: list[Op]) -> tuple[Ints, Ints]:
         """The places of the choices with which an op runs, and for each its number among all ops' choices."""

@@ -35,15 +35,17 @@ class _Kernels(NamedTuple):
     touched: Floats
     """By kernel, and by a tensor's growth and the axes that split it."""
     attention: dict[Scores, Ints]
-    """Two rows: the kernels, and the axes that split their queries."""
     counts: Floats
     """By kernel, and by block and resource."""
+    launching: Floats
+    """The same, in the host's time."""
     only_weights: Flags
 
 
 class Overlay:
-    def __init__(self, step: Templates, duties: tuple[Duty, ...], is_cut: bool) -> None:
-        self.step, self._duties, self._is_cut = step, duties, is_cut
+    def __init__(self, step: Templates, duties: tuple[Duty, ...], is_cut: bool, hidden: tuple[float, ...]) -> None:
+        """`hidden` is by purpose, the share of a move that can run beside compute."""
+        self.step, self._duties, self._is_cut, self._exposed = step, duties, is_cut, 1 - np.array(hidden)
         self._kernels = functools.cache(self._distinct_kernels)
         self.moves = functools.cache(self._distinct_moves)
         self.doubt = functools.cache(self._doubt)
@@ -93,24 +95,29 @@ class Overlay:
     def _distinct_kernels(self, once_a_step: bool) -> _Kernels:
         step, ops, width = self.step, self.step.ops(self._is_cut, once_a_step), 1 << len(self._duties)
         masks, lengths = self._masks(self._digits(ops.ports) >= 0), np.diff(ops.starts, append=len(ops.ports))
-        queries, op_of = self._masks(self._digits(ops.queries) == 1), np.repeat(np.arange(len(lengths)), lengths)
+        op_of = np.repeat(np.arange(len(lengths)), lengths)
         by_place = np.zeros((len(lengths), lengths.max(initial=0)), dtype=np.int64)
         by_place[op_of, np.arange(len(masks)) - ops.starts[op_of]] = masks
-        first, kind_of = distinct(np.column_stack([ops.signatures, ops.only_weights, queries, by_place]))
+        first, kind_of = distinct(np.column_stack([ops.signatures, ops.only_weights, by_place]))
         touched = np.zeros((len(lengths), step.scaling.growths * width))
         np.add.at(touched, (op_of, step.growths[ops.ports] * width + masks), ops.touched)
         counts = np.zeros((len(first), step.blocks * resources.COUNT))
         np.add.at(counts, (kind_of, ops.cells), 1)
+        launching, (blocks, counted_as) = np.zeros_like(counts), np.divmod(ops.cells, resources.COUNT)
+        hosts = np.take(resources.HOSTS, counted_as != resources.FORWARD)
+        launches = ops.figures[2] * step.problem.streams.launch_time * (not once_a_step)
+        np.add.at(launching, (kind_of, blocks * resources.COUNT + hosts), launches)
         attention = defaultdict(list)
         for kernel, op in enumerate(first.tolist()):
             if scores := ops.scores[op]:
-                attention[scores].append((kernel, queries[op]))
+                attention[scores].append(kernel)
         return _Kernels(
             ops.figures[:, first],
             np.bitwise_or.reduce(by_place[first], axis=1),
             touched[first],
-            {scores: np.array(own).T for scores, own in attention.items()},
+            {scores: np.array(own) for scores, own in attention.items()},
             counts,
+            launching,
             ops.only_weights[first],
         )
 
@@ -132,11 +139,10 @@ class Overlay:
             arithmetic.astype(np.int64),
         )
         times = costs.kernel_time(work)
-        for scores, (own, queries) in kernels.attention.items():
-            attending = work.of_attention(own, np.minimum(pieces[:, queries], scores.queries))
-            times[:, own] = costs.kernel_time(attending, scores)
-        times *= np.reshape(adds_up, (-1, 1)) | ~kernels.only_weights
-        usage: Floats = times @ kernels.counts / np.array([self.doubt(tuple(each)) for each in sizes])[:, None]
+        for scores, own in kernels.attention.items():
+            times[:, own] = costs.kernel_time(work.only(own), scores)
+        runs, doubts = np.reshape(adds_up, (-1, 1)) | ~kernels.only_weights, [self.doubt(tuple(each)) for each in sizes]
+        usage: Floats = times * runs @ kernels.counts / np.array(doubts)[:, None] + runs @ kernels.launching
         return usage.reshape(len(sizes), self.step.blocks, resources.COUNT)
 
     def _distinct_moves(self, of_weights: bool) -> RecipeMoves:
@@ -151,7 +157,10 @@ class Overlay:
         differs = before != after
         kept = differs.any(axis=1) & ~(differs & doubted).any(axis=1) & ~(step.is_loose[targets] & self._is_cut)
         tensor_axes = np.array([each.is_tensor for each in self._duties], dtype=np.bool_)
-        return RecipeMoves(step, targets[kept], before[kept], after[kept], counted_as[kept], tensor_axes, self.doubt)
+        ports, ends = targets[kept], (before[kept], after[kept])
+        return RecipeMoves(
+            step, ports, *ends, counted_as[kept], self._exposed[step.purposes[ports]], tensor_axes, self.doubt
+        )
 
     def cut(self, moves: MoveTimes, costs: CostModel, scale: Scale, microbatches: int) -> Floats:
         """The least that one adds at either of its ends, by resource. Each device of the tensor axes sends a part."""
@@ -174,21 +183,24 @@ class Overlay:
         return usage
 
     def lasting(self, sizes: Sequence[int], ratios: Floats) -> Floats:
-        """For each row of ratios, two rows by block: what is always held, and what a microbatch saves."""
+        """For each row of ratios, a row by block for each of the resources of memory."""
         masks, growths, by_kind = self._lasting
         shares = ratios[:, growths] / subset_sizes([sizes])[0, masks]
         held: Floats = shares @ by_kind / self.doubt(tuple(sizes))
-        return held.reshape(len(ratios), 2, self.step.blocks)
+        return held.reshape(len(ratios), len(resources.MEMORY), self.step.blocks)
 
     @functools.cached_property
     def _lasting(self) -> tuple[Ints, Ints, Floats]:
         """For each kind of holding: the axes that split it, how it grows, and its whole bytes."""
         step, holdings = self.step, self.step.holdings(self._is_cut)[0]
         (port, *_, item_bytes, is_resident), masks = self._counted(holdings)
+        kind, pending, kinds = 1 - is_resident, step.pending, len(resources.MEMORY)
+        port, masks = np.append(port, pending), np.append(masks, self._masks(self._digits(pending) >= 0))
+        item_bytes = np.append(item_bytes, [step.problem.type_at(each).item_bytes for each in pending.tolist()])
         first, kind_of = distinct(np.column_stack([masks, step.growths[port]]))
-        cells = (kind_of * 2 + 1 - is_resident) * step.blocks + step.block_of[port]
-        by_kind = np.bincount(cells, step.elements[port] * item_bytes.astype(float), len(first) * 2 * step.blocks)
-        return masks[first], step.growths[port[first]], by_kind.astype(float).reshape(len(first), 2 * step.blocks)
+        cells = (kind_of * kinds + np.append(kind, 0 * pending + 2)) * step.blocks + step.block_of[port]
+        by_kind = np.bincount(cells, step.elements[port] * item_bytes.astype(float), len(first) * kinds * step.blocks)
+        return masks[first], step.growths[port[first]], by_kind.astype(float).reshape(len(first), kinds * step.blocks)
 
     def _counted(self, holdings: Ints) -> tuple[Ints, Ints]:
         """Those that do not lie as their twins do, and the axes that split them."""

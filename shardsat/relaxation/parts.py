@@ -7,8 +7,11 @@ left out: what is made of constants for other blocks, and tensors that do more t
 import bisect
 from collections import defaultdict
 
+import numpy as np
+
 from shardsat.rules.ops.definition import Trait
 from shardsat.space.problem import Problem
+from shardsat.space.timeline import Schedule
 from shardsat.step.cutting import readers
 from shardsat.step.layers import layer_borders
 from shardsat.step.program import Program
@@ -28,6 +31,30 @@ class BlockParts:
 
     def block_at(self, origin: int) -> int:
         return bisect.bisect(self.starts, origin) - 1
+
+    def before_deferring(self, schedule: Schedule) -> int:
+        """The last point up to which the last block runs alike, whether or not its backward pass is split."""
+        is_deferred = schedule.wiring.making(schedule.program.deferred) & (schedule.wiring.origin >= self.starts[-1])
+        return int(schedule.points[is_deferred].min(initial=schedule.horizon)) - 1
+
+    def pending(self, schedule: Schedule) -> list[int]:
+        """A port for each activation that a deferred half reads. It is held in that size, at least, until then.
+
+        Those of the last block are left out, since its own working memory counts as held once.
+        """
+        program, deferred, (source, target, _, _) = schedule.program, schedule.deferred_ports, schedule.move
+        makers = {node.outputs[0]: node for node, _, _ in program.steps if node.signature.is_view and program.deferred}
+        is_kept = ~deferred[source] & deferred[target] & np.equal(*np.take(self.of_ports, [source, target]))
+        unheld, found = schedule.weights | schedule.gradients | program.unwritten | self.loose, {}
+        for port in source[is_kept].tolist():
+            name = base = schedule.names[port]
+            while base in makers and not makers[base].has(Trait.CHOOSES):
+                base = makers[base].inputs[0]
+            is_whole = program.types[name].nbytes == program.types[base].nbytes
+            is_own = self.of_ports[port] < len(self.starts) - 1 and base not in program.held_bytes
+            if is_whole and is_own and unheld.isdisjoint((name, base)) and base not in program.graph.inputs:
+                found[base] = port
+        return list(found.values())
 
     def _leave_out(self, problem: Problem) -> None:
         program, made, used = problem.schedule.program, dict[str, int](), defaultdict(set)

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shardsat.base.jit import Floats, Ints
-from shardsat.cost.model import CostModel
+from shardsat.cost.model import LOOSE, CostModel, Packing
 from shardsat.relaxation import kernels
-from shardsat.relaxation.networks import Held, Networks, Table
+from shardsat.relaxation.networks import RUNS, Held, Networks, Table
 from shardsat.relaxation.op_times import SHAVED, OpTimes
 from shardsat.relaxation.resources import RESIDENT
 from shardsat.relaxation.scaling import Sizes
@@ -64,34 +64,32 @@ class HopPrices:
     def __init__(self) -> None:
         self._rows: dict[int, int] = {}
         """For each number of bytes that a device holds beforehand, its row in every array."""
-        self._known: dict[tuple[Hashable, bool], Floats] = defaultdict(lambda: np.zeros((0, len(COLLECTIVES))))
+        self._known: dict[tuple[Hashable, Packing], Floats] = defaultdict(lambda: np.zeros((0, len(COLLECTIVES))))
 
-    def of(self, costs: CostModel, groups: Sequence[Axes], sizes: Ints, bucketed: bool) -> Floats:
+    def of(self, costs: CostModel, groups: Sequence[Axes], sizes: Ints, packing: Packing) -> Floats:
         """By group of axes, by the bytes that a device holds beforehand, and by collective."""
         distinct, places = np.unique(sizes, return_inverse=True)
         rows = np.array([self._rows.setdefault(size, len(self._rows)) for size in distinct.tolist()], dtype=np.int64)
         found = np.zeros((len(groups), len(rows), len(COLLECTIVES)))
         for number, axes in enumerate(groups):
-            known = self._known[key := (costs.placement(axes), bucketed)]
+            known = self._known[key := (costs.placement(axes), packing)]
             if len(known) < len(self._rows):
                 known = self._known[key] = np.vstack([known, np.full((len(self._rows), len(COLLECTIVES)), np.nan)])
             for at in np.flatnonzero(np.isnan(known[rows, 0])):
                 size = int(distinct[at])
                 known[rows[at]] = [
-                    costs.traffic(each, axes, size, bucketed).nanoseconds
-                    if size and each is not Collective.SLICE
-                    else 0
+                    costs.traffic(each, axes, size, packing).nanoseconds if size and each is not Collective.SLICE else 0
                     for each in COLLECTIVES
                 ]
             found[number] = known[rows]
         return found[:, places.reshape(sizes.shape)]
 
-    def on_axes(self, costs: CostModel, names: Axes, nbytes: Sequence[int], bucketed: bool) -> Floats:
+    def on_axes(self, costs: CostModel, names: Axes, nbytes: Sequence[int], packing: Packing) -> Floats:
         """By tensor, collective, the axes that it runs over, and the axes that split the tensor beforehand."""
         masks, pieces = np.arange(1 << len(names)), subset_sizes([list(map(costs.mesh.size, names))])[0]
         prices = np.zeros((len(masks), len(nbytes), len(masks), len(COLLECTIVES)))
         sizes = np.array(nbytes, dtype=np.int64)[:, None] // pieces
-        prices[1:] = self.of(costs, groups_of(names), sizes, bucketed)
+        prices[1:] = self.of(costs, groups_of(names), sizes, packing)
         # A permute also runs over the axes whose order alone changes.
         for bit in (1 << axis for axis in range(len(names))):
             prices[..., _PERMUTE] = np.minimum(prices[..., _PERMUTE], prices[masks | bit, ..., _PERMUTE])
@@ -99,7 +97,7 @@ class HopPrices:
 
     def half_sends(self, costs: CostModel, sizes: Ints) -> Floats:
         """What sending so many bytes to the next rank of the pipeline takes at either end."""
-        return self.of(costs, [(str(costs.pipeline),)], sizes, False)[0, ..., _PERMUTE] / 2
+        return self.of(costs, [(str(costs.pipeline),)], sizes, LOOSE)[0, ..., _PERMUTE] / 2
 
 
 def fill_moves(classes: int, sizes: Ints, prices: Floats, out: Floats) -> None:
@@ -135,19 +133,18 @@ class Tables:
         for held, place in networks.values.items():
             if isinstance(held, Held):
                 self.values[place] = shares(held.classes) * sizes.ratios[held.growth]
+            elif held == RUNS:
+                self.values[place] = 1, 0
         for table, place in networks.tables.items():
             if table.item_bytes:
                 kernels.copy_sizes(table.nbytes * sizes.ratios[table.growth] * shares(table.classes), self.pool[place])
-        for is_weight in (False, True):
-            own = [
-                each for each in networks.tables if each.is_weight == is_weight and not (each.item_bytes or each.closes)
-            ]
+        of_moves = [each for each in networks.tables if not (each.item_bytes or each.closes)]
+        for packing in {each.packing for each in of_moves}:
+            own = [each for each in of_moves if each.packing == packing]
             for table, prices in zip(
-                own,
-                known.on_axes(costs, names, list(map(self._bytes, own)), is_weight and costs.has_buckets),
-                strict=True,
+                own, known.on_axes(costs, names, list(map(self._bytes, own)), packing), strict=True
             ):
-                fill_moves(table.classes, self._sizes, prices, self.pool[networks.tables[table]])
+                fill_moves(table.classes, self._sizes, prices * table.exposed, self.pool[networks.tables[table]])
         self.has_cuts = costs.pipeline is not None
         self.sending = functools.cache(self._sending)
 

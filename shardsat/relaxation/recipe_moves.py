@@ -32,19 +32,24 @@ class RecipeMoves:
         before: Ints,
         after: Ints,
         counted_as: Ints,
+        exposed: Floats,
         tensor_axes: Flags,
         doubt: Callable[[tuple[int, ...]], int],
     ) -> None:
-        """The arrays are by move. `before` and `after` say what each axis does. `doubt` is the overlay's."""
+        """The arrays are by move. `before` and `after` say what each axis does.
+
+        `exposed` is the share of the time that counts, and `doubt` is the overlay's.
+        """
         self._step, self._doubt = step, doubt
         first, kind_of = distinct(np.column_stack([step.cargo_numbers[ports], before, after]))
         self._before, self._after, self._growths = before[first], after[first], step.growths[ports[first]]
         self._cargoes = [step.problem.cargo_at(port) for port in ports[first].tolist()]
         self._bytes = np.array([each.tensor.nbytes for each in self._cargoes], dtype=np.float64)
+        self._packings = [each.packing for each in self._cargoes]
         self._is_weight = bool(step.is_weight[ports].any())
         self._is_sharded = (np.maximum(self._before, self._after)[:, ~tensor_axes] >= 0).any(axis=1)
         self._counts = np.zeros((len(first), step.blocks * resources.COUNT))
-        np.add.at(self._counts, (kind_of, step.block_of[ports] * resources.COUNT + counted_as), 1)
+        np.add.at(self._counts, (kind_of, step.block_of[ports] * resources.COUNT + counted_as), exposed)
         self._ends = list(zip(map(tuple, self._before.tolist()), map(tuple, self._after.tolist()), strict=True))
         self._shared_by = functools.cache(self._can_be_shared)
         self._lengths = functools.cache(self._split_lengths)
@@ -61,11 +66,12 @@ class RecipeMoves:
         reduced = (before == PARTIAL) & (after != PARTIAL)
         summed = (1 - 1 / pieces(reduced)) / pieces(before != PARTIAL)
         summed += (1 - 1 / pieces(reduced & (after == WHOLE))) / pieces(~(reduced & (after == WHOLE)))
-        return self._by_growth(np.maximum(lacking, summed) * self._bytes / fastest * self._sure(sizes, scales))
+        sent = self._bytes / [each.routes or 1 for each in self._packings]
+        return self._by_growth(np.maximum(lacking, summed) * sent / fastest * self._sure(sizes, scales))
 
     def by_rates(self, moves: MoveTimes, costs: CostModel, sizes: Sequence[int], scales: tuple[Scale, ...]) -> Floats:
         """As if a collective had no latency."""
-        per_byte = np.array(list(map(moves.rates(costs), self._ends)))
+        per_byte = np.array(list(map(moves.rates(costs), self._ends, self._packings)))
         return self._by_growth(per_byte * self._bytes * self._sure(sizes, scales))
 
     def by_routes(self, moves: MoveTimes, costs: CostModel, sizes: Sequence[int], scale: Scale) -> Floats:

@@ -1,5 +1,6 @@
 """What a block uses, and how multipliers turn that into one cost. Times are for one microbatch, or for once a step."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -10,19 +11,37 @@ from shardsat.space.overlap import WINDOWED_SHARE
 from shardsat.space.timeline import Role
 from shardsat.step.program import Pass
 
-COUNT = 11
-FORWARD, BACKWARD, UPDATE, FORWARD_MOVES, BACKWARD_MOVES, FETCH, REDUCE, RETURN, LEAVE, RESIDENT, STASH = range(COUNT)
-"""Compute by pass; the activations' moves by pass; the moves of weights and gradients in the forward and the backward
-pass, and once a step beside each of those; memory that is held once; and memory for each microbatch in flight."""
+COUNT = 16
+FORWARD, BACKWARD, WEIGHT, UPDATE = range(4)
+"""Compute. `WEIGHT` is what a split backward pass would defer, and is not part of `BACKWARD`."""
+FORWARD_MOVES, BACKWARD_MOVES, WEIGHT_MOVES = range(4, 7)
+"""Of activations, less the share that can run beside compute."""
+FETCH, REDUCE, RETURN, LEAVE = range(7, 11)
+"""The moves of weights and gradients in the forward and the backward pass, and once a step beside each of those."""
+FORWARD_HOST, BACKWARD_HOST = range(11, 13)
+RESIDENT, STASH, PENDING = range(13, COUNT)
+"""Memory that is held once, and for each microbatch that awaits its backward pass, or the second half of that."""
 
-WINDOWS = ((FORWARD, FETCH, RETURN), (BACKWARD, REDUCE, LEAVE))
-COMPUTE = {"forward": FORWARD, "backward": BACKWARD, "update": UPDATE}
-MOVES = (FORWARD_MOVES, BACKWARD_MOVES)
+MOVES, HOSTS = (FORWARD_MOVES, BACKWARD_MOVES), (FORWARD_HOST, BACKWARD_HOST)
+MEMORY = [RESIDENT, STASH, PENDING]
+_COMPUTE = ([FORWARD], [BACKWARD, WEIGHT])
+_ALWAYS = ([FORWARD, FORWARD_MOVES], [BACKWARD, WEIGHT, BACKWARD_MOVES, WEIGHT_MOVES])
+_TRAFFIC, _ONCE = (FETCH, REDUCE), (RETURN, LEAVE)
+WINDOWS, RIVALS = 4, 2
+"""The forward and the backward window at the step's ends, and those between. Traffic and the host vie with compute."""
 
 
-def of_move(is_weight: bool, phase: Pass, target: Role) -> int:
+def of_op(phase: Pass, is_deferred: bool) -> int:
+    return WEIGHT if is_deferred else {"forward": FORWARD, "backward": BACKWARD, "update": UPDATE}[phase]
+
+
+def host_of(compute: int) -> int | None:
+    return None if compute == UPDATE else HOSTS[compute != FORWARD]
+
+
+def of_move(is_weight: bool, phase: Pass, target: Role, is_deferred: bool) -> int:
     if not is_weight:
-        return MOVES[phase == "backward"]
+        return WEIGHT_MOVES if is_deferred else MOVES[phase == "backward"]
     return {"forward": FETCH, "backward": REDUCE, "update": RETURN if target == "held" else LEAVE}[phase]
 
 
@@ -33,68 +52,83 @@ class Repeats(NamedTuple):
     backward: float
     update: float
 
-    def windows(self, side: int) -> tuple[float, float]:
-        """How many passes of one phase have the traffic of once a step beside them, and how many do not."""
-        at_the_end = min(self.update, self[side])
-        return at_the_end, self[side] - at_the_end
+    @property
+    def by_window(self) -> Floats:
+        """Only a pass at the step's end has the traffic of once a step beside it."""
+        ends = np.minimum(self.update, self[:2])
+        return np.append(ends, self[:2] - ends)
 
 
 class Multipliers(NamedTuple):
     memory: float = 0.0
     """Nanoseconds a byte."""
-    ends: tuple[float, ...] = (0.0, 0.0)
-    middles: tuple[float, ...] = (0.0, 0.0)
-    """In the forward and the backward windows, the weight of the traffic. Compute has the rest."""
+    weights: tuple[float, ...] = (0.0,) * (WINDOWS * RIVALS)
+    """By window and rival. Compute has the rest."""
 
     def towards(self, other: "Multipliers", share: float) -> "Multipliers":
         def between(own: float, theirs: float) -> float:
             return own + share * (theirs - own)
 
-        ends, middles = tuple(map(between, self.ends, other.ends)), tuple(map(between, self.middles, other.middles))
-        return Multipliers(between(self.memory, other.memory), ends, middles)
+        return Multipliers(between(self.memory, other.memory), tuple(map(between, self.weights, other.weights)))
 
 
-def windowed_share(overlap: Overlap) -> float:
-    return WINDOWED_SHARE * (overlap == "auto")
+@functools.cache
+def excesses(overlap: Overlap) -> Floats:
+    """By window and rival, the prices that give what the rival takes beyond compute."""
+    prices = np.zeros((WINDOWS, RIVALS, COUNT))
+    for window, (traffic, host) in enumerate(prices):
+        side = window % 2
+        prices[window][:, _COMPUTE[side]], host[HOSTS[side]] = -WINDOWED_SHARE, 1
+        traffic[[_TRAFFIC[side], *[_ONCE[side]] * (window < 2)]] = WINDOWED_SHARE * (overlap == "auto")
+    return prices
+
+
+@functools.cache
+def _ordinary_prices(overlap: Overlap) -> Floats:
+    """Of one forward pass, one backward pass and the update, if compute is the busiest stream."""
+    prices, exposed = np.zeros((3, COUNT)), 1 - (WINDOWED_SHARE if overlap == "auto" else overlap)
+    for side, own in enumerate(prices[:2]):
+        own[_ALWAYS[side]], own[_TRAFFIC[side]] = 1, exposed
+    prices[2, [UPDATE, *_ONCE]] = 1, exposed, exposed
+    return prices
 
 
 def time_prices(repeats: Repeats, overlap: Overlap, at: Multipliers | None = None) -> Floats:
     """No rank's passes and update, so repeated, take less than its usage at these prices."""
-    prices, windowed, at = np.zeros(COUNT), windowed_share(overlap), at or Multipliers()
-    prices[UPDATE], exposed = repeats.update, 1 - (windowed if overlap == "auto" else overlap)
-    for side, (compute, traffic, once) in enumerate(WINDOWS):
-        at_the_end, others = repeats.windows(side)
-        shifted = windowed * (at_the_end * at.ends[side] + others * at.middles[side])
-        prices[MOVES[side]], prices[compute] = repeats[side], repeats[side] - shifted
-        prices[traffic] = exposed * repeats[side] + shifted
-        prices[once] = exposed * repeats.update + windowed * at_the_end * at.ends[side]
+    prices: Floats = np.array(repeats) @ _ordinary_prices(overlap)
+    if at and any(at.weights):
+        prices += (repeats.by_window.repeat(RIVALS) * at.weights) @ excesses(overlap).reshape(-1, COUNT)
     return prices
 
 
 def busy_time(usage: Floats, microbatches: Ints, overlap: Overlap) -> Floats:
     """Ranks that share this usage are together busy for no less. Its last axes are the count and the resource."""
-    prices = time_prices(Repeats(1, 1, 0), overlap), time_prices(Repeats(0, 0, 1), overlap)
-    time: Floats = usage @ prices[0] * microbatches + usage @ prices[1]
-    for compute, traffic, once in WINDOWS:
-        beyond = usage[..., traffic] - usage[..., compute]
-        time += windowed_share(overlap) * ((microbatches - 1) * beyond.clip(0) + (beyond + usage[..., once]).clip(0))
-    return time
+    ordinary, beyond = usage @ _ordinary_prices(overlap).T, usage @ excesses(overlap).reshape(-1, COUNT).T
+    beyond = np.maximum(beyond[..., ::RIVALS], beyond[..., 1::RIVALS]).clip(0)
+    time: Floats = (ordinary[..., 0] + ordinary[..., 1]) * microbatches + ordinary[..., 2]
+    return time + beyond[..., 0] + beyond[..., 1] + (microbatches - 1) * (beyond[..., 2] + beyond[..., 3])
 
 
 def pass_prices(overlap: Overlap) -> tuple[Floats, Floats]:
-    """Of one forward and of one backward pass, if compute hides all the traffic that it may."""
+    """Of one forward and of one whole backward pass, if compute is the busiest stream."""
     return time_prices(Repeats(1, 0, 0), overlap), time_prices(Repeats(0, 1, 0), overlap)
 
 
-def memory_prices(in_flight: float) -> Floats:
+def unit_prices(*chosen: int) -> Floats:
+    return np.isin(np.arange(COUNT), chosen).astype(np.float64)
+
+
+HALF_PRICES = unit_prices(BACKWARD, BACKWARD_MOVES), unit_prices(WEIGHT, WEIGHT_MOVES)
+"""Of the two halves of a backward pass. The weights' traffic may be in either."""
+
+
+def memory_prices(in_flight: float, pending: float = 0) -> Floats:
     prices = np.zeros(COUNT)
-    prices[[RESIDENT, STASH]] = 1, in_flight
+    prices[MEMORY] = 1, in_flight, pending
     return prices
 
 
-def longer_streams(usage: Floats) -> Multipliers:
-    """All weight goes to the stream that takes longer in each window."""
-    beyond = [(usage[traffic] - usage[compute], usage[once]) for compute, traffic, once in WINDOWS]
-    return Multipliers(
-        0, tuple(float(each + once > 0) for each, once in beyond), tuple(float(each > 0) for each, _ in beyond)
-    )
+def longer_streams(usage: Floats, overlap: Overlap) -> Multipliers:
+    """All weight goes to the stream that takes longest in each window."""
+    beyond = excesses(overlap) @ usage
+    return Multipliers(0, tuple((np.eye(RIVALS)[beyond.argmax(axis=1)] * (beyond > 0)).ravel().tolist()))

@@ -10,7 +10,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from shardsat.relaxation.resources import RESIDENT
+from shardsat.relaxation.resources import BACKWARD_MOVES, RESIDENT, WEIGHT_MOVES
 from shardsat.relaxation.skeleton import Edge, End, Form, Kind, Op, Skeleton, Vertex
 from shardsat.relaxation.states import Splittable, op_states
 from shardsat.rules.ops.definition import Trait
@@ -54,7 +54,7 @@ class _Roughener:
     def __init__(self, kind: Kind, least_activation: float, splittable: Splittable) -> None:
         weights = {form.tensor for _, form, _, _ in kind.held if form.is_weight}
         self._least = (least_activation, _SMALL_WEIGHT * sum(each.elements for each in weights))
-        self._splittable = splittable
+        self._splittable, self._launches = splittable, kind.launches
         self._vertices: dict[int, Vertex] = {}
         self._even: list[tuple[Op, int]] = []
         for at, vertex in enumerate(kind.vertices):
@@ -114,6 +114,7 @@ class _Roughener:
             tuple((moved(end), *rest) for end, *rest in self._held),  # type: ignore[misc]
             tuple(tuple((number[vertex], leaves) for vertex, leaves in side) for side in self._borders),
             tuple(self._even),
+            self._launches,
         )
 
     def _bypass(self) -> None:
@@ -180,7 +181,13 @@ def _views_a_weight(op: Op) -> bool:
 def _joined(first: Edge, second: Edge) -> Edge | None:
     """A move of the smaller tensor, which is no dearer than the two. None if they do not count alike."""
     one, other = first.form, second.form
-    is_alike = (first.resource, one.growth, one.is_weight) == (second.resource, other.growth, other.is_weight)
+    # No evaluation prices a move in the second half of the backward pass above one in the first.
+    is_in_step = first.resource == second.resource or (first.resource, second.resource) == (
+        BACKWARD_MOVES,
+        WEIGHT_MOVES,
+    )
+    is_alike = is_in_step and (one.is_weight, one.growth, one.packing) == (other.is_weight, other.growth, other.packing)
     if not is_alike or first.source.vertex == second.target.vertex:
         return None
-    return Edge(first.source, second.target, min(one, other, key=lambda each: each.tensor.nbytes), first.resource)
+    smaller = min(one, other, key=lambda each: each.tensor.nbytes)._replace(exposed=min(one.exposed, other.exposed))
+    return Edge(first.source, second.target, smaller, second.resource)

@@ -4,6 +4,7 @@ The variables are each chunk's number of blocks, its passes' times, and the reso
 for every plan, so the optimum is a lower bound. docs/bounds.md gives the argument.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -55,9 +56,11 @@ class ScheduleLp:
         self._lp = lp = LinearProgram()
         self._step = lp.variables()
         self._counts = lp.variables(schedule.chunks, low=splits.fewest, high=splits.most)
-        self._passes = lp.variables(schedule.chunks, 2)
+        self._passes = lp.variables(schedule.chunks, len(schedule.phases))
+        self._sides = np.minimum(1, np.arange(len(schedule.phases)))
+        """By phase, the whole pass that it is a part of."""
         self._excess = lp.variables(schedule.ranks, 2)
-        """Of traffic over compute, as each of the rank's chunks bears it."""
+        """Of the busiest stream over compute, as each of the rank's chunks bears it."""
         self._updates = lp.variables(schedule.ranks)
         self._total = lp.rows(total / self._unit)
         lp.add(self._total, self._passes)
@@ -77,12 +80,10 @@ class ScheduleLp:
         bound = max(0.0, bound * self._unit * (1 - _ROUNDOFF) - slack)
         if values is None or duals is None:
             return Solution(bound)
-        times = Times(
-            self._unit * (values[self._passes] + values[self._excess][self._schedule.owners]),
-            self._unit * values[self._updates],
-        )
+        times = Times(self._unit * values[self._passes], self._unit * values[self._updates])
+        times.passes[:, :2] += self._unit * values[self._excess][self._schedule.owners]
         weights = np.sum([duals[rows] @ counts for rows, counts in self._on_paths], axis=0)
-        mean = Path(weights[: -self._schedule.ranks].reshape(-1, 2), weights[-self._schedule.ranks :])
+        mean = Path(weights[: -self._schedule.ranks].reshape(self._passes.shape), weights[-self._schedule.ranks :])
         return Solution(bound, values[self._counts], times, mean, float(duals[self._total]) * (1 - _ROUNDOFF))
 
     def add_paths(self, paths: Sequence[Path]) -> None:
@@ -109,8 +110,10 @@ class ScheduleLp:
         rows, cells = self._lp.rows(np.zeros(counts.shape[0])), counts.tocoo()
         self._lp.add(rows[cells.row], np.append(self._passes, self._updates)[cells.col], -cells.data)
         if self._usage.others:
-            excess, is_pass = self._excess[self._schedule.owners].ravel(), cells.col < self._passes.size
-            self._lp.add(rows[cells.row[is_pass]], excess[cells.col[is_pass]], -cells.data[is_pass])
+            chunks, phases = np.divmod(cells.col, self._passes.shape[1])
+            bears = (cells.col < self._passes.size) & (phases < 2)
+            excess = self._excess[self._schedule.owners[chunks[bears]], phases[bears]]
+            self._lp.add(rows[cells.row[bears]], excess, -cells.data[bears])
         self._on_paths.append((rows, counts))
         return rows
 
@@ -131,21 +134,32 @@ class ScheduleLp:
     def _bound_passes(self) -> None:
         slopes, constants = self._least_by_chunk(self._usage.passes)
         rows = self._lp.rows(constants.T / self._unit)
-        self._lp.add(rows, self._passes)
+        self._lp.add(rows[:, self._sides], self._passes)
         self._lp.add(rows, self._counts[:, None], -slopes / self._unit)
         if self._usage.spare and (backward := self._usage.passes[1]).lacks_spare:
             self._lp.add(rows[:, 1], self._again, -backward.prices[resources.BACKWARD])
         wholes = self._lp.rows([each.total(self._schedule.chunks) / self._unit for each in self._usage.passes])
-        self._lp.add(wholes, self._passes)
+        self._lp.add(wholes[self._sides], self._passes)
+        if self._schedule.splits_backward:
+            self._bound_halves()
+
+    def _bound_halves(self) -> None:
+        """The first chunk may do all its work in the second."""
+        lp, (slopes, constants) = self._lp, self._least_by_chunk(self._usage.halves)
+        rows = lp.rows(constants.T[1:] / self._unit)
+        lp.add(rows, self._passes[1:, 1:])
+        lp.add(rows, self._counts[1:, None], -slopes / self._unit)
+        if self._usage.spare and self._usage.halves[0].lacks_spare:
+            lp.add(rows[:, 0], self._again[1:], -1)
 
     def _bound_resources(self, overlap: Overlap, limit: int | None) -> None:
         """The chunks of one rank that have as many microbatches in flight are taken together, as a group."""
-        lp, schedule, known = self._lp, self._schedule, self._usage.others
-        groups, group_of = np.unique(
-            np.column_stack([schedule.owners, schedule.in_flight]), axis=0, return_inverse=True
-        )
-        owners, in_flight, used = groups[:, 0].astype(int), groups[:, 1], lp.variables(len(groups), resources.COUNT)
-        units = np.where(resources.memory_prices(1) > 0, limit or 1, self._unit)
+        lp, schedule = self._lp, self._schedule
+        known = [each for each in self._usage.others if schedule.splits_backward or not each.prices[resources.PENDING]]
+        columns = np.column_stack([schedule.owners, *itertools.chain(*schedule.crowds)])
+        groups, group_of = np.unique(columns, axis=0, return_inverse=True)
+        owners, used = groups[:, 0].astype(int), lp.variables(len(groups), resources.COUNT)
+        units = np.where(resources.unit_prices(*resources.MEMORY), limit or 1, self._unit)
         prices = np.array([each.prices for each in known]) * units
         sizes = prices.max(axis=1, keepdims=True)
         prices = np.where(prices > 0, np.maximum(prices, _LEAST_PRICE * sizes), 0)
@@ -164,15 +178,15 @@ class ScheduleLp:
             lp.add(rows[group_of], self._saved, -1)
         for side, own in enumerate(self._usage.passes):
             rows = lp.rows(np.zeros(len(groups)))
-            lp.add(rows[group_of], self._passes[:, side])
+            lp.add(rows[group_of, None], self._passes[:, self._sides == side])
             lp.add(rows[:, None], used, -own.prices)
         self._overlap(used, owners, overlap)
         if limit:
-            has_a_layer = np.arange(schedule.ranks) + schedule.interleave > 1
-            has_a_layer[-1] = False  # The last block's own working memory is counted with it.
-            rows = lp.rows((self._usage.working_bytes * has_a_layer - 1) / limit - 1 - _ROUNDOFF)
-            lp.add(rows[owners], used[:, resources.RESIDENT], -1)
-            lp.add(rows[owners], used[:, resources.STASH], -in_flight)
+            has_a_layer = (np.arange(schedule.ranks) + schedule.interleave > 1) & (not schedule.splits_backward)
+            has_a_layer[schedule.last_rank] = False  # The last block's own working memory is counted with it.
+            for counts in np.hsplit(groups[:, 1:], len(schedule.crowds)):
+                rows = lp.rows((self._usage.working_bytes * has_a_layer - 1) / limit - 1 - _ROUNDOFF)
+                lp.add(rows[owners, None], used[:, resources.MEMORY], -np.insert(counts, 0, 1, axis=1))
 
     def _bound_spare(self, units: Floats) -> None:
         lp, known = self._lp, self._usage.spare
@@ -185,14 +199,13 @@ class ScheduleLp:
     def _overlap(self, used: Ints, owners: Ints, overlap: Overlap) -> None:
         """The update has what the windows at the step's ends take beyond the others."""
         lp, (ranks, chunks) = self._lp, (self._schedule.ranks, self._schedule.interleave)
-        updating, windowed = lp.rows(np.zeros(ranks)), resources.windowed_share(overlap)
+        updating, further = lp.rows(np.zeros(ranks)), lp.variables(2, ranks)
         lp.add(updating, self._updates)
         lp.add(updating[owners, None], used, -resources.time_prices(Repeats(0, 0, 1), overlap))
-        for side, (compute, traffic, once) in enumerate(resources.WINDOWS if windowed else ()):
-            further, (in_all, at_the_end) = lp.variables(ranks), lp.rows(np.zeros((2, ranks)))
-            for rows in (in_all, at_the_end):
-                lp.add(rows, self._excess[:, side], chunks)
-                lp.add(rows[owners, None], used[:, [compute, traffic]], [windowed, -windowed])
-            lp.add(at_the_end[owners], used[:, once], -windowed)
-            lp.add(at_the_end, further)
-            lp.add(updating, further, -1)
+        lp.add(updating, further, -1)
+        priced = np.any([each.prices for each in self._usage.others], axis=0)
+        for window, rivals in enumerate(resources.excesses(overlap)):
+            for prices in (each for each in rivals if (priced & (each > 0)).any()):
+                lp.add(rows := lp.rows(np.zeros(ranks)), self._excess[:, window % 2], chunks)
+                lp.add(rows[owners, None], used, -prices)
+                lp.add(rows, further[window % 2], window < 2)

@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
+from shardsat.cost.model import Packing
 from shardsat.relaxation import resources
 from shardsat.relaxation.parts import BlockParts, starts_of
 from shardsat.relaxation.scaling import FIRST_QUEUE, Scaling
@@ -24,6 +25,9 @@ class Form(NamedTuple):
     is_weight: bool
     """Or a weight's gradient, or its change."""
     growth: int
+    packing: Packing
+    exposed: float
+    """The share of its moves' time that counts."""
 
 
 class Op(NamedTuple):
@@ -73,6 +77,8 @@ class Kind(NamedTuple):
     """With the block before and with the one after: each vertex, and whether its tensor leaves there."""
     even: tuple[tuple[Op, int], ...] = ()
     """Ops with no vertex, which take the time of an even split. Each comes with its resource."""
+    launches: tuple[int, ...] = ()
+    """By pass, of the ops that must run."""
 
 
 class Skeleton(NamedTuple):
@@ -83,6 +89,7 @@ class Skeleton(NamedTuple):
     """How many the whole model has."""
     splittable: Splittable
     scaling: Scaling
+    launch_time: int
 
 
 def skeleton_of(problem: Problem, short: Shortened, splittable: Splittable, scaling: Scaling) -> Skeleton:
@@ -92,7 +99,14 @@ def skeleton_of(problem: Problem, short: Shortened, splittable: Splittable, scal
     program = problem.schedule.program
     blocks = [kinds[block] for block in short.stand_ins(program, starts_of(program))]
     moves = [sum(edge.form.is_weight for edge in kind.edges) for kind in numbers]
-    return Skeleton(list(numbers), blocks, sum(map(moves.__getitem__, blocks)), splittable, scaling)
+    weight_moves = sum(map(moves.__getitem__, blocks))
+    return Skeleton(list(numbers), blocks, weight_moves, splittable, scaling, problem.streams.launch_time)
+
+
+def _travel(problem: Problem, name: str, is_weight: bool) -> tuple[Packing, float]:
+    if is_weight:
+        return Packing(problem.costs.has_buckets), 1
+    return problem.cargo(name).packing, 1 - problem.hidden_share(name)
 
 
 class _Draft:
@@ -137,6 +151,14 @@ class _Draft:
             tuple(edge._replace(source=moved(edge.source), target=moved(edge.target)) for edge in edges),
             tuple((moved(end), *rest) for end, *rest in self.held),  # type: ignore[misc]
             tuple(tuple((number[vertex], leaves) for vertex, leaves in side) for side in self.borders),
+            launches=tuple(
+                sum(
+                    op.signature.launches
+                    for op, _, resource in self.vertices
+                    if op and not op.is_optional and resource is not None and resources.host_of(resource) == host
+                )
+                for host in resources.HOSTS
+            ),
         )
 
 
@@ -145,14 +167,20 @@ class _Splitter:
         self._problem = problem
         self._schedule = schedule = problem.schedule
         program = schedule.program
-        parts = BlockParts(problem)
+        self._parts = parts = BlockParts(problem)
         self._starts, self._blocks, self._free, self._loose = parts.starts, parts.of_ports, parts.free, parts.loose
         classes, weights = (
             classes_of(program, splittable, lambda shape: scaling.growth(shape) >= FIRST_QUEUE),
             program.stored(),
         )
         self._forms = {
-            name: Form(tensor, classes[name], name in weights, scaling.growth(tensor.shape))
+            name: Form(
+                tensor,
+                classes[name],
+                name in weights,
+                scaling.growth(tensor.shape),
+                *_travel(problem, name, name in weights),
+            )
             for name, tensor in program.types.items()
         }
         self._drafts = [_Draft() for _ in self._starts]
@@ -195,7 +223,7 @@ class _Splitter:
             name for term, form in terms if routes or form.growth >= FIRST_QUEUE for dim in term[:2] for name in dim
         )
         op = Op(node.signature, forms, carried, node.outputs[0] in program.optional, OPS[node.op].traits, groups)
-        return Vertex(op, None, resources.COMPUTE[phase])
+        return Vertex(op, None, resources.of_op(phase, node.outputs[0] in program.deferred))
 
     def _add_moves(self) -> None:
         schedule = self._schedule
@@ -215,7 +243,7 @@ class _Splitter:
         for source, target, phase, _ in moves:
             (name, role, _), block = schedule.ports[target], self._blocks[target]
             form, start = self._forms[name], copies.get((source, block)) or self._ends[source]
-            resource = resources.of_move(form.is_weight, phase, role)
+            resource = resources.of_move(form.is_weight, phase, role, schedule.deferred_ports[target])
             self._drafts[block].edges.append(Edge(start, self._ends[target], form, resource))
 
     def _copy(self, port: int, block: int, is_joined: bool) -> End:
@@ -238,6 +266,11 @@ class _Splitter:
             if each.port in self._ends and schedule.ports[each.port].tensor not in self._loose
         ]
         point = self._fullest_point([each for each in holdings if self._blocks[each.port] == last])
+        for port in filter(self._ends.__contains__, self._parts.pending(schedule)):
+            form = self._forms[schedule.names[port]]
+            self._drafts[self._blocks[port]].held.append(
+                (self._ends[port], form, form.tensor.item_bytes, resources.PENDING)
+            )
         for holding in holdings:
             (port, twin, start, end, _, item_bytes), is_resident = holding, holding.is_resident
             block, form = self._blocks[port], self._forms[schedule.ports[port].tensor]
@@ -264,4 +297,5 @@ class _Splitter:
             for step, slot in zip(schedule.program.steps, schedule.slots, strict=True)
             if step.phase != "update" and step.origin >= self._starts[last]
         )
-        return max(own, key=live.__getitem__, default=0)
+        last_alike = self._parts.before_deferring(schedule)
+        return max((each for each in own if each <= last_alike), key=live.__getitem__, default=0)

@@ -35,7 +35,7 @@ def only_spare(skeleton: Skeleton) -> Skeleton:
             held=tuple(each for each in whole.held if not each[1].is_weight),
         )
 
-    return skeleton._replace(kinds=list(map(kind, skeleton.kinds)))
+    return skeleton._replace(kinds=list(map(kind, skeleton.kinds)), launch_time=0)
 
 
 class Spare:
@@ -52,16 +52,18 @@ class Spare:
 
         for price in self._prices:
             found.append(least(_prices(1, price, price), _TOLERANCE * max(found[-1]) if found else math.inf))
-        self.resident, self.saved = (least(_prices(0, *each), _TOLERANCE) for each in ((1, 0), (0, 1)))
-        """By block, the least bytes that it holds once, and for each microbatch."""
+        self.resident, self.saved, self.pending = (
+            least(resources.unit_prices(each), _TOLERANCE) for each in resources.MEMORY
+        )
+        """By block, the least bytes that it holds of each kind."""
         self._costs = np.maximum.accumulate(found)
         self._slopes = np.vstack([np.diff(self._costs, axis=0) / np.diff(self._prices)[:, None], 0 * found[0]])
 
     def scaled(self, share: float) -> "Spare":
         """For devices that each have at least this share of every tensor and op."""
         smaller = copy.copy(self)
-        smaller._costs, smaller._slopes, smaller.resident, smaller.saved = (
-            share * each for each in (self._costs, self._slopes, self.resident, self.saved)
+        smaller._costs, smaller._slopes, smaller.resident, smaller.saved, smaller.pending = (
+            share * each for each in (self._costs, self._slopes, self.resident, self.saved, self.pending)
         )
         return smaller
 
@@ -79,6 +81,7 @@ class Spare:
         held = self._slopes[at, blocks]
         usage[:, resources.BACKWARD] = self._costs[at, blocks] - held * self._prices[at]
         usage[blocks, np.where(self._holds_once & (resident < stash), resources.RESIDENT, resources.STASH)] = held
+        usage[:, resources.PENDING] = self.pending
         return usage
 
 

@@ -57,8 +57,6 @@ class Ops(NamedTuple):
     figures: Floats
     """Three rows: the FLOPs, how they grow, and the launches."""
     scores: list[Scores | None]
-    queries: Ints
-    """The port of its queries, if it is attention."""
     cells: Ints
     """Its block times the count of resources, plus its resource."""
     only_weights: Flags
@@ -85,6 +83,7 @@ class Templates:
         tensors = schedule.program.types.values()
         self.is_weight = np.array([name in self.problem.weights_and_gradients for name in numbers])[of_ports]
         self.is_loose = np.array([name in self.parts.loose for name in numbers])[of_ports]
+        self.purposes = schedule.purposes[schedule.port.tensor]
         self.elements = np.array([each.elements for each in tensors])[of_ports]
         self.growths = np.array([scaling.growth(each.shape) for each in tensors])[of_ports]
         cargoes = list(map(self.problem.cargo, numbers))
@@ -95,8 +94,9 @@ class Templates:
     def moves(self) -> list[Ints]:
         """Of activations, and of weights and gradients. Each has three rows: sources, targets and resources."""
         ports, is_weight = self.problem.schedule.ports, self.is_weight.tolist()
+        is_deferred = self.problem.schedule.deferred_ports.tolist()
         rows = [
-            (source, target, resources.of_move(is_weight[target], phase, ports[target].role))
+            (source, target, resources.of_move(is_weight[target], phase, ports[target].role, is_deferred[target]))
             for source, target, phase, _ in self.problem.schedule.moves
         ]
         columns = np.array(rows, dtype=np.int64).reshape(-1, 3).T
@@ -109,13 +109,15 @@ class Templates:
         for step, slot in zip(self.problem.schedule.program.steps, self.problem.schedule.slots, strict=True):
             if step.phase != "update":
                 found[self.parts.of_ports[slot.ports[-1]]][step.phase == "backward"].append(slot.point)
+        last_alike = self.parts.before_deferring(self.problem.schedule)
+        found[-1][1][:] = [each for each in found[-1][1] if each <= last_alike]
         return found
 
     def _ops(self, is_cut: bool, once_a_step: bool) -> Ops:
         """Of the two passes, or else of the update."""
         schedule, free = self.problem.schedule, self.parts.free if is_cut else ()
         run = [
-            (node.signature, slot.ports, resources.COMPUTE[phase])
+            (node.signature, slot.ports, resources.of_op(phase, node.outputs[0] in schedule.program.deferred))
             for (node, phase, _), slot in zip(schedule.program.steps, schedule.slots, strict=True)
             if (phase == "update") == once_a_step and not node.signature.is_view and node.outputs[0] not in free
         ]
@@ -133,7 +135,6 @@ class Templates:
             signatures=signatures,
             figures=figures.reshape(-1, 4)[signatures].T,
             scores=[each.scores for each, _, _ in run],
-            queries=np.array([own[each.scores.query_operand if each.scores else 0] for each, own, _ in run], np.int64),
             cells=np.array([self.block_of[own[-1]] * resources.COUNT + cell for _, own, cell in run], dtype=np.int64),
             only_weights=np.logical_and.reduceat(self.is_weight[ports], starts),
         )
@@ -147,6 +148,10 @@ class Templates:
         _, _, start, end, _, is_resident = columns = columns[:, ~(self.is_loose[columns[0]] & is_cut)]
         is_saved = (start <= schedule.seed_point) & (schedule.seed_point < end) & bool(schedule.program.trained)
         return columns[:, is_saved | (is_resident > 0)], columns[:, is_resident == 0]
+
+    @functools.cached_property
+    def pending(self) -> Ints:
+        return np.array(self.parts.pending(self.problem.schedule), dtype=np.int64)
 
     @functools.cached_property
     def crossing(self) -> list[list[int]]:

@@ -26,10 +26,15 @@ class LeastCosts(NamedTuple):
 class KnownUsage(NamedTuple):
     passes: tuple[LeastCosts, LeastCosts]
     """At the prices of one forward and of one backward pass in which compute hides all the traffic that it may."""
+    halves: tuple[LeastCosts, LeastCosts]
+    """Of a backward pass that is split."""
     others: tuple[LeastCosts, ...] = ()
     working_bytes: float = 0.0
-    """What a layer's backward pass holds at least, beside all that is saved."""
+    """What a layer's backward pass holds at least, beside all that is saved, unless it is split."""
     rounding: float = 0.0
     """By how many nanoseconds a microbatch may be quicker, since its moves' times are rounded."""
     spare: tuple[LeastCosts, ...] = ()
     """Of the ops that need not run and of what is saved, alone."""
+
+    def by_phase(self, is_split: bool) -> tuple[LeastCosts, ...]:
+        return (self.passes[0], *self.halves) if is_split else self.passes

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
+from shardsat.pipeline.schedules import PLAIN, SCHEDULES
 from shardsat.planning.building import structure_of
 from shardsat.plans.plan import Plan
 from shardsat.plans.records import PlannedOp
@@ -43,7 +44,8 @@ def _pipeline(plan: Plan) -> str:
     else:
         counts = f"{', '.join(map(str, layers))} layers"
     chunks = f" of {plan.pipeline.interleave} interleaved chunks" if plan.pipeline.interleave > 1 else ""
-    return f"{plan.pipeline.ranks} pipeline stages{chunks} ({counts})"
+    chunks = "" if SCHEDULES[name := plan.options.schedule].only_interleave else chunks
+    return f"{plan.pipeline.ranks} pipeline stages{chunks}{f' under {name}' * (name != PLAIN)} ({counts})"
 
 
 def _counted(count: int, noun: str, plural: str = "s") -> str:

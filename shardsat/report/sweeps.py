@@ -9,6 +9,7 @@ from typing import Any
 from shardsat.base.extras import require
 from shardsat.base.files import FilePath, write_whole
 from shardsat.base.units import format_bytes, format_seconds
+from shardsat.pipeline.schedules import PLAIN
 from shardsat.report.tables import printable, table
 from shardsat.report.text import format_gap, format_mfu, format_tokens, objective_format
 from shardsat.tasks.sweep.points import Point
@@ -63,7 +64,8 @@ def _shape(point: Point) -> str:
 
 def _schedule(point: Point) -> str:
     counts = {"microbatches": point.microbatches, "chunks a rank": point.interleave}
-    return "".join(f", {count} {what}" for what, count in counts.items() if (count or 1) > 1)
+    name = f", {point.schedule}" * (point.schedule not in (None, PLAIN))
+    return "".join(f", {count} {what}" for what, count in counts.items() if (count or 1) > 1) + name
 
 
 def plot_sweep(sweep: Sweep, folder: FilePath) -> list[Path]:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from shardsat.base.units import format_bytes, format_seconds
-from shardsat.cost.software import OWN
+from shardsat.cost.software import OWN, SOFTWARE
 from shardsat.plans.plan import Plan
 from shardsat.plans.records import PlannedCollective, Reason
 from shardsat.report.folding import fold
@@ -16,6 +16,7 @@ from shardsat.space.options import DECLARED
 
 _MAX_WEIGHT_ROWS = 20
 _MAX_BOUNDARY_ROWS = _MAX_STAGE_ROWS = 4
+_LONG_WAIT = 0.05
 _ROLES = {"": "weight", ":grad": "gradient", ":optimizer": "optimizer", ":saved": "saved"}
 
 
@@ -53,11 +54,24 @@ def summary(plan: Plan) -> list[str]:
         ratio = recipe.step_seconds / (plan.step_seconds or 1)
         beside = "is this plan" if plan.recipe else f"takes {ratio:.2f}x as long"
         lines.append(f"the best recipe{'' if recipe.proved else ' found'}, {_in_short(recipe.recipe)}, {beside}")
+    lines += _speed_ups(plan) if plan.is_current and plan.step_seconds else []
     if plan.options.target and plan.recipe:
         lines.append(f"as a recipe: {_in_short(plan.recipe)}")
     if plan.searched and plan.is_current and plan.searched.unrestricted_bound and plan.step_seconds:
         gain = max(0, 1 - plan.searched.unrestricted_bound / plan.step_seconds)
         lines.append(f"without --target, a plan could save up to {gain:.1%} of the step")
+    return lines
+
+
+def _speed_ups(plan: Plan) -> list[str]:
+    """Those that the plan's software lacks, each with who has it."""
+    step, lines = plan.step_seconds or 1, []
+    for each in plan.speed_ups:
+        targets = " or ".join(name for name, own in SOFTWARE.items() if each.option in own.speed_ups)
+        name = "dispatcher=deepep" if each.option == "dispatcher" else each.option
+        lines.append(f"with --target {targets}, {name} could save about {each.seconds / step:.0%} of the step")
+    if (waiting := (plan.host_seconds or 0) / step) >= _LONG_WAIT:
+        lines.append(f"kernels wait for the host for {waiting:.0%} of the step. For a captured step, add --cuda-graphs")
     return lines
 
 
@@ -71,6 +85,7 @@ def heading(plan: Plan) -> str:
     remarks = {
         "co-sharding on": options.co_shard,
         "some layers recomputed" if options.recompute_layers else "blocks recomputed": options.recompute == "block",
+        "cheap ops recomputed": options.recompute == "cheap",
         "selective recomputation": options.recompute == "selective",
         "recomputation chosen": options.recompute == "auto",
         f"{options.microbatches} microbatches": options.microbatches not in (1, "auto"),
@@ -78,6 +93,11 @@ def heading(plan: Plan) -> str:
         "chunked loss": options.loss == "chunked",
         f"gradients in {options.reduce_dtype}": options.reduce_dtype,
         f"products in {options.precision}": options.precision,
+        "tensor-parallel overlap": options.tp_overlap,
+        "expert overlap": options.ep_overlap,
+        "ring attention": options.ring_attention,
+        "deepep": options.dispatcher == "deepep",
+        "CUDA graphs": options.cuda_graphs,
         "peak costs": options.costs == "peak",
         f"{options.kernels} kernels": options.kernels != usual["kernels"],
         overlap: options.overlap != usual["overlap"],

@@ -14,7 +14,6 @@ from shardsat.runtime.instructions import execute
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script
 from shardsat.runtime.simulator import Sharded, Simulator, Watcher
-from shardsat.space.ranks import pipeline_of
 
 
 class Simulated(NamedTuple):
@@ -50,7 +49,7 @@ class _Step:
         self._arrays = microbatches_of(script.program, arrays)
         self._first_draw = draw * len(self._arrays)
         self._waiting: dict[tuple[int, int], tuple[dict[int, Sharded], list[Sharded]]] = {}
-        """By chunk and microbatch, between the two passes: the registers, and the inputs."""
+        """By chunk and microbatch, between two of its passes: the registers, and the inputs."""
         self._on_the_way: dict[int, list[list[Array]]] = defaultdict(list)
         """By microbatch."""
         self._lasting: dict[int, Sharded] = {}
@@ -58,7 +57,7 @@ class _Step:
         self._outputs: list[dict[str, Array]] = [{} for _ in self._arrays]
 
     def _rank_of(self, name: str) -> Simulator:
-        return self._ranks[self._script.chunk_of[name] % len(self._ranks)]
+        return self._ranks[self._script.rank_of(name)]
 
     def run(self) -> dict[str, Array]:
         script = self._script
@@ -67,33 +66,35 @@ class _Step:
             self._lasting[terminal.register] = self._rank_of(name).load(name, terminal, self._arrays[0][name])
         for name, update in script.updates.items():
             self._rank_of(name).reserve({name: update})
-        for action in pipeline_of(script.program).in_running_order():
+        for action in script.program.pipeline.in_running_order():
             self._run_pass(action)
         return put_together(script.program, self._outputs) | self._update()
 
     def _run_pass(self, action: Action) -> None:
         script, (chunk, phase, microbatch) = self._script, action
-        leg, rank = script.legs[chunk, phase], self._ranks[chunk % len(self._ranks)]
+        leg, rank = script.legs[chunk, phase], self._ranks[script.program.pipeline.owner(chunk)]
         rank.draw = self._first_draw + microbatch
         registers, inputs = self._waiting.pop((chunk, microbatch), ({}, []))
         for name, terminal in script.entering.items():
-            if script.chunk_of[name] == chunk and (name == script.program.seed) == (phase == "backward"):
+            if script.chunk_of[name] == chunk and phase == ("backward" if name == script.program.seed else "forward"):
                 if terminal.register not in self._lasting:
                     inputs.append(rank.load(None, terminal, self._arrays[microbatch][name]))
                 registers[terminal.register] = self._lasting.get(terminal.register) or inputs[-1]
         sums = [each.gradient.register for name, each in script.updates.items() if script.chunk_of[name] == chunk]
-        sums = sums if phase == "backward" else []
+        sums = sums if phase != "forward" else []
         registers |= {register: self._lasting[register] for register in sums if register in self._lasting}
-        for terminal, blocks in zip(leg.arriving, self._on_the_way.pop(microbatch, []), strict=True):
+        for terminal, blocks in zip(
+            leg.arriving, self._on_the_way.pop(microbatch) if leg.arriving else [], strict=True
+        ):
             registers[terminal.register] = rank.hold(blocks, terminal.tensor.item_bytes)
         execute(leg.instructions, rank, registers)
         for terminal in leg.leaving:
             self._on_the_way[microbatch].append(blocks := registers.pop(terminal.register).blocks)
             rank.bytes_to_other_stages += blocks[0].size * terminal.tensor.item_bytes
-        if phase == "forward":
+        self._lasting |= {register: registers.pop(register) for register in sums if register in registers}
+        if phase != script.program.pipeline.phases[-1]:
             self._waiting[chunk, microbatch] = registers, inputs
             return
-        self._lasting |= {register: registers[register] for register in sums}
         for name, terminal in script.outputs.items():
             if script.chunk_of[name] == chunk:
                 self._outputs[microbatch][name] = rank.fetch(registers[terminal.register], terminal)

@@ -18,7 +18,8 @@ from shardsat.runtime.kernels.library import Array
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.tensor import TensorType
-from shardsat.step.program import Pass, Program
+from shardsat.space.options import SPEED_UPS
+from shardsat.step.program import Pass, Program, Stretch
 from shardsat.step.wiring import Wiring
 
 
@@ -68,7 +69,7 @@ class Script:
     """The first output's gradient, if it comes from outside."""
     outputs: dict[str, Terminal]
     """The graph's outputs, and the gradients of its inputs."""
-    legs: dict[tuple[int, Pass], Leg]
+    legs: dict[tuple[int, Stretch], Leg]
     """By chunk and pass, in the order in which a microbatch meets them."""
     updates: dict[str, Update]
     is_fused: bool
@@ -80,12 +81,15 @@ class Script:
 
     @cached_property
     def backward(self) -> list[Instruction]:
-        return [each for (_, phase), leg in self.legs.items() if phase == "backward" for each in leg.instructions]
+        return [each for (_, phase), leg in self.legs.items() if phase != "forward" for each in leg.instructions]
 
     @cached_property
     def chunk_of(self) -> dict[str, int]:
         wiring = Wiring(self.program)
         return dict(zip(wiring.names, wiring.chunks.tolist(), strict=True))
+
+    def rank_of(self, name: str) -> int:
+        return self.program.pipeline.owner(self.chunk_of[name])
 
     def original(self, name: str) -> str:
         return self.program.copies.get(name, name)
@@ -165,6 +169,10 @@ def check_software(plan: Plan) -> None:
         raise InputError(
             f"the plan counts on products in {precision}, which ours does not run. Plan without --precision."
         )
+    lacking = [name for name, off in (SPEED_UPS | {"cuda_graphs": False}).items() if getattr(plan.options, name) != off]
+    if lacking:
+        message = f"the plan is priced with {' and '.join(lacking)}, which this back end lacks. Here it takes longer."
+        warnings.warn(message, Notice, stacklevel=3)
     if plan.options.software != OWN:
         message = f"the plan is priced for {plan.options.software}. Here it takes other time and memory."
         warnings.warn(message, Notice, stacklevel=3)
@@ -192,8 +200,11 @@ def write_script(plan: Reopened, is_fused: bool = False) -> Script:
         return {name: terminal(schedule.stages[name, "held"]) for name in names}
 
     chunks = range(len(program.chunk_starts))
-    passes: list[tuple[int, Pass]] = [(chunk, "forward") for chunk in chunks]
-    legs = {key: Leg([], [], []) for key in passes + [(chunk, "backward") for chunk in reversed(chunks)]}
+    legs: dict[tuple[int, Stretch], Leg] = {
+        (chunk, phase): Leg([], [], [])
+        for phase in program.pipeline.phases
+        for chunk in (chunks if phase == "forward" else reversed(chunks))
+    }
     updating: list[Instruction] = []
     for phase, instruction in _in_order(plan):
         chunk = schedule.chunks[instruction.writes[0]]
@@ -233,7 +244,7 @@ def write_script(plan: Reopened, is_fused: bool = False) -> Script:
     return script
 
 
-def _in_order(plan: Reopened) -> list[tuple[Pass, Instruction]]:
+def _in_order(plan: Reopened) -> list[tuple[Stretch, Instruction]]:
     problem, layouts = plan
     schedule, program = problem.schedule, problem.schedule.program
     buffers = {schedule.stages[name, "held"]: name for name in [*program.graph.parameters, *program.trained]}
@@ -269,7 +280,7 @@ def _in_order(plan: Reopened) -> list[tuple[Pass, Instruction]]:
             )
         else:
             at_point[slot.point] = phase, Compute(index, node, strategy, slot.operands, slot.results, into, unwritten)
-    return [at_point[point] for point in sorted(at_point)]
+    return [(schedule.stretch(phase, point), each) for point, (phase, each) in sorted(at_point.items())]
 
 
 def _free_after_last_use(script: Script) -> None:

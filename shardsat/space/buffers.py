@@ -9,17 +9,40 @@ import numpy as np
 from shardsat.base.arrays import highest, kinds_of, picked
 from shardsat.rules.ops.definition import Trait
 from shardsat.space.memory import ALWAYS, GRADIENTS, TEMPORARIES, Holding, Holdings
+from shardsat.space.options import Options
 from shardsat.space.timeline import SAVED, Schedule
-from shardsat.step.program import Pass
-from shardsat.step.wiring import PASSES, UPDATE
+from shardsat.step.program import Pass, Stretch
+from shardsat.step.wiring import PASSES, STRETCHES, UPDATE
 
 
-def buffer_terms(schedule: Schedule, terms: Holdings, overlapped: bool) -> Holdings:
+def buffer_terms(schedule: Schedule, terms: Holdings, options: Options) -> Holdings:
     """They come on top of the formula's own `terms`."""
     kept = [*_copies(schedule), *_early_gradients(schedule, terms), *_gathered_experts(schedule)]
+    kept += _for_overlapped_products(schedule) if options.tp_overlap else ()
+    kept += _of_a_paired_layer(schedule, terms) if options.ep_overlap else ()
     if schedule.program.software.moves_layers:
         return Holdings.listed([*_layers_in_flight(schedule, terms), *kept])
-    return Holdings.joined([_in_flight(schedule), Holdings.listed(kept)]) if overlapped else Holdings.listed(kept)
+    return Holdings.joined([_in_flight(schedule)] * (options.overlap == "auto") + [Holdings.listed(kept)])
+
+
+def _for_overlapped_products(schedule: Schedule) -> Iterator[Holding]:
+    """On each rank, buffers of the size in which its first linear layer reads its input."""
+    wiring, program, (tensor, step, _) = schedule.wiring, schedule.program, schedule.wiring.operands
+    is_weight, is_linear = wiring.among(schedule.weights)[tensor], np.zeros(len(wiring.phase), dtype=np.bool_)
+    is_linear[step[is_weight]] = True
+    ports = schedule.operand_ports[(is_linear & wiring.having(Trait.PRODUCT))[step] & ~is_weight]
+    for port in ports[kinds_of(program.pipeline.owners[schedule.port_chunks[ports]]).firsts].tolist():
+        size = program.software.overlap_buffers * program.types[schedule.names[port]].item_bytes
+        yield Holding(port, ALWAYS, 0, schedule.horizon, "temporaries", size)
+
+
+def _of_a_paired_layer(schedule: Schedule, terms: Holdings) -> Iterator[Holding]:
+    """With no pipeline, the next microbatch goes through a layer before this one has freed any."""
+    wiring = schedule.wiring
+    if schedule.program.pipeline.ranks == 1 and len(routing := schedule.blocks[wiring.having(Trait.ROUTES)]):
+        is_saved = (terms.start <= schedule.seed_point) & (schedule.seed_point < terms.end) & ~terms.is_resident
+        for term in terms.only(is_saved & (schedule.blocks_at(schedule.port.origin[terms.port]) == routing.max())):
+            yield term._replace(start=schedule.seed_point, end=schedule.update_point, category="temporaries")
 
 
 def _in_flight(schedule: Schedule) -> Holdings:
@@ -29,8 +52,11 @@ def _in_flight(schedule: Schedule) -> Holdings:
     chosen = (is_weight | is_gradient) & (schedule.move.phase != UPDATE)
     source, target, phase, point = (each[chosen] for each in schedule.move)
     # In a pipeline, the passes of one microbatch do not follow each other. So each gets a range of points of its own.
-    shift = (schedule.port_chunks[target] * len(PASSES) + phase) * is_cut * schedule.horizon
-    products = (schedule.step_chunks[1] * len(PASSES) + wiring.phase) * is_cut * schedule.horizon + schedule.points
+    shift = (
+        (schedule.port_chunks[target] * len(STRETCHES) + schedule.stretches(phase, point)) * is_cut * schedule.horizon
+    )
+    products = (schedule.step_chunks[1] * len(STRETCHES) + schedule.step_stretches) * is_cut * schedule.horizon
+    products += schedule.points
     products = np.sort(np.append(products[wiring.having(Trait.PRODUCT | Trait.EXPERTS)], [-1, np.iinfo(np.int64).max]))
     at = np.searchsorted(products, shift + point)
     before, after = products[at - 1] - shift, products[at] - shift
@@ -52,7 +78,10 @@ def _layers_in_flight(schedule: Schedule, terms: Holdings) -> Iterator[Holding]:
     chosen = schedule.moving(schedule.wiring.among(schedule.weights | gradients)) & (schedule.move.phase != UPDATE)
     for source, target, phase, point in schedule.moves_at(chosen & (schedule.port.role[schedule.move.target] != SAVED)):
         name = schedule.names[target]
-        own, item_bytes = borders[schedule.chunks[target], phase], program.types[name].item_bytes
+        own, item_bytes = (
+            borders[schedule.chunks[target], schedule.stretch(phase, point)],
+            program.types[name].item_bytes,
+        )
         at = min(max(0, bisect.bisect(own, point) - 1), len(own) - 2)
         start, end = own[max(0, at - 1)], own[min(at + 2, len(own) - 1)]
         if name in gradients:
@@ -92,14 +121,14 @@ def _first_reads(schedule: Schedule) -> dict[tuple[str, Pass, int], int]:
     return dict(zip(keys, schedule.operand_ports[reads].tolist(), strict=True))
 
 
-def _block_borders(schedule: Schedule) -> dict[tuple[int, Pass], list[int]]:
+def _block_borders(schedule: Schedule) -> dict[tuple[int, Stretch], list[int]]:
     """For each chunk and pass, the point after each block's last op, and before them that of the pass's first op."""
     chunk = np.stack(schedule.step_chunks, axis=1).ravel()
-    phase, block, point = (np.repeat(each, 2) for each in (schedule.wiring.phase, schedule.blocks, schedule.points))
+    phase, block, point = (np.repeat(each, 2) for each in (schedule.step_stretches, schedule.blocks, schedule.points))
     firsts, parts = kinds_of(chunk, phase, block)
-    borders: dict[tuple[int, Pass], list[int]] = {}
+    borders: dict[tuple[int, Stretch], list[int]] = {}
     for first, last in zip(firsts.tolist(), highest(len(firsts), parts, point).tolist(), strict=True):
-        borders.setdefault((chunk.item(first), PASSES[phase[first]]), [point.item(first) + 1]).append(last + 1)
+        borders.setdefault((chunk.item(first), STRETCHES[phase[first]]), [point.item(first) + 1]).append(last + 1)
     return {key: sorted(own) for key, own in borders.items()}
 
 
@@ -121,7 +150,9 @@ def _copies(schedule: Schedule) -> Iterator[Holding]:
                 yield Holding(state, ALWAYS, start, horizon, "temporaries", size)
         elif software.keeps_receive_buffers:
             size = program.microbatches * node.signature.results[0].item_bytes
-            yield Holding(slot.results[0], ALWAYS, 0, horizon, "temporaries", size)
+            keeps_what_it_sent = phase == "backward" and program.pipeline.splits_backward
+            for port in slot.results + slot.operands * keeps_what_it_sent:
+                yield Holding(port, ALWAYS, 0, horizon, "temporaries", size)
 
 
 def _early_gradients(schedule: Schedule, terms: Holdings) -> Iterator[Holding]:

@@ -116,6 +116,8 @@ class _Ledger:
         self._gather_sends()
         if program.software.runs_modules:
             self._free_as_autograd_does()
+        if program.software.splits_under_autograd and program.pipeline.splits_backward:
+            self._keep_for_the_second_half()
         self._extend_lives()
 
     def _resident_groups(self) -> list[tuple[list[str], int]]:
@@ -158,6 +160,17 @@ class _Ledger:
         of_the_loss = wiring.among(program.logits.tensors if program.logits else ())
         read = calls[wiring.operands.step] & ~of_the_loss[wiring.operands.tensor]
         self._end[schedule.operand_ports[read]] = last_points[wiring.origin[wiring.operands.step[read]]] + 1
+
+    def _keep_for_the_second_half(self) -> None:
+        """Autograd keeps its graph, with all that was saved, and the gradient that reached each op with a weight."""
+        schedule, wiring = self._schedule, self._schedule.wiring
+        kept = (schedule.port.role == SAVED) & ~wiring.among(schedule.weights)[schedule.port.tensor]
+        is_activation = ~wiring.among(schedule.gradients)[wiring.operands.tensor]
+        kept[schedule.operand_ports[wiring.making(schedule.gradients)[wiring.operands.step] & is_activation]] = True
+        kept &= schedule.port_chunks > 0
+        last = wiring.phase == BACKWARD
+        ends = highest(schedule.program.pipeline.chunks, schedule.step_chunks[0][last], schedule.points[last] + 1)
+        self._end[kept] = np.maximum(self._end, ends[schedule.port_chunks])[kept]
 
     def _extend_lives(self) -> None:
         """A port that may be sharing older memory cannot hand it on: it lives as long as those that it feeds."""

@@ -11,7 +11,8 @@ from shardsat.base.files import convert
 from shardsat.base.units import parse_bytes, parse_count, parse_seconds, parse_share
 from shardsat.cost.hardware import Hardware
 from shardsat.cost.precision import Precision, check_precision
-from shardsat.cost.software import OWN, SOFTWARE, Kernels, Loss, Software
+from shardsat.cost.software import OWN, SOFTWARE, Kernels, Loss, Software, kernels_for
+from shardsat.pipeline.schedules import PLAIN, SCHEDULES
 from shardsat.rules.ops.update import OPTIMIZERS
 from shardsat.sharding.tensor import FLOATS, parse_dtype
 from shardsat.solver.settings import checked_gap, checked_seconds, checked_seed, checked_steps, checked_threads
@@ -24,7 +25,15 @@ Costs = Literal["measured", "peak"]
 Overlap = float | Literal["auto"]
 Count = int | Literal["auto"]
 Experts = Literal["all-to-all", "gather"]
+Dispatcher = Literal["all-to-all", "deepep"]
 TARGET_NAMES = tuple(name for name in SOFTWARE if name != OWN)
+SPEED_UPS: dict[str, Any] = {
+    "tp_overlap": False,
+    "ep_overlap": False,
+    "dispatcher": "all-to-all",
+    "ring_attention": False,
+}
+"""The options that hide or spare the activations' traffic, each as it is when it is off."""
 MAX_MICROBATCHES = 2**16
 _MAX_INTERLEAVE = _MAX_EXPERT_LOAD = 1024
 _LONGEST_RUN = 10_000
@@ -104,6 +113,24 @@ def _spelled_out(stages: str) -> Iterator[int]:
         yield from [parse_count(layers)] * chunks
 
 
+def parse_schedule(name: str, others: Iterable[str] = ()) -> str:
+    """Also as torch spells them, such as ZBVZeroBubble."""
+    letters = re.sub(r"[\s_-]|^schedule|^interleaved|(?<=zbv)zerobubble", "", str(name).lower())
+    known = {each.replace("-", ""): each for each in SCHEDULES}
+    return known.get(letters) or one_of(name, [*SCHEDULES, *others], "schedule")
+
+
+def _schedule(name: str) -> str:
+    return parse_schedule(name, ["auto"])
+
+
+def parse_dispatcher(name: str) -> str:
+    letters = re.sub(r"[_-]", "", str(name).strip().lower())
+    return {"alltoall": "all-to-all", "deepep": "deepep"}.get(letters) or one_of(
+        name, get_args(Dispatcher), "dispatcher"
+    )
+
+
 def _target(name: str | None) -> str | None:
     return None if name is None else one_of(name, TARGET_NAMES, "target")
 
@@ -159,8 +186,8 @@ class Options:
     optimizer: str = option("adam", _optimizer, "Whose state to hold in training.", metavar="|".join(OPTIMIZERS))
     recompute: Recompute = choice(
         None, get_args(Recompute), "way to recompute",
-        "What the backward pass computes again: attention and the cheap ops, each whole block, or what the solver "
-        "chooses. Default: none, or auto with --devices.",
+        "What the backward pass computes again: the cheap ops, those and attention, each whole block, or what the "
+        "solver chooses. Default: none, or auto with --devices.",
         training_only=True, by_search=("none", "auto"),
     )  # fmt: skip
     microbatches: Count = option(
@@ -176,6 +203,10 @@ class Options:
         None, functools.partial(_count, "interleave", _MAX_INTERLEAVE),
         "Chunks for each rank of the pipeline. Default: 1, or auto with --devices.",
         metavar="N|auto", read=_read_count, training_only=True, by_search=(1, "auto"),
+    )  # fmt: skip
+    schedule: str = option(
+        None, _schedule, "The order of a pipeline's passes. Default: 1f1b, or auto with --devices.",
+        metavar="|".join([*SCHEDULES, "auto"]), training_only=True, by_search=(PLAIN, "auto"),
     )  # fmt: skip
     stages: tuple[int, ...] | None = option(
         None, parse_stages, "The layers in each chunk of the pipeline. Default: the search chooses.",
@@ -198,6 +229,19 @@ class Options:
         None, _overlap, "How much traffic of weights and gradients compute hides. Default: auto, or 0 at peak costs.",
         metavar="auto|SHARE", read=_read_overlap, by_costs={"measured": "auto", "peak": 0.0},
     )  # fmt: skip
+    tp_overlap: bool = option(
+        None, bool, "Run tensor-parallel traffic beside compute. Default: where the --target can."
+    )
+    ep_overlap: bool = option(
+        None, bool, "Run the experts' traffic beside another microbatch's compute. Default: where the --target can.",
+        training_only=True,
+    )  # fmt: skip
+    dispatcher: Dispatcher = option(
+        None, lambda name: parse_dispatcher(name or "all-to-all"),
+        "deepep sends a token once to each node that needs it. Default: all-to-all, or deepep where the --target can.",
+        metavar="|".join(get_args(Dispatcher)),
+    )  # fmt: skip
+    cuda_graphs: bool = option(False, bool, "The step is captured or compiled whole, so no kernel waits for the host.")
     kernels: Kernels = choice(
         None, get_args(Kernels), "kind of kernels",
         "Whether chains of cheap ops run as one kernel. Default: the software's, or eager at peak costs.",
@@ -252,6 +296,8 @@ class Options:
     """Only a recipe says it."""
     position_groups: int = option(1, lambda count: whole_number(count, "position_groups"))
     """Into how many the experts' queues cut a sequence at least. Only a recipe says it."""
+    ring_attention: bool = option(False, bool)
+    """Whether attention's keys travel beside compute. Only a recipe says it."""
     queue_devices: int | None = option(None, lambda count: count and whole_number(count, "queue_devices"))
     """For how many the experts' queues are cut into groups, if not for those of one stage. Only a file says it."""
     constrained: bool = option(False, bool)
@@ -275,6 +321,11 @@ class Options:
         values["memory"] = memory_limit(values["memory"], hardware, costs)
         check_precision(values["precision"], hardware)
         values["co_shard"] |= chooses_mesh
+        if schedule := SCHEDULES.get(values["schedule"]):
+            needed = {"interleave": schedule.only_interleave, "kernels": kernels_for(schedule.name, software)}
+            values |= {name: own for name, own in needed.items() if own and given.get(name) is None}
+        if target and chooses_mesh:
+            values |= _offered(software, hardware, given, values["kernels"])
         return Options(**values)
 
     @staticmethod
@@ -302,6 +353,17 @@ class Options:
         return {name: getattr(self, name) for name in KEYWORDS}
 
 
+def without_speed_ups(options: Options) -> Options:
+    return dataclasses.replace(options, **SPEED_UPS)
+
+
+def _offered(software: Software, hardware: Hardware, given: Mapping[str, Any], kernels: Kernels) -> dict[str, Any]:
+    """The speed-ups that a search may use where they suit a recipe, unless the user has ruled them out."""
+    offers: dict[str, Any] = {"tp_overlap": kernels == "fused", "ep_overlap": True, "ring_attention": True}
+    offers |= {"dispatcher": "deepep"} if hardware.runs_deepep else {}
+    return {name: value for name, value in offers.items() if name in software.speed_ups and given.get(name) is None}
+
+
 def _checked(declared: Declaration, value: Any, costs: Costs, chooses_mesh: bool = False) -> Any:
     if value is None and declared.by_costs:
         value = declared.by_costs[costs]
@@ -312,7 +374,6 @@ def _checked(declared: Declaration, value: Any, costs: Costs, chooses_mesh: bool
 
 DECLARED: dict[str, Declaration] = {each.name: each.metadata[Declaration] for each in dataclasses.fields(Options)}
 DEFAULTS = {name: declared.default for name, declared in DECLARED.items()}
-KEYWORDS = [
-    name for name in DECLARED if name not in ("recompute_layers", "position_groups", "queue_devices", "constrained")
-]
+_UNASKED = ("recompute_layers", "position_groups", "ring_attention", "queue_devices", "constrained")
+KEYWORDS = [name for name in DECLARED if name not in _UNASKED]
 """The options that `plan` takes by these names."""

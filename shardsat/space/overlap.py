@@ -1,16 +1,76 @@
-"""How compute hides the traffic of weights and gradients: by a share that the user gives, or within windows.
+"""Work that runs side by side: compute, the traffic that can hide behind it, and the host that launches the kernels.
 
-A window is a microbatch's forward or backward pass. It takes the longer of its two streams, compute and traffic, and a
-tenth of the other. So a tenth of every time is an ordinary cost, and the rest is part of a maximum.
+A window is a microbatch's forward or backward pass. A share of each time goes into one of the window's streams, and
+the rest is an ordinary cost. The window then takes its busiest stream, which makes it a maximum in the objective.
 """
 
+import enum
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from shardsat.step.program import Pass
+from shardsat.cost.hardware import Hardware, whole_nanoseconds
+from shardsat.rules.ops.definition import Trait
+from shardsat.space.options import Options
+from shardsat.step.program import Pass, Program
+from shardsat.step.traffic import Purpose
 
 WINDOWED_SHARE = 0.9
+"""Of compute, and of the traffic of weights and gradients."""
+OVERLAPS = {
+    "tp_overlap": (Purpose.TENSOR, 0.5),
+    "ep_overlap": (Purpose.EXPERTS, 0.5),
+    "ring_attention": (Purpose.ATTENTION, WINDOWED_SHARE),
+}
+"""For each option, the traffic that it puts beside compute, and the share of it. docs/costs.md gives the sources."""
+# An eager kernel is one op, and a fused one stands for several.
+_HOST_WORK = {"fused": 1, "eager": 0.25}
 _SHARES = 10**6
+
+
+class Stream(enum.IntEnum):
+    COMPUTE = 0
+    TRAFFIC = enum.auto()
+    HOST = enum.auto()
+    ONCE = enum.auto()
+    """Traffic that runs once a step. It joins that of the first forward or the last backward pass."""
+    EXPOSED = enum.auto()
+    """Nothing hides it, and nothing hides behind it."""
+
+    @property
+    def in_windows(self) -> "Stream":
+        return Stream.TRAFFIC if self is Stream.ONCE else self
+
+
+SIDE_BY_SIDE = (Stream.COMPUTE, Stream.TRAFFIC, Stream.HOST)
+
+
+class Streams(NamedTuple):
+    """What a step's options say of them, but for the traffic of weights."""
+
+    hidden: tuple[float, ...] = (0.0,) * len(Purpose)
+    """By purpose, the share of a move that runs beside compute."""
+    sends_tokens_once: bool = False
+    launch_time: int = 0
+    """The host's nanoseconds for each kernel."""
+
+    @staticmethod
+    def of(options: Options, hardware: Hardware, program: Program) -> "Streams":
+        is_captured = program.software.captures_simple_steps and program.pipeline.ranks == 1
+        is_captured = is_captured and not any(node.has(Trait.ROUTES | Trait.EXPERTS) for node in program.graph.nodes)
+        has_host = options.costs == "measured" and not (options.cuda_graphs or is_captured)
+        return Streams(
+            hidden_shares(tuple(name for name in OVERLAPS if getattr(options, name))),
+            options.dispatcher == "deepep",
+            whole_nanoseconds(hardware.host_latency * _HOST_WORK[options.kernels] * has_host),
+        )
+
+
+@functools.cache
+def hidden_shares(switched_on: tuple[str, ...]) -> tuple[float, ...]:
+    """By purpose."""
+    shares = dict(OVERLAPS[name] for name in switched_on if name in OVERLAPS)
+    return tuple(shares.get(purpose, 0.0) for purpose in Purpose)
 
 
 class Window(NamedTuple):
@@ -34,6 +94,7 @@ class Charge(NamedTuple):
     """The share of it that is no ordinary cost."""
     windows: tuple[tuple[int, int], ...] = ()
     """The windows that take that share, each by its number and with how often. With none, the share is free."""
+    stream: Stream = Stream.EXPOSED
 
     def beside(self, nanoseconds: Any) -> Any:
         """That share, of one time or an array of them."""
@@ -51,11 +112,10 @@ class Charge(NamedTuple):
         return [(window, beside * repeats) for window, repeats in self.windows]
 
 
-def charge_in_windows(windows: list[Window], phase: Pass, outside: Charge, once_a_step: bool) -> Charge:
-    """`outside` is how the time would count with no overlap."""
+def charge_in_windows(windows: list[Window], phase: Pass, stream: Stream, share: float, microbatches: int) -> Charge:
     own = [
         (number, window.repeats)
         for number, window in enumerate(windows)
-        if window.phase == phase and (window.is_at_an_end or not once_a_step)
+        if window.phase == phase and (window.is_at_an_end or stream is not Stream.ONCE)
     ]
-    return outside._replace(hidden=WINDOWED_SHARE, windows=tuple(own))
+    return Charge(1 if stream is Stream.ONCE else microbatches, share, tuple(own), stream)

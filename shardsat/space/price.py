@@ -13,19 +13,19 @@ from shardsat.base.arrays import NONE, borders_of, ints, kinds_of, kinds_of_stre
 from shardsat.base.jit import Ints
 from shardsat.cost.model import PLAIN, Strategy, Traffic
 from shardsat.cost.routes import Hop, Route
-from shardsat.pipeline.schedule import PHASES, PipelineSchedule
+from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.pipeline.simulation import Path, Simulation, Times
 from shardsat.sharding.layout import Layout, local_elements
 from shardsat.sharding.moves import Collective
 from shardsat.space.memory import ALWAYS, CATEGORIES, Category, Holding, Holdings
 from shardsat.space.options import Objective
-from shardsat.space.overlap import Charge
-from shardsat.space.paths import Lead, Part, Stream, TimedPath
+from shardsat.space.overlap import SIDE_BY_SIDE, Charge, Stream
+from shardsat.space.paths import SIDES, Lead, Part, TimedPath
 from shardsat.space.problem import Problem
 from shardsat.space.ranks import Rank
 from shardsat.space.timeline import Move
-from shardsat.step.program import Pass
-from shardsat.step.wiring import PASSES
+from shardsat.step.program import Pass, Stretch
+from shardsat.step.wiring import STRETCHES
 
 Block = tuple[int, int, int, Category, int]
 """A port, the first point and the one after the last, the category and the bytes."""
@@ -45,12 +45,14 @@ class RankPrice:
     strategies: dict[int, Strategy]
     """By step."""
     compute: int
+    waiting: int
+    """The part of that for which kernels wait for the host."""
     hops: list[tuple[Move, Hop]]
     """Every collective, in order, with its traffic over all microbatches, less what compute hides. No slices."""
     exchanges: list[Exchange]
     hidden: int
     """The communication time that is taken to overlap compute."""
-    passes: dict[tuple[int, Pass], int]
+    passes: dict[tuple[int, Stretch], int]
     """By chunk and phase, for one microbatch."""
     update: int
     """All that it does once a step."""
@@ -107,7 +109,9 @@ class Price:
     @cached_property
     def _passes(self) -> list[list[int]]:
         owners = map(self.ranks.__getitem__, self.pipeline.owners)
-        return [[own.passes.get((chunk, phase), 0) for phase in PHASES] for chunk, own in enumerate(owners)]
+        return [
+            [own.passes.get((chunk, phase), 0) for phase in self.pipeline.phases] for chunk, own in enumerate(owners)
+        ]
 
     @cached_property
     def times(self) -> Times:
@@ -191,7 +195,11 @@ class _Pricer:
     def price(self) -> RankPrice:
         problem, rank, program = self._problem, self._rank, self._schedule.program
         sent, spent = self._sent_between_stages(), self._spent_on_ops()
-        compute = sum(time * count * program.repeats(part.phase) for (part, _, time), count in spent.items())
+        compute = sum(
+            time * count * charge.repeats
+            for (_, charge, time), count in spent.items()
+            if charge.stream is not Stream.HOST
+        )
         for move, route in self._routes:
             spent[problem.part_of(move), problem.charge(move), route.nanoseconds] += 1
         for _, part, traffic in sent:
@@ -207,7 +215,8 @@ class _Pricer:
         held = self._held()
         return RankPrice(
             strategies=dict(zip(rank.steps.tolist(), picked(self._strategies, self._chosen), strict=True)),
-            compute=compute,
+            compute=compute + streams.waiting,
+            waiting=streams.waiting,
             hops=hops,
             exchanges=[
                 Exchange(step, Traffic(*(each * program.repeats(part.phase) for each in traffic)))
@@ -258,16 +267,19 @@ class _Pricer:
             node, phase, _ = schedule.program.steps[step]
             time, size = problem.sent_by(node, self._strategies[chosen])
             is_sender = schedule.step_chunks[0].item(step) == chunk
-            found.append((step, Part(chunk, phase, Stream.EXPOSED), Traffic(time, size * is_sender)))
+            found.append((step, Part(chunk, phase), Traffic(time, size * is_sender)))
         return found
 
     def _spent_on_ops(self) -> Spent:
-        columns = self._rank.chunks, self._schedule.wiring.phase[self._rank.steps], self._chosen
-        kinds, spent = kinds_of(*columns), Spent()
+        problem, wiring, steps = self._problem, self._schedule.wiring, self._rank.steps
+        columns = self._rank.chunks, self._schedule.step_stretches[steps], self._chosen, wiring.form[steps]
+        kinds, spent = kinds_of(*columns[:3]), Spent()
         rows = zip(*(each[kinds.firsts].tolist() for each in columns), kinds.counts.tolist(), strict=True)
-        for chunk, phase, chosen, count in rows:
-            part = Part(chunk, PASSES[phase], Stream.COMPUTE)
-            spent[part, self._problem.op_charge(part.phase), self._strategies[chosen].nanoseconds] += count
+        for chunk, stretch, chosen, form, count in rows:
+            part, strategy = Part(chunk, STRETCHES[stretch]), self._strategies[chosen]
+            spent[part, problem.op_charge(part.phase), strategy.nanoseconds] += count
+            if time := problem.launching(wiring.forms[form].signature, strategy, part.phase):
+                spent[part, problem.host_charge(part.phase), time] += count
         return spent
 
     def _held(self) -> tuple[Holdings, Ints]:
@@ -290,11 +302,17 @@ class _Pricer:
         schedule, steps = self._schedule, self._rank.steps
         sizes = ints(each.scratch_bytes for each in self._strategies)[self._chosen]
         steps, sizes = steps[sizes > 0], sizes[sizes > 0]
-        ports, phases = schedule.result_ports[schedule.wiring.results.firsts[steps]], schedule.wiring.phase[steps]
+        ports, phases = schedule.result_ports[schedule.wiring.results.firsts[steps]], schedule.step_stretches[steps]
         needs = [
-            *zip(ports.tolist(), picked(PASSES, phases), schedule.points[steps].tolist(), sizes.tolist(), strict=True)
+            *zip(
+                ports.tolist(), picked(STRETCHES, phases), schedule.points[steps].tolist(), sizes.tolist(), strict=True
+            )
         ]
-        needs += [(move.target, move.phase, move.point, route.scratch) for move, route in self._routes if route.scratch]
+        needs += [
+            (move.target, schedule.stretch(move.phase, move.point), move.point, route.scratch)
+            for move, route in self._routes
+            if route.scratch
+        ]
         for port, phase, point, size in needs:
             for at in self._rank.places(schedule.chunks[port], phase, point):
                 yield Holding(port, ALWAYS, at, at + 1, "temporaries", size)
@@ -313,39 +331,50 @@ class _Pricer:
 
 
 class _Streams:
-    """In each window, the traffic that compute does not hide. It is shared out among the hops there, by their times."""
+    """In each window, what its busiest stream takes beyond compute.
+
+    If that is the traffic, it is shared out among the hops there, by their times.
+    """
 
     def __init__(self, problem: Problem, spent: Spent) -> None:
         self._problem = problem
-        self._own: Counter[tuple[int, Pass]] = Counter()
-        """By chunk and phase, a pass's time if compute hides all the traffic that it may."""
+        self._own: Counter[tuple[int, Stretch]] = Counter()
+        """By chunk and stretch, a pass's time if compute is the busiest stream."""
         beside: Counter[tuple[Pass, Stream]] = Counter()
-        self.update = 0
-        for ((chunk, phase, stream), charge, time), count in spent.items():
+        self.update = self.waiting = 0
+        for (part, charge, time), count in spent.items():
             share = charge.beside(time) * count
-            beside[phase, stream] += share * bool(charge.windows)
-            if phase == "update" or stream is Stream.ONCE:
+            beside[part.phase, charge.stream] += share
+            if part.stretch == "update" or charge.stream is Stream.ONCE:
                 self.update += time * count - share
             else:
-                self._own[chunk, phase] += time * count - share * (stream is not Stream.COMPUTE)
-        self._beyond = {phase: beside[phase, Stream.TRAFFIC] - beside[phase, Stream.COMPUTE] for phase in PHASES}
+                self._own[part] += time * count - share * (charge.stream is not Stream.COMPUTE)
+
+        def busiest(phase: Pass, is_at_an_end: bool) -> tuple[Stream, int]:
+            loads = [beside[phase, each] for each in SIDE_BY_SIDE]
+            loads[Stream.TRAFFIC] += is_at_an_end * beside[phase, Stream.ONCE]
+            return SIDE_BY_SIDE[loads.index(max(loads))], max(loads) - loads[Stream.COMPUTE]
+
         self.leads: dict[Pass, Lead] = {}
-        for phase, beyond in self._beyond.items():
-            self.leads[phase] = Lead(beyond > 0, beyond + beside[phase, Stream.ONCE] > 0)
-            self.update += max(0, beyond + beside[phase, Stream.ONCE]) - max(0, beyond)
+        self._beyond: dict[Pass, int] = {}
+        for phase in SIDES:
+            (in_all, self._beyond[phase]), (at_the_end, excess) = busiest(phase, False), busiest(phase, True)
+            self.leads[phase] = Lead(in_all, at_the_end)
+            self.update += excess - self._beyond[phase]
         self._traffic, self._excess = [], []
         for phase, repeats, is_at_an_end in problem.windows:
+            stream, excess = busiest(phase, is_at_an_end)
             self._traffic.append(repeats * beside[phase, Stream.TRAFFIC] + is_at_an_end * beside[phase, Stream.ONCE])
-            self._excess.append(max(0, self._traffic[-1] - repeats * beside[phase, Stream.COMPUTE]))
+            self._excess.append(repeats * excess * (stream is Stream.TRAFFIC))
+            self.waiting += repeats * excess * (stream is Stream.HOST)
         self._passed = [0] * len(problem.windows)
 
-    def passes(self, chunks: list[int]) -> dict[tuple[int, Pass], int]:
-        """Traffic runs on from one chunk's pass to the next, so all of a rank's chunks bear its excess alike."""
-        return {
-            (chunk, phase): self._own[chunk, phase] + (max(0, beyond) + turn) // len(chunks)
-            for phase, beyond in self._beyond.items()
-            for turn, chunk in enumerate(chunks)
-        }
+    def passes(self, chunks: list[int]) -> dict[tuple[int, Stretch], int]:
+        """A stream runs on from one chunk's pass to the next, so all of a rank's chunks bear its excess alike."""
+        passes = self._own.copy()
+        for (phase, beyond), (turn, chunk) in itertools.product(self._beyond.items(), enumerate(chunks)):
+            passes[chunk, phase] += (beyond + turn) // len(chunks)
+        return dict(passes)
 
     def charged(self, move: Move, route: Route) -> list[Hop]:
         """A move's time is rounded once, so each hop gets the growth of the rounded running total."""

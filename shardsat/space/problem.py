@@ -1,6 +1,7 @@
 """A planning problem, in the terms that both encodings read."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -11,25 +12,28 @@ from shardsat.base.arrays import NONE, ints, kinds_of, numbered
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError
 from shardsat.base.jit import Flags, Ints
-from shardsat.cost.model import CostModel, Strategy, Traffic
+from shardsat.cost.model import LOOSE, CostModel, Packing, Strategy, Traffic
 from shardsat.cost.routes import Cargo, MoveTable, Router
 from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.rules.ops.definition import Node, Signature
 from shardsat.sharding.layout import ABSENT, REDUCTIONS, Layout, local_elements
 from shardsat.sharding.mesh import Mesh
-from shardsat.sharding.tensor import TensorType
+from shardsat.sharding.tensor import Shape, TensorType
 from shardsat.space.memory import Holdings
 from shardsat.space.options import Objective, Overlap
-from shardsat.space.overlap import Charge, Window, charge_in_windows, windows_of
-from shardsat.space.paths import Part, Stream, TimedPath
+from shardsat.space.overlap import WINDOWED_SHARE, Charge, Stream, Streams, Window, charge_in_windows, windows_of
+from shardsat.space.paths import Part, TimedPath
 from shardsat.space.pins import Fixed
-from shardsat.space.ranks import Rank, pipeline_of, ranks_of
+from shardsat.space.ranks import Rank, ranks_of
 from shardsat.space.ties import copy_ties, cut_ties, layer_ties
 from shardsat.space.timeline import HELD, ROLES, SAVED, Move, Schedule
 from shardsat.step.program import Pass
-from shardsat.step.wiring import BACKWARD, FORWARD, PASSES
+from shardsat.step.traffic import Purpose, routes_by_shape
+from shardsat.step.weights import EXPERTS_DIM
+from shardsat.step.wiring import BACKWARD, FORWARD, PASSES, UPDATE
 
 Reductions = tuple[str, ...]
+_NO_STREAMS = Streams()
 
 
 class Tie(NamedTuple):
@@ -66,6 +70,7 @@ class Problem:
     byte_weight: int | None = None
     """If given, the cost is the time plus this many nanoseconds for each byte sent."""
     overlap: Overlap = 0.0
+    streams: Streams = _NO_STREAMS
     tie_layers: bool = False
     paths: tuple[TimedPath, ...] = ()
     """With a pipeline, those by which a search over all of its ranks judges a plan's time."""
@@ -81,19 +86,38 @@ class Problem:
             return 1, self.byte_weight
         return int(self.objective == "time"), int(self.objective == "bytes")
 
-    @cached_property
+    @property
     def pipeline(self) -> PipelineSchedule:
-        return pipeline_of(self.schedule.program)
+        return self.schedule.program.pipeline
 
     @cached_property
     def ranks(self) -> list[Rank]:
-        return ranks_of(self.schedule, self.holdings)
+        return ranks_of(self.schedule, self.holdings, in_pairs=bool(self._hidden[Purpose.EXPERTS]))
+
+    @cached_property
+    def _hidden(self) -> tuple[float, ...]:
+        """By purpose. The experts' traffic needs another microbatch to hide behind."""
+        can_pair = self.schedule.program.microbatches > 1
+        return tuple(share * (can_pair or at != Purpose.EXPERTS) for at, share in enumerate(self.streams.hidden))
+
+    @cached_property
+    def launch_time(self) -> int:
+        """It is 0 if the host is ahead in every pass of every plan, since its stream then changes no price."""
+        schedule, wiring, each = self.schedule, self.schedule.wiring, self.streams.launch_time
+        signatures = [node.signature for node in wiring.forms] if each else []
+        if not signatures:
+            return 0
+        least = np.array([self.costs.even_time(own, self.mesh.devices) for own in signatures], dtype=np.float64)
+        lead = (WINDOWED_SHARE * least[wiring.form] - 1) * ~wiring.making(schedule.program.optional)
+        lead -= each * ints(own.launches for own in signatures)[wiring.form]
+        windows = self.pipeline.owners[schedule.step_chunks[0]] * len(PASSES) + wiring.phase
+        return each * bool((np.bincount(windows, lead * (wiring.phase != UPDATE)) < 0).any())
 
     @cached_property
     def windows(self) -> list[Window]:
-        program = self.schedule.program
         phases = [PASSES[phase] for phase in (FORWARD, BACKWARD) if phase in self.schedule.wiring.phase]
-        return windows_of(phases, program.microbatches) if self.overlap == "auto" else []
+        has_streams = self.overlap == "auto" or any(self._hidden) or self.launch_time
+        return windows_of(phases, self.schedule.program.microbatches) if has_streams else []
 
     @property
     def minimised_windows(self) -> list[Window]:
@@ -105,28 +129,41 @@ class Problem:
         return self._exposed[phase]
 
     def charge(self, move: Move) -> Charge:
-        if self.schedule.names[move.target] not in self.weights_and_gradients:
-            return self._exposed[move.phase]
+        name, phase = self.schedule.names[move.target], move.phase
+        if name not in self.weights_and_gradients:
+            share = phase != "update" and self.hidden_share(name)
+            return self._in_windows(phase, Stream.TRAFFIC, share) if share else self._exposed[phase]
         if self.overlap != "auto":
-            return self._exposed[move.phase]._replace(hidden=self.overlap)
-        if move.phase != "update":
-            return self._in_windows[move.phase, False]
+            return self._exposed[phase]._replace(hidden=self.overlap)
+        if phase != "update":
+            return self._in_windows(phase, Stream.TRAFFIC, WINDOWED_SHARE)
         # A gradient leaves for the optimizer during the last backward pass. The change returns during the next forward.
         if self.schedule.port.role[move.target] != HELD:
-            return self._in_windows["backward", True]
+            return self._in_windows("backward", Stream.ONCE, WINDOWED_SHARE)
         waits = self.schedule.program.software.waits_for_weights
-        return self._exposed["update"] if waits else self._in_windows["forward", True]
+        return self._exposed["update"] if waits else self._in_windows("forward", Stream.ONCE, WINDOWED_SHARE)
+
+    def hidden_share(self, name: str) -> float:
+        """Of an activation's moves. It is 0 for a weight, which `overlap` decides."""
+        schedule = self.schedule
+        return self._hidden[schedule.purposes.item(schedule.wiring.numbers[name])] if any(self._hidden) else 0.0
 
     def part_of(self, move: Move) -> Part:
         chunk, charge = self.schedule.chunks[move.target], self.charge(move)
-        if not charge.windows:
-            return Part(chunk, move.phase, Stream.EXPOSED)
-        return Part(
-            chunk, self.windows[charge.windows[0][0]].phase, Stream.ONCE if move.phase == "update" else Stream.TRAFFIC
-        )
+        if charge.stream is Stream.ONCE:
+            return Part(chunk, self.windows[charge.windows[0][0]].phase)
+        return Part(chunk, self.schedule.stretch(move.phase, move.point))
 
     def op_charge(self, phase: Pass) -> Charge:
-        return self._in_windows[phase, False] if self.overlap == "auto" and phase != "update" else self._exposed[phase]
+        is_windowed = self.windows and phase != "update"
+        return self._in_windows(phase, Stream.COMPUTE, WINDOWED_SHARE) if is_windowed else self._exposed[phase]
+
+    def launching(self, signature: Signature, strategy: Strategy, phase: Pass) -> int:
+        """The host's nanoseconds. An optimizer updates all weights in a few kernels."""
+        return self.launch_time * signature.launches * (phase != "update" and not strategy.layouts[-1].is_absent)
+
+    def host_charge(self, phase: Pass) -> Charge:
+        return self._in_windows(phase, Stream.HOST, 1.0)
 
     @cached_property
     def _exposed(self) -> dict[Pass, Charge]:
@@ -134,12 +171,9 @@ class Problem:
         return {"forward": each_microbatch, "backward": each_microbatch, "update": Charge()}
 
     @cached_property
-    def _in_windows(self) -> dict[tuple[Pass, bool], Charge]:
-        return {
-            (phase, once): charge_in_windows(self.windows, phase, self._exposed["update" if once else phase], once)
-            for phase, _, _ in self.windows
-            for once in (False, True)
-        }
+    def _in_windows(self) -> Callable[[Pass, Stream, float], Charge]:
+        windows, count = self.windows, self.schedule.program.microbatches
+        return functools.cache(lambda phase, stream, share: charge_in_windows(windows, phase, stream, share, count))
 
     @cached_property
     def weights_and_gradients(self) -> set[str]:
@@ -147,9 +181,20 @@ class Problem:
         return self.schedule.weights | self.schedule.gradients
 
     def cargo(self, name: str) -> Cargo:
-        program = self.schedule.program
-        bucketed = self.costs.has_buckets and name in self.weights_and_gradients
-        return Cargo(program.types[name], bucketed, name in program.unwritten)
+        program, tensor = self.schedule.program, self.schedule.program.types[name]
+        packing = (
+            Packing(self.costs.has_buckets)
+            if name in self.weights_and_gradients
+            else self._packings.get(tensor.shape, LOOSE)
+        )
+        return Cargo(tensor, packing, name in program.unwritten)
+
+    @cached_property
+    def _packings(self) -> dict[Shape, Packing]:
+        routes = routes_by_shape(self.schedule.wiring) if self.streams.sends_tokens_once else {}
+        return {
+            shape: Packing(False, min(count, shape[EXPERTS_DIM]), shape[EXPERTS_DIM]) for shape, count in routes.items()
+        }
 
     def cargo_at(self, port: int) -> Cargo:
         return self.cargo(self.schedule.names[port])
@@ -272,7 +317,8 @@ class Problem:
     def cargo_kinds(self) -> Ints:
         """By tensor. Equal for those whose moves take as long, and count alike."""
         wiring, unwritten = self.schedule.wiring, self.schedule.program.unwritten
-        return kinds_of(wiring.types[1], wiring.among(self.weights_and_gradients), wiring.among(unwritten)).of
+        purposes = self.schedule.purposes if any(self._hidden) else wiring.among(self.weights_and_gradients)
+        return kinds_of(wiring.types[1], purposes, wiring.among(unwritten)).of
 
     @cached_property
     def _boundary_ports(self) -> set[int]:

@@ -1,7 +1,7 @@
 """What each rank of a pipeline runs and holds. With no pipeline, one rank has it all.
 
 A rank's timeline is the passes during which its memory can peak, one after the other, and then the update. During
-each, what the other microbatches in flight have saved is held too.
+each, what the other microbatches in flight have saved is held too, and so is what their deferred halves will read.
 """
 
 import itertools
@@ -11,12 +11,11 @@ import numpy as np
 
 from shardsat.base.arrays import borders_of, highest
 from shardsat.base.jit import Ints
-from shardsat.pipeline.one_f_one_b import OneFOneB
-from shardsat.pipeline.schedule import PipelineSchedule
+from shardsat.pipeline.schedule import Moment
 from shardsat.space.memory import Holdings
 from shardsat.space.timeline import SAVED, Schedule
-from shardsat.step.program import Pass, Program
-from shardsat.step.wiring import PASSES
+from shardsat.step.program import Stretch
+from shardsat.step.wiring import STRETCHES
 
 
 @dataclass(eq=False)
@@ -31,23 +30,20 @@ class Rank:
     holdings: Holdings
     """On the rank's own timeline."""
     horizon: int = 0
-    shifts: dict[tuple[int, Pass], list[int]] = field(default_factory=dict)
+    shifts: dict[tuple[int, Stretch], list[int]] = field(default_factory=dict)
     """For each chunk and pass, from the schedule's points to each of their places on the timeline."""
 
-    def places(self, chunk: int, phase: Pass, point: int) -> list[int]:
-        return [point + shift for shift in self.shifts[chunk, phase]] if self.shifts else [point]
+    def places(self, chunk: int, stretch: Stretch, point: int) -> list[int]:
+        return [point + shift for shift in self.shifts[chunk, stretch]] if self.shifts else [point]
 
 
-def pipeline_of(program: Program) -> PipelineSchedule:
-    return OneFOneB(program.pipeline.ranks, program.pipeline.interleave, program.microbatches)
-
-
-def ranks_of(schedule: Schedule, holdings: Holdings) -> list[Rank]:
+def ranks_of(schedule: Schedule, holdings: Holdings, in_pairs: bool) -> list[Rank]:
+    """`in_pairs`, a forward pass runs beside each backward one."""
     program, (first, last), free = schedule.program, schedule.step_chunks, schedule.free_ports
     if program.pipeline.ranks == 1:
         moves = np.arange(len(schedule.move.point))
         return [Rank(0, np.arange(len(first)), first, moves, free, holdings, schedule.horizon)]
-    pipeline, chunks = pipeline_of(program), schedule.port_chunks
+    pipeline, chunks = program.pipeline, schedule.port_chunks
     sends = np.flatnonzero(first != last)
     steps, step_chunks = np.insert(np.arange(len(first)), sends, sends), np.insert(last, sends, first[sends])
     owned = (
@@ -58,19 +54,19 @@ def ranks_of(schedule: Schedule, holdings: Holdings) -> list[Rank]:
         Rank(number, steps[own], step_chunks[own], moves, free[ports], holdings)
         for number, (own, moves, ports) in enumerate(zip(*owned, strict=True))
     ]
-    passes = np.append(step_chunks, chunks[schedule.move.target]) * len(PASSES)
-    passes += np.append(schedule.wiring.phase[steps], schedule.move.phase)
-    points, count = np.append(schedule.points[steps], schedule.move.point), pipeline.chunks * len(PASSES)
+    points, count = np.append(schedule.points[steps], schedule.move.point), pipeline.chunks * len(STRETCHES)
+    passes = np.append(step_chunks, chunks[schedule.move.target]) * len(STRETCHES)
+    passes += schedule.stretches(np.append(schedule.wiring.phase[steps], schedule.move.phase), points)
     starts, stops = -highest(count, passes, -points, -schedule.horizon), highest(count, passes, points + 1)
     spans = {
         key: range(start, max(start, stop))
         for key, start, stop in zip(
-            itertools.product(range(pipeline.chunks), PASSES), starts.tolist(), stops.tolist(), strict=True
+            itertools.product(range(pipeline.chunks), STRETCHES), starts.tolist(), stops.tolist(), strict=True
         )
     }
     by_chunk = list(map(holdings.only, _by_number(chunks[holdings.port], pipeline.chunks)))
     for rank in ranks:
-        _lay_out(rank, schedule, pipeline, spans, by_chunk)
+        _lay_out(rank, schedule, pipeline.moments(rank.number, in_pairs), spans, by_chunk)
     return ranks
 
 
@@ -82,14 +78,14 @@ def _by_number(numbers: Ints, count: int) -> list[Ints]:
 def _lay_out(
     rank: Rank,
     schedule: Schedule,
-    pipeline: PipelineSchedule,
-    spans: dict[tuple[int, Pass], range],
+    passes: list[Moment],
+    spans: dict[tuple[int, Stretch], range],
     by_chunk: list[Holdings],
 ) -> None:
-    own, passes = pipeline.chunks_of(rank.number), pipeline.moments(rank.number)
-    rank.shifts = {(chunk, phase): [] for chunk in own for phase in PASSES}
+    own = schedule.program.pipeline.chunks_of(rank.number)
+    rank.shifts = {(chunk, phase): [] for chunk in own for phase in STRETCHES}
     ends = [0]
-    stretches: list[tuple[int, Pass]] = [(each.chunk, each.phase) for each in passes]
+    stretches: list[tuple[int, Stretch]] = [(each.chunk, each.phase) for each in passes]
     stretches += [(chunk, "update") for chunk in own]
     for chunk, phase in stretches:
         rank.shifts[chunk, phase].append(ends[-1] - spans[chunk, phase].start)
@@ -98,20 +94,24 @@ def _lay_out(
     for turn, chunk in enumerate(own):
         port, _, start, end, _, _ = (holdings := by_chunk[chunk]).columns
         stays = holdings.is_resident | ((start == schedule.update_point) & (end == schedule.horizon))
-        done, back = spans[chunk, "forward"].stop, spans[chunk, "backward"].start
-        waits = ~stays & (end > back) & ((start < done) | ((start == done) & (schedule.port.role[port] == SAVED)))
+        done, first_half = spans[chunk, "forward"].stop, spans[chunk, "backward"]
+        resumed = min(spans[chunk, "weight"].start, schedule.update_point)
+        is_saved = (start < done) | ((start == done) & (schedule.port.role[port] == SAVED))
+        waits = ~stays & (end > min(first_half.start, resumed)) & is_saved
+        pends = ~stays & (end > resumed) & (start <= first_half.stop) & ~schedule.deferred_ports[port]
         # Each is where a holding may be on the timeline: whether it is, from and to when, and how many times.
         places = [(stays, (start > 0) * ends[len(passes)], np.full_like(end, rank.horizon), 1)]
-        for phase in PASSES:
+        for phase in STRETCHES:
             first, stop = np.maximum(start, spans[chunk, phase].start), np.minimum(end, spans[chunk, phase].stop)
             places += [(~stays & (first < stop), first + shift, stop + shift, 1) for shift in rank.shifts[chunk, phase]]
-        for run, times in _runs([each.others[turn] for each in passes], ends):
-            places.append((waits, np.full_like(end, run[0]), np.full_like(end, run[1]), times))
-        is_there, starts, stops, counts = (np.array(each) for each in zip(*places, strict=True))
+        for chosen, counts in ((waits, [each.saved for each in passes]), (pends, [each.pending for each in passes])):
+            for run, times in _runs([each[turn] for each in counts], ends):
+                places.append((chosen, np.full_like(end, run[0]), np.full_like(end, run[1]), times))
+        is_there, starts, stops, copies = (np.array(each) for each in zip(*places, strict=True))
         holding, place = np.nonzero(is_there.T)
         parts.append(part := holdings.only(holding))
         part.start[:], part.end[:] = starts[place, holding], stops[place, holding]
-        part.item_bytes *= counts[place]
+        part.item_bytes *= copies[place]
     rank.holdings = Holdings.joined(parts)
 
 

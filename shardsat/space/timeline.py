@@ -20,8 +20,9 @@ import numpy as np
 from shardsat.base.arrays import NONE, borders_of, first_of_each, highest, picked, spans
 from shardsat.base.jit import Flags, Ints
 from shardsat.step.layers import block_starts
-from shardsat.step.program import Pass, Program, Step
-from shardsat.step.wiring import BACKWARD, FORWARD, PASSES, UPDATE, Wiring
+from shardsat.step.program import Pass, Program, Step, Stretch
+from shardsat.step.traffic import purposes
+from shardsat.step.wiring import BACKWARD, FORWARD, PASSES, UPDATE, WEIGHT, Wiring
 
 Role = Literal["operand", "result", "held", "forward", "saved", "backward", "update"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -87,6 +88,8 @@ class Schedule:
     free: Ints
     """By role and tensor, the free port, or NONE."""
     seed_point: int
+    weight_point: int
+    """Where the second halves of a split backward pass start."""
     update_point: int
     horizon: int
 
@@ -193,6 +196,31 @@ class Schedule:
     def gradients(self) -> set[str]:
         return self.program.gradient_like()
 
+    @cached_property
+    def purposes(self) -> Ints:
+        """By tensor."""
+        return purposes(self.program, self.wiring, self.weights | self.gradients)
+
+    @cached_property
+    def step_stretches(self) -> Ints:
+        return self.stretches(self.wiring.phase, self.points)
+
+    def stretches(self, phases: Ints, points: Ints) -> Ints:
+        return np.where((phases == BACKWARD) & (points >= self.weight_point), WEIGHT, phases)
+
+    def stretch(self, phase: Pass, point: int) -> Stretch:
+        return "weight" if phase == "backward" and point >= self.weight_point else phase
+
+    @cached_property
+    def deferred_ports(self) -> Flags:
+        """Those that only the ops of the second half need, also where the step keeps them in their usual places."""
+        wiring, (tensor, role, _) = self.wiring, self.port
+        is_deferred, flags = wiring.making(self.program.deferred), wiring.among(self.program.deferred)[tensor]
+        flags[self.operand_ports] = is_deferred[wiring.operands.step]
+        early = wiring.operands.tensor[((wiring.phase == BACKWARD) & ~is_deferred)[wiring.operands.step]]
+        flags |= (role == _SHARED[BACKWARD]) & ~np.isin(tensor, early)
+        return flags
+
     def moving(self, tensors: Flags) -> Flags:
         """By move, whether it moves one of them."""
         return tensors[self.port.tensor[self.move.target]]
@@ -275,6 +303,6 @@ class _Scheduler:
         targets[sources == targets] = free[HELD, wiring.tensors(map(self._program.trained.__getitem__, gradients))]
         move = MoveColumns(sources, targets, np.repeat(phase, counts), np.delete(np.arange(1, ticks[-1]), points - 1))
         seed_point, update_point = (int(ticks[1:][each].max(initial=0)) for each in (phase == FORWARD, ~is_update))
-        return Schedule(
-            self._program, wiring, port, move, reading, making, points, free, seed_point, update_point, int(ticks[-1])
-        )
+        is_deferred = wiring.making(self._program.deferred) & self._program.pipeline.splits_backward
+        marks = seed_point, int(ticks[:-1][is_deferred].min(initial=update_point)), update_point, int(ticks[-1])
+        return Schedule(self._program, wiring, port, move, reading, making, points, free, *marks)

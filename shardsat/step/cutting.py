@@ -10,14 +10,16 @@ from collections import defaultdict
 from dataclasses import replace
 
 from shardsat.graph.builder import make_node, unused_name
+from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.rules.ops.definition import Node
 from shardsat.step.layers import Blocks
 from shardsat.step.partition import chunk_starts
-from shardsat.step.program import Pipeline, Program, Step
+from shardsat.step.program import Program, Step
 
 
-def cut(program: Program, blocks: Blocks, pipeline: Pipeline) -> Program:
-    return _Cutter(program, chunk_starts(blocks, pipeline)).run(blocks, pipeline)
+def cut(program: Program, blocks: Blocks, pipeline: PipelineSchedule, stages: tuple[int, ...]) -> Program:
+    chunked = _Cutter(program, chunk_starts(blocks, pipeline, stages)).run(blocks)
+    return replace(chunked, pipeline=pipeline, stages=stages)
 
 
 def readers(program: Program, starts: list[int], local: set[str]) -> tuple[dict[str, set[int]], list[set[int]]]:
@@ -56,7 +58,7 @@ class _Cutter:
         self._unspent: list[str] = []
         """The tensors so far that a later chunk may have to be sent."""
 
-    def run(self, blocks: Blocks, pipeline: Pipeline) -> Program:
+    def run(self, blocks: Blocks) -> Program:
         program, borders = self._program, []
         by_chunk: dict[int, list[int]] = defaultdict(list)
         for index, chunks in enumerate(self._running):
@@ -73,7 +75,7 @@ class _Cutter:
                     block = bisect.bisect(blocks.starts, index)
                     borders.append(len(program.steps))
                 self._add(self._whole.steps[index].node, chunk)
-        return replace(program, borders=borders, has_stages=True, pipeline=pipeline)
+        return replace(program, borders=borders, has_stages=True)
 
     def _receive(self, chunk: int) -> None:
         self._unspent = [name for name in self._unspent if max(self._reading[name], default=0) >= chunk]

@@ -4,39 +4,39 @@ import itertools
 from collections.abc import Sequence
 
 from shardsat.base.errors import InputError
+from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.step.layers import Blocks, pipeline_blocks
-from shardsat.step.program import Pipeline, Program
+from shardsat.step.program import Program
 
 
-def fewest_layers(blocks: Blocks, ranks: int, interleave: int) -> list[int]:
-    """For each rank. No chunk may be empty, but the embedding and the loss can each be one."""
-    return [interleave - (rank == 0 and blocks.opens) - (rank == ranks - 1 and blocks.closes) for rank in range(ranks)]
-
-
-def stages_of(by_rank: Sequence[int], interleave: int) -> tuple[int, ...]:
+def stages_of(blocks: Blocks, pipeline: PipelineSchedule, by_rank: Sequence[int]) -> tuple[int, ...]:
     """A rank's chunks are as even as possible.
 
     The longer ones come last, since those have fewer microbatches in flight. The chunk with the loss is never one.
     """
-    stages = []
-    for turn in range(interleave):
-        for rank, layers in enumerate(by_rank):
-            from_the_end = (interleave - 1 - turn - (rank == len(by_rank) - 1)) % interleave
-            stages.append(layers // interleave + (from_the_end < layers % interleave))
+    stages, turns = [], pipeline.interleave
+    for chunk, rank in enumerate(pipeline.owners.tolist()):
+        spares_the_last = rank == pipeline.last_rank and (blocks.closes or by_rank[rank] >= turns)
+        from_the_end = (turns - 1 - chunk // pipeline.ranks - spares_the_last) % turns
+        stages.append(by_rank[rank] // turns + (from_the_end < by_rank[rank] % turns))
     return tuple(stages)
 
 
-def layers_by_rank(pipeline: Pipeline) -> list[int]:
-    return [sum(pipeline.stages[rank :: pipeline.ranks]) for rank in range(pipeline.ranks)]
+def layers_by_rank(pipeline: PipelineSchedule, stages: Sequence[int]) -> list[int]:
+    return [sum(stages[chunk] for chunk in pipeline.chunks_of(rank)) for rank in range(pipeline.ranks)]
 
 
-def even_stages(blocks: Blocks, ranks: int, interleave: int) -> tuple[int, ...]:
-    """Layers that are left over go to the ranks between the first and the last, and then to the first."""
-    check_depth(blocks, ranks, interleave)
-    by_rank = fewest_layers(blocks, ranks, interleave)
+def even_stages(blocks: Blocks, pipeline: PipelineSchedule) -> tuple[int, ...]:
+    """Layers that are left over go to the ranks with neither end of the model, and then to the one with its start.
+
+    No chunk may be empty, but the embedding and the loss can each be one.
+    """
+    check_depth(blocks, pipeline.ranks, pipeline.interleave)
+    ranks, last = range(pipeline.ranks), pipeline.last_rank
+    by_rank = [pipeline.interleave - (rank == 0 and blocks.opens) - (rank == last and blocks.closes) for rank in ranks]
     for _ in range(blocks.layers - sum(by_rank)):
-        by_rank[min(range(ranks), key=lambda rank: (by_rank[rank], rank == ranks - 1, -rank))] += 1
-    return stages_of(by_rank, interleave)
+        by_rank[min(ranks, key=lambda rank: (by_rank[rank], rank == last, -rank))] += 1
+    return stages_of(blocks, pipeline, by_rank)
 
 
 def check_depth(blocks: Blocks, ranks: int, interleave: int) -> None:
@@ -47,19 +47,21 @@ def check_depth(blocks: Blocks, ranks: int, interleave: int) -> None:
         )
 
 
-def chunk_starts(blocks: Blocks, pipeline: Pipeline) -> list[int]:
+def chunk_starts(blocks: Blocks, pipeline: PipelineSchedule, stages: Sequence[int]) -> list[int]:
     """The forward step at which each chunk starts."""
-    return [blocks.starts[first] for first in itertools.accumulate(chunk_blocks(blocks, *pipeline)[:-1], initial=0)]
+    firsts = itertools.accumulate(chunk_blocks(blocks, pipeline, stages)[:-1], initial=0)
+    return [blocks.starts[first] for first in firsts]
 
 
-def chunk_blocks(blocks: Blocks, ranks: int, interleave: int, stages: Sequence[int]) -> tuple[int, ...]:
-    """Each chunk's number of blocks. Raises InputError unless the stages suit the model."""
-    check_depth(blocks, ranks, interleave)
+def chunk_blocks(blocks: Blocks, pipeline: PipelineSchedule, stages: Sequence[int] | None = None) -> tuple[int, ...]:
+    """Each chunk's number of blocks, by default for even stages. Raises InputError unless they suit the model."""
+    check_depth(blocks, pipeline.ranks, pipeline.interleave)
+    stages = stages or even_stages(blocks, pipeline)
     text = "/".join(map(str, stages))
-    if len(stages) != ranks * interleave:
-        raise InputError(f"stages {text} has {len(stages)} chunks, and the pipeline {ranks * interleave}. List each.")
+    if len(stages) != pipeline.chunks:
+        raise InputError(f"stages {text} has {len(stages)} chunks, and the pipeline {pipeline.chunks}. List each.")
     if sum(stages) != blocks.layers:
-        even = "/".join(map(str, even_stages(blocks, ranks, interleave)))
+        even = "/".join(map(str, even_stages(blocks, pipeline)))
         raise InputError(f"stages {text} has {sum(stages)} layers, and the model {blocks.layers}. Try {even}.")
     sizes = [
         count + (at == 0 and blocks.opens) + (at == len(stages) - 1 and blocks.closes)
@@ -70,10 +72,10 @@ def chunk_blocks(blocks: Blocks, ranks: int, interleave: int, stages: Sequence[i
     return tuple(sizes)
 
 
-def of_first_layers(program: Program, pipeline: Pipeline, count: int) -> set[str]:
+def of_first_layers(program: Program, pipeline: PipelineSchedule, stages: Sequence[int] | None, count: int) -> set[str]:
     """The tensors of so many layers at the start of each chunk. With no stages given, the chunks are even."""
-    blocks, (ranks, interleave, stages) = pipeline_blocks(program), pipeline
-    chunk_blocks(blocks, ranks, interleave, stages := stages or even_stages(blocks, ranks, interleave))
+    blocks = pipeline_blocks(program)
+    chunk_blocks(blocks, pipeline, stages := stages or even_stages(blocks, pipeline))
     borders = [*blocks.starts, len(program.steps)]
     firsts = itertools.accumulate(stages, initial=int(blocks.opens))
     spans = (slice(borders[at], borders[at + min(count, layers)]) for at, layers in zip(firsts, stages, strict=False))

@@ -9,6 +9,8 @@ from shardsat.base.errors import InputError
 from shardsat.cost.software import Software
 from shardsat.graph.builder import make_node, unused_name
 from shardsat.graph.graph import Graph
+from shardsat.pipeline.one_f_one_b import OneFOneB
+from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.rules.ops import OPS
 from shardsat.rules.ops.definition import Node, Trait
 from shardsat.sharding.tensor import TensorType
@@ -16,7 +18,9 @@ from shardsat.step.microbatches import BatchDim, Counts
 from shardsat.step.padding import Padding
 
 Pass = Literal["forward", "backward", "update"]
-Recompute = Literal["none", "selective", "block", "auto"]
+Stretch = Literal["forward", "backward", "update", "weight"]
+"""The same, with the second half of a split backward pass apart."""
+Recompute = Literal["none", "cheap", "selective", "block", "auto"]
 
 
 class Step(NamedTuple):
@@ -24,15 +28,6 @@ class Step(NamedTuple):
     phase: Pass
     origin: int
     """The index of the forward step that this one is, or derives from."""
-
-
-class Pipeline(NamedTuple):
-    """The forward pass is cut into chunks, and chunk c runs on rank c mod `ranks`."""
-
-    ranks: int = 1
-    interleave: int = 1
-    stages: tuple[int, ...] = ()
-    """How many layers each chunk has."""
 
 
 class Logits(NamedTuple):
@@ -81,7 +76,11 @@ class Program:
     """The forward steps at which a layer or a stage may start. No fused kernel reaches across one."""
     has_stages: bool = False
     """Whether the borders are a pipeline's. They are then those of recomputed blocks too."""
-    pipeline: Pipeline = field(default_factory=Pipeline)
+    pipeline: PipelineSchedule = field(default_factory=lambda: OneFOneB(1, 1, 1))
+    stages: tuple[int, ...] = ()
+    """How many layers each chunk of the pipeline has."""
+    deferred: set[str] = field(default_factory=set)
+    """The tensors that the second half of a split backward pass makes."""
     chunk_starts: list[int] = field(default_factory=lambda: [0])
     """The forward step at which each chunk of the pipeline starts."""
     copies: dict[str, str] = field(default_factory=dict)

@@ -101,8 +101,8 @@ def made_again(program: Program, recompute: Recompute, unwritten: set[str]) -> t
     match recompute:
         case "block" | "auto":
             return _results_of_whole_kernels(program, inside, unwritten) - handed_on, unwritten
-        case "selective":
-            cheap = inside & attention_and_cheap_results(program)
+        case "cheap" | "selective":
+            cheap = inside & cheap_results(program, with_attention=recompute == "selective")
             return _results_of_whole_kernels(program, cheap, unwritten) - handed_on, unwritten
         case _:
             assert_never(recompute)
@@ -118,13 +118,14 @@ def _results_of_whole_kernels(program: Program, among: set[str], unwritten: set[
     }
 
 
-def attention_and_cheap_results(program: Program) -> set[str]:
+def cheap_results(program: Program, with_attention: bool) -> set[str]:
     """Where attention is spelled out, its core is the products that have no weight."""
     weights = program.weight_like()
     return {
         name
         for node, _, _ in program.steps
-        if node.has(Trait.FUSES | Trait.ATTENTION) or (node.has(Trait.PRODUCT) and weights.isdisjoint(node.inputs))
+        for is_attention in [node.has(Trait.ATTENTION) or (node.has(Trait.PRODUCT) and weights.isdisjoint(node.inputs))]
+        if node.has(Trait.FUSES) or (with_attention and is_attention)
         for name in node.outputs
     }
 

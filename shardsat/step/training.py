@@ -59,8 +59,9 @@ def training_program(
 def _for_one_microbatch(graph: Graph, count: int, forward: Callable[[Graph], Program]) -> Program:
     small = microbatch_of(graph, count)
     return replace(
-        forward(small.graph),
+        program := forward(small.graph),
         microbatches=count,
+        pipeline=replace(program.pipeline, microbatches=count),
         batch_dims=small.batch_dims,
         averaged=set(graph.outputs) - small.summed - small.batch_dims.keys(),
         counts=small.counts,

@@ -12,10 +12,11 @@ from shardsat.base.arrays import NONE, borders_of, first_of_each, highest, ints,
 from shardsat.base.jit import Flags, Ints
 from shardsat.rules.ops.definition import Node, Trait
 from shardsat.sharding.tensor import TensorType
-from shardsat.step.program import Pass, Program
+from shardsat.step.program import Pass, Program, Stretch
 
 PASSES: tuple[Pass, ...] = get_args(Pass)
-FORWARD, BACKWARD, UPDATE = range(len(PASSES))
+STRETCHES: tuple[Stretch, ...] = get_args(Stretch)
+FORWARD, BACKWARD, UPDATE, WEIGHT = range(len(STRETCHES))
 
 
 class Ends(NamedTuple):

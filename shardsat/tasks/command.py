@@ -13,11 +13,12 @@ from shardsat.cost.software import OWN
 from shardsat.frontends.builtin import BUILT_IN, built_in
 from shardsat.frontends.sizes import Sizes
 from shardsat.plans.plan import Plan
-from shardsat.space.options import DECLARED, Options
+from shardsat.recipes.recipe import Recipe
+from shardsat.space.options import DECLARED, SPEED_UPS, Options
 from shardsat.step.structure import ModelStructure
 
 # They say what the job is, where the other options say what to search.
-_OF_THE_JOB = ("train", "optimizer", "precision", "costs", "overlap", "expert_load", "memory")
+_OF_THE_JOB = ("train", "optimizer", "precision", "costs", "overlap", "expert_load", "memory", "cuda_graphs")
 _OF_THE_SOFTWARE = ("software", "kernels", "loss", "reduce_dtype", "buffers")
 
 
@@ -25,9 +26,14 @@ def repeating_command(plan: Plan) -> str:
     """A plan does not say which files it came from, so MODEL and HARDWARE stand for those."""
     searched, options = plan.searched, vars(plan.options) | (plan.searched.asked if plan.searched else {})
     if plan.recipe and plan.lower_bound is None:
-        options = {
-            name: options[name] for name in (*_OF_THE_JOB, *_OF_THE_SOFTWARE, "pins", "recompute", "microbatches")
-        }
+        beside_it = (
+            "pins",
+            "recompute",
+            "microbatches",
+            "schedule",
+            *(SPEED_UPS.keys() - Recipe(plan.recipe).speed_ups),
+        )
+        options = {name: own for name, own in options.items() if name in (*_OF_THE_JOB, *_OF_THE_SOFTWARE, *beside_it)}
         return _command("estimate", plan, ["--recipe", plan.recipe], options)
     if searched and searched.devices:
         return _command("plan", plan, ["--devices", str(searched.devices)], options)

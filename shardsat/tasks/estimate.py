@@ -41,15 +41,19 @@ def estimate(
         raise InputError(f"an estimate takes no option {name!r}. {suggest(name, KEYWORDS)}")
     clock, hardware, devices = Deadline(), Hardware.load(hardware), devices and whole_number(devices, "devices")
     recipe, options = as_recipe(recipe, graph, devices, options)
-    checked = Options.checked(hardware, **options | {"pad": options.get("pad") is not False})
+    options = {**options, "pad": options.get("pad") is not False}
+    if recipe.schedule and options.get("train"):  # The default kernels depend on it.
+        options["schedule"] = options.get("schedule") or recipe.schedule
+    checked = Options.checked(hardware, **options)
     structure = structure_of(graph, recipe.devices, checked)
     if not structure.has_batch:
         raise InputError("a recipe splits a batch, and the model has no input with one. Use plan, with pins.")
     recipe.check(structure, devices)
     target = TARGETS.get(str(checked.target))
-    if target and (lacks := [*target.model_faults(structure), *target.faults(recipe, structure, checked)]):
-        raise InputError(f"{checked.target} cannot run '{recipe}'. It has no {', and no '.join(lacks)}. Change that.")
     checked = options_under(recipe, checked, structure.batch)
+    as_run = recipe.changed(schedule=checked.schedule, interleave=checked.interleave)
+    if target and (lacks := [*target.model_faults(structure), *target.faults(as_run, structure, checked)]):
+        raise InputError(f"{checked.target} cannot run '{recipe}'. It has no {', and no '.join(lacks)}. Change that.")
     hardware = hardware_for(hardware, checked.costs)
     blank = Plan(graph, recipe.mesh, hardware, checked, "unknown", 0.0, recipe=str(recipe))
     result = with_layouts(blank, *priced_recipe(graph, recipe, hardware, checked), bound=None)

@@ -102,7 +102,7 @@ def explain(plan: Plan, tensor: str, instead: GivenLayout | None = None, **optio
         alternatives=_alternatives(reopened, port, is_state),
         instead=other,
         difference=diff(plan, other) if other and other.cost is not None else None,
-        rank=chunk % plan.pipeline.ranks if plan.pipeline else None,
+        rank=problem.pipeline.owner(chunk) if plan.pipeline else None,
         recomputed=name in (plan.recomputed or ()),
     )
 

@@ -188,7 +188,7 @@ def _layouts(plan: Plan, to: str, form: str) -> str:
 def _ranks_by_name(script: Script, names: list[str]) -> dict[str, list[int]]:
     found: dict[str, set[int]] = {name: set() for name in names}
     for name in (*script.sources, *script.program.graph.outputs):
-        found[script.original(name)].add(script.chunk_of[name] % script.program.pipeline.ranks)
+        found[script.original(name)].add(script.rank_of(name))
     return {name: sorted(ranks) for name, ranks in found.items()}
 
 

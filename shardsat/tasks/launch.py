@@ -69,8 +69,10 @@ def _note_differences(launch: Launch, asked: Plan) -> None:
 
 def _settled(recipe: Recipe, options: Options, batch: int) -> Recipe:
     settled = {"micro_batch": batch // recipe.dp // int(options.microbatches), "recompute": options.recompute}
-    chunks = {"interleave": options.interleave, "stages": options.stages} if recipe.pp > 1 else {}
-    return Recipe(**vars(recipe) | settled | chunks)
+    chunks = {"interleave": options.interleave, "stages": options.stages, "schedule": options.schedule}
+    switches = {key: getattr(options, key) for key in ("tp_overlap", "ep_overlap")}
+    switches |= {"dispatcher": options.dispatcher} if recipe.ep > 1 else {}
+    return Recipe(**vars(recipe) | settled | switches | (chunks if recipe.pp > 1 else {}))
 
 
 def _nearest_recipe(plan: Plan) -> Plan | None:

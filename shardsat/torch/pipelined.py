@@ -47,7 +47,7 @@ def pipelined_step(
     rank.counts = counts_of(program, lambda name: inputs[name] if name in inputs else whole(given[name]), rank.library)
     registers = stages.step(load, keep, step.draw(), torch.is_grad_enabled())
     scalars = {
-        name: rank.library.cast(cluster.from_stage(stages.owner(name), each), program.types[name].dtype)
+        name: rank.library.cast(cluster.from_stage(script.rank_of(name), each), program.types[name].dtype)
         for name, each in totals.items()
     }
     loss = program.graph.outputs[0]

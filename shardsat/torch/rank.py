@@ -13,6 +13,7 @@ from shardsat.runtime.kernels.call import Call
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script, Terminal
 from shardsat.step.program import Program
+from shardsat.torch.balance import balanced, unbalanced_axes
 from shardsat.torch.cluster import Cluster, alone
 from shardsat.torch.collectives import Bucket, along
 from shardsat.torch.compiled import GroupKernel
@@ -37,6 +38,9 @@ class Rank:
             for hop in hops:
                 if hop.axes:
                     cluster.along(hop.axes)
+        for each in script.instructions:
+            if isinstance(each, Compute) and (axes := unbalanced_axes(each, script.mesh)):
+                cluster.along(axes)
 
     def as_kernels(self, instructions: Sequence[Instruction]) -> list[Instruction]:
         """One pass, with its cheap ops in groups if the plan counts on that."""
@@ -57,7 +61,12 @@ class Rank:
         if isinstance(op, Group):
             calls = [self._call(each) for each in op.ops]
             return GroupKernel(op, calls, self._queues, lambda: self.library.full((), self.draw, torch.int64))
-        call, node = self._call(op), op.node
+        if axes := unbalanced_axes(op, self.cluster.mesh):
+            return balanced(self._call(op), axes, self.cluster, self._kernel_for)
+        return self._kernel_for(self._call(op))
+
+    def _kernel_for(self, call: Call) -> Prepared:
+        node = call.node
         if "seed" not in node.attrs and self._varying.isdisjoint(node.inputs + node.outputs):
             return prepared(call)
 

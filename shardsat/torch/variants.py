@@ -200,8 +200,7 @@ def _trains() -> bool:
 
 
 def _holders(script: Script) -> set[tuple[str, int]]:
-    ranks = script.program.pipeline.ranks
-    return {(script.original(name), script.chunk_of[name] % ranks) for name in script.program.graph.parameters}
+    return {(script.original(name), script.rank_of(name)) for name in script.program.graph.parameters}
 
 
 def check_stages(script: Script) -> None:

@@ -138,8 +138,7 @@ class Weights:
 
 def here(script: Script, cluster: Cluster) -> set[str]:
     """The parameters that this process's stage reads."""
-    ranks, parameters = script.program.pipeline.ranks, script.program.graph.parameters
-    return {script.original(name) for name in parameters if script.chunk_of[name] % ranks == cluster.stage}
+    return {script.original(name) for name in script.program.graph.parameters if script.rank_of(name) == cluster.stage}
 
 
 def _unless_added(weight: Any, term: Any) -> Any:

@@ -13,7 +13,8 @@ DEGREES = {
 }
 SHARDING_STRATEGIES = ("no_shard", "optim", "optim_grads", "optim_grads_params")
 """By the stage of ZeRO."""
-CONTEXT_WAYS = {"heads": "a2a", "keys": "all_gather"}
+CONTEXT_WAYS = {"heads": "a2a", "keys": "all_gather", "ring": "p2p"}
+OVERLAPS = {"tp_overlap": "tp-comm-overlap", "ep_overlap": "overlap-moe-expert-parallel-comm"}
 GROUP_SIZE = "microbatch-group-size-per-virtual-pipeline-stage"
 """How many microbatches a rank takes through one chunk before it turns to the next."""
 FP8_RECIPES = {"fp8": "tensorwise", "fp8-block": "blockwise", "mxfp8": "mxfp8"}

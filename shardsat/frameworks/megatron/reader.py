@@ -11,6 +11,7 @@ from shardsat.frameworks.megatron.flags import (
     DEGREES,
     FP8_RECIPES,
     GROUP_SIZE,
+    OVERLAPS,
     SHARDING_STRATEGIES,
     model_flags,
 )
@@ -29,7 +30,7 @@ _HARMLESS = re.compile(
     r"|moe-(grouped-gemm|aux-loss-coeff|router-(load-balancing-type|bias-update-rate))|(min-)?lr(-.*)?|adam-.*"
     r"|weight-decay|clip-grad|init-method-.*|seed|.*loss-scale.*|hysteresis|train-(iters|samples)|exit-.*|eval-.*"
     r"|(.*-)?(data|tokenizer|log|logging|tensorboard|wandb|save|load|ckpt|dataloader)(-.*)?|split|merge-file|num-workers"
-    r"|finetune|eod-mask-loss|fp8-(amax-.*|margin)"
+    r"|finetune|eod-mask-loss|fp8-(amax-.*|margin)|no-check-for-nan-in-loss-and-grad|moe-router-dtype|te-rng-tracker"
 )
 # They describe the model, but differ between ways to write the same one, or change no price.
 _NOT_COMPARED = re.compile(r".*-freq|norm-epsilon|apply-layernorm-1p|group-query-attention|add-qkv-bias|softmax-type")
@@ -51,6 +52,7 @@ class _Job(RunningJob):
         self._precision()
         self._recomputation()
         self._traffic()
+        self._cuda_graphs()
 
     def _weights(self) -> None:
         given = self._given
@@ -86,20 +88,37 @@ class _Job(RunningJob):
             given.text("recompute-granularity") or "none", ["none", "selective", "full"], "granularity"
         )
         if given.is_on("recompute-activations") or granularity == "selective":
-            self.recipe["recompute"] = "selective"
-            self.unmodelled.append("which modules are recomputed (the price is for attention and all cheap ops)")
-            given.all("recompute-modules")
+            has_attention = "core_attn" in (given.all("recompute-modules") or ["core_attn"])
+            self.recipe["recompute"] = "selective" if has_attention else "cheap"
+            priced = "attention and all cheap ops" if has_attention else "all cheap ops"
+            self.unmodelled.append(f"which modules are recomputed (the price is for {priced})")
         elif granularity == "full" or given.is_on("checkpoint-activations"):
             self.recipe["recompute"] = "block"
 
     def _traffic(self) -> None:
-        way = self._given.text("cp-comm-type") or "p2p"
+        given, known = self._given, {theirs: ours for ours, theirs in CONTEXT_WAYS.items()} | {"allgather": "keys"}
+        way = given.text("cp-comm-type") or "p2p"
         if (self.recipe["cp"] or 1) > 1:
-            self.recipe["cp_by"] = "heads" if way == CONTEXT_WAYS["heads"] else "keys"
-            if way not in (*CONTEXT_WAYS.values(), "allgather"):
-                self.unmodelled.append(f"--cp-comm-type {way} (the price is for gathered keys)")
-        if self._given.text("moe-token-dispatcher-type") not in (None, "alltoall"):
+            self.recipe["cp_by"] = known.get(way, "ring")
+            self.unmodelled += [f"--cp-comm-type {way} (the price is for a ring)"] * (way not in known)
+        self.recipe |= {key: given.is_on(flag) for key, flag in OVERLAPS.items()}
+        kind, library = given.text("moe-token-dispatcher-type"), given.text("moe-flex-dispatcher-backend") or "deepep"
+        if given.is_on("moe-enable-deepep") | (kind == "flex"):
+            self.recipe["dispatcher"] = "deepep"
+            self.unmodelled += [f"the dispatcher {library} (the price is for deepep)"] * (library != "deepep")
+        elif kind not in (None, "alltoall"):
             self.unmodelled.append("--moe-token-dispatcher-type (the price is for all-to-all)")
+
+    def _cuda_graphs(self) -> None:
+        given = self._given
+        parts = {*(given.all("cuda-graph-modules") or ()), *(given.all("cuda-graph-scope") or ())}
+        if given.is_on("enable-cuda-graph", "external-cuda-graph") | (
+            given.text("cuda-graph-impl") not in (None, "none")
+        ):
+            if parts <= {"full", "full_iteration"} or ("attn" in parts and parts & {"mlp", "moe"}):
+                self.options["cuda_graphs"] = True
+            else:
+                self.unmodelled.append("CUDA graphs of a part of each layer (the price is for none)")
 
     def for_model(self, recipe: Recipe, structure: ModelStructure) -> Recipe:
         given, layers = self._given, structure.blocks.layers
@@ -111,6 +130,10 @@ class _Job(RunningJob):
         for rule in self._broken_rules(recipe, structure):
             raise rejected(rule)
         own = given.number("expert-tensor-parallel-size") or recipe.tp
+        if not structure.experts or recipe.ep == 1:
+            recipe = recipe.changed(ep_overlap=False, dispatcher=None)
+        if recipe.cp_by == "ring" and not structure.key_heads:
+            recipe = recipe.changed(cp_by="keys")
         if structure.experts and own != recipe.expert_tp:
             recipe = recipe.changed(etp=own)
         method, count = given.text("recompute-method"), given.number("recompute-num-layers") or 1
@@ -134,6 +157,8 @@ class _Job(RunningJob):
             yield f"--max-position-embeddings is {most}, and must be at least --seq-length, {self.seq}"
         if not recipe.sp and given.is_on("tp-comm-overlap"):
             yield "--tp-comm-overlap needs --sequence-parallel"
+        if recipe.ep_overlap and (recipe.ep == 1 or recipe.pp > 1 == recipe.interleave):
+            yield f"--{OVERLAPS['ep_overlap']} needs expert parallelism, and in a pipeline interleaving"
         if given.is_on("use-torch-fsdp2") and (recipe.pp * recipe.ep > 1 or self.dtype == "f16"):
             yield "--use-torch-fsdp2 excludes pipelines, expert parallelism and --fp16"
         if self.options.get("optimizer") == "sgd" and given.is_on("use-distributed-optimizer"):

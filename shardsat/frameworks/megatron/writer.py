@@ -8,13 +8,13 @@ from shardsat.frameworks.megatron.flags import (
     DEGREES,
     FP8_RECIPES,
     GROUP_SIZE,
+    OVERLAPS,
     SHARDING_STRATEGIES,
     Values,
     model_flags,
 )
 from shardsat.frameworks.shell import Flags, flags_text, launch_script
 from shardsat.pipeline.one_f_one_b import OneFOneB
-from shardsat.recipes.targets import context_way
 from shardsat.step.transformer.parts import Transformer
 
 _ADVICE = "Add your data, tokenizer and learning rate, and what changes no price, such as the rotary base and scaling."
@@ -26,8 +26,8 @@ def as_flags(launch: Launch) -> str:
 
 
 def as_shell(launch: Launch) -> str:
-    # Its sharded data parallelism needs several connections, and its other kinds of parallelism need one.
-    environment = "" if launch.zero > 1 else "CUDA_DEVICE_MAX_CONNECTIONS=1"
+    # Its sharded data parallelism and its experts' overlap need several connections, and its other traffic needs one.
+    environment = "" if launch.zero > 1 or launch.recipe.ep_overlap else "CUDA_DEVICE_MAX_CONNECTIONS=1"
     return launch_script(launch, _flags(launch), _ADVICE, "pretrain_gpt.py", environment)
 
 
@@ -35,6 +35,7 @@ def _flags(launch: Launch) -> Flags:
     model = launch.model
     assert model is not None
     values = model_flags(model) | _inputs(launch, model) | _degrees(launch, model) | _weights(launch)
+    values |= _speed_ups(launch, model)
     return {f"--{flag}": value for flag, value in (values | _precision(launch) | _recomputation(launch, model)).items()}
 
 
@@ -58,7 +59,6 @@ def _degrees(launch: Launch, model: Transformer) -> Values:
     group = OneFOneB(recipe.pp, recipe.interleave, launch.microbatches).round
     experts = {
         "expert-tensor-parallel-size": recipe.expert_tp,
-        "moe-token-dispatcher-type": "alltoall",
         "moe-grouped-gemm": _groups_experts(model),
     }
     return {
@@ -66,8 +66,22 @@ def _degrees(launch: Launch, model: Transformer) -> Values:
         "sequence-parallel": recipe.sp and recipe.tp > 1,
         "pipeline-model-parallel-layout": recipe.stages and f"E{'|'.join(map(_layers, recipe.stages))}L",
         GROUP_SIZE: recipe.interleave > 1 and group != recipe.pp and group,
-        "cp-comm-type": recipe.cp > 1 and CONTEXT_WAYS[context_way(recipe, launch.structure)],
+        "cp-comm-type": recipe.cp > 1 and CONTEXT_WAYS[recipe.context_way(launch.structure.key_heads)],
         **(experts if model.mixtures else {}),
+    }
+
+
+def _speed_ups(launch: Launch, model: Transformer) -> Values:
+    is_captured, has_deepep = launch.plan.options.cuda_graphs, launch.recipe.dispatcher == "deepep"
+    if has_deepep:
+        launch.note("needs the library DeepEP for this plan. Without it, plan again with --dispatcher all-to-all.")
+    return {
+        **{flag: getattr(launch.recipe, key) for key, flag in OVERLAPS.items()},
+        "moe-token-dispatcher-type": bool(model.mixtures) and ("flex" if has_deepep else "alltoall"),
+        "moe-flex-dispatcher-backend": has_deepep and "deepep",
+        "moe-router-dtype": has_deepep and "fp32",
+        "cuda-graph-impl": is_captured and "full_iteration",
+        "no-check-for-nan-in-loss-and-grad": is_captured,
     }
 
 
@@ -108,11 +122,11 @@ def _recomputation(launch: Launch, model: Transformer) -> Values:
     if launch.recipe.recompute == "block":
         method, count = ("block", layers) if (layers := launch.recipe.recompute_layers) else ("uniform", 1)
         return {"recompute-granularity": "full", "recompute-method": method, "recompute-num-layers": count}
-    if launch.recipe.recompute == "selective":
+    if launch.recipe.recompute in ("cheap", "selective"):
         launch.note(
             "keeps the results of a dense MLP's activation, which the plan recomputes. "
             "Leave room for them, or plan again with --recompute none or block."
         )
-        modules = ["core_attn", "layernorm", *["moe_act"] * _groups_experts(model)]
+        modules = [*["core_attn"] * (launch.recipe.recompute == "selective"), "layernorm", *["moe_act"] * _groups_experts(model)]
         return {"recompute-granularity": "selective", "recompute-modules": modules}
     return {}

@@ -8,5 +8,5 @@ DEGREES = {
 }
 """In the section `parallelism`."""
 DTYPES = {"bf16": "bfloat16", "f32": "float32"}
-SCHEDULES = ("1F1B", "Interleaved1F1B")
-"""With one chunk a rank, and with more."""
+SCHEDULES = {"1f1b": "1F1B", "zero-bubble": "InterleavedZeroBubble", "zb-v": "ZBVZeroBubble", "dualpipe-v": "DualPipeV"}
+INTERLEAVED = "Interleaved1F1B"

@@ -5,10 +5,17 @@ import re
 from shardsat.base.errors import InputError
 from shardsat.frameworks.given import Given, plain
 from shardsat.frameworks.job import RunningJob
-from shardsat.frameworks.torchtitan.keys import DEGREES, DTYPES, SCHEDULES
+from shardsat.frameworks.torchtitan.keys import DEGREES, DTYPES, INTERLEAVED, SCHEDULES
+from shardsat.pipeline.schedules import PLAIN
 
 _REPLICAS, _SHARDS = (f"parallelism.data-parallel-{kind}-degree" for kind in ("replicate", "shard"))
 MARKS = {_REPLICAS, _SHARDS, "training.local-batch-size", *(f"parallelism.{plain(each)}" for each in DEGREES.values())}
+_CONVERTERS = {"float8": "fp8", "mx": "mxfp8"}
+_OVERLAP = (
+    "compile.enable-async-tensor-parallel",
+    "parallelism.enable-async-tensor-parallel",
+    "experimental.enable-async-tensor-parallel",
+)
 _HARMLESS = re.compile(
     r"(job|profiling|metrics|model|lr-scheduler|checkpoint|validation|comm|debug|dataloader)\.(?!converters).*"
     r"|optimizer\.(lr|eps|beta.|weight-decay)|training\.(max-norm|steps|dataset.*|seed|gc-.*|disable-cuda-graphs)"
@@ -27,8 +34,9 @@ def read(given: Given) -> RunningJob:
     job.options = {} if given.is_on("compile.enable", "training.compile") else {"kernels": "eager"}
     is_split = given.is_on("parallelism.enable-sequence-parallel", default=True)
     job.recipe["sp"] = is_split and job.recipe["tp"] > 1 and not given.is_on("parallelism.no-enable-sequence-parallel")
+    job.recipe["tp_overlap"] = given.is_on(*_OVERLAP) and job.recipe["tp"] > 1
     job.recipe["cp_by"] = "keys" if job.recipe["cp"] > 1 else None
-    for part in (_data, _pipeline, _recomputation):
+    for part in (_data, _pipeline, _precision, _recomputation):
         part(given, job)
     if (given.text("optimizer.name") or "adam").lower() not in ("adam", "adamw"):
         job.unmodelled.append("optimizer.name")
@@ -57,7 +65,7 @@ def _data(given: Given, job: RunningJob) -> None:
 
 def _pipeline(given: Given, job: RunningJob) -> None:
     size = given.number("parallelism.pipeline-parallel-microbatch-size") or 1
-    schedule = given.text("parallelism.pipeline-parallel-schedule") or SCHEDULES[0]
+    schedule = given.text("parallelism.pipeline-parallel-schedule") or SCHEDULES[PLAIN]
     parts, local = given.all("parallelism.module-fqns-per-model-part"), job.recipe["micro_batch"]
     if job.recipe["pp"] == 1:
         return
@@ -67,9 +75,20 @@ def _pipeline(given: Given, job: RunningJob) -> None:
     if parts:
         job.recipe["stages"] = tuple(len(re.findall(r"layers\.\d", each)) for each in parts)
     else:
-        job.recipe["interleave"] = 1 if schedule in (SCHEDULES[0], "GPipe") else 2
-    if schedule not in SCHEDULES:
+        job.recipe["interleave"] = 1 if schedule.lower() in ("1f1b", "gpipe") else 2
+    known = {theirs.lower(): ours for ours, theirs in SCHEDULES.items() if ours != PLAIN}
+    job.recipe["schedule"] = known.get(schedule.lower())
+    if schedule.lower() not in (*known, PLAIN, INTERLEAVED.lower()):
         job.unmodelled.append(f"the schedule {schedule} (the price is for 1F1B)")
+
+
+def _precision(given: Given, job: RunningJob) -> None:
+    """Only its older releases name converters outside Python."""
+    for name in re.findall(r"[\w.]+", " ".join(given.all("model.converters") or ())):
+        if precision := _CONVERTERS.get(name.removeprefix("quantize.linear.")):
+            job.options["precision"] = precision
+        else:
+            job.unmodelled.append(f"the converter {name}")
 
 
 def _recomputation(given: Given, job: RunningJob) -> None:

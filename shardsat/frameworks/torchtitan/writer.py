@@ -3,9 +3,10 @@
 import itertools
 from typing import Any
 
+from shardsat.base.errors import InputError
 from shardsat.frameworks.launch import Launch
 from shardsat.frameworks.shell import Flags, flags_text, launch_script
-from shardsat.frameworks.torchtitan.keys import DEGREES, DTYPES, SCHEDULES
+from shardsat.frameworks.torchtitan.keys import DEGREES, DTYPES, INTERLEAVED, SCHEDULES
 from shardsat.step.transformer.parts import Attention, Layer, Mlp, Transformer
 
 _SIZES = ("layers", "hidden", "heads", "key_heads", "head_width", "feed_forward", "vocabulary")
@@ -14,6 +15,11 @@ _CONFIGS: dict[tuple[int | None, ...], str] = {
     (32, 4096, 32, 8, 128, 14_336, 128_256): "llama3_8b",
     (80, 8192, 64, 8, 128, 28_672, 128_256): "llama3_70b",
 }
+_CONVERTERS = {
+    "fp8": ("Float8LinearConverter", "filter_fqns=['lm_head']"),
+    "mxfp8": ("MXFP8LinearConverter", "fqns=['layers']"),
+}
+"""By precision, with the argument that keeps it to the layers."""
 _ADVICE = "Add your data, tokenizer and learning rate."
 
 
@@ -34,6 +40,8 @@ def _is_like_llama(model: Transformer | None) -> bool:
 
 
 def _flags(launch: Launch) -> Flags:
+    if (precision := launch.plan.options.precision) in _CONVERTERS:
+        raise InputError(f"torchtitan has no flag for products in {precision}. Export with --format python.")
     model = launch.model
     sizes = model.sizes() if model and _is_like_llama(model) and not model.tied else {}
     config = _CONFIGS.get(tuple(sizes.get(name) for name in _SIZES))
@@ -60,8 +68,11 @@ def _settings(launch: Launch) -> dict[str, dict[str, Any]]:
         "enable_sequence_parallel": recipe.sp,
         **{name: getattr(recipe, key) for key, name in DEGREES.items()},
     }
+    is_plain = not recipe.pipeline(launch.structure.batch).splits_backward
     pipeline = {
-        "pipeline_parallel_schedule": SCHEDULES[recipe.interleave > 1],
+        "pipeline_parallel_schedule": INTERLEAVED
+        if is_plain and recipe.interleave > 1
+        else SCHEDULES[launch.plan.options.schedule],
         "pipeline_parallel_microbatch_size": launch.micro_batch,
         "module_fqns_per_model_part": _parts(recipe.stages or (0,)),
     }
@@ -73,6 +84,7 @@ def _settings(launch: Launch) -> dict[str, dict[str, Any]]:
         **({"disable_cuda_graphs": True} if has_pipeline or recipe.ep > 1 else {}),
     }
     compiling = {"enable": launch.plan.options.kernels == "fused"}
+    compiling |= {"enable_async_tensor_parallel": True} if recipe.tp_overlap else {}
     return {"training": training, "parallelism": parallelism | (pipeline if has_pipeline else {}), "compile": compiling}
 
 
@@ -87,8 +99,14 @@ def _parts(stages: tuple[int, ...]) -> list[list[str]]:
 def as_python(launch: Launch) -> str:
     has_model = _is_like_llama(model := launch.model)
     usage = "Run it with --module THIS_FILE --config planned." if has_model else "Pass your config through with_plan."
+    converter, scope = _CONVERTERS.get(str(launch.plan.options.precision), ("", ""))
+    converting = [
+        f"    converter = {converter}.Config({scope}, model_compile_enabled=config.compile.enable)",
+        "    config.model_spec.model = converter.build().convert(config.model_spec.model)",
+    ]
     lines = [
         *(f"# {line}" for line in (*launch.description(), usage, _ADVICE)),
+        f"from torchtitan.components.quantization import {converter}" * bool(converter),
         "from torchtitan.distributed.activation_checkpoint import FullAC" * (launch.recipe.recompute == "block"),
         *["from torchtitan.models import llama3", "from torchtitan.models.llama3.config_registry import llama3_8b"]
         * has_model,
@@ -99,6 +117,7 @@ def as_python(launch: Launch) -> str:
             for name, value in settings.items()
         ),
         f"    config.activation_checkpoint = {'FullAC.Config()' if launch.recipe.recompute == 'block' else None}",
+        *converting * bool(converter),
         "    return config",
         _LLAMA.format(**model.sizes(), tied=model.tied, seq=launch.structure.seq) if model and has_model else "",
     ]

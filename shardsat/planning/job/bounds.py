@@ -4,6 +4,8 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shardsat.pipeline.schedule import PipelineSchedule
+from shardsat.pipeline.schedules import PLAIN
 from shardsat.recipes.recipe import Recipe
 from shardsat.relaxation.splits import Splits
 from shardsat.sharding.mesh import Mesh
@@ -26,11 +28,11 @@ class Covered(NamedTuple):
     ranks: int | None = None
     microbatches: tuple[int, ...] = ()
     mesh: Mesh | None = None
-    interleavings: tuple[int, ...] | None = None
+    schedules: tuple[PipelineSchedule, ...] | None = None
     splits: Splits | None = None
     recipes: tuple[Recipe, ...] | None = None
-    """If given, only these recipes, with any microbatch, interleaving and stages. No chunk is shorter than their
-    `recompute_layers`."""
+    """If given, only these recipes, with any microbatch, schedule and stages, and with their overlaps on or off. No
+    chunk is shorter than their `recompute_layers`."""
     left_open: tuple[str, ...] = ()
     """Further keys of theirs that may be anything. An open `recompute_layers` may be more."""
 
@@ -38,8 +40,10 @@ class Covered(NamedTuple):
         counts = _from_to(self.microbatches)
         if self.mesh is None:
             return f"all meshes with {self.ranks} pipeline ranks and {counts} microbatches"
-        chunks = self.interleavings or (1,)
+        chunks = tuple(each.interleave for each in self.schedules or ()) or (1,)
+        names = {each.name for each in self.schedules or ()}
         words = [str(self.mesh), *[f"{counts} microbatches"] * (self.microbatches != (1,))]
+        words += list(names - {PLAIN}) * (len(names) == 1)
         return ", ".join(words + [f"{_from_to(chunks)} chunks a rank"] * (chunks != (1,)))
 
 

@@ -1,4 +1,4 @@
-"""What the outer search chooses among: a pipeline's depth, a stage's mesh, the microbatches and the interleaving."""
+"""What the outer search chooses among: a pipeline's depth, a stage's mesh, the microbatches and the schedule."""
 
 import math
 import warnings
@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from shardsat.base.errors import InputError, Notice, located, whole_number
 from shardsat.base.units import parse_count
-from shardsat.pipeline.one_f_one_b import OneFOneB, can_interleave, check_microbatches
+from shardsat.cost.software import SOFTWARE, kernels_for
 from shardsat.pipeline.schedule import PipelineSchedule
-from shardsat.planning.building import pipeline_axis
+from shardsat.pipeline.schedules import PLAIN, SCHEDULES
+from shardsat.planning.building import checked_schedule, pipeline_axis
 from shardsat.relaxation.states import MOST_AXES
 from shardsat.sharding.mesh import Mesh, divisors
 from shardsat.space.options import MAX_MICROBATCHES, Options
@@ -20,8 +21,8 @@ from shardsat.step.structure import ModelStructure
 
 PIPELINE_AXIS = "pp"
 
-Schedules = dict[tuple[int, int], list[int]]
-"""For each depth of pipeline and count of microbatches that can be run, the interleavings."""
+Schedules = dict[tuple[int, int], tuple[PipelineSchedule, ...]]
+"""For each depth of pipeline and count of microbatches, those that can be run."""
 
 
 class Candidate(NamedTuple):
@@ -30,6 +31,11 @@ class Candidate(NamedTuple):
     pipeline: str | None
     microbatches: int
     interleave: int = 1
+    order: str = PLAIN
+    """Its schedule's name."""
+
+    def under(self, schedule: PipelineSchedule) -> "Candidate":
+        return self._replace(interleave=schedule.interleave, order=schedule.name)
 
     @property
     def ranks(self) -> int:
@@ -42,7 +48,7 @@ class Candidate(NamedTuple):
 
     @property
     def schedule(self) -> PipelineSchedule:
-        return OneFOneB(self.ranks, self.interleave, self.microbatches)
+        return SCHEDULES[self.order](self.ranks, self.interleave, self.microbatches)
 
     @property
     def stage(self) -> Mesh:
@@ -50,12 +56,13 @@ class Candidate(NamedTuple):
 
     def __str__(self) -> str:
         counts = {"microbatches": self.microbatches, "chunks a rank": self.interleave}
-        return ", ".join([str(self.mesh), *(f"{count} {noun}" for noun, count in counts.items() if count > 1)])
+        words = [str(self.mesh), *(f"{count} {noun}" for noun, count in counts.items() if count > 1)]
+        return ", ".join(words + [self.order] * (self.order != PLAIN))
 
     def options(self, asked: Options) -> Options:
         stages = asked.stages if self.ranks > 1 else None
         chosen = {"pipeline": self.pipeline, "microbatches": self.microbatches, "interleave": self.interleave}
-        return replace(asked, stages=stages, **chosen)  # type: ignore[arg-type]
+        return replace(asked, stages=stages, schedule=self.order, **chosen)  # type: ignore[arg-type]
 
 
 class Candidates:
@@ -77,10 +84,10 @@ class Candidates:
     def count(self) -> int:
         return sum(len(self.meshes[ranks]) * len(own) for (ranks, _), own in self.schedules.items())
 
-    def groups(self) -> Iterator[tuple[list[Candidate], list[int]]]:
-        """Those that differ in their meshes alone, with the interleavings that each can have."""
-        for (ranks, count), interleavings in self.schedules.items():
-            yield [self._on(mesh, count) for mesh in self.meshes[ranks]], interleavings
+    def groups(self) -> Iterator[tuple[list[Candidate], tuple[PipelineSchedule, ...]]]:
+        """Those that differ in their meshes alone, with the schedules that each can have."""
+        for (ranks, count), schedules in self.schedules.items():
+            yield [self._on(mesh, count) for mesh in self.meshes[ranks]], schedules
 
     def leanest(self) -> Candidate:
         """Likely to be so: the shallowest pipeline, with the most microbatches that its devices can share."""
@@ -89,7 +96,7 @@ class Candidates:
             return ranks, -math.gcd(self._structure.batch // count, self.meshes[ranks][0].devices // ranks), -count
 
         ranks, count = min(self.schedules, key=lambda key: waste(*key))
-        return self._on(self.meshes[ranks][0], count)._replace(interleave=self.schedules[ranks, count][0])
+        return self._on(self.meshes[ranks][0], count).under(self.schedules[ranks, count][0])
 
     def _on(self, mesh: Mesh, microbatches: int) -> Candidate:
         return Candidate(mesh, self.axis if self.axis in mesh.names else None, microbatches)
@@ -101,15 +108,20 @@ class Candidates:
             (ranks, count): own
             for ranks in self.meshes
             for count in counts
-            if (own := _interleavings(len(blocks.starts), ranks, count, options))
+            if (own := _schedules(len(blocks.starts), ranks, count, options))
         }
         if found:
             return found
         ranks, chunks = max(self.meshes), 1 if options.interleave == "auto" else options.interleave
         if len(self.meshes) == 1 and ranks > 1:
             check_depth(blocks, ranks, chunks)
-            check_microbatches(ranks, chunks, counts[-1])
+            checked_schedule(_names(options)[0], ranks, chunks, counts[-1])
         asked = f"--stages with {len(options.stages)} chunks" if options.stages else f"--interleave {chunks}"
+        asked = (
+            f"--schedule {options.schedule}"
+            if options.schedule not in (PLAIN, "auto") and not options.stages
+            else asked
+        )
         raise InputError(
             f"{asked} suits no pipeline of {' or '.join(map(str, self.meshes))} ranks. Leave it out, or change it."
         )
@@ -158,13 +170,24 @@ def _microbatch_counts(structure: ModelStructure, options: Options) -> list[int]
     return [1] if cause else counts
 
 
-def _interleavings(blocks: int, ranks: int, microbatches: int, options: Options) -> list[int]:
+def _names(options: Options) -> list[str]:
+    """The schedule that was asked for, or else all that the software runs with these kernels."""
+    if options.schedule != "auto":
+        return [options.schedule]
+    software = SOFTWARE[options.software]
+    return [each for each in software.schedules if kernels_for(each, software) in (None, options.kernels)]
+
+
+def _schedules(blocks: int, ranks: int, microbatches: int, options: Options) -> tuple[PipelineSchedule, ...]:
     """Those that can be run, of the ones that were asked for."""
-    most = blocks // ranks if ranks > 1 and can_interleave(ranks, microbatches) else int(ranks <= blocks)
-    wanted = range(1, most + 1)
+    names = [each for each in _names(options) if ranks > 1 or each == PLAIN]
+    possible = range(1, 1 + (blocks // ranks if ranks > 1 else 1))
     if options.stages:
-        return [each for each in wanted if each * ranks == len(options.stages)]
-    return [each for each in wanted if options.interleave in (each, "auto")]
+        wanted = [each for each in possible if each * ranks == len(options.stages)]
+    else:
+        wanted = [each for each in possible if options.interleave in (each, "auto")]
+    found = (SCHEDULES[name](ranks, each, microbatches) for name in names for each in wanted)
+    return tuple(each for each in found if not each.fault)
 
 
 def note_uneven_batch(batch: int, devices: int) -> None:

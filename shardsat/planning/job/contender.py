@@ -65,7 +65,10 @@ class Contender(Pipelined):
             return self.job.relaxations.floors(self.schedule.ranks, self.schedule.microbatches)
         rough, fine = self.relaxations
         known = self.job.relaxations.known_of_all(self.schedule.ranks, self.schedule.microbatches)
-        return known._replace(passes=rough.passes if in_detail else known.passes, others=(*rough.kept, *fine.kept))
+        known = known._replace(others=(*known.others, *rough.kept, *fine.kept))
+        if in_detail and self.schedule.splits_backward:
+            known = known._replace(halves=(rough.first_half, known.halves[1]))
+        return known._replace(passes=rough.passes) if in_detail else known
 
     def node_for(self, split: Split, bound: Bound) -> Node:
         return OneSplit(self, split, bound)
@@ -80,9 +83,8 @@ class Contender(Pipelined):
             if weight := passes[owners == rank].mean():
                 update = _rounded(share, 8) if (share := count * updates[rank] / weight) > 0.2 else 0
                 load = self.load(rank, round(solution.counts[owners == rank].sum()), Repeats(count, count, update))
-                load = load._replace(
-                    in_flight=_rounded(load.in_flight, 1.3), has_first=load.has_first and not load.inner
-                )
+                in_flight, pending = (each and _rounded(each, 1.3) for each in (load.in_flight, load.pending))
+                load = load._replace(in_flight=in_flight, pending=pending, has_first=load.has_first and not load.inner)
                 weights[load] = weights.get(load, 0) + weight + count * updates[rank]
         loads = sorted(weights, key=weights.__getitem__)[-_RANKS_A_LESSON:]
         lessons = self.job.lessons[self.schedule.ranks, count]
@@ -102,10 +104,15 @@ class Contender(Pipelined):
         return True
 
     def load(self, rank: int, blocks: int, repeats: Repeats) -> Load:
-        is_first, is_last = rank == 0, rank == self.schedule.ranks - 1
-        in_flight = float(np.median(self.schedule.in_flight[self.schedule.owners == rank]))
+        """At the moment when most microbatches are in flight."""
+        schedule, limit = self.schedule, self.job.options.memory
+        is_first, is_last, own = rank == 0, rank == schedule.last_rank, schedule.owners == rank
+        saved, pending = schedule.crowds[schedule.splits_backward]
+        in_flight = float(np.median(saved[own]))
         inner = max(0, blocks - is_first - is_last)
-        return Load(inner, is_first, is_last, self.schedule.interleave, repeats, in_flight, self.job.options.memory)
+        return Load(
+            inner, is_first, is_last, schedule.interleave, repeats, in_flight, limit, float(pending[own].mean())
+        )
 
     def chunks_that_matter(self, rank: int) -> list[int]:
         """Those whose numbers of blocks decide the rank's problem."""

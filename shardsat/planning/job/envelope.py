@@ -50,7 +50,8 @@ class Envelope:
     def _solve(self, schedule: PipelineSchedule, in_detail: bool, deadline: Deadline) -> float:
         job = self._job
         splits = Splits.every(len(job.structure.blocks.starts), schedule)
-        usage = job.relaxations.known_of_all(schedule.ranks, schedule.microbatches)._replace(others=tuple(self._least))
+        usage = job.relaxations.known_of_all(schedule.ranks, schedule.microbatches)
+        usage = usage._replace(others=(*usage.others, *self._least))
         return job.solve_schedule(schedule, splits, usage, in_detail, deadline).bound
 
 

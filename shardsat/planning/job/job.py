@@ -88,7 +88,9 @@ class Job:
 
     def offer(self, planned: Planned) -> None:
         problem, options, found, recipe = planned
-        own = Candidate(problem.costs.cluster, None, int(options.microbatches), int(options.interleave))
+        own = Candidate(
+            problem.costs.cluster, None, int(options.microbatches), int(options.interleave), options.schedule
+        )
         figures = (planned.cost, found.price.time, found.price.bytes_sent, found.price.peak)
         self.offers.append(Offer(own, recipe, *figures, found.fits(problem)))
         if found.fits(problem) and (self.best is None or found.rank(problem) < self.best.found.rank(problem)):

@@ -1,6 +1,7 @@
 """The first two nodes of the search over meshes: all meshes of one pipeline, and then each of them, relaxed."""
 
 import functools
+import itertools
 import math
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
@@ -9,6 +10,7 @@ import numpy as np
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Floats
+from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.planning.job.bounds import Argument, Bound, Covered, Estimate
 from shardsat.planning.job.candidates import Candidate
 from shardsat.planning.job.contender import Contender
@@ -36,14 +38,18 @@ _ROUGH_STEPS = 7
 
 
 class AllMeshes(Node):
-    """Candidates that differ only in their meshes and interleavings."""
+    """Candidates that differ only in their meshes and schedules."""
 
     def __init__(
-        self, job: Job, candidates: list[Candidate], interleavings: list[int], contenders: list[Contender]
+        self,
+        job: Job,
+        candidates: list[Candidate],
+        schedules: tuple[PipelineSchedule, ...],
+        contenders: list[Contender],
     ) -> None:
         """`contenders` gets those that come out of it."""
         self.bound = Bound(0, Covered(candidates[0].ranks, (candidates[0].microbatches,)))
-        self.job, self.interleavings, self._contenders = job, interleavings, contenders
+        self.job, self.schedules, self._contenders = job, schedules, contenders
         self.hints: dict[float, Multipliers] = {}
         """By the microbatches in flight, those of the latest mesh, as a start for the next."""
         self.envelope: Envelope | None = None
@@ -52,7 +58,7 @@ class AllMeshes(Node):
 
     def bound_by_compute(self, enough: float, deadline: Deadline) -> None:
         ranks, count = self._candidates[0].ranks, self._candidates[0].microbatches
-        value, estimate = compute_bound(self.job, ranks, count, self.interleavings, enough, deadline)
+        value, estimate = compute_bound(self.job, self.schedules, enough, deadline)
         self.bound = self.job.raised(self.bound, value, Argument.COMPUTE)
         # Among near equals fewer microbatches go first, since their bounds hold for more too.
         # A pipeline waits a band longer, since its first ranks will need more memory than an even share.
@@ -76,28 +82,28 @@ class AllMeshes(Node):
             )
         own = self.job.crew.own(distinct.values())
         for each in (each for each in own if not relaxations.can_relax(each)):
-            yield from (self.contender(each._replace(interleave=chunks), self.bound) for chunks in self.interleavings)
+            yield from (self.contender(each.under(schedule), self.bound) for schedule in self.schedules)
         for each in filter(relaxations.can_relax, own):
             yield RelaxedMesh(self, each)
 
     def contender(self, candidate: Candidate, bound: Bound, relaxations: Sequence[Relaxation] = ()) -> Node:
         self._contenders.append(contender := Contender(self.job, candidate, relaxations))
-        bound = bound._replace(covers=bound.covers._replace(mesh=candidate.mesh, interleavings=(candidate.interleave,)))
+        bound = bound._replace(covers=bound.covers._replace(mesh=candidate.mesh, schedules=(candidate.schedule,)))
         if candidate.ranks == 1:
             return contender.node_for((), bound)
         return OpenSplits(contender, contender.splits(), bound)
 
 
 def compute_bound(
-    job: Job, ranks: int, count: int, interleavings: Sequence[int], enough: float, deadline: Deadline
+    job: Job, schedules: tuple[PipelineSchedule, ...], enough: float, deadline: Deadline
 ) -> tuple[float, Estimate]:
     """No pass is shorter than its ops split evenly, and a shorter pass never makes the step longer."""
-    relaxations = job.relaxations
+    relaxations, ranks, count = job.relaxations, schedules[0].ranks, schedules[0].microbatches
     if relaxations.even_memory(ranks, count) > 1 + (job.options.memory or math.inf):
         return math.inf, Estimate()
     if job.options.objective != "time":
         return 0, Estimate()
-    bubbles = relaxations.bubbles(ranks, count, tuple(interleavings))
+    bubbles = relaxations.bubbles(schedules)
     ceiling = min(job.cutoff(), enough * _MARGIN or math.inf)
     work, busiest = relaxations.least_work((), bubbles, ceiling)
     bounds = bubbles.tighten(work / count, busiest, enough, deadline)
@@ -105,17 +111,15 @@ def compute_bound(
 
 
 class RelaxedMesh(Node):
-    """One mesh, under the interleavings that have no nodes of their own yet."""
+    """One mesh, under the schedules that have no nodes of their own yet."""
 
     def __init__(self, group: AllMeshes, candidate: Candidate) -> None:
         self._group, self._job, self._candidate = group, group.job, candidate
-        self._bubbles: Bubbles = self._job.relaxations.bubbles(
-            candidate.ranks, candidate.microbatches, tuple(group.interleavings)
-        )
+        self._bubbles: Bubbles = self._job.relaxations.bubbles(group.schedules)
         self._load = self._job.relaxations.whole_load(candidate)
-        self._is_waiting = np.ones(len(group.interleavings), dtype=np.bool_)
-        self._totals, self._busiest, self._bounds = np.zeros((3, len(group.interleavings)))
-        """By interleaving: the least that a microbatch takes through all chunks, with its share of the updates; the
+        self._is_waiting = np.ones(len(group.schedules), dtype=np.bool_)
+        self._totals, self._busiest, self._bounds = np.zeros((3, len(group.schedules)))
+        """By schedule: the least that a microbatch takes through all chunks, with its share of the updates; the
         least work of the busiest rank; and the bound."""
         self._ceiling = math.inf
         """The totals hold only for plans that are quicker than this."""
@@ -131,7 +135,7 @@ class RelaxedMesh(Node):
         self.handicap = 1 + _PLANNING_LOSS * (len(candidate.stage.splitting_axes) + 2 * (candidate.ranks > 1))
         self._guess: Floats | float = 0.0
         """At the totals, if all ranks had the usual number of microbatches in flight."""
-        self._by_envelope = np.zeros(len(group.interleavings))
+        self._by_envelope = np.zeros(len(group.schedules))
 
     @functools.cached_property
     def _relaxations(self) -> list[Relaxation]:
@@ -155,7 +159,7 @@ class RelaxedMesh(Node):
 
     def _recall(self, ceiling: float) -> None:
         """What the rough relaxation has proved, also under fewer microbatches."""
-        relaxations, (mesh, _, count, _), ranks = self._job.relaxations, self._candidate, self._candidate.ranks
+        relaxations, (mesh, _, count, *_), ranks = self._job.relaxations, self._candidate, self._candidate.ranks
         known = self._job.rough[mesh]
         fewer = [
             each
@@ -171,7 +175,7 @@ class RelaxedMesh(Node):
 
     def _relax(self, enough: float, deadline: Deadline) -> None:
         """All ranks are taken together, with all of their memory. The work ends once every bound should be enough."""
-        (is_rough, in_flight), (mesh, _, count, _), chunks = self._stages[0], self._candidate, self._bubbles.chunks
+        (is_rough, in_flight), (mesh, _, count, *_), chunks = self._stages[0], self._candidate, self._bubbles.chunks
         relaxation, is_pipeline = self._relaxations[not is_rough], self._candidate.ranks > 1
         if self._cut is None:
             self._cut = 2 * relaxation.least_send
@@ -205,8 +209,8 @@ class RelaxedMesh(Node):
         self._bounds = np.maximum(
             known, np.minimum(self._ceiling, self._bubbles.tighten(totals, known, enough, deadline))
         )
-        waiting = tuple(np.compress(self._is_waiting, self._group.interleavings).tolist())
-        covers = self.bound.covers._replace(interleavings=waiting)
+        waiting = tuple(itertools.compress(self._group.schedules, self._is_waiting))
+        covers = self.bound.covers._replace(schedules=waiting)
         self.bound = self._job.raised(self.bound, self._bounds[self._is_waiting].min(), Argument.RELAXATION, covers)
         self.estimate = Estimate(self._estimates()[self._is_waiting].min())
 
@@ -217,7 +221,7 @@ class RelaxedMesh(Node):
         return np.maximum(self._bounds, self._bubbles.estimated_slopes * totals)
 
     def _next_contender(self, enough: float, deadline: Deadline) -> Iterator[Node]:
-        """The most promising interleaving that the envelope does not rule out."""
+        """The most promising schedule that the envelope does not rule out."""
         for at in np.argsort(self._estimates()).tolist():
             if (
                 self._is_waiting[at]
@@ -248,9 +252,9 @@ class RelaxedMesh(Node):
         return float(max(self._bounds[at], self._by_envelope[at]))
 
     def _contender(self, at: int) -> Node:
-        candidate = self._candidate._replace(interleave=self._group.interleavings[at])
+        candidate = self._candidate.under(self._group.schedules[at])
         covers, value = (
-            self.bound.covers._replace(interleavings=(candidate.interleave,)),
+            self.bound.covers._replace(schedules=(candidate.schedule,)),
             max(self._bounds[at], self._by_envelope[at]),
         )
         node = self._group.contender(

@@ -16,7 +16,7 @@ from shardsat.plans.records import BestRecipe, Rival, Searched
 from shardsat.solver.settings import within_gap
 
 MOST_RIVALS = 400
-_CHOSEN = ("recompute", "microbatches", "pipeline", "interleave")
+_CHOSEN = ("recompute", "microbatches", "pipeline", "interleave", "schedule", "tp_overlap", "ep_overlap", "dispatcher")
 
 
 class Written(NamedTuple):

@@ -1,4 +1,4 @@
-"""The search over recipes, from one recipe on: its interleavings, its splits of the layers, and its price."""
+"""The search over recipes, from one recipe on: its schedules, its splits of the layers, and its price."""
 
 import itertools
 import math
@@ -22,7 +22,7 @@ from shardsat.relaxation.splits import Split, Splits
 from shardsat.relaxation.usage import KnownUsage
 from shardsat.step.partition import even_stages
 
-_LEANER = {None: ("selective", "block"), "selective": ("block",), "block": ("block",)}
+_LEANER = {None: ("selective", "block"), "cheap": ("selective", "block"), "selective": ("block",), "block": ("block",)}
 
 
 def _lowest(
@@ -34,7 +34,7 @@ def _lowest(
     deadline: Deadline,
     busiest: Floats | float = 0,
 ) -> tuple[Bound, Estimate]:
-    """Of the interleavings, given the time of a microbatch through all chunks under each."""
+    """Of the schedules, given the time of a microbatch through all chunks under each."""
     bounds = bubbles.tighten(totals, busiest, enough, deadline)
     estimate = Estimate(np.maximum(bounds, bubbles.estimated_slopes * totals).min())
     return search.job.raised(known, bounds.min(), Argument.TEMPLATES), estimate
@@ -79,7 +79,7 @@ class ScreenedRecipe(Node):
         search, covers = self._search, self.bound.covers._replace(recipes=(recipe,), mesh=recipe.mesh, left_open=())
         known = self.bound._replace(covers=covers)
         if recipe.pp > 1:
-            return Interleavings(search, self._bubbles, recipe, usage, most_blocks, known)
+            return OpenSchedules(search, self._bubbles, recipe, usage, most_blocks, known)
         time = self._bubbles.bounds(_totals(search, self._bubbles, usage))[0]
         return OneRecipe(search, recipe, search.job.raised(known, time, Argument.TEMPLATES))
 
@@ -87,31 +87,34 @@ class ScreenedRecipe(Node):
 def _totals(search: RecipeSearch, bubbles: Bubbles, usage: Usage) -> Floats:
     repeats = Repeats(1, 1, 1 / bubbles.microbatches)
     whole = usage.blocks.sum(axis=0)
-    prices = resources.time_prices(repeats, search.job.options.overlap, resources.longer_streams(whole))
+    overlap = search.job.options.overlap
+    prices = resources.time_prices(repeats, overlap, resources.longer_streams(whole, overlap))
     totals: Floats = whole @ prices + (bubbles.chunks - 1) * (usage.cut @ prices).sum()
     return totals
 
 
 def _most_blocks(search: RecipeSearch, bubbles: Bubbles, usage: Usage) -> Floats:
-    """By interleaving and rank, how many fit beside the first and the last. It is negative where not even those do."""
+    """By schedule and rank, how many fit beside the first and the last. It is negative where not even those do."""
     resident, saved = usage.blocks[:, [resources.RESIDENT, resources.STASH]].T
     room = (search.job.options.memory or math.inf) + 1
     if bubbles.ranks == 1 or room == math.inf:
         fits = resident.sum() + (saved.cumsum() + usage.working).max() <= room
         return np.full((len(bubbles.schedules), bubbles.ranks), math.inf if fits else -1)
     at_cuts = bubbles.held_at_cuts(usage.cut[:, resources.RESIDENT], usage.cut[0, resources.STASH])
-    return bubbles.most_blocks(resident, saved, room - at_cuts - usage.working[-1] * np.eye(bubbles.ranks)[-1])
+    return bubbles.most_blocks(resident, saved, room - at_cuts - usage.working[-1] * bubbles.is_last)
 
 
 def _busiest(search: RecipeSearch, bubbles: Bubbles, usage: Usage, most_blocks: Floats | None = None) -> Floats:
-    """By interleaving. It is infinite where no split fits."""
+    """By schedule. It is infinite where no split fits."""
     options = search.job.options
     repeats = Repeats(bubbles.microbatches, bubbles.microbatches, 1)
-    prices = resources.time_prices(repeats, options.overlap, resources.longer_streams(usage.blocks.sum(axis=0)))
+    prices = resources.time_prices(
+        repeats, options.overlap, resources.longer_streams(usage.blocks.sum(axis=0), options.overlap)
+    )
     return bubbles.busiest(usage.blocks @ prices, (usage.cut @ prices).tolist(), most_blocks)
 
 
-class Interleavings(Node):
+class OpenSchedules(Node):
     """One recipe with a pipeline, under those that have no nodes of their own yet."""
 
     def __init__(
@@ -122,8 +125,8 @@ class Interleavings(Node):
         self._update(0, Deadline())
 
     def _update(self, enough: float, deadline: Deadline) -> None:
-        left = tuple(each.interleave for each in itertools.compress(self._bubbles.schedules, self._totals < math.inf))
-        known = self.bound._replace(covers=self.bound.covers._replace(interleavings=left))
+        left = tuple(itertools.compress(self._bubbles.schedules, self._totals < math.inf))
+        known = self.bound._replace(covers=self.bound.covers._replace(schedules=left))
         self.bound, self.estimate = _lowest(
             self._search, self._bubbles, known, self._totals, enough, deadline, self._busiest
         )
@@ -143,10 +146,10 @@ class Interleavings(Node):
         yield self
 
     def _node_of(self, schedule: PipelineSchedule, value: float) -> Iterator[Node]:
-        search, recipe = self._search, self._recipe.changed(interleave=schedule.interleave)
+        search, recipe = self._search, self._recipe.under(schedule)
         plans, covers = (
             RecipeSplits(search, schedule, recipe, self._usage),
-            self.bound.covers._replace(interleavings=(schedule.interleave,)),
+            self.bound.covers._replace(schedules=(schedule,)),
         )
         if search.allows(recipe) and not (splits := plans.splits()).is_empty:
             yield OpenSplits(plans, splits, search.job.raised(self.bound, value, Argument.TEMPLATES, covers))
@@ -163,7 +166,7 @@ class RecipeSplits(Pipelined):
 
     def splits(self) -> Splits:
         splits, blocks = super().splits(), self.job.structure.blocks
-        fewest = self._recipe.recompute_layers or int(self._search.needs_layers)
+        fewest = self._recipe.recompute_layers or int(bool(self._search.target and self._search.target.needs_layers))
         others = [blocks.opens, *[False] * (self.schedule.chunks - 2), blocks.closes]
         for chunk, is_no_layer in enumerate(others):
             if fewest + is_no_layer > 1:
@@ -172,7 +175,7 @@ class RecipeSplits(Pipelined):
 
     def node_for(self, split: Split, bound: Bound) -> Node:
         stages, recipe = self.stages(split), self._recipe
-        is_usual = stages == even_stages(self.job.structure.blocks, recipe.pp, recipe.interleave)
+        is_usual = stages == even_stages(self.job.structure.blocks, self.schedule)
         return OneRecipe(self._search, recipe.changed(stages=None if is_usual and 0 not in stages else stages), bound)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from shardsat.base.jit import Floats
 from shardsat.pipeline.one_f_one_b import OneFOneB
 from shardsat.planning.job.job import Job
-from shardsat.planning.job.recipe_usage import ROUNDED_DOWN, Laid, RecipeUsages
+from shardsat.planning.job.recipe_usage import ROUNDED_DOWN, Laid, RecipeUsages, as_for_weights
 from shardsat.planning.job.short_steps import Form
 from shardsat.recipes.recipe import Recipe
 from shardsat.relaxation import resources
@@ -93,9 +93,9 @@ class Screen:
         repeats = np.bincount(stand_ins, minlength=overlay.step.blocks)
         for own, recipe in zip(usage, storages, strict=True):
             stored, _, sizes, _ = self._usages.laid(recipe, self._form, recipe.zero)
-            own[..., [resources.RESIDENT, resources.STASH]] = stored.lasting(sizes, ratios).transpose(0, 2, 1)
+            own[..., resources.MEMORY] = stored.lasting(sizes, ratios).transpose(0, 2, 1)
             if (own[..., resources.RESIDENT] @ repeats).min() <= limit * self.ranks:
-                own += self._of_weights(recipe.changed(cp_by="keys"))
+                own += self._of_weights(as_for_weights(recipe))
         by_way = [self._recomputed(usage, laid, family, each) if at else usage for at, each in enumerate(ways)]
         return Screened(*self._bounded(np.array(by_way), laid, family, counts_memory=True))
 
@@ -141,6 +141,7 @@ class Screen:
         added, usage = np.maximum(0, again - none)[..., resources.BACKWARD], usage.copy()
         if not way.layers:
             usage[..., resources.BACKWARD] += added
+            usage[..., resources.BACKWARD_HOST] = again[..., resources.BACKWARD_HOST]
             usage[..., resources.STASH] = again[..., resources.STASH]
             return usage
         repeats, inner = np.bincount(laid.stand_ins), sorted(set(laid.stand_ins[1:-1])) or [0]
@@ -199,6 +200,6 @@ class Screen:
 
     @functools.cached_property
     def _in_flight(self) -> Floats:
-        """By count and rank. No chunk of an interleaved pipeline has fewer."""
+        """By count and rank. With the ranks in some order, no schedule has a chunk with fewer."""
         plain = functools.cache(lambda count: OneFOneB(self.ranks, 1, count).in_flight)
         return np.array([plain(min(count, self.ranks)) for count in self.counts.tolist()])

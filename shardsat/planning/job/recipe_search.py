@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from shardsat.base.deadline import Deadline
@@ -12,10 +12,12 @@ from shardsat.planning.job.candidates import Schedules
 from shardsat.planning.job.crew import Figure
 from shardsat.planning.job.job import Job, Planned
 from shardsat.planning.job.recipe_usage import RecipeUsages
-from shardsat.planning.recipes import options_under, priced_recipe
+from shardsat.planning.job.target import TargetFilter
+from shardsat.planning.recipes import UNSAID, options_under, priced_recipe
 from shardsat.recipes.recipe import Recipe
 from shardsat.recipes.space import families, storages, token_splits, with_microbatches
 from shardsat.solver.settings import within_gap
+from shardsat.space.options import without_speed_ups
 
 BEST_RECIPE_GAP = 0.005
 """No recipe is faster by more than this share than the one that is called the best."""
@@ -24,10 +26,7 @@ BEST_RECIPE_GAP = 0.005
 @dataclass
 class RecipeSearch:
     job: Job
-    allows: Callable[..., bool] = lambda *_, **__: True
-    """Whether a recipe may be run. With `experts_anyhow`, whether one may that differs in its experts alone."""
-    needs_layers: bool = False
-    """Whether every chunk has to have a layer."""
+    target: TargetFilter | None = None
     priced: int = 0
     trusts_templates: bool = True
     """Not once a recipe's price was seen to be below its bound."""
@@ -39,6 +38,10 @@ class RecipeSearch:
     @property
     def has_plan(self) -> bool:
         return self.job.crew.least(Figure.RECIPE_COST) < math.inf
+
+    def allows(self, recipe: Recipe, experts_anyhow: bool = False) -> bool:
+        """Whether it may be run. With `experts_anyhow`, whether one may that differs in its experts alone."""
+        return self.target is None or self.target.allows(recipe, experts_anyhow)
 
     def cutoff(self) -> float:
         """Enough both for the name of the best recipe, and for the plan's gap."""
@@ -72,8 +75,14 @@ class RecipeSearch:
 
     def price(self, recipe: Recipe, deadline: Deadline) -> float:
         """It is offered as a plan. Its cost is infinite if it does not fit, or cannot run."""
+        variants = self.target.variants(recipe) if self.target else [recipe]
+        if variants and (cost := self._price(variants[0], deadline)) < math.inf:
+            return cost
+        return min((self._price(each, deadline) for each in variants[1:]), default=math.inf)
+
+    def _price(self, recipe: Recipe, deadline: Deadline) -> float:
         job = self.job
-        unsaid = replace(job.options, recompute="none", microbatches=1, interleave=1, pipeline=None, stages=None)
+        unsaid = replace(without_speed_ups(job.options), **UNSAID)
         with warnings.catch_warnings(action="ignore", category=Notice), contextlib.suppress(InputError):
             options = options_under(recipe, unsaid, job.structure.batch)
             problem, found = priced_recipe(job.steps, recipe, job.hardware, options, deadline)

@@ -9,6 +9,7 @@ import numpy as np
 
 from shardsat.base.deadline import Deadline
 from shardsat.base.jit import Floats
+from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.planning.job.bounds import Argument, Bound, Covered, Estimate
 from shardsat.planning.job.candidates import Schedules
 from shardsat.planning.job.mesh_nodes import compute_bound
@@ -21,15 +22,15 @@ from shardsat.recipes.recipe import Recipe
 from shardsat.recipes.space import families, with_microbatches
 
 _STORAGE = ("zero", "zero_group", "recompute", "recompute_layers")
-_FURTHER_WAYS = (Way("selective"), Way("block"), Way("block", 1))
+_FURTHER_WAYS = (Way("cheap"), Way("selective"), Way("block"), Way("block", 1))
 # The more that is left open, the further a set's best recipe tends to lie above its estimate.
 _OF_ALL, _OF_A_SPLIT, _OF_A_FAMILY, _OF_A_RECIPE = 1.15, 1.15, 1.1, 1.03
 
 
 def recipe_roots(search: RecipeSearch, schedules: Schedules) -> list[Node]:
-    alike: dict[tuple[int, Form], dict[int, tuple[int, ...]]] = defaultdict(dict)
-    for (ranks, count), interleavings in schedules.items():
-        alike[ranks, search.job.relaxations.steps.rough_form(ranks, count)][count] = tuple(interleavings)
+    alike: dict[tuple[int, Form], dict[int, tuple[PipelineSchedule, ...]]] = defaultdict(dict)
+    for (ranks, count), own in schedules.items():
+        alike[ranks, search.job.relaxations.steps.rough_form(ranks, count)][count] = own
     return [AllRecipes(search, *key, own) for key, own in alike.items()]
 
 
@@ -63,27 +64,35 @@ class Alternatives(Node):
 class AllRecipes(Node):
     """Of one depth of pipeline, and of counts of microbatches that share a rough form."""
 
-    def __init__(self, search: RecipeSearch, ranks: int, form: Form, interleavings: dict[int, tuple[int, ...]]) -> None:
-        self._search, self._ranks, self._form, self._interleavings = search, ranks, form, interleavings
-        self.bound = Bound(0, Covered(ranks, tuple(interleavings)))
+    def __init__(
+        self, search: RecipeSearch, ranks: int, form: Form, schedules: dict[int, tuple[PipelineSchedule, ...]]
+    ) -> None:
+        self._search, self._ranks, self._form, self._schedules = search, ranks, form, schedules
+        self.bound = Bound(0, Covered(ranks, tuple(schedules)))
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         search, job, is_new = self._search, self._search.job, self.estimate == Estimate()
         found = {}
-        for count, own in self._interleavings.items():
+        for count, own in self._schedules.items():
             deadline.check()
-            found[count] = compute_bound(job, self._ranks, count, own, 0 if is_new else enough, deadline)
+            found[count] = compute_bound(job, own, 0 if is_new else enough, deadline)
         self.bound = job.raised(self.bound, min(value for value, _ in found.values()), Argument.COMPUTE)
         known = {count: value for count, (value, _) in found.items() if value < math.inf}
         self.estimate = Estimate(_OF_ALL * min((found[count][1].guess for count in known), default=0))
         if (is_new and self.estimate.guess) or self.bound.value >= enough:
             yield self
         elif splits := search.splits(self._ranks, known):
-            bubbles = [job.relaxations.bubbles(self._ranks, count, self._interleavings[count]) for count in known]
+            bubbles = [job.relaxations.bubbles(self._schedules[count]) for count in known]
             screen = Screen(job, search.usages, self._form, bubbles, np.array(list(known.values())))
             make = functools.partial(TokenSplit, search, screen)
             yield _sets(
-                search, self.bound, splits, screen.of_splits(splits), _OF_A_SPLIT, ("ep", "etp", *_STORAGE), make
+                search,
+                self.bound,
+                splits,
+                screen.of_splits(splits),
+                _OF_A_SPLIT,
+                ("ep", "etp", "dispatcher", *_STORAGE),
+                make,
             )
 
 

@@ -18,6 +18,7 @@ from shardsat.relaxation.templates import ANYHOW, Duty
 from shardsat.relaxation.usage import KnownUsage, LeastCosts
 from shardsat.sharding.mesh import divisors
 from shardsat.space.options import Overlap
+from shardsat.space.overlap import hidden_shares
 from shardsat.step.program import Recompute
 
 ROUNDED_DOWN = 1 - 1e-9
@@ -55,9 +56,15 @@ class Usage(NamedTuple):
         def at(prices: Floats) -> LeastCosts:
             return LeastCosts(prices, blocks @ prices, tuple((self.cut @ prices).tolist()))
 
-        forward, backward = map(at, resources.pass_prices(overlap))
+        forward, backward, inputs, weights = map(at, (*resources.pass_prices(overlap), *resources.HALF_PRICES))
         working = max(0.0, self.working[1:-1].min()) if len(blocks) > 2 else 0.0
-        return KnownUsage((forward, backward), tuple(map(at, np.eye(resources.COUNT))), working, rounding)
+        used = np.eye(resources.COUNT)[blocks.any(axis=0) | self.cut.any(axis=0)]
+        return KnownUsage((forward, backward), (inputs, weights), tuple(map(at, used)), working, rounding)
+
+
+def as_for_weights(recipe: Recipe) -> Recipe:
+    """Without what cannot spare a weight a move, so that more recipes share the work."""
+    return recipe.changed(cp_by="keys", tp_overlap=False, ep_overlap=False)
 
 
 class RecipeUsages:
@@ -70,22 +77,25 @@ class RecipeUsages:
 
     def laid(self, recipe: Recipe, form: Form, zero: int = 0, experts_anyhow: bool = False) -> Laid:
         axes, key_heads = recipe.axes, self._job.structure.key_heads
-        swaps = recipe.cp_by != "keys" and key_heads % (recipe.cp * recipe.tp) == 0
-        duties = _duties(axes, "heads" if swaps else "keys", recipe.sp, recipe.whole_vocab, zero, experts_anyhow)
-        overlay, stand_ins = self._overlays(form, recipe.recompute or "none", duties, recipe.pp > 1)
+        context = "heads" if recipe.context_way(key_heads) == "heads" else "keys"
+        duties = _duties(axes, context, recipe.sp, recipe.regathers, recipe.whole_vocab, zero, experts_anyhow)
+        overlaps = (*recipe.speed_ups, *["ep_overlap"] * (experts_anyhow and self._job.options.ep_overlap))
+        overlay, stand_ins = self._overlays(
+            form, recipe.recompute or "none", duties, recipe.pp > 1, hidden_shares(overlaps)
+        )
         if (doubt := overlay.doubt(_sizes(axes))) > 1 and self._job.structure.experts and not experts_anyhow:
             return self.laid(recipe, form, zero, experts_anyhow=True)._replace(doubt=doubt)  # It may be theirs alone.
         return Laid(overlay, stand_ins, _sizes(axes), doubt)
 
     def _overlay(
-        self, form: Form, recompute: Recompute, duties: tuple[Duty, ...], is_cut: bool
+        self, form: Form, recompute: Recompute, duties: tuple[Duty, ...], is_cut: bool, hidden: tuple[float, ...]
     ) -> tuple[Overlay, list[int]]:
         primes = tuple(dict.fromkeys(each.size for each in reversed(duties)))[::-1]
         templates, stand_ins = self._job.relaxations.steps.templates(form, recompute, primes)
-        return Overlay(templates, duties, is_cut), stand_ins
+        return Overlay(templates, duties, is_cut, hidden), stand_ins
 
     def unsplit(self, form: Form, recompute: Recompute, is_cut: bool) -> Laid:
-        return Laid(*self._overlays(form, recompute, (), is_cut), ())
+        return Laid(*self._overlays(form, recompute, (), is_cut, hidden_shares(())), ())
 
     def costs(self, recipe: Recipe) -> CostModel:
         return self._job.relaxations.costs_on(recipe.mesh, "pp" if recipe.pp > 1 else None)
@@ -122,11 +132,10 @@ class RecipeUsages:
         """Where a size does not divide, a tensor is larger than the templates have it."""
         (overlay, stand_ins, sizes, _), scale = self._exactly(recipe, recipe.zero)
         usage = self._of_ops(recipe.changed(zero=0, zero_group=None, etp=recipe.expert_tp))
-        # Neither of these can spare a weight a move, so recipes that differ in them share the work.
-        of_weights = self._exactly(recipe.changed(recompute=None, cp_by="keys"), recipe.zero)[0]
+        of_weights = self._exactly(as_for_weights(recipe).changed(recompute=None), recipe.zero)[0]
         blocks = usage.blocks + self._of_weights(of_weights.overlay, sizes, self.costs(recipe))[of_weights.stand_ins]
         lasting = overlay.lasting(sizes, scale.ratios[None])[0]
-        blocks[:, [resources.RESIDENT, resources.STASH]] = lasting.T[stand_ins] * ROUNDED_DOWN
+        blocks[:, resources.MEMORY] = lasting.T[stand_ins] * ROUNDED_DOWN
         working = overlay.working(sizes, scale.ratios, lasting[1])
         return Usage(blocks, usage.cut, working[stand_ins] * ROUNDED_DOWN)
 
@@ -148,14 +157,20 @@ class RecipeUsages:
 
 @functools.lru_cache(maxsize=2**16)
 def _duties(
-    axes: tuple[Axis, ...], context: str, sp: bool, whole_vocab: bool, zero: int, experts_anyhow: bool
+    axes: tuple[Axis, ...], context: str, sp: bool, regathers: bool, whole_vocab: bool, zero: int, experts_anyhow: bool
 ) -> tuple[Duty, ...]:
     def duty(axis: Axis) -> Duty:
         prime, in_experts = divisors(axis.size)[1], ANYHOW if experts_anyhow else axis.in_experts
         if axis.degree == "tp":
-            return Duty("sequence" if sp else "tensor", prime, in_experts, sp, whole_vocab, zero * (not in_experts))
+            return Duty(
+                "sequence" if sp else "tensor", prime, in_experts, regathers, whole_vocab, zero * (not in_experts)
+            )
         return Duty(
-            context if axis.degree == "cp" else "data", prime, in_experts, sp, zero=zero * (axis.degree != "replica")
+            context if axis.degree == "cp" else "data",
+            prime,
+            in_experts,
+            regathers,
+            zero=zero * (axis.degree != "replica"),
         )
 
     return tuple(map(duty, axes))

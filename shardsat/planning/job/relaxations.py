@@ -10,7 +10,7 @@ import numpy as np
 from shardsat.base.jit import Floats
 from shardsat.cost.hardware import Hardware
 from shardsat.cost.model import CostModel
-from shardsat.pipeline.one_f_one_b import OneFOneB
+from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.planning.building import COST_MODELS
 from shardsat.planning.job.candidates import Candidate
 from shardsat.planning.job.short_steps import Form, ShortSteps
@@ -81,29 +81,36 @@ class Relaxations:
         return scaling.at(self._batch // microbatches, self._devices // ranks)
 
     def _evenly(self, form: Form, ranks: int, ratios: tuple[float, ...]) -> Floats:
-        by_kind = self._even_times(form).at(self.costs_on(Mesh([1]), None), self._devices // ranks, ratios)
-        return by_kind.reshape(-1, resources.COUNT)[self.steps.skeleton(form).blocks]
+        skeleton, costs = self.steps.skeleton(form), self.costs_on(Mesh([1]), None)
+        by_kind = self._even_times(form).at(costs, self._devices // ranks, ratios).reshape(-1, resources.COUNT)
+        by_kind[:, resources.HOSTS] = np.array([each.launches for each in skeleton.kinds]) * skeleton.launch_time
+        return by_kind[skeleton.blocks]
 
-    def _even_passes(self, ranks: int, microbatches: int) -> KnownUsage:
+    def _split_evenly(self, ranks: int, microbatches: int) -> Floats:
         """For any mesh: every op is split evenly, and nothing moves."""
         ratios = tuple(self._scale(ranks, microbatches).ratios.tolist())
-        usage = self._even_usage(self.steps.form(ranks, microbatches), ranks, ratios)
-        prices = resources.pass_prices(self._options.overlap)
-        forward, backward = (LeastCosts(each, usage @ each, lacks_spare=True) for each in prices)
-        return KnownUsage((forward, backward))
+        return self._even_usage(self.steps.form(ranks, microbatches), ranks, ratios)
 
-    def _build_bubbles(self, ranks: int, microbatches: int, interleavings: tuple[int, ...]) -> Bubbles:
-        schedules = [OneFOneB(ranks, each, microbatches) for each in interleavings]
-        return Bubbles(schedules, functools.partial(self.floors, ranks, microbatches))
+    def _even_passes(self, ranks: int, microbatches: int) -> KnownUsage:
+        usage, prices = self._split_evenly(ranks, microbatches), resources.pass_prices(self._options.overlap)
+        forward, backward, inputs, weights = (
+            LeastCosts(each, usage @ each, lacks_spare=True) for each in (*prices, *resources.HALF_PRICES)
+        )
+        return KnownUsage((forward, backward), (inputs, weights))
+
+    def _build_bubbles(self, schedules: tuple[PipelineSchedule, ...]) -> Bubbles:
+        return Bubbles(schedules, functools.partial(self.floors, schedules[0].ranks, schedules[0].microbatches))
 
     def can_relax(self, candidate: Candidate) -> bool:
         return self._options.objective == "time" and len(candidate.stage.splitting_axes) <= MOST_AXES
 
     def whole_load(self, candidate: Candidate) -> Load:
         """All blocks, with all ranks' memory."""
-        (_, _, count, interleave), ranks, limit = candidate, candidate.ranks, self._options.memory
+        count, ranks, limit = candidate.microbatches, candidate.ranks, self._options.memory
         inner = max(0, len(self.steps.skeleton(self.steps.form(ranks, count)).blocks) - 2)
-        return Load(inner, True, True, ranks * interleave, Repeats(count, count, 1), 1, limit and limit * ranks)
+        return Load(
+            inner, True, True, ranks * candidate.interleave, Repeats(count, count, 1), 1, limit and limit * ranks
+        )
 
     def of(self, candidate: Candidate) -> Relaxation:
         return self._relaxation(candidate, [candidate.microbatches], None)
@@ -150,10 +157,15 @@ class Relaxations:
     def _known_of_all(self, ranks: int, count: int) -> KnownUsage:
         """What a schedule's program needs beside the costs that a mesh's relaxations have proved."""
         moves = self.steps.skeleton(self.steps.form(ranks, count)).weight_moves
-        return self.floors(ranks, count)._replace(rounding=moves, spare=self._spare_shares(ranks, count).lines())
+        usage, spare = self._split_evenly(ranks, count), self._spare_shares(ranks, count)
+        known = {resources.PENDING: spare.pending}
+        if (usage @ resources.excesses(self._options.overlap).reshape(-1, resources.COUNT).T)[1:-1].max(initial=0) > 0:
+            known |= {each: usage[:, each] for each in resources.HOSTS}
+        others = tuple(LeastCosts(resources.unit_prices(each), blocks) for each, blocks in known.items())
+        return self.floors(ranks, count)._replace(others=others, rounding=moves, spare=spare.lines())
 
     def least_work(self, known: Sequence[Priced], bubbles: Bubbles, ceiling: float) -> tuple[Floats, Floats]:
-        """By interleaving, of all ranks and of the busiest, in any plan that is quicker than the `ceiling`."""
+        """By schedule, of all ranks and of the busiest, in any plan that is quicker than the `ceiling`."""
         ranks, count = bubbles.ranks, bubbles.microbatches
         evenly = self._priced_evenly(ranks, count)
         spare = self._spare_costs(ranks, count)
@@ -175,9 +187,13 @@ class Relaxations:
         """For any mesh, at some prices of memory. The first is zero."""
         form, limit = self.steps.form(ranks, count), self._options.memory
         usage = self._even_usage(form, ranks, self._sizes(ranks, (count,)).ratios)
-        times = usage @ resources.time_prices(Repeats(count, count, 1), self._options.overlap)
+        overlap = self._options.overlap
+        of_time = resources.time_prices(
+            Repeats(count, count, 1), overlap, resources.longer_streams(usage.sum(axis=0), overlap)
+        )
+        times, backward = usage @ of_time, of_time[resources.BACKWARD] / count
         prices = [0.0, *(each * times.sum() / ranks / limit for each in _WORTHS_OF_MEMORY if limit)]
-        return [Priced(times + each * self._even_memory(form) * ranks, (0, 0), each, 1) for each in prices]
+        return [Priced(times + each * self._even_memory(form) * ranks, (0, 0), each, backward) for each in prices]
 
     def _build_solver(self, form: Form, axes: int, is_rough: bool) -> BlockSolver:
         return BlockSolver(Networks((self._rough if is_rough else self.steps.skeleton)(form), axes))

@@ -43,7 +43,7 @@ from shardsat.sharding.mesh import Mesh
 from shardsat.solver.settings import Progress, Settings
 from shardsat.space.options import Options
 from shardsat.space.problem import Problem
-from shardsat.step.partition import chunk_blocks, even_stages
+from shardsat.step.partition import chunk_blocks
 
 # When this share of the time is gone, the best recipe so far is priced. At those, the best mesh so far is planned.
 _RECIPES_SHARE, _DIVES = 0.2, (0.35, 0.7)
@@ -57,7 +57,7 @@ _MOST_MISFITS = 6
 # Under a time limit, the best recipe may prolong a search by this factor, or by so many seconds.
 _FOR_THE_BEST_RECIPE, _AT_LEAST_FOR_IT = 1.1, 5
 # A search with fewer is over before further processes would pay.
-_MANY_CANDIDATES = 3000
+_MANY_CANDIDATES = 6000
 
 
 def chooses_more_than_layouts(mesh: Mesh, options: Options) -> bool:
@@ -115,7 +115,7 @@ class JobSearch:
         self._contenders: list[Contender] = []
         self._roots = [AllMeshes(job, *group, self._contenders) for group in self._candidates.groups()]
         self._meshes = BestFirst(self._roots, job.cutoff, settings.gap, _EXPECTED_LOSS)
-        self._recipes = RecipeSearch(job, *(self._target.filter() if self._target else ()))
+        self._recipes = RecipeSearch(job, self._target)
         self._open_recipes = BestFirst([], self._recipes.cutoff, BEST_RECIPE_GAP)
         self._next_report, self._cost_reported = 0.0, math.inf
 
@@ -311,8 +311,7 @@ class JobSearch:
         candidate, blocks = self._candidates.leanest(), self._job.structure.blocks
         if candidate.ranks == 1:
             return Contender(self._job, candidate), ()
-        chunks = (blocks, candidate.ranks, candidate.interleave)
-        return Contender(self._job, candidate), chunk_blocks(*chunks, self._job.options.stages or even_stages(*chunks))
+        return Contender(self._job, candidate), chunk_blocks(blocks, candidate.schedule, self._job.options.stages)
 
     def _outcome(self) -> Outcome:
         job, bounded = self._job, dict[str, float]()

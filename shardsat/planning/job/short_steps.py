@@ -9,6 +9,7 @@ from shardsat.base.errors import InputError
 from shardsat.cost.hardware import Hardware
 from shardsat.cost.software import SOFTWARE
 from shardsat.graph.graph import Graph
+from shardsat.pipeline.schedules import PLAIN
 from shardsat.planning.building import build_program, forward_pass, problem_on, router_for
 from shardsat.relaxation.parts import starts_of
 from shardsat.relaxation.scaling import Scaling, marked_batch
@@ -16,7 +17,8 @@ from shardsat.relaxation.skeleton import Skeleton, skeleton_of
 from shardsat.relaxation.states import Splittable
 from shardsat.relaxation.templates import Templates
 from shardsat.sharding.mesh import Mesh, divisors
-from shardsat.space.options import Options
+from shardsat.space.options import Options, without_speed_ups
+from shardsat.space.overlap import Streams
 from shardsat.space.problem import Problem
 from shardsat.space.timeline import Schedule, build_schedule
 from shardsat.step.layers import pipeline_blocks
@@ -103,8 +105,12 @@ class ShortSteps:
         return build_schedule(program), Scaling(program, batch // count, marker, options.expert_load)
 
     def _on_one_axis(self, step: Schedule, size: int) -> Problem:
-        options = replace(self._options, pins=[], tie_layers=False, pipeline=None, interleave=1, stages=None)
-        return problem_on(step, router_for(Mesh(x=size), self._hardware, options), options)
+        options = replace(
+            self._options, pins=[], tie_layers=False, pipeline=None, interleave=1, schedule=PLAIN, stages=None
+        )
+        # An overlap's buffers are left out, since a search may switch it off.
+        problem = problem_on(step, router_for(Mesh(x=size), self._hardware, options), without_speed_ups(options))
+        return replace(problem, streams=Streams.of(options, self._hardware, step.program))
 
     def _build_skeleton(self, form: Form) -> Skeleton:
         step, scaling = self._step(self._short.graph, form, self._options.recompute)

@@ -16,7 +16,7 @@ from shardsat.planning.job.nodes import Effort, Node
 from shardsat.relaxation.schedule_lp import Solution
 from shardsat.relaxation.splits import Split, Splits
 from shardsat.relaxation.usage import KnownUsage
-from shardsat.step.partition import chunk_blocks, even_stages, stages_of
+from shardsat.step.partition import chunk_blocks, layers_by_rank, stages_of
 
 _MOST_LESSONS = 4
 _MOST_PATHS = 3
@@ -59,9 +59,7 @@ class Pipelined(ABC):
     def splits(self) -> Splits:
         blocks, given = self.job.structure.blocks, self.job.options.stages
         every = Splits.every(len(blocks.starts), self.schedule)
-        return (
-            every.only(chunk_blocks(blocks, self.schedule.ranks, self.schedule.interleave, given)) if given else every
-        )
+        return every.only(chunk_blocks(blocks, self.schedule, given)) if given else every
 
     def stages(self, split: Split) -> tuple[int, ...]:
         """As users count them, with neither the embedding nor the loss."""
@@ -136,9 +134,7 @@ class OpenSplits(Node):
         return solution
 
     def _even_counts(self) -> Floats:
-        blocks, schedule = self._job.structure.blocks, self._plans.schedule
-        chunks = (blocks, schedule.ranks, schedule.interleave)
-        return np.array(chunk_blocks(*chunks, even_stages(*chunks)), dtype=np.float64)
+        return np.array(chunk_blocks(self._job.structure.blocks, self._plans.schedule), dtype=np.float64)
 
     def _likely(self, counts: Floats, times: Times | None) -> list[Split]:
         """The nearest split, and those that give each rank as many blocks in even chunks, or all ranks as many.
@@ -148,14 +144,11 @@ class OpenSplits(Node):
         schedule, blocks, nearest = self._plans.schedule, self._job.structure.blocks, self._splits.nearest(counts)
         if times is None:
             return [nearest]
-        evened = np.array(
-            stages_of(
-                np.bincount(schedule.owners, self._plans.stages(nearest)).astype(int).tolist(), schedule.interleave
-            )
-        )
+        evened = np.array(stages_of(blocks, schedule, layers_by_rank(schedule, self._plans.stages(nearest))))
         evened[[0, -1]] += blocks.opens, blocks.closes
         others = (tuple(each.astype(int).tolist()) for each in (self._even_counts(), evened))
-        before = np.cumsum([[0, *each.blocks] for each in self._plans.usage(True).passes], axis=1).T
+        passes = self._plans.usage(True).by_phase(schedule.splits_backward)
+        before = np.cumsum([[0, *each.blocks] for each in passes], axis=1).T
 
         def guess(split: Split) -> int:
             least = np.maximum(1, np.diff(before[np.cumsum([0, *split])], axis=0))

@@ -1,16 +1,18 @@
 """Under a target, the search covers the recipes that this framework can run, and nothing else."""
 
-from collections.abc import Callable
+import itertools
 from dataclasses import replace
 
 from shardsat.base.errors import InputError
+from shardsat.cost.software import SOFTWARE
 from shardsat.recipes.recipe import Recipe
 from shardsat.recipes.targets import TARGETS
 from shardsat.sharding.mesh import Mesh
-from shardsat.space.options import Options
+from shardsat.space.options import SPEED_UPS, Options, without_speed_ups
 from shardsat.step.structure import ModelStructure
 
 _DEGREES = ("pp", "dp", "cp", "tp")
+_OVERLAPS = ("tp_overlap", "ep_overlap")
 
 
 class TargetFilter:
@@ -23,22 +25,34 @@ class TargetFilter:
             raise InputError("a framework splits a batch, and the model has no input with one. Leave out --target.")
         if lacks := list(self._target.model_faults(structure)):
             raise InputError(f"{options.target} has no {', and no '.join(lacks)}. Choose another --target, or none.")
+        for key in (key for key in SPEED_UPS if getattr(options, key) != SPEED_UPS[key]):
+            if key not in SOFTWARE[str(options.target)].speed_ups:
+                raise InputError(f"{options.target} has no --{key.replace('_', '-')}. Leave out one of the two.")
         self.options = replace(options, pipeline=str(self._degrees["pp"])) if self._degrees else options
+        self._unswitched = without_speed_ups(self.options)
         self._lacking: dict[str, None] = {}
         """What alone kept some recipe from being run."""
 
-    def filter(self) -> tuple[Callable[..., bool], bool]:
-        """Which recipes it allows, and whether each of their chunks needs a layer."""
-        return self._allows, not self._target.has_stages_without_layers
+    @property
+    def needs_layers(self) -> bool:
+        """Whether every chunk has to have a layer."""
+        return not self._target.has_stages_without_layers
 
-    def _allows(self, recipe: Recipe, experts_anyhow: bool = False) -> bool:
+    def variants(self, recipe: Recipe) -> list[Recipe]:
+        """Those that it runs, with its overlaps on or off. The first is the quickest, and takes most memory."""
+        switches = itertools.product(*({getattr(recipe, key): None, False: None} for key in _OVERLAPS))
+        found = (recipe.changed(**dict(zip(_OVERLAPS, each, strict=True))) for each in switches)
+        return [each for each in found if not any(self._target.faults(each, self._structure, self._unswitched))]
+
+    def allows(self, recipe: Recipe, experts_anyhow: bool = False) -> bool:
+        """Whether it runs one of the variants."""
         if any(getattr(recipe, key) != size for key, size in self._degrees.items()):
             return False
         if self.options.recompute == "auto" and recipe.recompute in self._target.rough_recompute:
             return False
         if recipe.tp > 1 and recipe.whole_vocab == self._target.splits_vocabulary:
             return False
-        faults = list(self._target.faults(recipe, self._structure, self.options))
+        faults = list(self._target.faults(recipe.changed(ep_overlap=False), self._structure, self._unswitched))
         if experts_anyhow:
             return all("expert" in each for each in faults)
         self._lacking.update(dict.fromkeys(faults if len(faults) == 1 else ()))

@@ -65,9 +65,7 @@ class _Planner:
 
     def plan(self, rank: Rank) -> RankPrice | None:
         of_steps, borders = self._problem.schedule.step_ports
-        ports = np.sort(
-            np.append(rank.free_ports, of_steps[spans(borders[rank.steps], np.diff(borders)[rank.steps])])
-        ).tolist()
+        ports = np.union1d(rank.free_ports, of_steps[spans(borders[rank.steps], np.diff(borders)[rank.steps])]).tolist()
         narrowing, known = self._at_the_cuts(set(ports)), self._solutions[self._likeness(rank, ports)]
         for solution in reversed(known):
             priced = self._priced(rank, ports, solution, narrowing)

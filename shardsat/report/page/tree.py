@@ -31,7 +31,7 @@ def model_tree(plan: Plan, problem: Problem) -> dict[str, Any]:
     places = _places(plan)
     for index, (node, phase, _) in enumerate(program.steps):
         for name in node.outputs if phase == "forward" else ():
-            rank = [f"rank {(bisect.bisect(program.chunk_starts, index) - 1) % program.pipeline.ranks}"]
+            rank = [f"rank {program.pipeline.owner(bisect.bisect(program.chunk_starts, index) - 1)}"]
             inside = ["activations", *(rank if plan.pipeline else ()), places.get(name, "added by planning")]
             folders = ["outputs"] if name in graph.outputs else inside
             rows += [row(name, folders, node.op)] if name in plan.tensors else []

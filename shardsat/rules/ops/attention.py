@@ -76,7 +76,7 @@ def attention(
         whole=WHOLE,
     )
     dtype = promote(query, key, value)
-    scores = Scores(0, query.shape[1], key.shape[1], causal, window, backward=False)
+    scores = Scores(query.shape[1], key.shape[1], causal, window, backward=False)
     return Outcome(rule, (dtype, widened(dtype)), _forward_flops(query, key, value), scores=scores)
 
 
@@ -122,7 +122,7 @@ def attention_grad(
     )
     # Five products to the forward pass's two: the scores are computed again.
     dtypes = tuple(operand.dtype for operand in (query, key, value, mask) if operand)[: len(rule.results)]
-    scores = Scores(3, query.shape[1], key.shape[1], causal, window, backward=True)
+    scores = Scores(query.shape[1], key.shape[1], causal, window, backward=True)
     return Outcome(rule, dtypes, _forward_flops(query, key, value) * 5 // 2, scores=scores)
 
 

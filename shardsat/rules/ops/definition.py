@@ -80,7 +80,6 @@ class Arithmetic(IntEnum):
 class Scores(NamedTuple):
     """Which of attention's scores are needed. Its FLOPs count them all."""
 
-    query_operand: int
     queries: int
     keys: int
     causal: bool

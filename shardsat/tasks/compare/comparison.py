@@ -36,7 +36,7 @@ Source = Literal["unaided", "plan", "given", "recipe"]
 
 _SHAPING_THE_STEP = (
     "recompute", "microbatches", "pipeline", "interleave", "stages", "reduce_dtype", "kernels", "experts",
-    "expert_load", "pad", "software", "loss", "buffers", "precision",
+    "expert_load", "pad", "software", "loss", "buffers", "precision", "schedule",
 )  # fmt: skip
 
 
@@ -126,6 +126,7 @@ def _given_recipe(recipe: Recipe, options: Mapping[str, Any], graph: Graph, devi
         "tie_layers",
         "pipeline",
         "interleave",
+        "schedule",
         "stages",
         *(name for name in ("microbatches", "recompute") if str(options.get(name)).strip().lower() == "auto"),
         *(["microbatches"] if recipe.micro_batch else []),

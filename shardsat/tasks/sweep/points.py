@@ -43,6 +43,7 @@ class Point(msgspec.Struct, frozen=True):
     tokens_per_second: float | None = None
     microbatches: int | None = None
     interleave: int | None = None
+    schedule: str | None = None
 
 
 class Task(msgspec.Struct, frozen=True):
@@ -143,4 +144,5 @@ def _point(outcome: MeshOutcome, best: Plan) -> Point:
         tokens_per_second=timed.tokens_per_second,
         microbatches=offer.candidate.microbatches,
         interleave=offer.candidate.interleave,
+        schedule=offer.candidate.order,
     )

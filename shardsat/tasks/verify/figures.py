@@ -10,7 +10,7 @@ _PRICED = ("cost", "step_seconds", "compute_seconds", "communication_seconds", "
 
 
 def check_price(plan: Plan, fresh: Plan) -> None:
-    for key in (*_PRICED, "hidden_seconds", "memory", "pipeline", "recomputed"):
+    for key in (*_PRICED, "hidden_seconds", "host_seconds", "speed_ups", "memory", "pipeline", "recomputed"):
         if getattr(plan, key) != getattr(fresh, key):
             raise Mismatch(f"the plan's {key} is {getattr(plan, key)}, but its layouts give {getattr(fresh, key)}.")
     for index, (listed, needed) in enumerate(itertools.zip_longest(plan.collectives, fresh.collectives)):

@@ -1,0 +1,164 @@
+"""A row of a table of published runs, as the model, the recipe, the hardware and the options that a user would give."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import shardsat
+
+_BUILT_IN_FAMILIES = ("llama", "gpt", "gpt2", "mpt", "mixtral", "")
+_SCHEDULES = {"zb-1p": "zero-bubble", "zb-2p": "zero-bubble", "zb-v": "zb-v", "dualpipe": "dualpipe-v"}
+# The fullest expert of a router that is not forced to be even.
+_LEARNED_LOAD = 1.25
+
+
+class Model(NamedTuple):
+    name: str
+    sizes: tuple[tuple[str, Any], ...]
+    dims: tuple[tuple[str, int], ...] = ()
+    is_frozen: bool = False
+
+    def load(self) -> shardsat.Graph:
+        graph = shardsat.load_model(self.name, train=True, dims=dict(self.dims), **dict(self.sizes))
+        if self.is_frozen:
+            graph.requires_grad -= {name for name in graph.parameters if graph.types[name].rank > 1}
+        return graph
+
+
+class Run(NamedTuple):
+    row: Mapping[str, str]
+    """A column that the table lacks is blank."""
+    configs: Path
+    changes: Mapping[str, float]
+
+    def number(self, column: str, default: int = 1) -> int:
+        return int(self.row[column] or default)
+
+    @property
+    def model(self) -> Model:
+        row, is_frozen = self.row, self.row["task"] == "lora"
+        sizes = {"batch": int(row["global_batch"]), "seq": int(row["seq"]), "layers": int(row["layers"])}
+        given = sizes | {"dtype": row["dtype"] or None}
+        if row["config"] and row["family"] not in _BUILT_IN_FAMILIES:
+            given["layers"] = sizes["layers"] + self._further_layers
+            return Model(str(self.configs / row["config"]), tuple(given.items()), (), is_frozen)
+        columns = {
+            "hidden": "hidden",
+            "heads": "heads",
+            "feed_forward": "ffn",
+            "vocabulary": "vocab",
+            "positions": "seq",
+        }
+        dims = {name: int(row[column]) for name, column in columns.items()} | {
+            "flash": int(row["flash_attention"] != "0")
+        }
+        if row["gated_mlp"] != "1":  # Only GPT trains with dropout, and its fused kernels keep no mask.
+            has_masks = row["family"].startswith("gpt") and row["fused_kernels"] != "transformer-engine"
+            return Model(
+                "gpt2", tuple(given.items()), (*dims.items(), ("joined_qkv", 0), ("dropout", has_masks + 0)), is_frozen
+            )
+        dims |= {"key_heads": self.number("kv_heads", int(row["heads"])), "tied": self.number("tied", 0)}
+        dims |= (
+            {"experts": self.number("experts"), "routes": self.number("top_k", 2)} if self.number("experts") > 1 else {}
+        )
+        dims |= {"fused_norm": int(row["fused_kernels"] not in ("none", "softmax"))}
+        return Model("llama3-8b", tuple(given.items()), tuple(dims.items()), is_frozen)
+
+    @property
+    def _further_layers(self) -> int:
+        """Those that predict further tokens."""
+        path = self.configs / self.row["config"]
+        return int(json.loads(path.read_bytes()).get("num_nextn_predict_layers") or 0) if path.is_file() else 0
+
+    @property
+    def recipe(self) -> shardsat.Recipe:
+        row, has_experts = self.row, self.number("ep") > 1
+        keys: dict[str, Any] = {
+            key: int(row[key]) for key in ("dp", "tp", "cp", "pp", "ep", "zero", "micro_batch") if row[key]
+        }
+        if self.number("pp") > 1:
+            keys |= {"interleave": self.number("virtual_stages"), "schedule": _SCHEDULES.get(row["schedule"])}
+        if row["zero_group"] and self.number("zero", 0):
+            keys["zero_group"] = int(row["zero_group"])
+        if row["schedule"] == "dualpipe":  # It is two of DualPipeV, each on half of the ranks.
+            keys |= {"pp": keys["pp"] // 2, "dp": 2 * keys["dp"], "zero_group": None}
+        if self.number("cp") > 1 and "cp-all-to-all" not in row["variant"]:
+            keys["cp_by"] = "ring" if self._software == "megatron" else "keys"
+        if has_experts:
+            keys |= {"etp": row["etp"] or None, "ep_overlap": row["overlap_ep"] == "1"}
+            keys["dispatcher"] = "deepep" if row["dispatcher"] in ("deepep", "hybridep") else None
+        keys |= {
+            "sp": row["sequence_parallel"] == "1",
+            "tp_overlap": row["overlap_tp"] == "1" and self.number("tp") > 1,
+        }
+        return shardsat.Recipe(**keys, **self._recomputation)
+
+    @property
+    def _recomputation(self) -> dict[str, Any]:
+        way, variant = self.row["recompute"], self.row["variant"]
+        if way == "some-layers":
+            return {"recompute": "full", "recompute_layers": max(1, self.number("layers") // self.number("pp") // 2)}
+        if way == "modules":  # What is neither kept nor offloaded is made again.
+            return {"recompute": "cheap" if "redo-" in variant else "full"}
+        return {"recompute": "cheap" if way == "selective-op" else way or None}
+
+    @property
+    def hardware(self) -> shardsat.Hardware:
+        row, name = self.row, self.row["hardware"].removesuffix("-80")
+        # This H100 has more memory, and slower.
+        keys: dict[str, Any] = (
+            {"base": "h100", "memory_bytes": "93.6GiB", "memory_bandwidth": 2.4e12}
+            if name == "h100-96"
+            else {"base": name}
+        )
+        if row["gpus_per_node"]:
+            is_a_rack = shardsat.Hardware.load(keys["base"]).devices_per_host is not None
+            keys["devices_per_host" if is_a_rack else "devices_per_node"] = int(row["gpus_per_node"])
+        if row["network_gbps_per_gpu"]:
+            keys["network_bandwidth"] = float(row["network_gbps_per_gpu"]) * 1e9 / 8
+        hardware = shardsat.Hardware.from_json(keys | dict(self.changes))
+        # The presets were timed with the best kernel for their chip. These are the speed-ups that the FlashAttention
+        # papers report: version 2 is about twice as fast as 1, and from the H100 on, 3 is 1.5 to 2 times as fast as 2.
+        slower = 2.0 if row["flash_attention"] == "1" else 1.0
+        if row["flash_attention"] in ("1", "2") and hardware.flops >= shardsat.Hardware.load("h100").flops:
+            slower *= 1.75
+        return dataclasses.replace(hardware, attention_efficiency=hardware.attention_efficiency / slower)
+
+    @property
+    def _software(self) -> str | None:
+        return "megatron" if self.row["fused_kernels"] == "transformer-engine" else None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        row = self.row
+        is_eager = row["compiled"] != "1" and row["fused_kernels"] in ("none", "softmax", "rmsnorm")
+        return {
+            "software": self._software,
+            "kernels": "eager" if is_eager or row["compiled"] == "0" else None,
+            "overlap": 0 if row["overlap_dp"] == "0" else None,
+            "reduce_dtype": "f32" if row["grad_dtype"] == "fp32" else None,
+            "precision": None if row["precision"] in ("", "bf16") else row["precision"],
+            "cuda_graphs": row["cuda_graphs"] == "full",
+            "expert_load": _LEARNED_LOAD if row["routing"] == "learned" else 1.0,
+        }
+
+    @property
+    def nearest(self) -> Iterator[str]:
+        row = self.row
+        stand_ins = {
+            "some modules are recomputed, and all cheap ops or whole layers are priced": row["recompute"] == "modules",
+            "some layers are recomputed, and half of them are priced": row["recompute"] == "some-layers",
+            "tensors are offloaded, and are priced as staying": row["offload"],
+            "a part of each layer is a CUDA graph, and none is priced": row["cuda_graphs"] == "partial",
+            "the dispatcher is hybridep, and deepep is priced": row["dispatcher"] == "hybridep",
+            f"the schedule is {row['schedule']}, and {_SCHEDULES.get(row['schedule'])} is priced": row["schedule"]
+            in ("zb-2p", "dualpipe"),
+            "adapters are trained, and frozen matrices are priced": row["task"] == "lora",
+            "texts are packed, and attention over the whole sequence is priced": "packed" in row["variant"],
+            "Adam's moments have 16 bits, and 32 are priced": "bf16-moments" in row["variant"],
+            f"routing is learned, and a load of {_LEARNED_LOAD} is priced": row["routing"] == "learned",
+            "a layer predicts further tokens, and is priced as an ordinary one": row["config"] and self._further_layers,
+        }
+        return filter(stand_ins.__getitem__, stand_ins)
