@@ -1,7 +1,7 @@
 """Predicts published training runs with `shardsat.estimate`. It only turns a row's columns into a user's options.
 
-Reads a CSV file with a row for each run, and writes `id, step_seconds, peak_memory_gib, fits, nearest` for each. A blank
-cell means the product's default. Where no option says what a run did, `nearest` says what was priced in its place.
+Reads a CSV file with a row for each run, and writes `id, step_seconds, peak_memory_gib, fits, nearest` for each.
+A blank cell means the product's default. Where no option says what a run did, `nearest` says what was priced instead.
 A run that cannot be priced gets blanks. Both kinds of row are counted on standard error.
 """
 

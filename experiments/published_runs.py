@@ -10,6 +10,9 @@ import shardsat
 
 _BUILT_IN_FAMILIES = ("llama", "gpt", "gpt2", "mpt", "mixtral", "")
 _SCHEDULES = {"zb-1p": "zero-bubble", "zb-2p": "zero-bubble", "zb-v": "zb-v", "dualpipe": "dualpipe-v"}
+_MEGATRONS_KERNELS = ("transformer-engine", "softmax gelu dropout")
+# Of its usual speed, what a GPU is taken to keep under a lower limit of power: the root of 500 W over 700 W.
+_UNDER_A_POWER_LIMIT = 0.85
 # The fullest expert of a router that is not forced to be even.
 _LEARNED_LOAD = 1.25
 
@@ -63,7 +66,7 @@ class Run(NamedTuple):
         dims |= (
             {"experts": self.number("experts"), "routes": self.number("top_k", 2)} if self.number("experts") > 1 else {}
         )
-        dims |= {"fused_norm": int(row["fused_kernels"] not in ("none", "softmax"))}
+        dims |= {"fused_norm": int(row["fused_kernels"] not in ("none", "softmax") and row["compiled"] != "0")}
         return Model("llama3-8b", tuple(given.items()), tuple(dims.items()), is_frozen)
 
     @property
@@ -86,11 +89,15 @@ class Run(NamedTuple):
             keys |= {"pp": keys["pp"] // 2, "dp": 2 * keys["dp"], "zero_group": None}
         if self.number("cp") > 1 and "cp-all-to-all" not in row["variant"]:
             keys["cp_by"] = "ring" if self._software == "megatron" else "keys"
+        # XLA splits the activations over a tensor axis of its own accord.
+        is_split = row["sequence_parallel"] == "1" or (
+            row["hardware"].startswith("tpu") and not row["sequence_parallel"]
+        )
         if has_experts:
             keys |= {"etp": row["etp"] or None, "ep_overlap": row["overlap_ep"] == "1"}
             keys["dispatcher"] = "deepep" if row["dispatcher"] in ("deepep", "hybridep") else None
         keys |= {
-            "sp": row["sequence_parallel"] == "1",
+            "sp": is_split and self.number("tp") > 1,
             "tp_overlap": row["overlap_tp"] == "1" and self.number("tp") > 1,
         }
         return shardsat.Recipe(**keys, **self._recomputation)
@@ -119,16 +126,31 @@ class Run(NamedTuple):
         if row["network_gbps_per_gpu"]:
             keys["network_bandwidth"] = float(row["network_gbps_per_gpu"]) * 1e9 / 8
         hardware = shardsat.Hardware.from_json(keys | dict(self.changes))
-        # The presets were timed with the best kernel for their chip. These are the speed-ups that the FlashAttention
-        # papers report: version 2 is about twice as fast as 1, and from the H100 on, 3 is 1.5 to 2 times as fast as 2.
-        slower = 2.0 if row["flash_attention"] == "1" else 1.0
-        if row["flash_attention"] in ("1", "2") and hardware.flops >= shardsat.Hardware.load("h100").flops:
-            slower *= 1.75
-        return dataclasses.replace(hardware, attention_efficiency=hardware.attention_efficiency / slower)
+        is_limited = name == "h100-96" or "power-limited" in row["variant"]
+        return dataclasses.replace(
+            hardware,
+            sustained_share=hardware.sustained_share * (_UNDER_A_POWER_LIMIT if is_limited else 1),
+            **self._attention(hardware),
+        )
+
+    def _attention(self, hardware: shardsat.Hardware) -> dict[str, Any]:
+        """The presets were timed with the best kernel for their chip. Without Transformer Engine, torch had version 2.
+
+        By the FlashAttention papers, that is about twice as fast as 1. On the H100, 3 is 1.5 to 2 times as fast as 2,
+        which gains nothing from later chips.
+        """
+        hopper, version = shardsat.Hardware.load("h100"), self.row["flash_attention"]
+        slower = 2 if version == "1" else 1
+        if "fp8-block" in hardware.precisions and (
+            version in ("1", "2") or self.row["fused_kernels"] != "transformer-engine"
+        ):
+            efficiency = hopper.attention_efficiency / 1.75 * hopper.flops / hardware.flops
+            return {"attention_efficiency": efficiency / slower, "attention_ramp": hopper.attention_ramp}
+        return {"attention_efficiency": hardware.attention_efficiency / slower}
 
     @property
     def _software(self) -> str | None:
-        return "megatron" if self.row["fused_kernels"] == "transformer-engine" else None
+        return "megatron" if self.row["fused_kernels"] in _MEGATRONS_KERNELS else None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -140,7 +162,7 @@ class Run(NamedTuple):
             "overlap": 0 if row["overlap_dp"] == "0" else None,
             "reduce_dtype": "f32" if row["grad_dtype"] == "fp32" else None,
             "precision": None if row["precision"] in ("", "bf16") else row["precision"],
-            "cuda_graphs": row["cuda_graphs"] == "full",
+            "cuda_graphs": row["cuda_graphs"] in ("full", "partial"),
             "expert_load": _LEARNED_LOAD if row["routing"] == "learned" else 1.0,
         }
 
@@ -151,7 +173,7 @@ class Run(NamedTuple):
             "some modules are recomputed, and all cheap ops or whole layers are priced": row["recompute"] == "modules",
             "some layers are recomputed, and half of them are priced": row["recompute"] == "some-layers",
             "tensors are offloaded, and are priced as staying": row["offload"],
-            "a part of each layer is a CUDA graph, and none is priced": row["cuda_graphs"] == "partial",
+            "a part of each layer is a CUDA graph, and a whole one is priced": row["cuda_graphs"] == "partial",
             "the dispatcher is hybridep, and deepep is priced": row["dispatcher"] == "hybridep",
             f"the schedule is {row['schedule']}, and {_SCHEDULES.get(row['schedule'])} is priced": row["schedule"]
             in ("zb-2p", "dualpipe"),

@@ -25,7 +25,7 @@ _MOST_ON_A_HOST, _ON_A_HOST_OF_A_RACK = 16, 4
 _RATES = ("flops", "memory_bandwidth", "node_bandwidth", "network_bandwidth")
 _SECONDS = (
     "node_latency", "network_latency", "kernel_latency", "attention_latency", "collective_latency", "node_ramp",
-    "host_latency",
+    "host_latency", "step_latency", "peer_latency",
 )  # fmt: skip
 _SHARES = (
     "flops_efficiency", "memory_efficiency", "attention_efficiency", "sustained_share", "node_efficiency",
@@ -56,13 +56,13 @@ class Hardware:
 
     # Only the measured cost model reads the rest. The defaults are about those of the GPUs that were measured.
     kernel_latency: float = 4e-6
-    flops_efficiency: float = 0.72
-    memory_efficiency: float = 0.74
+    flops_efficiency: float = 0.76
+    memory_efficiency: float = 0.78
     attention_latency: float = 14e-6
     attention_efficiency: float = 0.61
     attention_ramp: int = 650
     """The length of sequence at which causal attention runs at half its efficiency."""
-    sustained_share: float = 0.84
+    sustained_share: float = 0.79
     """Of a micro-benchmark's kernel rates, what a long run keeps up."""
     collective_latency: float = 5e-6
     node_efficiency: float = 0.76
@@ -74,7 +74,7 @@ class Hardware:
     torus_axes: int = 1
     torus_wraps_from: int = 1
     """The least number of devices whose rings are closed, and so run both ways."""
-    reserved_share: float = 0.1
+    reserved_share: float = 0.09
     """Of the memory, what the default limit leaves to the context, the collectives' buffers and fragmentation."""
     measured: bool = False
     """Whether the efficiencies and latencies come from measurements of this hardware."""
@@ -82,7 +82,13 @@ class Hardware:
     """The capacity under the peak cost model, where that is not `memory_bytes`."""
     full_mesh: bool = False
     """Whether each pair of a node's devices has a link of its own, so that a smaller group gets less bandwidth."""
-    host_latency: float = 80e-6
+    crowding: float = 0.0
+    """Where a node's devices share a bus, a group of n gets (2 / n) to this power of `node_bandwidth`."""
+    step_latency: float = 8e-6
+    """The least that each step takes of a ring that crosses nodes at its full rate."""
+    peer_latency: float = 2.5e-6
+    """What an all-to-all takes for each message that a device sends to another node."""
+    host_latency: float = 90e-6
     """What the host takes to get one fused kernel under way, with all of the framework's work for it."""
 
     # Both cost models read these. `flops` is for 16-bit products, and for any whose rate is not given.
@@ -115,6 +121,7 @@ class Hardware:
         )
         self._check(_SECONDS, 0, 1, "seconds from 0 to 1, like 2e-6")
         self._check(_SHARES, 0.001, 2, "a share from 0.001 to 2, like 0.75")
+        self._check(["crowding"], 0, 3, "a power from 0 to 3, like 1")
         self._check(["reserved_share"], 0, 0.9, "a share from 0 to 0.9, like 0.1")
 
     def _check(self, keys: Iterable[str], least: float, most: float, wanted: str) -> None:

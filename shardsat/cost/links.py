@@ -13,6 +13,9 @@ from shardsat.sharding.layout import Axes
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.moves import Collective, on_a_ring
 
+# A ring's protocol for small messages has quick steps, and this many times the usual time for each byte.
+_SMALL_MESSAGE_COST = 4
+
 
 class Group(NamedTuple):
     """The devices of one collective."""
@@ -77,15 +80,18 @@ def collective_seconds(
 
 
 def _ring_or_tree(group: Group, passes: int, sent: int, hardware: Hardware) -> float:
-    """A tree has few steps, and about half a ring's rate. The faster is taken, so small messages go by tree."""
+    """A tree has few steps, and about half a ring's rate. Across nodes, only an all-reduce can go by one."""
     if group.nodes == 1:
         transfer = _inside_node(sent, _links(group, hardware), hardware)
     else:  # A ring leaves each node through the ports of all the devices that it has there.
         most = hardware.pooled_efficiency * hardware.node_bandwidth * _links(group, hardware)
         transfer = sent / min(group.per_node * _port_rate(hardware), most)
-    return min(
-        passes * _ring_latency(group, hardware) + transfer, passes * _tree_latency(group, hardware) + 2 * transfer
-    )
+    steps, by_tree = passes * _ring_latency(group, hardware), passes * _tree_latency(group, hardware) + 2 * transfer
+    if group.nodes == 1 or hardware.torus:
+        return min(steps + transfer, by_tree)
+    # Some device crosses the network in every step, and all others keep its pace.
+    at_full_rate = math.hypot(passes * (group.devices - 1) * hardware.step_latency, transfer)
+    return min(at_full_rate, steps + _SMALL_MESSAGE_COST * transfer, by_tree if passes > 1 else math.inf)
 
 
 def _all_to_all(group: Group, local_bytes: int, hardware: Hardware, packing: Packing) -> float:
@@ -97,7 +103,8 @@ def _all_to_all(group: Group, local_bytes: int, hardware: Hardware, packing: Pac
         near = max(near, near * neighbours ** (1 / axes) / 4 * axes)
     inside = _inside_node(near, _links(group, hardware), hardware)
     across = local_bytes * packing.distinct(group.nodes) * (1 - 1 / group.nodes) / _port_rate(hardware)
-    return _tree_latency(group, hardware) + max(inside, across)
+    messages = (group.nodes - 1) * (1 if packing.routes else neighbours) * (not hardware.torus)
+    return _tree_latency(group, hardware) + messages * hardware.peer_latency + max(inside, across)
 
 
 def _ring_latency(group: Group, hardware: Hardware) -> float:
@@ -137,6 +144,6 @@ def _links(group: Group, hardware: Hardware) -> float:
     if hardware.full_mesh and (neighbours := group.devices // group.nodes - 1):
         return neighbours * _to_one(hardware)
     if not hardware.torus:
-        return 1
+        return float(min(1, 2 * group.nodes / group.devices) ** hardware.crowding)
     directions = 2 if group.slice_devices >= hardware.torus_wraps_from else 1
     return directions * _torus_axes(group, hardware)

@@ -16,6 +16,8 @@ from shardsat.sharding.moves import Collective, on_a_ring
 BUCKET_BYTES = 2**27
 # Attention's backward pass has 2.5 times the forward pass's FLOPs, and takes about 3.1 times as long.
 _BACKWARD_ATTENTION_RATE = 0.8
+# A kernel loads while it computes, but not entirely. So small and narrow products are less efficient than large ones.
+_OF_THE_SHORTER = 0.25
 
 
 class MeasuredCosts(CostModel):
@@ -36,8 +38,9 @@ class MeasuredCosts(CostModel):
             ramp = 1 + hardware.attention_ramp / (2 * needed * scores.keys)
             efficiency = hardware.attention_efficiency * (_BACKWARD_ATTENTION_RATE if scores.backward else 1)
             latency, flops = hardware.attention_latency, 1.0 * counted * needed * ramp / sharers / efficiency
-        rate, moving = self._rates[arithmetic], touched / self._memory_rate
-        busy = np.maximum(flops / rate, moving) + self._castings[arithmetic] * moving
+        computing, moving = flops / self._rates[arithmetic], touched / self._memory_rate
+        busy = np.maximum(computing, moving) + self._castings[arithmetic] * moving
+        busy = busy if scores else busy + _OF_THE_SHORTER * np.minimum(computing, moving)
         seconds = launches * latency + busy / hardware.sustained_share
         return np.ceil(seconds * 1e9) if seconds.ndim else whole_nanoseconds(seconds)
 

@@ -25,15 +25,15 @@ class Format(NamedTuple):
 def formats_of(hardware: Hardware) -> list[Format]:
     """By arithmetic. Hardware that has mxfp8 runs fp8-block as that."""
     flops, fp8, fp4 = hardware.flops, hardware.fp8_flops or hardware.flops, hardware.fp4_flops or hardware.flops
-    scaled = Format(fp8, 0.915, 0.8)
+    scaled = Format(fp8, 0.915, 0.2)
     formats = {
         Arithmetic.USUAL: Format(flops),
         Arithmetic.F32: Format(hardware.f32_flops or flops),
         Arithmetic.TF32: Format(hardware.tf32_flops or hardware.f32_flops or flops),
-        Arithmetic.FP8: Format(fp8, 0.96, 1.0),
+        Arithmetic.FP8: Format(fp8, 0.96, 0.25),
         Arithmetic.FP8_BLOCK: scaled if "mxfp8" in hardware.precisions else scaled._replace(efficiency=0.78),
         Arithmetic.MXFP8: scaled,
-        Arithmetic.NVFP4: Format(fp4, min(0.76, _MOST_GAIN * flops / fp4), 1.2),
+        Arithmetic.NVFP4: Format(fp4, min(0.76, _MOST_GAIN * flops / fp4), 0.3),
     }
     return [formats[each] for each in Arithmetic]
 

@@ -47,7 +47,17 @@ class Software(NamedTuple):
     keeps_receive_buffers: bool = False
     """One for each microbatch, at each end of each chunk of a pipeline."""
     narrow_weight_bytes: int = 0
-    """The copies that it keeps of a weight whose products are narrow."""
+    """The copies that it keeps of a weight whose products are narrow. Under ZeRO they take the weight's place."""
+    saves_narrow_inputs: bool = False
+    """Whether such a product saves its input in 8 bits."""
+    weighs_inside_experts: bool = False
+    """Whether it applies the router's shares before the experts' last product, and so need not save their results."""
+    adds_up_in_products: bool = False
+    """Whether the product that makes a weight's gradient also adds it to those of earlier microbatches."""
+    hidden_tp: float = 0.5
+    """Under `tp_overlap`, the share of that traffic which runs beside compute."""
+    hidden_sends: float = 0.0
+    """The same of an interleaved pipeline's sends."""
     waits_for_weights: bool = False
     """Whether it gathers the new weights in its optimizer's step, where no compute hides that."""
     schedules: tuple[str, ...] = (PLAIN,)
@@ -66,7 +76,8 @@ SOFTWARE = {
     OWN: Software(schedules=tuple(SCHEDULES)),
     "megatron": Software(
         saved_logit_bytes=4, sgd_master_weights=True, sgd_momentum=True, update_bytes=4, moves_layers=True,
-        narrow_weight_bytes=2, overlap_buffers=10,
+        narrow_weight_bytes=2, saves_narrow_inputs=True, weighs_inside_experts=True, adds_up_in_products=True,
+        hidden_tp=0.9, hidden_sends=0.9, overlap_buffers=10,
         speed_ups=("tp_overlap", "ep_overlap", "dispatcher", "ring_attention"),
     ),
     "torchtitan": Software(

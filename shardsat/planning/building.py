@@ -32,7 +32,7 @@ from shardsat.step.padding import padded
 from shardsat.step.partition import even_stages, of_first_layers
 from shardsat.step.precision import set_precision, weights_to_narrow
 from shardsat.step.program import Program, forward_program
-from shardsat.step.software import add_loss_and_buffers
+from shardsat.step.software import as_the_software_runs_it
 from shardsat.step.spelling import spelled_out
 from shardsat.step.structure import ModelStructure
 from shardsat.step.training import training_program
@@ -186,7 +186,7 @@ def build_program(
     if fused:
         fuse(program)
     if options.train:
-        add_loss_and_buffers(program, options.loss, options.buffers)
+        as_the_software_runs_it(program, options.loss, options.buffers)
     if pipeline.splits_backward:
         split_backward(program)
     elif program.has_stages and uncut and options.schedule != PLAIN:

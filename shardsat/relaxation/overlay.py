@@ -174,7 +174,7 @@ class Overlay:
             )
             has_gradient = f"{problem.schedule.ports[port].tensor}:grad" in program.types
             size = whole_bytes(problem.type_at(port).nbytes * ratios[self.step.growths[port]]) // pieces
-            time = moves.half_send(costs, size)
+            time = moves.half_send(costs, size) * (1 - program.software.hidden_sends)
             return np.array([time, time * has_gradient, size * buffers * has_gradient])
 
         usage[[*resources.MOVES, resources.RESIDENT]] = np.min(

@@ -46,12 +46,14 @@ class BlockParts:
         makers = {node.outputs[0]: node for node, _, _ in program.steps if node.signature.is_view and program.deferred}
         is_kept = ~deferred[source] & deferred[target] & np.equal(*np.take(self.of_ports, [source, target]))
         unheld, found = schedule.weights | schedule.gradients | program.unwritten | self.loose, {}
+        resized = {*program.held_bytes, *program.saved_bytes}
+        resized |= {name for name, original in program.remade.items() if original in resized}
         for port in source[is_kept].tolist():
             name = base = schedule.names[port]
             while base in makers and not makers[base].has(Trait.CHOOSES):
                 base = makers[base].inputs[0]
             is_whole = program.types[name].nbytes == program.types[base].nbytes
-            is_own = self.of_ports[port] < len(self.starts) - 1 and base not in program.held_bytes
+            is_own = self.of_ports[port] < len(self.starts) - 1 and base not in resized
             if is_whole and is_own and unheld.isdisjoint((name, base)) and base not in program.graph.inputs:
                 found[base] = port
         return list(found.values())

@@ -159,7 +159,10 @@ class Tables:
     def _sending(self, table: Table, leaves: bool) -> Floats:
         """For each present state at a border, what a cut adds there: half of a send, and the move to or from it."""
         halves = self._known.half_sends(self._costs, self._bytes(table) // self._pieces[0])
-        sends = halves[mask_of(digits(table.classes, self._networks.axes) >= kernels.FIRST_CLASS)]
+        sends = (
+            self._networks.skeleton.exposed_sends
+            * halves[mask_of(digits(table.classes, self._networks.axes) >= kernels.FIRST_CLASS)]
+        )
         sends[-1] = np.inf
         least: Floats = (self.moves(table)[int(not leaves)] + sends)[:-1].min(axis=1)
         return least

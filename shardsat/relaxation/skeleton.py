@@ -90,6 +90,8 @@ class Skeleton(NamedTuple):
     splittable: Splittable
     scaling: Scaling
     launch_time: int
+    exposed_sends: float
+    """The least share of a send's time that counts."""
 
 
 def skeleton_of(problem: Problem, short: Shortened, splittable: Splittable, scaling: Scaling) -> Skeleton:
@@ -100,7 +102,15 @@ def skeleton_of(problem: Problem, short: Shortened, splittable: Splittable, scal
     blocks = [kinds[block] for block in short.stand_ins(program, starts_of(program))]
     moves = [sum(edge.form.is_weight for edge in kind.edges) for kind in numbers]
     weight_moves = sum(map(moves.__getitem__, blocks))
-    return Skeleton(list(numbers), blocks, weight_moves, splittable, scaling, problem.streams.launch_time)
+    return Skeleton(
+        list(numbers),
+        blocks,
+        weight_moves,
+        splittable,
+        scaling,
+        problem.streams.launch_time,
+        1 - program.software.hidden_sends,
+    )
 
 
 def _travel(problem: Problem, name: str, is_weight: bool) -> tuple[Packing, float]:

@@ -145,6 +145,8 @@ def _copies(schedule: Schedule) -> Iterator[Holding]:
                 weight = schedule.held(program.trained[node.inputs[0]])
                 yield Holding(state, ALWAYS, start, horizon, "gradients", own)
                 yield Holding(state, weight, start := start + 1, horizon, "temporaries", own)
+            if software.narrow_weight_bytes and program.trained[node.inputs[0]] in program.narrowed:
+                yield Holding(state, ALWAYS, 0, horizon, "temporaries", software.narrow_weight_bytes)
             in_a_pipeline = software.pipeline_update_bytes * (program.pipeline.ranks > 1)
             if size := max(software.update_bytes * (own < 4), in_a_pipeline):
                 yield Holding(state, ALWAYS, start, horizon, "temporaries", size)

@@ -112,6 +112,8 @@ class _Ledger:
         item_bytes, own = wiring.item_bytes.copy(), {name: size for name, size in program.held_bytes.items() if size}
         item_bytes[wiring.tensors(own)] = ints(own.values())
         self._item_bytes = item_bytes[schedule.port.tensor]
+        saved = schedule.free[SAVED, wiring.tensors(program.saved_bytes)]
+        self._item_bytes[saved[saved != NONE]] = ints(program.saved_bytes.values())[saved != NONE]
         self._link_ports()
         self._gather_sends()
         if program.software.runs_modules:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from shardsat.cost.hardware import Hardware, whole_nanoseconds
+from shardsat.cost.software import Software
 from shardsat.rules.ops.definition import Trait
 from shardsat.space.options import Options
 from shardsat.step.program import Pass, Program
@@ -17,12 +18,9 @@ from shardsat.step.traffic import Purpose
 
 WINDOWED_SHARE = 0.9
 """Of compute, and of the traffic of weights and gradients."""
-OVERLAPS = {
-    "tp_overlap": (Purpose.TENSOR, 0.5),
-    "ep_overlap": (Purpose.EXPERTS, 0.5),
-    "ring_attention": (Purpose.ATTENTION, WINDOWED_SHARE),
-}
-"""For each option, the traffic that it puts beside compute, and the share of it. docs/costs.md gives the sources."""
+OVERLAPS = {"tp_overlap": Purpose.TENSOR, "ep_overlap": Purpose.EXPERTS, "ring_attention": Purpose.ATTENTION}
+"""For each option, the traffic that it puts beside compute."""
+_HIDDEN_EXPERTS = 0.6
 # An eager kernel is one op, and a fused one stands for several.
 _HOST_WORK = {"fused": 1, "eager": 0.25}
 _SHARES = 10**6
@@ -60,17 +58,17 @@ class Streams(NamedTuple):
         is_captured = is_captured and not any(node.has(Trait.ROUTES | Trait.EXPERTS) for node in program.graph.nodes)
         has_host = options.costs == "measured" and not (options.cuda_graphs or is_captured)
         return Streams(
-            hidden_shares(tuple(name for name in OVERLAPS if getattr(options, name))),
+            hidden_shares(tuple(name for name in OVERLAPS if getattr(options, name)), program.software),
             options.dispatcher == "deepep",
             whole_nanoseconds(hardware.host_latency * _HOST_WORK[options.kernels] * has_host),
         )
 
 
 @functools.cache
-def hidden_shares(switched_on: tuple[str, ...]) -> tuple[float, ...]:
-    """By purpose."""
-    shares = dict(OVERLAPS[name] for name in switched_on if name in OVERLAPS)
-    return tuple(shares.get(purpose, 0.0) for purpose in Purpose)
+def hidden_shares(switched_on: tuple[str, ...], software: Software) -> tuple[float, ...]:
+    """By purpose. docs/costs.md gives the sources."""
+    shares = {Purpose.TENSOR: software.hidden_tp, Purpose.EXPERTS: _HIDDEN_EXPERTS, Purpose.ATTENTION: WINDOWED_SHARE}
+    return tuple(shares[each] if each in map(OVERLAPS.get, switched_on) else 0.0 for each in Purpose)
 
 
 class Window(NamedTuple):

@@ -15,7 +15,7 @@ from shardsat.base.jit import Flags, Ints
 from shardsat.cost.model import LOOSE, CostModel, Packing, Strategy, Traffic
 from shardsat.cost.routes import Cargo, MoveTable, Router
 from shardsat.pipeline.schedule import PipelineSchedule
-from shardsat.rules.ops.definition import Node, Signature
+from shardsat.rules.ops.definition import Node, Signature, Trait
 from shardsat.sharding.layout import ABSENT, REDUCTIONS, Layout, local_elements
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.tensor import Shape, TensorType
@@ -207,7 +207,9 @@ class Problem:
     def sent_by(self, node: Node, strategy: Strategy) -> Traffic:
         """Between stages, for one microbatch."""
         local = local_elements(node.signature.operands[0], strategy.layouts[0], self.mesh)
-        return self.costs.between_stages(node, local * node.signature.operands[0].item_bytes)
+        time, sent = self.costs.between_stages(node, local * node.signature.operands[0].item_bytes)
+        is_hidden = node.has(Trait.SENDS) and self.pipeline.interleave > 1
+        return Traffic(Charge(hidden=self.schedule.program.software.hidden_sends * is_hidden).exposed(time), sent)
 
     def move_costs(self, move: MoveTable, charge: Charge) -> Ints:
         per_nanosecond, per_byte = self.weights

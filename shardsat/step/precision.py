@@ -45,8 +45,7 @@ def set_precision(program: Program, precision: Precision | None, weights: set[st
         is_wide = node.signature.arithmetic is Arithmetic.F32 and node.signature.results[0].dtype == "f32"
         if is_wide if precision == "tf32" else origin in origins and node.has(LINEAR):
             program.steps[index] = step._replace(node=node._replace(signature=_in(node.signature, arithmetic)))
-    if size := program.software.narrow_weight_bytes:
-        program.buffers |= dict.fromkeys(sorted(weights), size)
+    program.narrowed = weights
 
 
 def _products_with(program: Program, weights: Iterable[str]) -> dict[int, list[str]]:

@@ -89,6 +89,10 @@ class Program:
     logits: Logits | None = None
     held_bytes: dict[str, int] = field(default_factory=dict)
     """For each element of the tensors that the software holds in part, or several times."""
+    saved_bytes: dict[str, int] = field(default_factory=dict)
+    """The same, where only what it saves for the backward pass has another size."""
+    narrowed: set[str] = field(default_factory=set)
+    """The weights whose products are narrow."""
     buffers: dict[str, int] = field(default_factory=dict)
     """The tensors beside which the software sets memory aside, with its bytes for each element."""
     checked: dict[Hashable, Node] = field(default_factory=dict, compare=False)

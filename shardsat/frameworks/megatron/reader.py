@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from shardsat.base.errors import one_of
+from shardsat.cost.software import SOFTWARE
 from shardsat.frameworks.given import Given
 from shardsat.frameworks.job import RunningJob
 from shardsat.frameworks.megatron.flags import (
@@ -31,6 +32,7 @@ _HARMLESS = re.compile(
     r"|weight-decay|clip-grad|init-method-.*|seed|.*loss-scale.*|hysteresis|train-(iters|samples)|exit-.*|eval-.*"
     r"|(.*-)?(data|tokenizer|log|logging|tensorboard|wandb|save|load|ckpt|dataloader)(-.*)?|split|merge-file|num-workers"
     r"|finetune|eod-mask-loss|fp8-(amax-.*|margin)|no-check-for-nan-in-loss-and-grad|moe-router-dtype|te-rng-tracker"
+    r"|reuse-grad-buf-for-mxfp8-param-ag"
 )
 # They describe the model, but differ between ways to write the same one, or change no price.
 _NOT_COMPARED = re.compile(r".*-freq|norm-epsilon|apply-layernorm-1p|group-query-attention|add-qkv-bias|softmax-type")
@@ -173,6 +175,21 @@ class _Job(RunningJob):
         group = given.number(GROUP_SIZE) or recipe.pp
         if recipe.interleave > 1 and (not recipe.pp <= group <= count or 0 < count % group < recipe.pp):
             yield f"interleaving takes the {count} microbatches in groups of {group}, and none may be under {recipe.pp}"
+
+    def buffer_bytes(self, structure: ModelStructure) -> int | None:
+        """Unless the narrow copies of the weights are what is gathered, they come on top of the weights."""
+        if self._given.is_on("fp8-param-gather", "fp4-param-gather") or not (
+            self.options.get("precision") and self.recipe["zero"]
+        ):
+            return None
+        tp, pp, ep = (self.recipe[key] or 1 for key in ("tp", "pp", "ep"))
+        by_experts, layers = (
+            ep * (self._given.number("expert-tensor-parallel-size") or tp),
+            max(1, structure.blocks.layers),
+        )
+        weights = map(structure.graph.types.__getitem__, structure.graph.parameters)
+        own = sum(each.elements // (by_experts if each.rank > 2 else tp) for each in weights)
+        return SOFTWARE["megatron"].narrow_weight_bytes * own * -(-layers // pp) // layers
 
     def differences(self, structure: ModelStructure) -> list[str]:
         given, model, found = self._given, structure.architecture, []

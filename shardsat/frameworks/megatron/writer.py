@@ -112,10 +112,15 @@ def _weights(launch: Launch) -> Values:
 
 
 def _precision(launch: Launch) -> Values:
-    precision = launch.plan.options.precision
+    precision, gathers = launch.plan.options.precision, launch.zero > 0
     if precision in FP8_RECIPES:
-        return {"fp8-format": "hybrid" if precision == "fp8" else "e4m3", "fp8-recipe": FP8_RECIPES[precision]}
-    return {"fp4-format": "e2m1", "fp4-recipe": "nvfp4"} if precision == "nvfp4" else {}
+        return {
+            "fp8-format": "hybrid" if precision == "fp8" else "e4m3",
+            "fp8-recipe": FP8_RECIPES[precision],
+            "fp8-param-gather": gathers,
+            "reuse-grad-buf-for-mxfp8-param-ag": gathers and precision == "mxfp8",
+        }
+    return {"fp4-format": "e2m1", "fp4-recipe": "nvfp4", "fp4-param-gather": gathers} if precision == "nvfp4" else {}
 
 
 def _recomputation(launch: Launch, model: Transformer) -> Values:
@@ -127,6 +132,10 @@ def _recomputation(launch: Launch, model: Transformer) -> Values:
             "keeps the results of a dense MLP's activation, which the plan recomputes. "
             "Leave room for them, or plan again with --recompute none or block."
         )
-        modules = [*["core_attn"] * (launch.recipe.recompute == "selective"), "layernorm", *["moe_act"] * _groups_experts(model)]
+        modules = [
+            *["core_attn"] * (launch.recipe.recompute == "selective"),
+            "layernorm",
+            *["moe_act"] * _groups_experts(model),
+        ]
         return {"recompute-granularity": "selective", "recompute-modules": modules}
     return {}

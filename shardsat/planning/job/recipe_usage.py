@@ -7,6 +7,7 @@ import numpy as np
 
 from shardsat.base.jit import Floats
 from shardsat.cost.model import CostModel
+from shardsat.cost.software import SOFTWARE
 from shardsat.planning.job.job import Job
 from shardsat.planning.job.short_steps import Form
 from shardsat.recipes.axes import Axis
@@ -70,6 +71,7 @@ def as_for_weights(recipe: Recipe) -> Recipe:
 class RecipeUsages:
     def __init__(self, job: Job) -> None:
         self._job, self._moves = job, job.relaxations.moves
+        self._software = SOFTWARE[job.options.software]
         self._overlays = functools.cache(self._overlay)
         self._of_weights = functools.cache(self._weights_usage)
         self._of_ops = functools.cache(self._ops_usage)
@@ -81,7 +83,7 @@ class RecipeUsages:
         duties = _duties(axes, context, recipe.sp, recipe.regathers, recipe.whole_vocab, zero, experts_anyhow)
         overlaps = (*recipe.speed_ups, *["ep_overlap"] * (experts_anyhow and self._job.options.ep_overlap))
         overlay, stand_ins = self._overlays(
-            form, recipe.recompute or "none", duties, recipe.pp > 1, hidden_shares(overlaps)
+            form, recipe.recompute or "none", duties, recipe.pp > 1, hidden_shares(overlaps, self._software)
         )
         if (doubt := overlay.doubt(_sizes(axes))) > 1 and self._job.structure.experts and not experts_anyhow:
             return self.laid(recipe, form, zero, experts_anyhow=True)._replace(doubt=doubt)  # It may be theirs alone.
@@ -95,7 +97,7 @@ class RecipeUsages:
         return Overlay(templates, duties, is_cut, hidden), stand_ins
 
     def unsplit(self, form: Form, recompute: Recompute, is_cut: bool) -> Laid:
-        return Laid(*self._overlays(form, recompute, (), is_cut, hidden_shares(())), ())
+        return Laid(*self._overlays(form, recompute, (), is_cut, hidden_shares((), self._software)), ())
 
     def costs(self, recipe: Recipe) -> CostModel:
         return self._job.relaxations.costs_on(recipe.mesh, "pp" if recipe.pp > 1 else None)
