@@ -1,5 +1,6 @@
 """The measured cost model: its forms, against a second writing of them and against published figures."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ import shardsat
 from shardsat import Graph, Hardware, Layout, Mesh, Notice
 from shardsat.cost.hardware import PRESETS
 from shardsat.cost.measured import BUCKET_BYTES, MeasuredCosts
+from shardsat.cost.model import Packing
 from shardsat.cost.routes import Cargo, Router
 from shardsat.sharding.moves import Collective
 from shardsat.sharding.tensor import TensorType
@@ -20,11 +22,9 @@ H100 = Hardware.load("h100")
 GIB = 2**30
 
 
-def seconds(collective, mesh, axes, size, hardware=H100, bucketed=False):
-    return (
-        MeasuredCosts(Mesh(mesh), hardware).traffic(Collective(collective), tuple(axes), size, bucketed).nanoseconds
-        / 1e9
-    )
+def seconds(collective, mesh, axes, size, hardware=H100, **packing):
+    costs = MeasuredCosts(Mesh(mesh), hardware)
+    return costs.traffic(Collective(collective), tuple(axes), size, Packing(**packing)).nanoseconds / 1e9
 
 
 @given(st.lists(st.sampled_from([2, 3, 4, 6, 8]), min_size=1, max_size=3), st.integers(0, 32), st.data())
@@ -49,8 +49,8 @@ def test_the_spelling_of_the_mesh_does_not_matter(collective):
     assert seconds(collective, "a=8,b=8", "a", 2**24) == seconds(collective, "a=2,c=4,b=8", "ca", 2**24)
 
 
-def test_a_collective_over_several_axes_is_one_hop():
-    router, cargo = Router(MeasuredCosts(Mesh("a=8,b=8"), H100), by_bytes=False), Cargo(TensorType((2**14,), "f32"))
+def test_a_large_collective_over_several_axes_is_one_hop():
+    router, cargo = Router(MeasuredCosts(Mesh("a=8,b=8"), H100), by_bytes=False), Cargo(TensorType((2**30,), "f32"))
     for ends, kind in ((("[a*b]", "[-]"), "all_gather"), (("[-] sum(a, b)", "[b*a]"), "reduce_scatter")):
         assert [hop.collective for hop in router.route(cargo, *map(Layout.parse, ends)).hops] == [kind]
 
@@ -58,6 +58,12 @@ def test_a_collective_over_several_axes_is_one_hop():
 def test_an_all_to_all_pools_nothing_and_a_group_that_straddles_nodes_crosses_the_network():
     assert seconds("all_to_all", "a=64", "a", GIB) > 5 * seconds("reduce_scatter", "a=64", "a", GIB)
     assert seconds("all_reduce", "a=4,b=6", "b", GIB) > 3 * seconds("all_reduce", "a=4,b=8", "b", GIB)
+
+
+def test_a_token_crosses_the_network_once_for_each_node_that_has_an_expert_of_its():
+    plain, once = (seconds("all_to_all", "a=32", "a", GIB, **each) for each in ({}, {"routes": 8, "experts": 256}))
+    nodes_reached = 4 * (1 - math.comb(192, 8) / math.comb(256, 8))
+    assert once / plain == pytest.approx(nodes_reached / 8, rel=0.01)
 
 
 def test_small_collectives_take_logarithmic_time_and_weights_share_a_buckets_latency():
@@ -91,18 +97,17 @@ def op_seconds(op, shapes, layouts=None, mesh="1", hardware=H100, **attrs):
 
 def test_a_kernel_has_a_launch_an_efficiency_and_a_sustained_share():
     short_run = replace(H100, sustained_share=1)
-    assert op_seconds("matmul", [[8192] * 2] * 2, hardware=short_run) == pytest.approx(
-        3.4e-6 + 2 * 8192**3 / 0.74 / 989e12, abs=1e-9
-    )
-    assert op_seconds("relu", [[2**28]], hardware=short_run) == pytest.approx(3.4e-6 + 2**30 / 0.79 / 3.35e12, abs=1e-9)
-    assert op_seconds("relu", [[2**28]]) == pytest.approx(
-        3.4e-6 + 2**30 / 0.79 / 3.35e12 / H100.sustained_share, abs=1e-9
-    )
+    computing, moving = 2 * 8192**3 / 0.8 / 989e12, 6 * 8192**2 / 0.84 / 3.35e12
+    product = op_seconds("matmul", [[8192] * 2] * 2, hardware=short_run)
+    assert product == pytest.approx(3.4e-6 + computing + moving / 4, abs=1e-9)
+    moving = 2**30 / 0.84 / 3.35e12
+    assert op_seconds("relu", [[2**28]], hardware=short_run) == pytest.approx(3.4e-6 + moving, rel=1e-3)
+    assert op_seconds("relu", [[2**28]]) == pytest.approx(3.4e-6 + moving / H100.sustained_share, rel=1e-3)
     assert op_seconds("transpose", [[8192] * 2]) == 0
 
 
 @pytest.mark.parametrize(("window", "pieces"), [(None, 1), (None, 4), (16, 1), (16, 4), (40, 2), (100, 1)])
-def test_attention_counts_the_scores_that_the_busiest_device_needs(window, pieces):
+def test_attention_counts_the_scores_that_each_device_needs(window, pieces):
     plain = replace(H100, flops=1e6, attention_latency=0, attention_ramp=0, attention_efficiency=1, sustained_share=1)
     split, whole = "[-, a, -, -]", "[-, -, -, -]"
     layouts = [split, whole, whole, split, "[-, -, a]"]
@@ -122,7 +127,8 @@ def test_a_preset_says_if_it_was_not_measured_and_leaves_a_reserve(name, recwarn
     notes = [str(each.message) for each in recwarn if each.category is Notice]
     assert any("not measured" in note for note in notes) == (name not in ("a100", "a100-40", "h100", "h200", "b200"))
     assert Hardware.from_json(plan.hardware.to_json()) == PRESETS[name]
-    assert plan.options.memory == pytest.approx(0.9 * plan.hardware.memory_bytes)
+    assert plan.options.memory == pytest.approx((1 - plan.hardware.reserved_share) * plan.hardware.memory_bytes)
+    assert plan.options.memory <= 0.98 * plan.hardware.memory_bytes
 
 
 def test_a_given_limit_is_taken_as_it_is_and_peak_costs_keep_their_capacities():

@@ -12,6 +12,7 @@ from collections import defaultdict
 import numpy as np
 
 from shardsat import Layout
+from shardsat.cost.model import Packing
 from shardsat.sharding.layout import ABSENT
 from shardsat.sharding.moves import Collective
 from tests.oracles import costs, schedules
@@ -94,10 +95,11 @@ def every_plan(problem, ties=(), most=300_000):
     if len(plans) > most:
         raise TooMany
 
-    ranks = [_Rank(problem) for _ in range(program.pipeline.ranks)]
+    ranks = [_Rank(problem, rank) for rank in range(program.pipeline.ranks)]
     chunk_of = schedule.chunks
+    rank_of = {chunk: rank for at, rank in enumerate(ranks) for chunk in schedules.chunks_of(program.pipeline, at)}
     memory = np.zeros((len(program.chunk_starts), schedule.horizon, len(plans)), dtype=np.int64)
-    resident, saved = np.zeros((2, len(memory), len(plans)), dtype=np.int64)
+    resident, saved, pending = np.zeros((3, len(memory), len(plans)), dtype=np.int64)
     points = defaultdict(list)
 
     def size_at(port):
@@ -107,7 +109,10 @@ def every_plan(problem, ties=(), most=300_000):
         index = variable_of[slot.ports[0]][0]
         times = [compute_time(node.signature, each) for each in variables[index][1]]
         chunks = [chunk_of[slot.ports[0]], chunk_of[slot.ports[-1]]]
-        ranks[chunks[0] % len(ranks)].add(chunks[0], "compute", phase, np.array(times, dtype=np.int64)[plans[:, index]])
+        launched = [node.signature.launches * (each[-1] != ABSENT) for each in variables[index][1]]
+        rank, phase = rank_of[chunks[0]], "weight" if node.outputs[0] in program.deferred else phase
+        rank.add(chunks[0], "compute", phase, np.array(times, dtype=np.int64)[plans[:, index]])
+        rank.launch(phase, problem.streams.launch_time * np.array(launched)[plans[:, index]])
         for chunk in chunks:
             points[chunk, phase].append(slot.point)
         if peers := 1 if node.op == "send" else node.attrs.get("copies", 1) - 1:
@@ -115,20 +120,19 @@ def every_plan(problem, ties=(), most=300_000):
             axis = (problem.costs.pipeline,)
             once = np.array([problem.costs.traffic(Collective.PERMUTE, axis, int(size))[0] for size in sizes])[at]
             for chunk in chunks if node.op == "send" else chunks[:1]:
-                ranks[chunk % len(ranks)].add(
-                    chunk, "exposed", phase, -(-once // 2) if node.op == "send" else once * peers
-                )
-            ranks[chunks[0] % len(ranks)].send(phase, sizes[at] * peers)
+                rank_of[chunk].add(chunk, "exposed", phase, -(-once // 2) if node.op == "send" else once * peers)
+            rank.send(phase, sizes[at] * peers)
     for source, target, phase, point in schedule.moves:
         once, once_sent, scratch = (
             lookup(lambda a, b, t=target, k=part: routes(t, a).get(b, (0, 0, 0))[k], plans, source, target)
             for part in range(3)
         )
-        name, rank = schedule.ports[target].tensor, ranks[chunk_of[target] % len(ranks)]
+        name, rank = schedule.ports[target].tensor, rank_of[chunk_of[target]]
+        phase = "weight" if phase == "backward" and point >= schedule.weight_point else phase
         if problem.overlap == "auto" and phase == "update":
             rank.add(chunk_of[target], "once", "backward" if name in program.trained else "forward", once)
         elif not _is_weight_or_its_gradient(program, name):
-            rank.add(chunk_of[target], "exposed", phase, once)
+            rank.add(chunk_of[target], "tensor" if problem.streams.hidden[0] else "exposed", phase, once)
         elif problem.overlap == "auto":
             rank.add(chunk_of[target], "traffic", phase, once)
         else:
@@ -144,9 +148,12 @@ def every_plan(problem, ties=(), most=300_000):
             resident[chunk] += size
             continue
         memory[chunk, start:end] += size
-        turn, back = max(points[chunk, "forward"], default=0), min(points[chunk, "backward"], default=schedule.horizon)
+        turn = max(points[chunk, "forward"], default=0)
+        back = min(points[chunk, "backward"] + points[chunk, "weight"], default=schedule.horizon)
+        pending[chunk] += size * (start < schedule.weight_point and end > min(points[chunk, "weight"], default=np.inf))
         saved[chunk] += size * (start <= turn + (schedule.ports[port].role == "saved") and end > back)
-    peaks = [memory[0].max(axis=0)] if len(ranks) == 1 else _replayed_peaks(program, points, memory, resident, saved)
+    is_cut = len(ranks) > 1
+    peaks = _replayed_peaks(program, points, memory, resident, saved, pending) if is_cut else [memory[0].max(axis=0)]
     figures = {"time": _step_times(program, ranks), "bytes": [each.sent for each in ranks], "memory": peaks}
     return {
         name: functools.reduce(np.maximum, own, np.zeros(len(plans), dtype=np.int64)) for name, own in figures.items()
@@ -154,32 +161,37 @@ def every_plan(problem, ties=(), most=300_000):
 
 
 class _Rank:
-    """Adds up times. Under `auto`, nine tenths of a pass's compute and of its weights' traffic run side by side."""
+    """Adds up times. Nine tenths of a pass's compute run beside the host's work, and beside a share of some traffic."""
 
-    def __init__(self, problem):
-        self.program, self.overlaps = problem.schedule.program, problem.overlap == "auto"
+    def __init__(self, problem, number):
+        self.program = problem.schedule.program
+        self.chunks = schedules.chunks_of(self.program.pipeline, number)
         self.once_a_step = self.sent = 0
         self.passes, self.beside = defaultdict(int), defaultdict(int)
 
     def add(self, chunk, stream, phase, once):
-        beside = once * 9 // 10 if self.overlaps and stream != "exposed" and phase != "update" else 0
-        self.beside[phase, stream] += beside
+        tenths = {"exposed": 0, "tensor": 5}.get(stream, 9) * (phase != "update")
+        beside = once * tenths // 10
+        self.beside[phase.replace("weight", "backward"), stream.replace("tensor", "traffic")] += beside
         if phase == "update" or stream == "once":
             self.once_a_step += once - beside
         else:
             self.passes[chunk, phase] += once if stream == "compute" else once - beside
 
+    def launch(self, phase, time):
+        self.beside[phase.replace("weight", "backward"), "host"] += time
+
     def send(self, phase, size):
         self.sent += size * (1 if phase == "update" else self.program.microbatches)
 
     def excess(self, phase, *streams):
-        return np.maximum(0, sum(self.beside[phase, each] for each in streams) - self.beside[phase, "compute"])
+        rival = np.maximum(sum(self.beside[phase, each] for each in streams), self.beside[phase, "host"])
+        return np.maximum(0, rival - self.beside[phase, "compute"])
 
     def pass_time(self, chunk, phase):
         """The rank's chunks share its excess, and the later ones get the odd nanoseconds."""
-        ranks, chunks, _ = self.program.pipeline
-        share, odd = np.divmod(self.excess(phase, "traffic"), chunks)
-        return self.passes[chunk, phase] + share + (chunks - chunk // ranks <= odd)
+        share, odd = np.divmod(self.excess(phase, "traffic"), len(self.chunks))
+        return self.passes[chunk, phase] + share + (len(self.chunks) - self.chunks.index(chunk) <= odd)
 
     def update_time(self):
         further = (
@@ -189,24 +201,21 @@ class _Rank:
 
 
 def _step_times(program, ranks):
-    count, chunks, _ = program.pipeline
-    ends = schedules.finishing_times_of_many(
-        count, chunks, program.microbatches, lambda chunk, phase: ranks[chunk % count].pass_time(chunk, phase)
-    )
+    rank_of = {chunk: rank for rank in ranks for chunk in rank.chunks}
+    ends = schedules.finishing_times(program.pipeline, lambda chunk, phase: rank_of[chunk].pass_time(chunk, phase))
     return [end + rank.update_time() for end, rank in zip(ends, ranks, strict=True)]
 
 
-def _replayed_peaks(program, points, memory, resident, saved):
+def _replayed_peaks(program, points, memory, resident, saved, pending):
     """By rank, through every pass of every microbatch, and then the update."""
-    ranks, chunks, _ = program.pipeline
-    for rank in range(ranks):
-        held = peak = resident[rank::ranks].sum(axis=0)
-        updates = [(chunk, "update", None) for chunk in range(rank, ranks * chunks, ranks)]
-        for chunk, phase, _ in schedules.passes(ranks, chunks, program.microbatches, rank) + updates:
-            held = held - saved[chunk] * (phase == "backward")
+    for rank in range(program.pipeline.ranks):
+        chunks = schedules.chunks_of(program.pipeline, rank)
+        held = peak = resident[chunks].sum(axis=0)
+        for chunk, phase, *_ in schedules.passes(program.pipeline, rank) + [(each, "update") for each in chunks]:
+            held = held - saved[chunk] * (phase == "backward") - pending[chunk] * (phase == "weight")
             if own := points[chunk, phase]:
                 peak = np.maximum(peak, held + memory[chunk, min(own) : max(own) + 1].max(axis=0))
-            held = held + saved[chunk] * (phase == "forward")
+            held = held + saved[chunk] * (phase == "forward") + pending[chunk] * (phase == "backward")
         yield peak
 
 
@@ -232,7 +241,7 @@ def _there_and_back(schedule):
 
 @functools.cache
 def _measured_hop(model, bucketed):
-    return lambda kind, axes, size: tuple(model.traffic(Collective(kind), axes, size, bucketed))
+    return lambda kind, axes, size: tuple(model.traffic(Collective(kind), axes, size, Packing(bucketed)))
 
 
 def _is_weight_or_its_gradient(program, name):

@@ -26,16 +26,19 @@ def collective_seconds(kind, axes, size, mesh, h):
     if kind == "permute":
         return h.collective_latency + (h.node_latency + in_node(size) if k == 1 else h.network_latency + size / port)
     if kind == "all_to_all":
-        return h.collective_latency + tree + max(in_node(size * (n // k - 1) / n), size * (1 - 1 / k) / port)
+        messages = (k - 1) * (n // k) * h.peer_latency
+        return h.collective_latency + tree + messages + max(in_node(size * (n // k - 1) / n), size * (1 - 1 / k) / port)
     f = 2 if kind == "all_reduce" else 1
     sent = size * (n - 1) if kind == "all_gather" else math.ceil(f * size * (n - 1) / n)
     transfer = in_node(sent) if k == 1 else sent / min(p * port, h.pooled_efficiency * h.node_bandwidth)
     ring = (n - k) * h.node_latency + (k - 1) * h.network_latency
-    return h.collective_latency + min(f * ring + transfer, f * tree + 2 * transfer)
+    if k == 1:
+        return h.collective_latency + min(f * ring + transfer, f * tree + 2 * transfer)
+    ways = [math.sqrt((f * (n - 1) * h.step_latency) ** 2 + transfer**2), f * ring + 4 * transfer]
+    return h.collective_latency + min(ways + [f * tree + 2 * transfer] * (kind == "all_reduce"))
 
 
 def scores_needed(queries, keys, window, pieces):
-    """By the busiest of the devices that share the queries of causal attention."""
-    seen = [sum(0 <= query - key < (window or math.inf) for key in range(keys)) for query in range(queries)]
-    own = queries // pieces
-    return max(sum(seen[start : start + own]) for start in range(0, queries, own))
+    """By each of the devices that share the queries of causal attention evenly."""
+    pairs = itertools.product(range(queries), range(keys))
+    return sum(0 <= query - key < (window or math.inf) for query, key in pairs) / pieces

@@ -1,78 +1,64 @@
 """Schedules, against a clock that runs them event by event, and against PyTorch's."""
 
 import itertools
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardsat.pipeline.one_f_one_b import OneFOneB, can_interleave
 from shardsat.pipeline.schedule import PHASES
+from shardsat.pipeline.schedules import SCHEDULES
 from shardsat.pipeline.simulation import Times
 from shardsat.pipeline.waits import START, waits_of
 from tests.oracles import schedules
 
-SCHEDULES = [
-    OneFOneB(ranks, chunks, count)
-    for ranks, chunks, count in itertools.product(range(2, 6), range(1, 4), range(1, 26))
-    if chunks == 1 or can_interleave(ranks, count)
-]
+pytestmark = pytest.mark.xdist_group("torch")
 
-
-def sizes(schedule):
-    return schedule.ranks, schedule.interleave, schedule.microbatches
+SIZES = list(itertools.product(range(2, 6), range(1, 4), range(1, 26)))
+BY_NAME = {name: [kind(*each) for each in SIZES if not kind(*each).fault] for name, kind in SCHEDULES.items()}
+# PyTorch's zero-bubble schedule needs a microbatch for each rank.
+BY_NAME["zero-bubble"] = [each for each in BY_NAME["zero-bubble"] if each.microbatches >= each.ranks]
+PLAIN, ANY = BY_NAME["1f1b"], st.one_of(*map(st.sampled_from, BY_NAME.values()))
 
 
 def random_times(schedule, random):
-    passes = [[random.randint(0, 9), random.randint(1, 9)] for _ in range(schedule.chunks)]
+    passes = [[random.randint(at == 1, 9) for at in range(len(schedule.phases))] for _ in range(schedule.chunks)]
     return Times(np.array(passes, float), np.array([random.randint(0, 30) for _ in range(schedule.ranks)], float))
 
 
-def test_the_order_of_passes_and_the_time_of_equal_chunks():
-    for schedule in SCHEDULES:
-        ranks, chunks, count = sizes(schedule)
-        for rank in range(ranks):
-            assert schedule.actions(rank) == schedules.passes(ranks, chunks, count, rank)
-        equal = Times(np.tile([1.0, 2.0], (schedule.chunks, 1)), np.zeros(ranks))
-        assert schedule.simulate(equal).time == 3 * (count * chunks + ranks - 1)
-
-
-def torch_order(kind, schedule, rank):
-    """With stand-ins for the stages, which would need a process group."""
-    stages = [
-        SimpleNamespace(
-            num_stages=schedule.chunks, group_size=schedule.ranks, group_rank=rank, stage_index=chunk, submod=None
-        )
-        for chunk in schedule.chunks_of(rank)
-    ]
-    if schedule.interleave > 1:
-        order = kind(stages, schedule.microbatches).pipeline_order
-    else:
-        order = kind(stages[0], schedule.microbatches).pipeline_order
-    phases = {"FORWARD": "forward", "FULL_BACKWARD": "backward"}
+def order_of(schedule, rank):
     return [
-        (each.stage_index, phases[each.computation_type.name], each.microbatch_index) for each in order[rank] if each
+        (chunk, PHASES[phase], microbatch, sends) for chunk, phase, microbatch, sends in schedule.order(rank).tolist()
     ]
 
 
-@pytest.mark.xdist_group("torch")
-def test_the_order_of_interleaved_passes_is_pytorchs():
-    from torch.distributed.pipelining import ScheduleInterleaved1F1B
-
-    for schedule in (each for each in SCHEDULES if each.interleave > 1):
+def test_the_order_of_passes_and_the_time_of_equal_chunks():
+    for schedule in PLAIN:
         for rank in range(schedule.ranks):
-            assert schedule.actions(rank) == torch_order(ScheduleInterleaved1F1B, schedule, rank)
+            assert order_of(schedule, rank) == schedules.passes(schedule, rank)
+        equal = Times(np.tile([1.0, 2.0], (schedule.chunks, 1)), np.zeros(schedule.ranks))
+        assert schedule.simulate(equal).time == 3 * (schedule.microbatches * schedule.interleave + schedule.ranks - 1)
 
 
-@pytest.mark.xdist_group("torch")
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_the_order_of_passes_is_pytorchs(name):
+    for schedule in (each for each in BY_NAME[name] if each.interleave > 1 or each.splits_backward):
+        for rank in range(schedule.ranks):
+            assert order_of(schedule, rank) == schedules.torch_order(schedule, rank)
+
+
+def test_with_equal_halves_zb_v_waits_only_for_the_first_microbatch():
+    schedule = SCHEDULES["zb-v"](4, 2, 12)
+    assert schedule.simulate(Times(np.ones((8, 3)), np.zeros(4))).time == 12 * 2 * 3 + 3
+
+
 def test_the_order_of_1f1b_is_the_one_that_pytorch_runs():
     from unittest.mock import MagicMock
 
     from torch.distributed.pipelining import Schedule1F1B
 
-    for schedule in (each for each in SCHEDULES if each.interleave == 1 and each.ranks <= each.microbatches <= 9):
+    for schedule in (each for each in PLAIN if each.interleave == 1 and each.ranks <= each.microbatches <= 9):
         for rank in range(schedule.ranks):
             stage, ran = MagicMock(num_stages=schedule.ranks, stage_index=rank, is_last=False), []
             stage.forward_one_chunk = lambda at, *_, rank=rank, ran=ran, **__: ran.append((rank, "forward", at))
@@ -85,18 +71,18 @@ def test_the_order_of_1f1b_is_the_one_that_pytorch_runs():
             assert schedule.actions(rank) == ran
 
 
-@given(st.sampled_from(SCHEDULES), st.randoms())
+@given(ANY, st.randoms())
 def test_the_simulation_is_the_clocks_and_no_path_is_longer(schedule, random):
     times, others = random_times(schedule, random), random_times(schedule, random)
-    seconds = {(chunk, phase): own[side] for chunk, own in enumerate(times.passes) for side, phase in enumerate(PHASES)}
+    ends = schedules.finishing_times(schedule, lambda chunk, phase: times.passes[chunk, PHASES.index(phase)])
     run = schedule.simulate(times)
-    assert run.finishes.tolist() == (schedules.finishing_times(*sizes(schedule), seconds) + times.updates).tolist()
+    assert run.finishes.tolist() == (ends + times.updates).tolist()
     assert run.critical_path.length(times) == run.time
     paths = [*schedule.simulate(others).long_paths(), *schedule.own_work, *schedule.usual_paths]
     assert max(each.length(times) for each in paths) <= run.time
 
 
-@given(st.sampled_from(SCHEDULES), st.randoms())
+@given(ANY, st.randoms())
 def test_waits_give_the_step_with_all_microbatches_and_no_more_with_few(schedule, random):
     times = random_times(schedule, random)
 
@@ -111,11 +97,26 @@ def test_waits_give_the_step_with_all_microbatches_and_no_more_with_few(schedule
     assert by_waits(schedule.landmarks) <= by_waits(range(schedule.microbatches)) == schedule.simulate(times).time
 
 
-def test_what_is_in_flight_at_the_first_backward_pass():
-    for schedule in SCHEDULES:
-        for rank in range(schedule.ranks):
-            warm_up = list(
-                itertools.takewhile(lambda each: each[1] == "forward", schedules.passes(*sizes(schedule), rank))
-            )
-            for chunk in schedule.chunks_of(rank):
-                assert schedule.in_flight[chunk] == sum(each[0] == chunk for each in warm_up)
+@given(ANY)
+def test_what_is_in_flight_at_the_first_backward_pass(schedule):
+    for rank in range(schedule.ranks):
+        warm_up = list(itertools.takewhile(lambda each: each[1] == "forward", schedules.passes(schedule, rank)))
+        for chunk in schedule.chunks_of(rank):
+            assert schedule.in_flight[chunk] == sum(each[0] == chunk for each in warm_up)
+
+
+@given(ANY, st.randoms())
+def test_memory_peaks_at_one_of_the_moments(schedule, random):
+    saved, pending, *working = np.array([[random.randint(0, 9) for _ in range(schedule.chunks)] for _ in range(5)])
+    pending, working = pending * schedule.splits_backward, dict(zip(PHASES, working, strict=True))
+    for rank in range(schedule.ranks):
+        held = peak = 0
+        for chunk, phase, _, _ in schedules.passes(schedule, rank):
+            held -= saved[chunk] * (phase == "backward") + pending[chunk] * (phase == "weight")
+            peak = max(peak, held + working[phase][chunk])
+            held += saved[chunk] * (phase == "forward") + pending[chunk] * (phase == "backward")
+        own = schedule.chunks_of(rank)
+        assert peak == max(
+            saved[own] @ each.saved + pending[own] @ each.pending + working[each.phase][each.chunk]
+            for each in schedule.moments(rank)
+        )

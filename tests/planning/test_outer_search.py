@@ -15,7 +15,7 @@ import shardsat
 from shardsat import InputError, Mesh, Notice, Recipe
 from shardsat.planning.job.bounds import Argument
 from shardsat.planning.job.recipe_search import BEST_RECIPE_GAP, RecipeSearch
-from tests.oracles import brute_force
+from tests.oracles import brute_force, schedules
 from tests.support import audit
 from tests.support.plans import plan_of, small_model
 from tests.support.problems import TOY, chains, problem_of
@@ -23,17 +23,23 @@ from tests.support.problems import TOY, chains, problem_of
 FEW = settings(max_examples=settings.default.max_examples // 3)
 FEWER = settings(max_examples=settings.default.max_examples // 5)
 MODELS = st.fixed_dictionaries(
-    {"costs": st.sampled_from(["measured", "peak"]), "overlap": st.sampled_from(["auto", "auto", 0, 0.5])}
+    {
+        "costs": st.sampled_from(["measured", "peak"]),
+        "overlap": st.sampled_from(["auto", "auto", 0, 0.5]),
+        "tp_overlap": st.booleans(),
+        "schedule": st.sampled_from(["auto", "1f1b", "zero-bubble"]),
+    }
 )
 
 
-def every_job(graph, mesh, interleave, counts, **options):
-    """The figures of all plans of all stages and counts of microbatches. The product only says which it refuses."""
+def every_job(graph, mesh, interleave, counts, schedule="1f1b", **options):
+    """The figures of all plans of all schedules, stages and counts of microbatches. The product only says which it refuses."""
     found, chunks = [], mesh.size("pp") * interleave
-    for count, stages in itertools.product(counts, itertools.product(range(5), repeat=chunks)):
+    names = list(schedules.IN_TORCH)[: 4 if chunks > 1 else 1] if schedule == "auto" else [schedule]
+    for name, count, stages in itertools.product(names, counts, itertools.product(range(5), repeat=chunks)):
         with contextlib.suppress(InputError):
             given = {"microbatches": count, "interleave": interleave, "stages": stages if chunks > 1 else None}
-            problem = problem_of(graph, mesh, pipeline="pp", **given, **options)
+            problem = problem_of(graph, mesh, pipeline="pp", schedule=name, **given, **options)
             found.append(brute_force.every_plan(problem, most=300_000 if "a" in mesh.names else 40_000))
     return {name: np.concatenate([each[name] for each in found]) for name in found[0]} if found else None
 
@@ -84,6 +90,7 @@ def test_stages_and_layouts_reach_the_optimum_together(data, graph, model):
 @given(st.data(), chains(st.integers(4, 6), most_ops=1), st.sampled_from([[2], [4], [2, 4]]), MODELS)
 def test_an_interleaved_pipeline_reaches_the_optimum_of_all_its_uneven_splits(data, graph, counts, model):
     recompute = data.draw(st.sampled_from(["none", "block", "auto"]))
+    model |= {"schedule": data.draw(st.sampled_from([*schedules.IN_TORCH, "auto"]))}
     check_against_brute_force(data, graph, Mesh(pp=2), counts, interleave=2, recompute=recompute, **model)
 
 

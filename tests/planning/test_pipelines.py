@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import shardsat
 from shardsat import InputError, Notice, Plan
+from shardsat.pipeline.schedules import SCHEDULES
 from shardsat.report.folding import ranges
 from tests.oracles import schedules
 from tests.support.plans import arrays_for, assert_unsharded_results, plan_of, small_model
@@ -22,17 +23,24 @@ def estimate(graph, recipe, **options):
 
 
 @pytest.mark.parametrize(
-    "recipe", ["pp=4,micro_batch=1", "pp=2,stages=3/1/1/3,micro_batch=1", "dp=8,pp=2,zero=3,interleave=3,micro_batch=1"]
+    "recipe",
+    [
+        "pp=4,micro_batch=1",
+        "pp=2,stages=3/1/1/3,micro_batch=1",
+        "dp=8,pp=2,zero=3,interleave=3,micro_batch=1",
+        *(f"dp=4,pp=2,zero=1,micro_batch=1,schedule={name}" for name in ("zero-bubble", "zb-v", "dualpipe-v")),
+    ],
 )
 def test_the_step_is_the_schedule_run_with_the_times_in_the_file(recipe):
     plan = estimate(shardsat.load_model("llama3-8b", train=True, layers=8, batch=32, seq=512), recipe).to_json()
     pipeline = plan["pipeline"]
+    schedule = SCHEDULES[pipeline["schedule"]](pipeline["ranks"], pipeline["interleave"], pipeline["microbatches"])
     seconds = {
         (at, phase): chunk[f"{phase}_seconds"]
         for at, chunk in enumerate(pipeline["chunks"])
-        for phase in ("forward", "backward")
+        for phase in schedule.phases
     }
-    ends = schedules.finishing_times(pipeline["ranks"], pipeline["interleave"], pipeline["microbatches"], seconds)
+    ends = schedules.finishing_times(schedule, lambda chunk, phase: seconds[chunk, phase])
     assert max(
         end + stage["update_seconds"] for end, stage in zip(ends, pipeline["stages"], strict=True)
     ) == pytest.approx(plan["step_seconds"])

@@ -2,13 +2,17 @@
 
 import itertools
 import math
+from collections import Counter
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
 from shardsat.base.deadline import Deadline
+from shardsat.pipeline.dualpipe_v import DualPipeV
 from shardsat.pipeline.one_f_one_b import OneFOneB
+from shardsat.pipeline.zb_v import ZbV
+from shardsat.pipeline.zero_bubble import ZeroBubble
 from shardsat.planning.job.recipe_usage import Usage
 from shardsat.relaxation import resources
 from shardsat.relaxation.bubbles import Bubbles
@@ -17,8 +21,31 @@ from shardsat.relaxation.splits import Splits
 from tests.oracles import schedules
 
 SCHEDULES = st.sampled_from(
-    [OneFOneB(*each) for each in [(2, 1, 1), (2, 1, 5), (3, 1, 4), (2, 2, 2), (2, 2, 6), (2, 3, 4), (3, 2, 3)]]
+    [
+        kind(*each)
+        for kind in (OneFOneB, ZeroBubble, ZbV, DualPipeV)
+        for each in [(2, 1, 2), (2, 1, 5), (3, 1, 4), (2, 2, 2), (2, 2, 6), (2, 3, 4), (3, 2, 3), (3, 2, 9)]
+        if not kind(*each).fault
+    ]
+    + [OneFOneB(2, 1, 1)]
 )
+# By phase: compute, the moves that nothing hides, the weights' traffic, that of once a step, and the host.
+STREAMS = {
+    "forward": (
+        [resources.FORWARD],
+        [resources.FORWARD_MOVES],
+        resources.FETCH,
+        resources.RETURN,
+        resources.FORWARD_HOST,
+    ),
+    "backward": (
+        [resources.BACKWARD, resources.WEIGHT],
+        [resources.BACKWARD_MOVES, resources.WEIGHT_MOVES],
+        resources.REDUCE,
+        resources.LEAVE,
+        resources.BACKWARD_HOST,
+    ),
+}
 
 
 def every_split(blocks, chunks):
@@ -30,6 +57,8 @@ def random_usage(random, blocks):
     """Of one to three kinds of layer, in no pattern."""
     kinds = [[random.randint(0, 40) * 1000 for _ in range(resources.COUNT)] for _ in range(random.randint(1, 3) + 2)]
     rows = [kinds[0], *(random.choice(kinds[2:]) for _ in range(blocks - 2)), kinds[1]]
+    for row in kinds:
+        row[resources.PENDING] = min(row[resources.PENDING], row[resources.STASH])
     cut = np.zeros((2, resources.COUNT))
     cut[:, resources.MOVES] = random.choice([0, 3000])
     return Usage(np.array(rows, float), cut, np.zeros(blocks))
@@ -40,21 +69,33 @@ def step_and_peak(schedule, split, usage):
     by_chunk = np.add.reduceat(usage.blocks, np.cumsum([0, *split[:-1]]))
     by_chunk[1:] += usage.cut[0]
     by_chunk[:-1] += usage.cut[1]
-    seconds, updates, peaks = {}, [], []
+    seconds, updates, peaks = Counter(), [], []
     for rank in range(schedule.ranks):
-        own = by_chunk[rank :: schedule.ranks]
-        updates.append((total := own.sum(axis=0))[resources.UPDATE])
-        peaks.append(total[resources.RESIDENT] + own[:, resources.STASH] @ schedule.in_flight[rank :: schedule.ranks])
-        for phase, (compute, traffic, once), moves in zip(
-            ("forward", "backward"), resources.WINDOWS, resources.MOVES, strict=True
-        ):
-            beyond = total[traffic] - total[compute]
-            updates[-1] += 0.1 * total[once] + 0.9 * (max(0, beyond + total[once]) - max(0, beyond))
-            for turn, used in enumerate(own):
-                time = used[compute] + used[moves] + 0.1 * used[traffic] + 0.9 * max(0, beyond) / len(own)
-                seconds[turn * schedule.ranks + rank, phase] = time
-    ends = schedules.finishing_times(schedule.ranks, schedule.interleave, schedule.microbatches, seconds)
+        total = by_chunk[chunks := schedules.chunks_of(schedule, rank)].sum(axis=0)
+        updates.append(total[resources.UPDATE])
+        peaks.append(total[resources.RESIDENT] + most_held(schedule, rank, by_chunk))
+        for phase, (compute, moves, traffic, once, host) in STREAMS.items():
+            computing = 0.9 * total[compute].sum()
+            beyond, at_the_end = (
+                max(computing, 0.9 * (total[traffic] + more), total[host]) - computing for more in (0, total[once])
+            )
+            updates[-1] += 0.1 * total[once] + at_the_end - beyond
+            for chunk, used in zip(chunks, by_chunk[chunks], strict=True):
+                seconds[chunk, phase] = used[compute + moves].sum() + 0.1 * used[traffic] + beyond / len(chunks)
+    for chunk, used in enumerate(by_chunk if schedule.splits_backward else ()):
+        deferred = used[resources.WEIGHT] + used[resources.WEIGHT_MOVES]
+        deferred += (chunk == 0) * (used[resources.BACKWARD] + used[resources.BACKWARD_MOVES] - usage.cut[1].sum() / 2)
+        seconds[chunk, "backward"] -= deferred
+        seconds[chunk, "weight"] = deferred
+    ends = schedules.finishing_times(schedule, lambda chunk, phase: seconds[chunk, phase])
     return max(np.add(ends, updates)), max(peaks)
+
+
+def most_held(schedule, rank, by_chunk):
+    saved, pending = by_chunk[:, resources.STASH], by_chunk[:, resources.PENDING] * schedule.splits_backward
+    pending[0] = saved[0] * schedule.splits_backward
+    changes = {"forward": saved, "backward": pending - saved, "weight": -pending}
+    return np.cumsum([changes[phase][chunk] for chunk, phase, _, _ in schedules.passes(schedule, rank)]).max()
 
 
 @given(SCHEDULES, st.randoms())
@@ -73,7 +114,9 @@ def test_no_split_that_fits_is_below_any_bound(schedule, random):
     bubbles = Bubbles([schedule], lambda: known._replace(others=()))
     repeats = resources.Repeats(schedule.microbatches, schedule.microbatches, 1)
     whole = usage.blocks.sum(axis=0)
-    busy = whole @ resources.time_prices(repeats, "auto", resources.longer_streams(whole)) / schedule.microbatches
+    busy = (
+        whole @ resources.time_prices(repeats, "auto", resources.longer_streams(whole, "auto")) / schedule.microbatches
+    )
     bubbles._draw(0, Deadline())
     assert bubbles.bounds(np.array([busy + (schedule.chunks - 1) * usage.cut.sum()]))[0] <= min(fitting.values())
     prices = resources.time_prices(repeats, "auto")

@@ -12,7 +12,7 @@ SHARDED = "dp=64,zero=3"
 
 def estimated(recipe, batch=64, seq=2048, **options):
     graph = shardsat.load_model("llama3-8b", train=True, layers=4, batch=batch, seq=seq)
-    return shardsat.estimate(graph, recipe, train=True, memory=None, **options)
+    return shardsat.estimate(graph, recipe, train=True, memory=None, cuda_graphs=True, **options)
 
 
 def test_compute_never_hides_more_than_it_takes():
@@ -40,7 +40,10 @@ def test_what_is_fetched_early_is_held_longer():
 
 
 def test_a_dumped_network_is_a_relaxation_and_says_so(tmp_path):
-    graph, job = shardsat.load_model("mlp", batch=8, seq=16), {"train": True, "memory": None, "gap": 0}
+    graph, job = (
+        shardsat.load_model("mlp", batch=8, seq=16),
+        {"train": True, "memory": None, "gap": 0, "cuda_graphs": True},
+    )
     pins = {"x": "[dp, -, -]", "*.weight": "[dp, -]", "*.wide": "[dp, -, -]"}
     with pytest.warns(Notice, match="is a relaxation"):
         plan = shardsat.plan(graph, "dp=8", pins=pins, dump_network=tmp_path / "dump.json", **job)

@@ -161,6 +161,7 @@ def test_overlap_hides_its_share_of_weight_traffic_and_no_other():
             "dp=8",
             train=True,
             overlap=1,
+            cuda_graphs=True,
             pins={"x": "[-, dp, -]"} | {"*.weight": "[-, -]"},
         )
 

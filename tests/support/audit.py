@@ -11,10 +11,10 @@ from shardsat.base.deadline import Deadline
 from shardsat.planning.building import hardware_for
 from shardsat.planning.job.search import JobSearch
 from shardsat.solver.settings import Settings
-from shardsat.space.options import Options
+from shardsat.space.options import SPEED_UPS, Options
 from shardsat.step.structure import ModelStructure
 
-_KEYS = ("dp", "tp", "pp", "cp", "ep", "etp", "sp", "cp_by", "whole_vocab")
+_KEYS = ("dp", "tp", "pp", "cp", "ep", "etp", "sp", "cp_by", "whole_vocab", "dispatcher")
 _KEYS += ("zero", "zero_group", "recompute", "recompute_layers")
 
 
@@ -36,10 +36,10 @@ def audited(graph, where, hardware, time_limit=10, **keywords):
 
 def covers(covered, plan, blocks):
     pipeline = plan.pipeline
-    ranks, interleave = (pipeline.ranks, pipeline.interleave) if pipeline else (1, 1)
+    ranks, *order = (pipeline.ranks, pipeline.interleave, pipeline.schedule) if pipeline else (1, 1, "1f1b")
     if covered.ranks != ranks or plan.options.microbatches not in covered.microbatches:
         return False
-    if covered.interleavings is not None and interleave not in covered.interleavings:
+    if covered.schedules is not None and order not in [[each.interleave, each.name] for each in covered.schedules]:
         return False
     if covered.splits:
         first, *between, last = plan.options.stages
@@ -85,8 +85,8 @@ def random_stages(draw, layers, chunks):
     return tuple(stop - start for start, stop in zip([0, *cuts], [*cuts, layers], strict=True))
 
 
-def random_recipe(draw, model, devices, splits_experts):
-    """It may be one that does not divide the model."""
+def random_recipe(draw, model, devices, splits_experts, asked={}):
+    """It may be one that does not divide the model. It has only the schedules and speed-ups that a search for `asked` has."""
     layers = model.blocks.layers
     pp = draw.choice([each for each in divisors(devices) if each <= layers + 2])
     tp = draw.choice(divisors(devices // pp))
@@ -94,14 +94,21 @@ def random_recipe(draw, model, devices, splits_experts):
     dp = devices // pp // tp // cp
     zero, group = draw.randrange(4) * (dp * cp > 1), cp * draw.choice(divisors(dp))
     interleave = draw.randint(1, max(1, min(3, (layers + 2) // pp))) if pp > 1 else 1
+    schedule = draw.choice([None, None, "zero-bubble", "zero-bubble", "zb-v", "dualpipe-v"]) if pp > 1 else None
+    schedule = schedule if asked.get("software") in (None, "torchtitan") else None
+    interleave = 2 if schedule in ("zb-v", "dualpipe-v") else interleave
+    if pp * interleave > layers + 2:
+        raise InputError("too many chunks")
     micro_batch = draw.choice(divisors(max(1, model.batch // dp)))
     stages = random_stages(draw, layers, pp * interleave) if pp > 1 and draw.random() < 0.6 else None
-    recompute = draw.choice([None, None, "selective", "block", "block"])
+    recompute = draw.choice([None, None, "cheap", "selective", "block", "block"])
     shortest = min(stages or [layers // (pp * interleave) - (pp * interleave > 2)])
     some = draw.randint(0, max(0, min(shortest, (layers - 1) // pp))) if recompute == "block" else 0
     return Recipe(
         dp=dp, tp=tp, pp=pp, cp=cp, zero=zero, zero_group=group if zero and group < dp * cp else None,
-        ep=draw.choice(divisors(model.experts or 1)) if splits_experts else 1, sp=tp > 1 and draw.random() < 0.5,
+        ep=(ep := draw.choice(divisors(model.experts or 1)) if splits_experts else 1),
+        sp=tp > 1 and draw.random() < 0.5, schedule=schedule, tp_overlap=bool(tp > 1 and asked.get("tp_overlap")),
+        ep_overlap=bool(ep > 1 and asked.get("ep_overlap")), dispatcher=asked.get("dispatcher") if ep > 1 else None,
         whole_vocab=tp > 1 and draw.random() < 0.3, cp_by=draw.choice([None, "keys"]) if cp > 1 else None,
         micro_batch=micro_batch if micro_batch < model.batch // dp else None, interleave=interleave,
         recompute=recompute, recompute_layers=some or None, stages=stages,
@@ -111,11 +118,10 @@ def random_recipe(draw, model, devices, splits_experts):
 
 def random_estimates(graph, devices, count, seed=0, **options):
     draw, model, found = random.Random(seed), ModelStructure(graph), {}
+    unswitched = {key: value for key, value in options.items() if key not in SPEED_UPS}
     for _ in range(30 * count):
         with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore"):
-            if (
-                len(found) < count
-                and (recipe := random_recipe(draw, model, devices, options.get("costs") != "peak")) not in found
-            ):
-                found[recipe] = shardsat.estimate(graph, recipe, train=True, **options)
+            recipe = len(found) < count and random_recipe(draw, model, devices, options.get("costs") != "peak", options)
+            if recipe and recipe not in found:
+                found[recipe] = shardsat.estimate(graph, recipe, train=True, **unswitched)
     return list(found.values())

@@ -13,6 +13,7 @@ from tests.oracles import costs
 
 # So slow that, on tensors of a few elements, computing and communicating both matter.
 _QUICK = dict.fromkeys(("kernel_latency", "attention_latency", "collective_latency", "node_ramp"), 3e-8)
+_QUICK |= {"host_latency": 1e-6, "step_latency": 1e-7, "peer_latency": 3e-8}
 TOY = Hardware("toy", 1e7, 2**30, 6e7, 2, 1e8, 2e-8, 3e7, 1e-7, measured=True, **_QUICK)
 DEFAULTS = {"memory": None, "time_limit": None, "gap": 0, "threads": 1, "costs": "peak"}
 
@@ -93,6 +94,7 @@ def layered_questions(draw, layers):
         "microbatches": draw(st.sampled_from([2, 4, 1])) if train else 1,
         "overlap": draw(st.sampled_from(["auto", "auto", 0.3, 1, 0])),
         "costs": draw(st.sampled_from(["measured", "peak"])),
+        "tp_overlap": draw(st.booleans()),
     }
     problem, pins = problem_of(graph, mesh, **options), {}
     for name, port in pinnable(problem.schedule).items():
