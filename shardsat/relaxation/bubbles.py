@@ -116,7 +116,7 @@ class Bubbles:
     def _draw(self, at: int, deadline: Deadline) -> None:
         """The LP's optimum is convex in the total, so it lies above its tangent."""
         schedule, floors = self.schedules[at], self._floors()
-        total = _USUAL_EXCESS * sum(float(each.total()) for each in floors.passes)
+        total = _USUAL_EXCESS * floors.total
         lp = ScheduleLp(schedule, Splits.every(len(floors.passes[0].blocks), schedule), floors, total=total)
         lp.follow_schedule(frozenset([0]))
         found = lp.solve(deadline)

@@ -17,7 +17,7 @@ from shardsat.relaxation.domains import RestrictedDomain
 from shardsat.relaxation.in_flight import Priced
 from shardsat.relaxation.master import Mixture, best_mixture
 from shardsat.relaxation.pricing import Tables
-from shardsat.relaxation.resources import Multipliers, Repeats
+from shardsat.relaxation.resources import Multipliers, Passes, Repeats
 from shardsat.relaxation.scaling import Scale
 from shardsat.relaxation.spare import Spare
 from shardsat.relaxation.usage import LeastCosts
@@ -113,6 +113,7 @@ class Relaxation:
     rough: list[Priced] = field(default_factory=list)
     """What those for whole steps proved without the spare part, if that is apart."""
     _at_points: dict[tuple[Load, Multipliers], LeastCosts] = field(default_factory=dict)
+    _alone: dict[bytes, LeastCosts] = field(default_factory=dict)
     _studied: set[Load] = field(default_factory=set)
     _settled: dict[Load, Evaluated] = field(default_factory=dict)
 
@@ -249,19 +250,11 @@ class Relaxation:
         sends = (sum(self.tables().sending(each.table, each.leaves).min() for each in side) for side in sides)
         return min(sends, default=0)
 
-    @functools.cached_property
-    def passes(self) -> tuple[LeastCosts, LeastCosts]:
-        """Each alone, with memory free."""
-        forward, backward = map(self._alone, resources.pass_prices(self.setting.overlap))
-        return forward, backward
-
-    @functools.cached_property
-    def first_half(self) -> LeastCosts:
-        """The same, of a backward pass that is split."""
-        return self._alone(resources.HALF_PRICES[0])
-
-    def _alone(self, prices: Floats) -> LeastCosts:
-        return self._solve(prices, self._effort(prices, 1)._replace(is_afresh=True))[0]
+    def alone(self, floors: Passes[LeastCosts], count: int) -> Passes[LeastCosts]:
+        """The first so many of them, each solved by itself at its prices, with memory free."""
+        for prices in (each.prices for each in floors[:count] if each.prices.tobytes() not in self._alone):
+            self._alone[prices.tobytes()] = self._solve(prices, self._effort(prices, 1)._replace(is_afresh=True))[0]
+        return Passes(*(self._alone.get(each.prices.tobytes(), each) for each in floors))
 
     def _effort(self, prices: Floats, in_a_row: float) -> Effort:
         return Effort(_ROUND_GAIN * self.setting.tolerance * float((self.least @ prices).mean()), in_a_row)

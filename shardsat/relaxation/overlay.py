@@ -104,7 +104,7 @@ class Overlay:
         counts = np.zeros((len(first), step.blocks * resources.COUNT))
         np.add.at(counts, (kind_of, ops.cells), 1)
         launching, (blocks, counted_as) = np.zeros_like(counts), np.divmod(ops.cells, resources.COUNT)
-        hosts = np.take(resources.HOSTS, counted_as != resources.FORWARD)
+        hosts = np.take(resources.HOSTS, counted_as, mode="clip")
         launches = ops.figures[2] * step.problem.streams.launch_time * (not once_a_step)
         np.add.at(launching, (kind_of, blocks * resources.COUNT + hosts), launches)
         attention = defaultdict(list)

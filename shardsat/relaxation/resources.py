@@ -1,7 +1,7 @@
 """What a block uses, and how multipliers turn that into one cost. Times are for one microbatch, or for once a step."""
 
 import functools
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,20 +11,22 @@ from shardsat.space.overlap import WINDOWED_SHARE
 from shardsat.space.timeline import Role
 from shardsat.step.program import Pass
 
-COUNT = 16
+Value = TypeVar("Value")
+
+COUNT = 17
 FORWARD, BACKWARD, WEIGHT, UPDATE = range(4)
 """Compute. `WEIGHT` is what a split backward pass would defer, and is not part of `BACKWARD`."""
 FORWARD_MOVES, BACKWARD_MOVES, WEIGHT_MOVES = range(4, 7)
 """Of activations, less the share that can run beside compute."""
 FETCH, REDUCE, RETURN, LEAVE = range(7, 11)
 """The moves of weights and gradients in the forward and the backward pass, and once a step beside each of those."""
-FORWARD_HOST, BACKWARD_HOST = range(11, 13)
-RESIDENT, STASH, PENDING = range(13, COUNT)
+FORWARD_HOST, BACKWARD_HOST, WEIGHT_HOST = range(11, 14)
+RESIDENT, STASH, PENDING = range(14, COUNT)
 """Memory that is held once, and for each microbatch that awaits its backward pass, or the second half of that."""
 
-MOVES, HOSTS = (FORWARD_MOVES, BACKWARD_MOVES), (FORWARD_HOST, BACKWARD_HOST)
+MOVES, HOSTS = (FORWARD_MOVES, BACKWARD_MOVES), (FORWARD_HOST, BACKWARD_HOST, WEIGHT_HOST)
 MEMORY = [RESIDENT, STASH, PENDING]
-_COMPUTE = ([FORWARD], [BACKWARD, WEIGHT])
+_COMPUTE, _LAUNCHES = ([FORWARD], [BACKWARD, WEIGHT]), ([FORWARD_HOST], [BACKWARD_HOST, WEIGHT_HOST])
 _ALWAYS = ([FORWARD, FORWARD_MOVES], [BACKWARD, WEIGHT, BACKWARD_MOVES, WEIGHT_MOVES])
 _TRAFFIC, _ONCE = (FETCH, REDUCE), (RETURN, LEAVE)
 WINDOWS, RIVALS = 4, 2
@@ -36,7 +38,7 @@ def of_op(phase: Pass, is_deferred: bool) -> int:
 
 
 def host_of(compute: int) -> int | None:
-    return None if compute == UPDATE else HOSTS[compute != FORWARD]
+    return None if compute == UPDATE else HOSTS[compute]
 
 
 def of_move(is_weight: bool, phase: Pass, target: Role, is_deferred: bool) -> int:
@@ -78,7 +80,7 @@ def excesses(overlap: Overlap) -> Floats:
     prices = np.zeros((WINDOWS, RIVALS, COUNT))
     for window, (traffic, host) in enumerate(prices):
         side = window % 2
-        prices[window][:, _COMPUTE[side]], host[HOSTS[side]] = -WINDOWED_SHARE, 1
+        prices[window][:, _COMPUTE[side]], host[_LAUNCHES[side]] = -WINDOWED_SHARE, 1
         traffic[[_TRAFFIC[side], *[_ONCE[side]] * (window < 2)]] = WINDOWED_SHARE * (overlap == "auto")
     return prices
 
@@ -109,17 +111,27 @@ def busy_time(usage: Floats, microbatches: Ints, overlap: Overlap) -> Floats:
     return time + beyond[..., 0] + beyond[..., 1] + (microbatches - 1) * (beyond[..., 2] + beyond[..., 3])
 
 
-def pass_prices(overlap: Overlap) -> tuple[Floats, Floats]:
-    """Of one forward and of one whole backward pass, if compute is the busiest stream."""
-    return time_prices(Repeats(1, 0, 0), overlap), time_prices(Repeats(0, 1, 0), overlap)
-
-
 def unit_prices(*chosen: int) -> Floats:
     return np.isin(np.arange(COUNT), chosen).astype(np.float64)
 
 
-HALF_PRICES = unit_prices(BACKWARD, BACKWARD_MOVES), unit_prices(WEIGHT, WEIGHT_MOVES)
-"""Of the two halves of a backward pass. The weights' traffic may be in either."""
+class Passes(NamedTuple, Generic[Value]):
+    forward: Value
+    backward: Value
+    inputs: Value
+    weights: Value
+    """Those two are the halves of a backward pass that is split."""
+
+
+@functools.cache
+def pass_prices(overlap: Overlap, waits: bool = False) -> Passes[Floats]:
+    """If compute is the busiest stream, or if the pass `waits` for the host. Neither half has weights' traffic."""
+    halves = unit_prices(BACKWARD, BACKWARD_MOVES), unit_prices(WEIGHT, WEIGHT_MOVES)
+    prices = np.array([*_ordinary_prices(overlap)[:2], *halves])
+    if waits:
+        prices[:, HOSTS] = prices[:, :UPDATE]
+        prices[:, :UPDATE] *= 1 - WINDOWED_SHARE
+    return Passes(*prices)
 
 
 def memory_prices(in_flight: float, pending: float = 0) -> Floats:

@@ -18,7 +18,7 @@ from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.pipeline.simulation import Path, Times
 from shardsat.pipeline.waits import START, waits_of
 from shardsat.relaxation import resources
-from shardsat.relaxation.resources import Repeats
+from shardsat.relaxation.resources import Passes, Repeats
 from shardsat.relaxation.splits import Splits
 from shardsat.relaxation.usage import KnownUsage, LeastCosts
 from shardsat.space.options import Overlap
@@ -52,15 +52,13 @@ class ScheduleLp:
     ) -> None:
         """All ranks together are busy for at least `total` a microbatch. The first paths are each rank's own work."""
         self._schedule, self._splits, self._usage = schedule, splits, usage
-        self._unit = max(1.0, sum(float(each.total()) for each in usage.passes) / schedule.ranks)
+        self._unit = max(1.0, usage.total / schedule.ranks)
         self._lp = lp = LinearProgram()
         self._step = lp.variables()
         self._counts = lp.variables(schedule.chunks, low=splits.fewest, high=splits.most)
         self._passes = lp.variables(schedule.chunks, len(schedule.phases))
-        self._sides = np.minimum(1, np.arange(len(schedule.phases)))
-        """By phase, the whole pass that it is a part of."""
-        self._excess = lp.variables(schedule.ranks, 2)
-        """Of the busiest stream over compute, as each of the rank's chunks bears it."""
+        self._phases = [[0], [1, 2], [1], [2]] if schedule.splits_backward else [[0], [1]]
+        """Those of each whole pass, and then of the halves."""
         self._updates = lp.variables(schedule.ranks)
         self._total = lp.rows(total / self._unit)
         lp.add(self._total, self._passes)
@@ -68,7 +66,8 @@ class ScheduleLp:
         self._again, self._saved = lp.variables(2, schedule.chunks * bool(usage.spare))
         """By chunk, the time of the ops that need not run, and the share of the limit that a microbatch saves."""
         self._count_blocks()
-        self._bound_passes()
+        for known in filter(None, (usage.passes, usage.waiting)):
+            self._bound_passes(known)
         if usage.others:
             self._bound_resources(overlap, limit)
         self._on_paths: list[tuple[Ints, sparse.csr_array]] = []
@@ -81,7 +80,6 @@ class ScheduleLp:
         if values is None or duals is None:
             return Solution(bound)
         times = Times(self._unit * values[self._passes], self._unit * values[self._updates])
-        times.passes[:, :2] += self._unit * values[self._excess][self._schedule.owners]
         weights = np.sum([duals[rows] @ counts for rows, counts in self._on_paths], axis=0)
         mean = Path(weights[: -self._schedule.ranks].reshape(self._passes.shape), weights[-self._schedule.ranks :])
         return Solution(bound, values[self._counts], times, mean, float(duals[self._total]) * (1 - _ROUNDOFF))
@@ -109,11 +107,6 @@ class ScheduleLp:
         """New rows, from whose sums so many passes and updates are taken."""
         rows, cells = self._lp.rows(np.zeros(counts.shape[0])), counts.tocoo()
         self._lp.add(rows[cells.row], np.append(self._passes, self._updates)[cells.col], -cells.data)
-        if self._usage.others:
-            chunks, phases = np.divmod(cells.col, self._passes.shape[1])
-            bears = (cells.col < self._passes.size) & (phases < 2)
-            excess = self._excess[self._schedule.owners[chunks[bears]], phases[bears]]
-            self._lp.add(rows[cells.row[bears]], excess, -cells.data[bears])
         self._on_paths.append((rows, counts))
         return rows
 
@@ -131,26 +124,18 @@ class ScheduleLp:
         constants[:, :-1] += ends[:, None]
         return slopes, constants
 
-    def _bound_passes(self) -> None:
-        slopes, constants = self._least_by_chunk(self._usage.passes)
-        rows = self._lp.rows(constants.T / self._unit)
-        self._lp.add(rows[:, self._sides], self._passes)
-        self._lp.add(rows, self._counts[:, None], -slopes / self._unit)
-        if self._usage.spare and (backward := self._usage.passes[1]).lacks_spare:
-            self._lp.add(rows[:, 1], self._again, -backward.prices[resources.BACKWARD])
-        wholes = self._lp.rows([each.total(self._schedule.chunks) / self._unit for each in self._usage.passes])
-        self._lp.add(wholes[self._sides], self._passes)
-        if self._schedule.splits_backward:
-            self._bound_halves()
-
-    def _bound_halves(self) -> None:
-        """The first chunk may do all its work in the second."""
-        lp, (slopes, constants) = self._lp, self._least_by_chunk(self._usage.halves)
-        rows = lp.rows(constants.T[1:] / self._unit)
-        lp.add(rows, self._passes[1:, 1:])
-        lp.add(rows, self._counts[1:, None], -slopes / self._unit)
-        if self._usage.spare and self._usage.halves[0].lacks_spare:
-            lp.add(rows[:, 0], self._again[1:], -1)
+    def _bound_passes(self, known: Passes[LeastCosts]) -> None:
+        """The first chunk may do all of a split pass in the second half."""
+        lp, (slopes, constants) = self._lp, self._least_by_chunk(known)
+        for at, (own, phases) in enumerate(zip(known, self._phases, strict=False)):
+            chunks = slice(at > 1, None)
+            rows = lp.rows(constants[at, chunks] / self._unit)
+            lp.add(rows[:, None], self._passes[chunks, phases])
+            lp.add(rows, self._counts[chunks], -slopes[at] / self._unit)
+            if self._usage.spare and own.lacks_spare and (price := own.prices[resources.BACKWARD]):
+                lp.add(rows, self._again[chunks], -price)
+            if at < 2:
+                lp.add(lp.rows(own.total(self._schedule.chunks) / self._unit), self._passes[:, phases])
 
     def _bound_resources(self, overlap: Overlap, limit: int | None) -> None:
         """The chunks of one rank that have as many microbatches in flight are taken together, as a group."""
@@ -176,9 +161,9 @@ class ScheduleLp:
             self._bound_spare(units)
             lp.add(rows := lp.rows(np.zeros(len(groups))), used[:, resources.STASH])
             lp.add(rows[group_of], self._saved, -1)
-        for side, own in enumerate(self._usage.passes):
+        for own, phases in zip(self._usage.passes, self._phases[:2], strict=False):
             rows = lp.rows(np.zeros(len(groups)))
-            lp.add(rows[group_of, None], self._passes[:, self._sides == side])
+            lp.add(rows[group_of, None], self._passes[:, phases])
             lp.add(rows[:, None], used, -own.prices)
         self._overlap(used, owners, overlap)
         if limit:
@@ -198,7 +183,7 @@ class ScheduleLp:
 
     def _overlap(self, used: Ints, owners: Ints, overlap: Overlap) -> None:
         """The update has what the windows at the step's ends take beyond the others."""
-        lp, (ranks, chunks) = self._lp, (self._schedule.ranks, self._schedule.interleave)
+        lp, ranks = self._lp, self._schedule.ranks
         updating, further = lp.rows(np.zeros(ranks)), lp.variables(2, ranks)
         lp.add(updating, self._updates)
         lp.add(updating[owners, None], used, -resources.time_prices(Repeats(0, 0, 1), overlap))
@@ -206,6 +191,7 @@ class ScheduleLp:
         priced = np.any([each.prices for each in self._usage.others], axis=0)
         for window, rivals in enumerate(resources.excesses(overlap)):
             for prices in (each for each in rivals if (priced & (each > 0)).any()):
-                lp.add(rows := lp.rows(np.zeros(ranks)), self._excess[:, window % 2], chunks)
-                lp.add(rows[owners, None], used, -prices)
-                lp.add(rows, further[window % 2], window < 2)
+                rows, side = lp.rows(np.zeros(ranks)), window % 2
+                lp.add(rows[self._schedule.owners, None], self._passes[:, self._phases[side]])
+                lp.add(rows[owners, None], used, -prices - self._usage.passes[side].prices)
+                lp.add(rows, further[side], window < 2)

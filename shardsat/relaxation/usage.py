@@ -1,10 +1,13 @@
 """What is known of the resources that a model's blocks use, whichever chunks they are in."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from shardsat.base.jit import Floats
+from shardsat.relaxation.resources import Passes, pass_prices
+from shardsat.space.options import Overlap
 
 
 class LeastCosts(NamedTuple):
@@ -24,10 +27,10 @@ class LeastCosts(NamedTuple):
 
 
 class KnownUsage(NamedTuple):
-    passes: tuple[LeastCosts, LeastCosts]
-    """At the prices of one forward and of one backward pass in which compute hides all the traffic that it may."""
-    halves: tuple[LeastCosts, LeastCosts]
-    """Of a backward pass that is split."""
+    passes: Passes[LeastCosts]
+    """At the prices of a pass in which compute hides all that it may."""
+    waiting: Passes[LeastCosts] | None = None
+    """At those of one that waits for the host, if any is likely to."""
     others: tuple[LeastCosts, ...] = ()
     working_bytes: float = 0.0
     """What a layer's backward pass holds at least, beside all that is saved, unless it is split."""
@@ -36,5 +39,17 @@ class KnownUsage(NamedTuple):
     spare: tuple[LeastCosts, ...] = ()
     """Of the ops that need not run and of what is saved, alone."""
 
+    @property
+    def total(self) -> float:
+        """Of a microbatch's passes through all blocks."""
+        return float(self.passes.forward.total() + self.passes.backward.total())
+
     def by_phase(self, is_split: bool) -> tuple[LeastCosts, ...]:
-        return (self.passes[0], *self.halves) if is_split else self.passes
+        return (self.passes.forward, *self.passes[2:]) if is_split else self.passes[:2]
+
+
+def known_passes(usage: Floats, overlap: Overlap, at: Callable[[Floats], LeastCosts]) -> KnownUsage:
+    """`at` gives the least costs at some prices. `usage` is by block, and tells whether the host may be waited for."""
+    usual, waiting = pass_prices(overlap), pass_prices(overlap, waits=True)
+    may_wait = (usage[1:-1] @ np.subtract(waiting, usual).T).max(initial=0) > 0
+    return KnownUsage(Passes(*map(at, usual)), Passes(*map(at, waiting)) if may_wait else None)

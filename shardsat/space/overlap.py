@@ -2,6 +2,7 @@
 
 A window is a microbatch's forward or backward pass. A share of each time goes into one of the window's streams, and
 the rest is an ordinary cost. The window then takes its busiest stream, which makes it a maximum in the objective.
+A pipeline's rank may have several passes in a window. Traffic spans them, but each waits for the host by itself.
 """
 
 import enum

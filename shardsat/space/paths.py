@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from shardsat.base.arrays import picked
 from shardsat.pipeline.schedule import PHASES, PipelineSchedule
 from shardsat.pipeline.simulation import Path
 from shardsat.space.overlap import Stream
@@ -23,18 +24,10 @@ class Part(NamedTuple):
 
 
 class Lead(NamedTuple):
-    """The busiest stream in a rank's passes of one phase, and in the one at the step's end."""
+    """Whether traffic is the busiest stream in a rank's passes of one phase, and in the one at the step's end."""
 
-    in_all: Stream = Stream.COMPUTE
-    at_the_end: Stream = Stream.COMPUTE
-
-
-class _Led(NamedTuple):
-    """How many of a rank's windows of one phase a path takes whole, apart from the one at the step's end."""
-
-    others: int
-    at_the_end: int
-    lead: Lead
+    in_all: bool = False
+    at_the_end: bool = False
 
 
 class TimedPath(NamedTuple):
@@ -44,34 +37,38 @@ class TimedPath(NamedTuple):
     """By chunk and phase."""
     updates: tuple[int, ...]
     """By chunk, 1 if the path ends with the update of its rank."""
-    windows: tuple[tuple[_Led, _Led], ...]
-    """By chunk, those of its rank."""
+    on_traffic: tuple[tuple[tuple[int, int], ...], ...]
+    """By chunk and side, how many of those passes go by their traffic, and how many with that of once a step too."""
+    on_the_host: frozenset[Part]
+    """The passes that otherwise go by the host's work, and not by compute."""
 
     @staticmethod
-    def of(path: Path, pipeline: PipelineSchedule, leads: Mapping[tuple[int, Pass], Lead]) -> "TimedPath":
-        """A window spans all of its rank's chunks, so it counts only as often as the path takes every one of them."""
+    def of(
+        path: Path,
+        pipeline: PipelineSchedule,
+        leads: Mapping[tuple[int, Pass], Lead],
+        on_the_host: frozenset[Part] = frozenset(),
+    ) -> "TimedPath":
+        """Traffic spans all of its rank's chunks, so it counts only as often as the path takes every one of them."""
         counts = path.passes.astype(int)
 
-        def led(rank: int, side: int) -> _Led:
+        def on_traffic(rank: int, side: int) -> tuple[int, int]:
             own, lead = counts[pipeline.owners == rank], leads.get((rank, SIDES[side]), Lead())
-            whole = int((own[:, 1:] if side else own[:, 0]).min()) * (lead != Lead())
-            at_the_end = int(whole > 0 and path.updates[rank] > 0)
-            return _Led(whole - at_the_end, at_the_end, lead)
+            whole = int((own[:, 1:] if side else own[:, 0]).min())
+            at_the_end = int(whole > 0 and path.updates[rank] > 0 and lead.at_the_end)
+            return whole if lead.in_all else at_the_end, at_the_end
 
-        by_rank = [(led(rank, 0), led(rank, 1)) for rank in range(pipeline.ranks)]
-        updates = tuple(path.updates[pipeline.owners].astype(int).tolist())
-        return TimedPath(tuple(map(tuple, counts.tolist())), updates, tuple(by_rank[rank] for rank in pipeline.owners))
+        by_rank = [(on_traffic(rank, 0), on_traffic(rank, 1)) for rank in range(pipeline.ranks)]
+        updates, by_chunk = path.updates[pipeline.owners].astype(int).tolist(), picked(by_rank, pipeline.owners)
+        return TimedPath(tuple(map(tuple, counts.tolist())), tuple(updates), tuple(by_chunk), on_the_host)
 
     def weights(self, part: Part, stream: Stream) -> tuple[int, int]:
         """Of the share of a time that is an ordinary cost, and of the share that goes into the stream."""
         chunk, stretch = part
         if stretch == "update":
             return self.updates[chunk], 0
-        others, at_the_end, lead = self.windows[chunk][stretch != "forward"]
-        last = at_the_end * (lead.at_the_end is stream.in_windows)
+        count, (traffic, once) = self.passes[chunk][PHASES.index(stretch)], self.on_traffic[chunk][stretch != "forward"]
         if stream is Stream.ONCE:
-            return self.updates[chunk], last
-        count = self.passes[chunk][PHASES.index(stretch)]
-        return count, last + others * (lead.in_all is stream) + (count - others - at_the_end) * (
-            stream is Stream.COMPUTE
-        )
+            return self.updates[chunk], once
+        otherwise = Stream.HOST if part in self.on_the_host else Stream.COMPUTE
+        return count, {Stream.TRAFFIC: traffic, otherwise: count - traffic}.get(stream, 0)

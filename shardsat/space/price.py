@@ -19,7 +19,7 @@ from shardsat.sharding.layout import Layout, local_elements
 from shardsat.sharding.moves import Collective
 from shardsat.space.memory import ALWAYS, CATEGORIES, Category, Holding, Holdings
 from shardsat.space.options import Objective
-from shardsat.space.overlap import SIDE_BY_SIDE, Charge, Stream
+from shardsat.space.overlap import Charge, Stream
 from shardsat.space.paths import SIDES, Lead, Part, TimedPath
 from shardsat.space.problem import Problem
 from shardsat.space.ranks import Rank
@@ -47,6 +47,7 @@ class RankPrice:
     compute: int
     waiting: int
     """The part of that for which kernels wait for the host."""
+    waiting_passes: frozenset[Part]
     hops: list[tuple[Move, Hop]]
     """Every collective, in order, with its traffic over all microbatches, less what compute hides. No slices."""
     exchanges: list[Exchange]
@@ -122,7 +123,8 @@ class Price:
 
     def timed(self, path: Path) -> TimedPath:
         leads = {(rank, phase): lead for rank, own in enumerate(self.ranks) for phase, lead in own.leads.items()}
-        return TimedPath.of(path, self.pipeline, leads)
+        on_the_host = frozenset(part for each in self.ranks for part in each.waiting_passes)
+        return TimedPath.of(path, self.pipeline, leads, on_the_host)
 
     @property
     def slowest(self) -> RankPrice:
@@ -215,8 +217,9 @@ class _Pricer:
         held = self._held()
         return RankPrice(
             strategies=dict(zip(rank.steps.tolist(), picked(self._strategies, self._chosen), strict=True)),
-            compute=compute + streams.waiting,
-            waiting=streams.waiting,
+            compute=compute + (waiting := streams.waits.total() * program.microbatches),
+            waiting=waiting,
+            waiting_passes=frozenset(streams.waits),
             hops=hops,
             exchanges=[
                 Exchange(step, Traffic(*(each * program.repeats(part.phase) for each in traffic)))
@@ -331,46 +334,45 @@ class _Pricer:
 
 
 class _Streams:
-    """In each window, what its busiest stream takes beyond compute.
+    """What each pass waits for the host, and by how much the traffic in each window is longer than the rest.
 
-    If that is the traffic, it is shared out among the hops there, by their times.
+    That excess is shared out among the hops there, by their times.
     """
 
     def __init__(self, problem: Problem, spent: Spent) -> None:
         self._problem = problem
         self._own: Counter[tuple[int, Stretch]] = Counter()
-        """By chunk and stretch, a pass's time if compute is the busiest stream."""
-        beside: Counter[tuple[Pass, Stream]] = Counter()
-        self.update = self.waiting = 0
+        """By chunk and stretch, a pass's time if all the traffic that may hide does."""
+        beside, ahead, self.update = Counter[tuple[Pass, Stream]](), Counter[Part](), 0
         for (part, charge, time), count in spent.items():
             share = charge.beside(time) * count
             beside[part.phase, charge.stream] += share
+            ahead[part] += share * ((charge.stream is Stream.COMPUTE) - (charge.stream is Stream.HOST))
             if part.stretch == "update" or charge.stream is Stream.ONCE:
                 self.update += time * count - share
             else:
                 self._own[part] += time * count - share * (charge.stream is not Stream.COMPUTE)
+        self.waits = -ahead
+        for part, time in self.waits.items():
+            self._own[part] += time
+            beside[part.phase, Stream.COMPUTE] += time
 
-        def busiest(phase: Pass, is_at_an_end: bool) -> tuple[Stream, int]:
-            loads = [beside[phase, each] for each in SIDE_BY_SIDE]
-            loads[Stream.TRAFFIC] += is_at_an_end * beside[phase, Stream.ONCE]
-            return SIDE_BY_SIDE[loads.index(max(loads))], max(loads) - loads[Stream.COMPUTE]
+        def excess(phase: Pass, is_at_an_end: bool) -> int:
+            traffic = beside[phase, Stream.TRAFFIC] + is_at_an_end * beside[phase, Stream.ONCE]
+            return max(0, traffic - beside[phase, Stream.COMPUTE])
 
-        self.leads: dict[Pass, Lead] = {}
-        self._beyond: dict[Pass, int] = {}
-        for phase in SIDES:
-            (in_all, self._beyond[phase]), (at_the_end, excess) = busiest(phase, False), busiest(phase, True)
-            self.leads[phase] = Lead(in_all, at_the_end)
-            self.update += excess - self._beyond[phase]
-        self._traffic, self._excess = [], []
-        for phase, repeats, is_at_an_end in problem.windows:
-            stream, excess = busiest(phase, is_at_an_end)
-            self._traffic.append(repeats * beside[phase, Stream.TRAFFIC] + is_at_an_end * beside[phase, Stream.ONCE])
-            self._excess.append(repeats * excess * (stream is Stream.TRAFFIC))
-            self.waiting += repeats * excess * (stream is Stream.HOST)
+        self._beyond = {phase: excess(phase, False) for phase in SIDES}
+        self.leads = {phase: Lead(excess(phase, False) > 0, excess(phase, True) > 0) for phase in SIDES}
+        self.update += sum(excess(phase, True) - excess(phase, False) for phase in SIDES)
+        self._traffic = [
+            repeats * beside[phase, Stream.TRAFFIC] + is_at_an_end * beside[phase, Stream.ONCE]
+            for phase, repeats, is_at_an_end in problem.windows
+        ]
+        self._excess = [repeats * excess(phase, is_at_an_end) for phase, repeats, is_at_an_end in problem.windows]
         self._passed = [0] * len(problem.windows)
 
     def passes(self, chunks: list[int]) -> dict[tuple[int, Stretch], int]:
-        """A stream runs on from one chunk's pass to the next, so all of a rank's chunks bear its excess alike."""
+        """Traffic runs on from one chunk's pass to the next, so all of a rank's chunks bear its excess alike."""
         passes = self._own.copy()
         for (phase, beyond), (turn, chunk) in itertools.product(self._beyond.items(), enumerate(chunks)):
             passes[chunk, phase] += (beyond + turn) // len(chunks)

@@ -30,7 +30,7 @@ from shardsat.space.timeline import HELD, ROLES, SAVED, Move, Schedule
 from shardsat.step.program import Pass
 from shardsat.step.traffic import Purpose, routes_by_shape
 from shardsat.step.weights import EXPERTS_DIM
-from shardsat.step.wiring import BACKWARD, FORWARD, PASSES, UPDATE
+from shardsat.step.wiring import BACKWARD, FORWARD, PASSES, STRETCHES, UPDATE
 
 Reductions = tuple[str, ...]
 _NO_STREAMS = Streams()
@@ -110,8 +110,8 @@ class Problem:
         least = np.array([self.costs.even_time(own, self.mesh.devices) for own in signatures], dtype=np.float64)
         lead = (WINDOWED_SHARE * least[wiring.form] - 1) * ~wiring.making(schedule.program.optional)
         lead -= each * ints(own.launches for own in signatures)[wiring.form]
-        windows = self.pipeline.owners[schedule.step_chunks[0]] * len(PASSES) + wiring.phase
-        return each * bool((np.bincount(windows, lead * (wiring.phase != UPDATE)) < 0).any())
+        passes = schedule.step_chunks[0] * len(STRETCHES) + schedule.step_stretches
+        return each * bool((np.bincount(passes, lead * (wiring.phase != UPDATE)) < 0).any())
 
     @cached_property
     def windows(self) -> list[Window]:

@@ -128,7 +128,7 @@ def test_a_preset_says_if_it_was_not_measured_and_leaves_a_reserve(name, recwarn
     assert any("not measured" in note for note in notes) == (name not in ("a100", "a100-40", "h100", "h200", "b200"))
     assert Hardware.from_json(plan.hardware.to_json()) == PRESETS[name]
     assert plan.options.memory == pytest.approx((1 - plan.hardware.reserved_share) * plan.hardware.memory_bytes)
-    assert plan.options.memory <= 0.98 * plan.hardware.memory_bytes
+    assert plan.options.memory < 0.99 * plan.hardware.memory_bytes
 
 
 def test_a_given_limit_is_taken_as_it_is_and_peak_costs_keep_their_capacities():

@@ -73,7 +73,7 @@ def test_megatrons_flags_carry_the_precision_and_its_copies_of_the_weights_count
     again = shardsat.estimate(plan.graph, tmp_path / "job.sh", hardware="b200")
     assert (again.options.precision, again.cost) == (precision, plan.cost)
     assert plan.memory["temporaries"] > usual.memory["temporaries"]
-    assert plan.memory["saved"] < usual.memory["saved"]
+    assert plan.memory["activations"] < usual.memory["activations"]
 
 
 @pytest.mark.parametrize(

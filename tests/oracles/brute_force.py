@@ -112,7 +112,7 @@ def every_plan(problem, ties=(), most=300_000):
         launched = [node.signature.launches * (each[-1] != ABSENT) for each in variables[index][1]]
         rank, phase = rank_of[chunks[0]], "weight" if node.outputs[0] in program.deferred else phase
         rank.add(chunks[0], "compute", phase, np.array(times, dtype=np.int64)[plans[:, index]])
-        rank.launch(phase, problem.streams.launch_time * np.array(launched)[plans[:, index]])
+        rank.launch(chunks[0], phase, problem.streams.launch_time * np.array(launched)[plans[:, index]])
         for chunk in chunks:
             points[chunk, phase].append(slot.point)
         if peers := 1 if node.op == "send" else node.attrs.get("copies", 1) - 1:
@@ -167,31 +167,36 @@ class _Rank:
         self.program = problem.schedule.program
         self.chunks = schedules.chunks_of(self.program.pipeline, number)
         self.once_a_step = self.sent = 0
-        self.passes, self.beside = defaultdict(int), defaultdict(int)
+        self.passes, self.beside, self.host_behind = defaultdict(int), defaultdict(int), defaultdict(int)
 
     def add(self, chunk, stream, phase, once):
         tenths = {"exposed": 0, "tensor": 5}.get(stream, 9) * (phase != "update")
         beside = once * tenths // 10
         self.beside[phase.replace("weight", "backward"), stream.replace("tensor", "traffic")] += beside
+        self.host_behind[chunk, phase] -= beside * (stream == "compute")
         if phase == "update" or stream == "once":
             self.once_a_step += once - beside
         else:
             self.passes[chunk, phase] += once if stream == "compute" else once - beside
 
-    def launch(self, phase, time):
-        self.beside[phase.replace("weight", "backward"), "host"] += time
+    def launch(self, chunk, phase, time):
+        self.host_behind[chunk, phase] += time * (phase != "update")
 
     def send(self, phase, size):
         self.sent += size * (1 if phase == "update" else self.program.microbatches)
 
     def excess(self, phase, *streams):
-        rival = np.maximum(sum(self.beside[phase, each] for each in streams), self.beside[phase, "host"])
-        return np.maximum(0, rival - self.beside[phase, "compute"])
+        own = (
+            time for (_, stretch), time in self.host_behind.items() if stretch.replace("weight", "backward") == phase
+        )
+        hiding = self.beside[phase, "compute"] + sum(np.maximum(0, each) for each in own)
+        return np.maximum(0, sum(self.beside[phase, each] for each in streams) - hiding)
 
     def pass_time(self, chunk, phase):
         """The rank's chunks share its excess, and the later ones get the odd nanoseconds."""
         share, odd = np.divmod(self.excess(phase, "traffic"), len(self.chunks))
-        return self.passes[chunk, phase] + share + (len(self.chunks) - self.chunks.index(chunk) <= odd)
+        share = share + (len(self.chunks) - self.chunks.index(chunk) <= odd)
+        return self.passes[chunk, phase] + np.maximum(0, self.host_behind.get((chunk, phase), 0)) + share
 
     def update_time(self):
         further = (

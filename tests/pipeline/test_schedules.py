@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardsat.pipeline.one_f_one_b import can_interleave
 from shardsat.pipeline.schedule import PHASES
 from shardsat.pipeline.schedules import SCHEDULES
 from shardsat.pipeline.simulation import Times
@@ -17,8 +18,8 @@ pytestmark = pytest.mark.xdist_group("torch")
 
 SIZES = list(itertools.product(range(2, 6), range(1, 4), range(1, 26)))
 BY_NAME = {name: [kind(*each) for each in SIZES if not kind(*each).fault] for name, kind in SCHEDULES.items()}
-# PyTorch's zero-bubble schedule needs a microbatch for each rank.
-BY_NAME["zero-bubble"] = [each for each in BY_NAME["zero-bubble"] if each.microbatches >= each.ranks]
+# PyTorch's zero-bubble schedule needs equal rounds, even with one chunk a rank.
+BY_NAME["zero-bubble"] = [each for each in BY_NAME["zero-bubble"] if can_interleave(each.ranks, each.microbatches)]
 PLAIN, ANY = BY_NAME["1f1b"], st.one_of(*map(st.sampled_from, BY_NAME.values()))
 
 

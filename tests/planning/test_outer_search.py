@@ -26,14 +26,13 @@ MODELS = st.fixed_dictionaries(
     {
         "costs": st.sampled_from(["measured", "peak"]),
         "overlap": st.sampled_from(["auto", "auto", 0, 0.5]),
-        "tp_overlap": st.booleans(),
         "schedule": st.sampled_from(["auto", "1f1b", "zero-bubble"]),
     }
 )
 
 
 def every_job(graph, mesh, interleave, counts, schedule="1f1b", **options):
-    """The figures of all plans of all schedules, stages and counts of microbatches. The product only says which it refuses."""
+    """The figures of all plans of all schedules, stages and microbatches. The product only says which it refuses."""
     found, chunks = [], mesh.size("pp") * interleave
     names = list(schedules.IN_TORCH)[: 4 if chunks > 1 else 1] if schedule == "auto" else [schedule]
     for name, count, stages in itertools.product(names, counts, itertools.product(range(5), repeat=chunks)):
@@ -103,7 +102,7 @@ def test_no_bound_is_above_a_plan_of_a_random_model(data, graph, model):
         "microbatches": data.draw(st.sampled_from([1, 2, 4])),
         "recompute": data.draw(st.sampled_from(["auto", "none"])),
     }
-    options |= {"interleave": data.draw(st.sampled_from([1, "auto"]))}
+    options |= {"interleave": data.draw(st.sampled_from([1, "auto"])), "tp_overlap": data.draw(st.booleans())}
     try:
         free = plan_of(graph, mesh, train=True, memory=None, gap=0.02, time_limit=2, **options)
     except InputError:
@@ -217,7 +216,7 @@ def test_a_model_that_fits_on_no_mesh_is_refused_at_once(cli):
         ("--devices 8 --interleave 9", "--interleave 9 suits no pipeline"),
         ("--mesh pp=2,dp=2 --pipeline p", "Did you mean 'pp'"),
         ("--mesh pp=16 --pipeline pp", "can be cut into at most"),
-        ("--mesh pp=2 --pipeline pp --interleave 2", "Use a multiple of 2"),
+        ("--mesh pp=2 --pipeline pp --interleave 2", "needs a multiple of pp=2 microbatches"),
         ("--mesh pp=2 --pipeline pp --stages 1/1", "has 2 layers, and the model 4"),
         ("--mesh a=2 --interleave 2", "needs a pipeline"),
         ("--mesh pp=2 --pipeline pp --pin input_ids=[pp,-]", "holds the pipeline's stages"),

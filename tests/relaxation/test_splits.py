@@ -24,28 +24,18 @@ SCHEDULES = st.sampled_from(
     [
         kind(*each)
         for kind in (OneFOneB, ZeroBubble, ZbV, DualPipeV)
-        for each in [(2, 1, 2), (2, 1, 5), (3, 1, 4), (2, 2, 2), (2, 2, 6), (2, 3, 4), (3, 2, 3), (3, 2, 9)]
+        for each in [(2, 1, 2), (2, 1, 6), (3, 1, 4), (2, 2, 2), (2, 2, 6), (2, 3, 4), (3, 2, 3), (3, 2, 9)]
         if not kind(*each).fault
     ]
     + [OneFOneB(2, 1, 1)]
 )
-# By phase: compute, the moves that nothing hides, the weights' traffic, that of once a step, and the host.
-STREAMS = {
-    "forward": (
-        [resources.FORWARD],
-        [resources.FORWARD_MOVES],
-        resources.FETCH,
-        resources.RETURN,
-        resources.FORWARD_HOST,
-    ),
-    "backward": (
-        [resources.BACKWARD, resources.WEIGHT],
-        [resources.BACKWARD_MOVES, resources.WEIGHT_MOVES],
-        resources.REDUCE,
-        resources.LEAVE,
-        resources.BACKWARD_HOST,
-    ),
+# Compute, the moves that nothing hides, and the host's work.
+OF_A_PASS = {
+    "forward": [resources.FORWARD, resources.FORWARD_MOVES, resources.FORWARD_HOST],
+    "backward": [resources.BACKWARD, resources.BACKWARD_MOVES, resources.BACKWARD_HOST],
+    "weight": [resources.WEIGHT, resources.WEIGHT_MOVES, resources.WEIGHT_HOST],
 }
+TRAFFIC = {"forward": [resources.FETCH, resources.RETURN], "backward": [resources.REDUCE, resources.LEAVE]}
 
 
 def every_split(blocks, chunks):
@@ -69,24 +59,25 @@ def step_and_peak(schedule, split, usage):
     by_chunk = np.add.reduceat(usage.blocks, np.cumsum([0, *split[:-1]]))
     by_chunk[1:] += usage.cut[0]
     by_chunk[:-1] += usage.cut[1]
-    seconds, updates, peaks = Counter(), [], []
+    seconds, hiding, updates, peaks = Counter(), Counter(), [], []
+    for chunk, used in enumerate(by_chunk):
+        own = {phase: used[each] for phase, each in OF_A_PASS.items()}
+        if not schedule.splits_backward:
+            own["backward"] += own.pop("weight")
+        elif chunk == 0:
+            own["weight"] += own.pop("backward")
+        for phase, (compute, moves, host) in own.items():
+            seconds[chunk, phase] = 0.1 * compute + moves + max(0.9 * compute, host)
+            hiding[chunk, phase.replace("weight", "backward")] += max(0.9 * compute, host)
     for rank in range(schedule.ranks):
         total = by_chunk[chunks := schedules.chunks_of(schedule, rank)].sum(axis=0)
         updates.append(total[resources.UPDATE])
         peaks.append(total[resources.RESIDENT] + most_held(schedule, rank, by_chunk))
-        for phase, (compute, moves, traffic, once, host) in STREAMS.items():
-            computing = 0.9 * total[compute].sum()
-            beyond, at_the_end = (
-                max(computing, 0.9 * (total[traffic] + more), total[host]) - computing for more in (0, total[once])
-            )
-            updates[-1] += 0.1 * total[once] + at_the_end - beyond
-            for chunk, used in zip(chunks, by_chunk[chunks], strict=True):
-                seconds[chunk, phase] = used[compute + moves].sum() + 0.1 * used[traffic] + beyond / len(chunks)
-    for chunk, used in enumerate(by_chunk if schedule.splits_backward else ()):
-        deferred = used[resources.WEIGHT] + used[resources.WEIGHT_MOVES]
-        deferred += (chunk == 0) * (used[resources.BACKWARD] + used[resources.BACKWARD_MOVES] - usage.cut[1].sum() / 2)
-        seconds[chunk, "backward"] -= deferred
-        seconds[chunk, "weight"] = deferred
+        for phase, (traffic, once) in TRAFFIC.items():
+            beyond = 0.9 * total[traffic] - sum(hiding[chunk, phase] for chunk in chunks)
+            updates[-1] += 0.1 * total[once] + max(0, beyond + 0.9 * total[once]) - max(0, beyond)
+            for chunk in chunks:
+                seconds[chunk, phase] += 0.1 * by_chunk[chunk, traffic] + max(0, beyond) / len(chunks)
     ends = schedules.finishing_times(schedule, lambda chunk, phase: seconds[chunk, phase])
     return max(np.add(ends, updates)), max(peaks)
 

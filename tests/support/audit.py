@@ -85,8 +85,8 @@ def random_stages(draw, layers, chunks):
     return tuple(stop - start for start, stop in zip([0, *cuts], [*cuts, layers], strict=True))
 
 
-def random_recipe(draw, model, devices, splits_experts, asked={}):
-    """It may be one that does not divide the model. It has only the schedules and speed-ups that a search for `asked` has."""
+def random_recipe(draw, model, devices, splits_experts, asked):
+    """It may not divide the model. It has only the schedules and speed-ups that a search for `asked` has."""
     layers = model.blocks.layers
     pp = draw.choice([each for each in divisors(devices) if each <= layers + 2])
     tp = draw.choice(divisors(devices // pp))

@@ -66,9 +66,13 @@ class Contender(Pipelined):
         rough, fine = self.relaxations
         known = self.job.relaxations.known_of_all(self.schedule.ranks, self.schedule.microbatches)
         known = known._replace(others=(*known.others, *rough.kept, *fine.kept))
-        if in_detail and self.schedule.splits_backward:
-            known = known._replace(halves=(rough.first_half, known.halves[1]))
-        return known._replace(passes=rough.passes) if in_detail else known
+        if not in_detail:
+            return known
+        # The second half has next to no moves.
+        solved = 2 + self.schedule.splits_backward
+        return known._replace(
+            passes=rough.alone(known.passes, solved), waiting=known.waiting and rough.alone(known.waiting, solved)
+        )
 
     def node_for(self, split: Split, bound: Bound) -> Node:
         return OneSplit(self, split, bound)

@@ -16,7 +16,7 @@ from shardsat.relaxation import resources
 from shardsat.relaxation.overlay import Overlay
 from shardsat.relaxation.scaling import Scale
 from shardsat.relaxation.templates import ANYHOW, Duty
-from shardsat.relaxation.usage import KnownUsage, LeastCosts
+from shardsat.relaxation.usage import KnownUsage, LeastCosts, known_passes
 from shardsat.sharding.mesh import divisors
 from shardsat.space.options import Overlap
 from shardsat.space.overlap import hidden_shares
@@ -57,10 +57,9 @@ class Usage(NamedTuple):
         def at(prices: Floats) -> LeastCosts:
             return LeastCosts(prices, blocks @ prices, tuple((self.cut @ prices).tolist()))
 
-        forward, backward, inputs, weights = map(at, (*resources.pass_prices(overlap), *resources.HALF_PRICES))
         working = max(0.0, self.working[1:-1].min()) if len(blocks) > 2 else 0.0
         used = np.eye(resources.COUNT)[blocks.any(axis=0) | self.cut.any(axis=0)]
-        return KnownUsage((forward, backward), (inputs, weights), tuple(map(at, used)), working, rounding)
+        return KnownUsage(*known_passes(blocks, overlap, at)[:2], tuple(map(at, used)), working, rounding)
 
 
 def as_for_weights(recipe: Recipe) -> Recipe:

@@ -28,7 +28,7 @@ from shardsat.relaxation.rough import roughened
 from shardsat.relaxation.scaling import Scale, Sizes
 from shardsat.relaxation.spare import Spare, only_spare
 from shardsat.relaxation.states import MOST_AXES
-from shardsat.relaxation.usage import KnownUsage, LeastCosts
+from shardsat.relaxation.usage import KnownUsage, LeastCosts, known_passes
 from shardsat.sharding.mesh import Mesh, divisors
 from shardsat.space.options import Options
 from shardsat.step.structure import ModelStructure
@@ -92,11 +92,8 @@ class Relaxations:
         return self._even_usage(self.steps.form(ranks, microbatches), ranks, ratios)
 
     def _even_passes(self, ranks: int, microbatches: int) -> KnownUsage:
-        usage, prices = self._split_evenly(ranks, microbatches), resources.pass_prices(self._options.overlap)
-        forward, backward, inputs, weights = (
-            LeastCosts(each, usage @ each, lacks_spare=True) for each in (*prices, *resources.HALF_PRICES)
-        )
-        return KnownUsage((forward, backward), (inputs, weights))
+        usage = self._split_evenly(ranks, microbatches)
+        return known_passes(usage, self._options.overlap, lambda each: LeastCosts(each, usage @ each, lacks_spare=True))
 
     def _build_bubbles(self, schedules: tuple[PipelineSchedule, ...]) -> Bubbles:
         return Bubbles(schedules, functools.partial(self.floors, schedules[0].ranks, schedules[0].microbatches))
@@ -159,7 +156,7 @@ class Relaxations:
         moves = self.steps.skeleton(self.steps.form(ranks, count)).weight_moves
         usage, spare = self._split_evenly(ranks, count), self._spare_shares(ranks, count)
         known = {resources.PENDING: spare.pending}
-        if (usage @ resources.excesses(self._options.overlap).reshape(-1, resources.COUNT).T)[1:-1].max(initial=0) > 0:
+        if self.floors(ranks, count).waiting:
             known |= {each: usage[:, each] for each in resources.HOSTS}
         others = tuple(LeastCosts(resources.unit_prices(each), blocks) for each, blocks in known.items())
         return self.floors(ranks, count)._replace(others=others, rounding=moves, spare=spare.lines())

@@ -274,13 +274,7 @@ class JobSearch:
     def _even_bound(self) -> float:
         """For any mesh and any recipe."""
         floors = self._job.relaxations.floors
-        return (
-            min(
-                count / ranks * sum(each.blocks.sum() for each in floors(ranks, count).passes)
-                for ranks, count in self._candidates.schedules
-            )
-            // 1
-        )
+        return min(count / ranks * floors(ranks, count).total for ranks, count in self._candidates.schedules) // 1
 
     def _report(self) -> None:
         job, cost = self._job, self._job.least_cost
