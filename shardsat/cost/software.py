@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from shardsat.pipeline.schedules import PLAIN, SCHEDULES
+from shardsat.pipeline.names import PLAIN, SCHEDULE_NAMES
 from shardsat.sharding.tensor import TensorType
 
 Kernels = Literal["fused", "eager"]
@@ -73,7 +73,7 @@ class Software(NamedTuple):
 
 
 SOFTWARE = {
-    OWN: Software(schedules=tuple(SCHEDULES)),
+    OWN: Software(schedules=SCHEDULE_NAMES),
     "megatron": Software(
         saved_logit_bytes=4, sgd_master_weights=True, sgd_momentum=True, update_bytes=4, moves_layers=True,
         narrow_weight_bytes=2, saves_narrow_inputs=True, weighs_inside_experts=True, adds_up_in_products=True,
@@ -82,7 +82,7 @@ SOFTWARE = {
     ),
     "torchtitan": Software(
         loss="chunked", reduce_dtype="f32", frees_gradients=True, pipeline_update_bytes=4, moves_layers=True,
-        copies_layers=True, keeps_receive_buffers=True, schedules=tuple(SCHEDULES), splits_under_autograd=True,
+        copies_layers=True, keeps_receive_buffers=True, schedules=SCHEDULE_NAMES, splits_under_autograd=True,
         speed_ups=("tp_overlap",), captures_simple_steps=True,
     ),
     "deepspeed": Software(
@@ -107,7 +107,7 @@ def state_bytes(optimizer: str, weight: TensorType, software: Software) -> int:
 
 def kernels_for(schedule: str, software: Software) -> Kernels | None:
     """Those that it needs, if any. Autograd cannot split the backward pass of a compiled layer."""
-    return "eager" if software.splits_under_autograd and SCHEDULES[schedule].splits_backward else None
+    return "eager" if software.splits_under_autograd and schedule != PLAIN else None
 
 
 def bucket_elements(parameters: int) -> int:

@@ -6,5 +6,4 @@ from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.pipeline.zb_v import ZbV
 from shardsat.pipeline.zero_bubble import ZeroBubble
 
-PLAIN = OneFOneB.name
 SCHEDULES: dict[str, type[PipelineSchedule]] = {each.name: each for each in (OneFOneB, ZeroBubble, ZbV, DualPipeV)}

@@ -13,8 +13,9 @@ from shardsat.cost.peak import PeakCosts
 from shardsat.cost.routes import Router
 from shardsat.cost.software import SOFTWARE
 from shardsat.graph.graph import Graph
+from shardsat.pipeline.names import PLAIN
 from shardsat.pipeline.schedule import PipelineSchedule
-from shardsat.pipeline.schedules import PLAIN, SCHEDULES
+from shardsat.pipeline.schedules import SCHEDULES
 from shardsat.sharding.mesh import Mesh
 from shardsat.space.buffers import buffer_terms
 from shardsat.space.memory import Holdings, memory_terms

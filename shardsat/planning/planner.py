@@ -14,7 +14,7 @@ from shardsat.cost.hardware import Hardware
 from shardsat.encodings.choices import Constraints
 from shardsat.encodings.table import TableEncoding
 from shardsat.graph.graph import Graph
-from shardsat.pipeline.schedules import PLAIN
+from shardsat.pipeline.names import PLAIN
 from shardsat.planning.building import build_problem, hardware_for
 from shardsat.planning.job.candidates import PIPELINE_AXIS
 from shardsat.planning.job.search import JobSearch, chooses_more_than_layouts

@@ -10,7 +10,7 @@ from shardsat.base.errors import InputError, Notice
 from shardsat.cost.hardware import Hardware
 from shardsat.graph.graph import Graph
 from shardsat.greedy.plans import Baselines
-from shardsat.pipeline.schedules import PLAIN
+from shardsat.pipeline.names import PLAIN
 from shardsat.planning.building import Steps, build_problem
 from shardsat.planning.mesh.solving import Found
 from shardsat.recipes.recipe import Recipe

@@ -9,8 +9,9 @@ from typing import Any
 from shardsat.base.errors import InputError, located, one_of, whole_number
 from shardsat.base.units import parse_count
 from shardsat.greedy.roles import Roles, Storage
+from shardsat.pipeline.names import PLAIN
 from shardsat.pipeline.schedule import PipelineSchedule
-from shardsat.pipeline.schedules import PLAIN, SCHEDULES
+from shardsat.pipeline.schedules import SCHEDULES
 from shardsat.recipes.axes import Axis, mesh_of, stage_axes
 from shardsat.sharding.mesh import MAX_DEVICES, Mesh, divisors
 from shardsat.space.options import parse_dispatcher, parse_schedule, parse_stages

@@ -7,7 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from shardsat.pipeline.schedules import PLAIN, SCHEDULES
+from shardsat.pipeline.names import PLAIN
+from shardsat.pipeline.schedules import SCHEDULES
 from shardsat.planning.building import structure_of
 from shardsat.plans.plan import Plan
 from shardsat.plans.records import PlannedOp

@@ -9,7 +9,7 @@ from typing import Any
 from shardsat.base.extras import require
 from shardsat.base.files import FilePath, write_whole
 from shardsat.base.units import format_bytes, format_seconds
-from shardsat.pipeline.schedules import PLAIN
+from shardsat.pipeline.names import PLAIN
 from shardsat.report.tables import printable, table
 from shardsat.report.text import format_gap, format_mfu, format_tokens, objective_format
 from shardsat.tasks.sweep.points import Point

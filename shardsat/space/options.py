@@ -12,7 +12,7 @@ from shardsat.base.units import parse_bytes, parse_count, parse_seconds, parse_s
 from shardsat.cost.hardware import Hardware
 from shardsat.cost.precision import Precision, check_precision
 from shardsat.cost.software import OWN, SOFTWARE, Kernels, Loss, Software, kernels_for
-from shardsat.pipeline.schedules import PLAIN, SCHEDULES
+from shardsat.pipeline.names import PLAIN, SCHEDULE_NAMES
 from shardsat.rules.ops.update import OPTIMIZERS
 from shardsat.sharding.tensor import FLOATS, parse_dtype
 from shardsat.solver.settings import checked_gap, checked_seconds, checked_seed, checked_steps, checked_threads
@@ -116,8 +116,8 @@ def _spelled_out(stages: str) -> Iterator[int]:
 def parse_schedule(name: str, others: Iterable[str] = ()) -> str:
     """Also as torch spells them, such as ZBVZeroBubble."""
     letters = re.sub(r"[\s_-]|^schedule|^interleaved|(?<=zbv)zerobubble", "", str(name).lower())
-    known = {each.replace("-", ""): each for each in SCHEDULES}
-    return known.get(letters) or one_of(name, [*SCHEDULES, *others], "schedule")
+    known = {each.replace("-", ""): each for each in SCHEDULE_NAMES}
+    return known.get(letters) or one_of(name, [*SCHEDULE_NAMES, *others], "schedule")
 
 
 def _schedule(name: str) -> str:
@@ -206,7 +206,7 @@ class Options:
     )  # fmt: skip
     schedule: str = option(
         None, _schedule, "The order of a pipeline's passes. Default: 1f1b, or auto with --devices.",
-        metavar="|".join([*SCHEDULES, "auto"]), training_only=True, by_search=(PLAIN, "auto"),
+        metavar="|".join([*SCHEDULE_NAMES, "auto"]), training_only=True, by_search=(PLAIN, "auto"),
     )  # fmt: skip
     stages: tuple[int, ...] | None = option(
         None, parse_stages, "The layers in each chunk of the pipeline. Default: the search chooses.",
@@ -321,7 +321,10 @@ class Options:
         values["memory"] = memory_limit(values["memory"], hardware, costs)
         check_precision(values["precision"], hardware)
         values["co_shard"] |= chooses_mesh
-        if schedule := SCHEDULES.get(values["schedule"]):
+        if values["schedule"] != "auto":
+            from shardsat.pipeline.schedules import SCHEDULES
+
+            schedule = SCHEDULES[values["schedule"]]
             needed = {"interleave": schedule.only_interleave, "kernels": kernels_for(schedule.name, software)}
             values |= {name: own for name, own in needed.items() if own and given.get(name) is None}
         if target and chooses_mesh:

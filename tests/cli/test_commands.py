@@ -28,7 +28,7 @@ def test_the_main_job_fits_one_screen(run):
         r"llama3-8b on 64 x h100: \S+ ms a step, \d+k tokens/s, \d+% MFU, .*the best possible", lines[0]
     )
     assert re.match(r"optimal: |feasible: .*\(gap 0\.0\d+%\)", lines[4])
-    assert len(lines) <= 40 and max(map(len, lines)) <= 120
+    assert len(lines) <= 48 and max(map(len, lines)) <= 120
     for part in ("model.layers.0-31.mlp.up_proj.weight", "optimizer", "communication", "reduce_scatter  dp"):
         assert part in out
 

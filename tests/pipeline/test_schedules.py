@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardsat.pipeline.names import SCHEDULE_NAMES
 from shardsat.pipeline.one_f_one_b import can_interleave
 from shardsat.pipeline.schedule import PHASES
 from shardsat.pipeline.schedules import SCHEDULES
@@ -42,7 +43,7 @@ def test_the_order_of_passes_and_the_time_of_equal_chunks():
         assert schedule.simulate(equal).time == 3 * (schedule.microbatches * schedule.interleave + schedule.ranks - 1)
 
 
-@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize("name", SCHEDULE_NAMES)
 def test_the_order_of_passes_is_pytorchs(name):
     for schedule in (each for each in BY_NAME[name] if each.interleave > 1 or each.splits_backward):
         for rank in range(schedule.ranks):

@@ -24,7 +24,7 @@ def test_the_comparison_fits_one_screen(cli):
     lines = out.splitlines()
     assert (status, err) == (0, "")
     assert len(lines) <= 48 and max(map(len, lines)) <= 120
-    assert re.fullmatch(r"The best baseline that fits costs 1\.\d\dx the plan: .*parallel \(tp\)\.", lines[5])
+    assert re.fullmatch(r"The best baseline that fits costs 1\.\d\dx the plan: .*parallel \(tp\)\.", lines[6])
     for part in ("  NO\n", "the plan's inputs and weights", "(dp*tp)", "loses most", "chose  [", "better  ["):
         assert part in out
     assert "--full" in out and "--full" not in cli("compare", *LLAMA, "--full")[1]

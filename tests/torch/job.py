@@ -61,7 +61,7 @@ class Recorder(TorchDispatchMode):
 def llama(**changes):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(**{"vocab_size": 32} | sizes | changes, num_hidden_layers=2, use_cache=False)
+    config = transformers.LlamaConfig(**{"vocab_size": 32, "num_hidden_layers": 2} | sizes | changes, use_cache=False)
     return transformers.LlamaForCausalLM(config), torch.randint(32, (3, 4, 8))
 
 
@@ -268,6 +268,37 @@ def an_interleaved_pipeline_trains_tied_embeddings():
 @scenario
 def a_pipeline_trains_with_fewer_microbatches_than_ranks():
     return train_in_stages(*llama(), "pp=4", False, pipeline="pp", microbatches=2)
+
+
+def train_by_schedule(recipe, **changes):
+    model, _ = llama(**{"num_hidden_layers": 4} | changes)
+    return train_in_stages(model, torch.randint(32, (2, 8, 8)), shardsat.Recipe(recipe), True, verified=True)
+
+
+@scenario
+def zero_bubble_trains():
+    return train_by_schedule("pp=4,micro_batch=1,schedule=zero-bubble")
+
+
+@scenario
+def interleaved_zero_bubble_trains_with_recomputation():
+    return train_by_schedule("pp=2,tp=2,sp,micro_batch=2,interleave=2,recompute=block,schedule=zero-bubble")
+
+
+@scenario
+def zb_v_trains_tied_embeddings_under_zero_3():
+    return train_by_schedule("dp=2,pp=2,zero=3,micro_batch=1,schedule=zb-v", tie_word_embeddings=True)
+
+
+@scenario
+def dualpipe_v_trains():
+    return train_by_schedule("dp=2,pp=2,zero=1,micro_batch=1,recompute=cheap,schedule=dualpipe-v")
+
+
+@scenario
+def causal_attention_trains_on_queries_that_devices_swap():
+    model, _ = llama()
+    return train_in_stages(model, torch.randint(32, (2, 2, 12)), shardsat.Recipe("cp=4,cp_by=keys"), False)
 
 
 @scenario

@@ -6,7 +6,7 @@ from shardsat.base.errors import InputError
 from shardsat.frameworks.given import Given, plain
 from shardsat.frameworks.job import RunningJob
 from shardsat.frameworks.torchtitan.keys import DEGREES, DTYPES, INTERLEAVED, SCHEDULES
-from shardsat.pipeline.schedules import PLAIN
+from shardsat.pipeline.names import PLAIN
 
 _REPLICAS, _SHARDS = (f"parallelism.data-parallel-{kind}-degree" for kind in ("replicate", "shard"))
 MARKS = {_REPLICAS, _SHARDS, "training.local-batch-size", *(f"parallelism.{plain(each)}" for each in DEGREES.values())}

@@ -4,8 +4,8 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shardsat.pipeline.names import PLAIN
 from shardsat.pipeline.schedule import PipelineSchedule
-from shardsat.pipeline.schedules import PLAIN
 from shardsat.recipes.recipe import Recipe
 from shardsat.relaxation.splits import Splits
 from shardsat.sharding.mesh import Mesh

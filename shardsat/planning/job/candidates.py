@@ -9,8 +9,9 @@ from typing import NamedTuple
 from shardsat.base.errors import InputError, Notice, located, whole_number
 from shardsat.base.units import parse_count
 from shardsat.cost.software import SOFTWARE, kernels_for
+from shardsat.pipeline.names import PLAIN
 from shardsat.pipeline.schedule import PipelineSchedule
-from shardsat.pipeline.schedules import PLAIN, SCHEDULES
+from shardsat.pipeline.schedules import SCHEDULES
 from shardsat.planning.building import checked_schedule, pipeline_axis
 from shardsat.relaxation.states import MOST_AXES
 from shardsat.sharding.mesh import Mesh, divisors

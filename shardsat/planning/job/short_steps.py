@@ -9,7 +9,7 @@ from shardsat.base.errors import InputError
 from shardsat.cost.hardware import Hardware
 from shardsat.cost.software import SOFTWARE
 from shardsat.graph.graph import Graph
-from shardsat.pipeline.schedules import PLAIN
+from shardsat.pipeline.names import PLAIN
 from shardsat.planning.building import build_program, forward_pass, problem_on, router_for
 from shardsat.relaxation.parts import starts_of
 from shardsat.relaxation.scaling import Scaling, marked_batch

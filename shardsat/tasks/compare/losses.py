@@ -1,6 +1,7 @@
 """Where one plan costs more than another, op by op."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from shardsat.planning.mesh.solving import Found
 from shardsat.planning.summary import in_units
 from shardsat.rules.ops.definition import Node, Signature
 from shardsat.sharding.layout import Layout
+from shardsat.space.price import RankPrice
 from shardsat.space.problem import Problem
 from shardsat.space.timeline import Schedule
 from shardsat.tasks.strategies import OpStrategy
@@ -55,6 +57,16 @@ def losses(problem: Problem, baseline: list[OpChoice], plan: list[OpChoice]) -> 
         loss = in_units(int(chosen.cost - better.cost) * len(nodes), problem.objective)
         found.append(Loss(nodes[0].op, [node.outputs[0] for node in nodes], shown(chosen), shown(better), loss))
     return sorted(found, key=lambda each: -each.loss)
+
+
+def _waits(problem: Problem, rank: RankPrice) -> dict[int, int]:
+    """What the rank waits for the host, shared among the forward ops by the kernels that derive from them."""
+    launching: Counter[int] = Counter()
+    for index, strategy in rank.strategies.items():
+        node, phase, origin = problem.schedule.program.steps[index]
+        launching[origin] += problem.launching(node.signature, strategy, phase)
+    ends = [rank.waiting * each // launching.total() for each in itertools.accumulate(launching.values(), initial=0)]
+    return {origin: end - start for origin, (start, end) in zip(launching, itertools.pairwise(ends), strict=True)}
 
 
 def _makers(schedule: Schedule) -> dict[str, int]:
@@ -106,5 +118,7 @@ def accounts(problem: Problem, found: Found) -> list[OpChoice]:
     for index, traffic in (each for rank in ranks for each in rank.exchanges):
         origin = schedule.program.steps[index].origin
         costs[origin] += {"time": traffic.nanoseconds, "bytes": traffic.bytes_sent}.get(problem.objective, 0)
+    for rank in (each for each in ranks if each.waiting and problem.objective == "time"):
+        costs.update(_waits(problem, rank))
     costs[len(texts) - 1] += costs[len(texts)]  # The gradient of a scalar loss derives from no op.
     return [OpChoice(text, tuple(collectives.get(index, ())), costs[index]) for index, text in enumerate(texts)]
