@@ -14,7 +14,7 @@ import shardsat
 
 STEPS = (
     "baseline", "presolve", "messages", "folding", "beam", "swaps", "wildcards", "splicing", "branching", "cp-sat",
-    "exploring", "repairing",
+    "exploring", "repairing", "shortlist",
 )  # fmt: skip
 GAP = 0.001
 PLAN_SECONDS, CONTEST_SECONDS = 10, 20

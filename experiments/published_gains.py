@@ -7,12 +7,16 @@ import contextlib
 import csv
 import multiprocessing
 import warnings
+from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
-from fidelity import Row, hardware_of, model_of, options_of, recipe_of
+from published_runs import Run
 from study import arguments, plot_bars, write_table
 
 import shardsat
+
+Row = dict[str, str]
 
 LEAST_DEVICES = 256
 MODELS_PER_SOURCE = 2
@@ -21,9 +25,9 @@ TYPICAL_ERROR = 0.16
 CHOICES = {
     "recomputation": ("recompute",),
     "sequence parallelism": ("sp",),
-    "microbatches and chunks": ("micro_batch", "interleave"),
+    "microbatches and chunks": ("micro_batch", "interleave", "schedule"),
     "ZeRO": ("zero",),
-    "degrees": ("dp", "tp", "pp", "cp", "ep", "zero_group", "micro_batch", "interleave", "stages", "cp_by"),
+    "degrees": ("dp", "tp", "pp", "cp", "ep", "zero_group", "micro_batch", "interleave", "schedule", "stages", "cp_by"),
 }
 
 
@@ -41,8 +45,8 @@ def largest_runs(rows: list[Row], least_devices: int) -> list[Row]:
 
 def study(row: Row) -> dict[str, Any]:
     warnings.simplefilter("ignore", shardsat.Notice)
-    graph, used = model_of(row), recipe_of(row)
-    job = {"train": True, "hardware": hardware_of(row, {}), **options_of(row)}
+    run = Run(defaultdict(str, row), Path(), {})
+    graph, used, job = run.model.load(), run.recipe, {"train": True, "hardware": run.hardware, **run.options}
     priced = shardsat.estimate(graph, used, **job)
     # The run fitted, so its peak is allowed even where that is above the default limit.
     job["memory"] = max(priced.options.memory, priced.peak_memory_bytes)

@@ -108,7 +108,8 @@ class Run(NamedTuple):
         if way == "some-layers":
             return {"recompute": "full", "recompute_layers": max(1, self.number("layers") // self.number("pp") // 2)}
         if way == "modules":  # What is neither kept nor offloaded is made again.
-            return {"recompute": "cheap" if "redo-" in variant else "full"}
+            is_little = "redo-" in variant and "redo-moe" not in variant.split("+")
+            return {"recompute": "cheap" if is_little else "full"}
         return {"recompute": "cheap" if way == "selective-op" else way or None}
 
     @property

@@ -7,6 +7,7 @@ from shardsat.sharding.tensor import TensorType
 
 Kernels = Literal["fused", "eager"]
 Loss = Literal["plain", "chunked"]
+Recompute = Literal["none", "cheap", "selective", "block", "auto"]
 OWN = "shardsat"
 LOSS_CHUNKS = 8
 _BUCKET_ELEMENTS, _LEAST_BUCKETS = 5 * 10**8, 32

@@ -75,7 +75,10 @@ class DirectEncoding:
         return None if needed is None else {pin for pin, literal in literals.items() if literal.index in needed}
 
     def objective(self, values: Sequence[int]) -> int:
-        return sum(values[variable.index] * weight for variable, weight in self._objective)
+        def total(terms: Weighted) -> int:
+            return sum(values[variable.index] * weight for variable, weight in terms)
+
+        return total(self._objective) + sum(max(map(total, streams)) for streams in self._windows)
 
     def _pick_one_layout_per_port(self) -> None:
         for port in range(len(self._problem.schedule.ports)):
@@ -181,11 +184,13 @@ class DirectEncoding:
         if problem.objective == "memory" or limit < most:
             self._bound_memory(peak)
         self._objective = [(peak, 1)] if problem.objective == "memory" else list(itertools.chain(*self._costs))
+        longest = []
         for streams in self._windows:
-            longer = model.new_int_var(0, check_total(sum(weight for each in streams for _, weight in each)), "")
-            model.add_max_equality(longer, map(_sum, streams))
-            self._objective.append((longer, 1))
-        model.minimize(_sum(self._objective))
+            longest.append(model.new_int_var(0, check_total(sum(time for each in streams for _, time in each)), ""))
+            # CP-SAT's own maximum can creep up on such large sums for a minute, heedless of the time limit.
+            for each in filter(None, streams):
+                model.add(longest[-1] >= _sum(each))
+        model.minimize(_sum(self._objective) + sum(longest))
 
     def _bound_memory(self, peak: IntVar) -> None:
         """The load can be at its highest only at a point after which something is freed."""

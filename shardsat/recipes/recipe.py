@@ -8,6 +8,7 @@ from typing import Any
 
 from shardsat.base.errors import InputError, located, one_of, whole_number
 from shardsat.base.units import parse_count
+from shardsat.cost.software import Recompute
 from shardsat.greedy.roles import Roles, Storage
 from shardsat.pipeline.names import PLAIN
 from shardsat.pipeline.schedule import PipelineSchedule
@@ -15,7 +16,6 @@ from shardsat.pipeline.schedules import SCHEDULES
 from shardsat.recipes.axes import Axis, mesh_of, stage_axes
 from shardsat.sharding.mesh import MAX_DEVICES, Mesh, divisors
 from shardsat.space.options import parse_dispatcher, parse_schedule, parse_stages
-from shardsat.step.program import Recompute
 from shardsat.step.structure import ModelStructure
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from shardsat.cost.precision import NARROW
-from shardsat.cost.software import LOSS_CHUNKS, SOFTWARE, kernels_for
+from shardsat.cost.software import LOSS_CHUNKS, SOFTWARE, Recompute, kernels_for
 from shardsat.pipeline.one_f_one_b import can_interleave
 from shardsat.recipes.megatron_models import parts_without_flags
 from shardsat.recipes.recipe import Recipe
 from shardsat.space.options import SPEED_UPS, Options
-from shardsat.step.program import Recompute
 from shardsat.step.structure import ModelStructure
 
 

@@ -11,13 +11,12 @@ from shardsat.base.files import convert
 from shardsat.base.units import parse_bytes, parse_count, parse_seconds, parse_share
 from shardsat.cost.hardware import Hardware
 from shardsat.cost.precision import Precision, check_precision
-from shardsat.cost.software import OWN, SOFTWARE, Kernels, Loss, Software, kernels_for
+from shardsat.cost.software import OWN, SOFTWARE, Kernels, Loss, Recompute, Software, kernels_for
 from shardsat.pipeline.names import PLAIN, SCHEDULE_NAMES
 from shardsat.rules.ops.update import OPTIMIZERS
 from shardsat.sharding.tensor import FLOATS, parse_dtype
 from shardsat.solver.settings import checked_gap, checked_seconds, checked_seed, checked_steps, checked_threads
 from shardsat.space.pins import GivenPins, parse_pins
-from shardsat.step.program import Recompute
 
 Objective = Literal["time", "bytes", "memory"]
 Encoding = Literal["auto", "direct", "table"]

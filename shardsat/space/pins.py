@@ -13,10 +13,10 @@ from shardsat.graph.builder import ROLES
 from shardsat.rules.rule import Rule, Term
 from shardsat.sharding.layout import Axes, Layout
 from shardsat.sharding.mesh import Mesh
-from shardsat.step.program import Step
 
 if TYPE_CHECKING:  # The command line reads pins before it loads NumPy.
     from shardsat.space.timeline import Schedule
+    from shardsat.step.program import Step
 
 GivenLayout = str | Layout | Mapping[str, Any]
 GivenPins = Mapping[str, GivenLayout] | Iterable[str | tuple[str, GivenLayout]]
@@ -126,7 +126,7 @@ class _Names:
         return found
 
 
-def _saved_port(schedule: "Schedule", views: dict[str, Step], tensor: str) -> int:
+def _saved_port(schedule: "Schedule", views: dict[str, "Step"], tensor: str) -> int:
     """A view is saved by saving the tensor that it is a view of."""
     while tensor in views:
         tensor = views[tensor].node.inputs[0]

@@ -20,7 +20,6 @@ from shardsat.step.padding import Padding
 Pass = Literal["forward", "backward", "update"]
 Stretch = Literal["forward", "backward", "update", "weight"]
 """The same, with the second half of a split backward pass apart."""
-Recompute = Literal["none", "cheap", "selective", "block", "auto"]
 
 
 class Step(NamedTuple):

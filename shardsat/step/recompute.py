@@ -8,9 +8,10 @@ import bisect
 from collections.abc import Container, Sequence
 from typing import Any, assert_never
 
+from shardsat.cost.software import Recompute
 from shardsat.rules.ops.definition import Trait
 from shardsat.step.layers import block_starts
-from shardsat.step.program import Program, Recompute, Writer
+from shardsat.step.program import Program, Writer
 
 _Copy = tuple[str, str | None]
 """A forward tensor in the backward pass, and the kernel that it is for.

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from shardsat.base.deadline import NEVER, Deadline
 from shardsat.base.errors import InputError
-from shardsat.cost.software import state_bytes
+from shardsat.cost.software import Recompute, state_bytes
 from shardsat.graph.builder import unused_name
 from shardsat.graph.graph import Graph
 from shardsat.rules.ops import OPS
@@ -14,7 +14,7 @@ from shardsat.rules.ops.definition import Backward, Node, Trait
 from shardsat.sharding.tensor import TensorType
 from shardsat.step.gradient_dtype import retype_gradients
 from shardsat.step.microbatches import microbatch_of
-from shardsat.step.program import Program, Recompute, Step, Writer, forward_program
+from shardsat.step.program import Program, Step, Writer, forward_program
 from shardsat.step.recompute import BackwardWriter, Remaker
 
 

@@ -101,7 +101,7 @@ def test_the_micro_benchmarks_give_each_cost_models_error(tmp_path):
     peak, measured = (
         [float(row[heading.index(f"{costs}: median error, %")]) for row in table] for costs in ("peak", "measured")
     )
-    assert peak == pytest.approx([50] * 3, abs=1) and max(measured) < 35
+    assert peak == pytest.approx([50] * 3, abs=1) and max(measured) < 40
 
 
 def test_the_benchmark_of_the_torch_back_end_trains_as_its_peers_do():

@@ -146,6 +146,7 @@ def optimal_splits(objective, interleave):
     """Of a small pipeline, each split's proved best plan."""
     graph, found = small_model("mlp", layers=4), []
     options = {"train": True, "microbatches": 4, "interleave": interleave, "recompute": "none", "objective": objective}
+    options |= {"cuda_graphs": True}
     for stages in itertools.product(range(5), repeat=2 * interleave):
         with contextlib.suppress(InputError):
             found.append(

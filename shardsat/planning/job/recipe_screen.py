@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardsat.base.jit import Floats
+from shardsat.cost.software import Recompute
 from shardsat.pipeline.one_f_one_b import OneFOneB
 from shardsat.planning.job.job import Job
 from shardsat.planning.job.recipe_usage import ROUNDED_DOWN, Laid, RecipeUsages, as_for_weights
@@ -21,7 +22,6 @@ from shardsat.relaxation import resources
 from shardsat.relaxation.bubbles import Bubbles
 from shardsat.relaxation.overlay import Overlay
 from shardsat.relaxation.scaling import Scale
-from shardsat.step.program import Recompute
 
 # A layer with less than this share of the usual one's weights could fit where those do not.
 _LIGHT = 0.5

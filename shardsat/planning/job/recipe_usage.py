@@ -7,7 +7,7 @@ import numpy as np
 
 from shardsat.base.jit import Floats
 from shardsat.cost.model import CostModel
-from shardsat.cost.software import SOFTWARE
+from shardsat.cost.software import SOFTWARE, Recompute
 from shardsat.planning.job.job import Job
 from shardsat.planning.job.short_steps import Form
 from shardsat.recipes.axes import Axis
@@ -20,7 +20,6 @@ from shardsat.relaxation.usage import KnownUsage, LeastCosts, known_passes
 from shardsat.sharding.mesh import divisors
 from shardsat.space.options import Overlap
 from shardsat.space.overlap import hidden_shares
-from shardsat.step.program import Recompute
 
 ROUNDED_DOWN = 1 - 1e-9
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shardsat.base.errors import InputError
 from shardsat.cost.hardware import Hardware
-from shardsat.cost.software import SOFTWARE
+from shardsat.cost.software import SOFTWARE, Recompute
 from shardsat.graph.graph import Graph
 from shardsat.pipeline.names import PLAIN
 from shardsat.planning.building import build_program, forward_pass, problem_on, router_for
@@ -24,7 +24,6 @@ from shardsat.space.timeline import Schedule, build_schedule
 from shardsat.step.layers import pipeline_blocks
 from shardsat.step.microbatches import microbatch_of, with_batch
 from shardsat.step.padding import padded, vocabularies
-from shardsat.step.program import Recompute
 from shardsat.step.shortening import Shortened, shortened
 from shardsat.step.structure import ModelStructure
 
