@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import shardsat
-from shardsat.space.options import TARGET_NAMES
+from shardsat.pipeline.names import SCHEDULE_NAMES
+from shardsat.space.options import SPEED_UPS, TARGET_NAMES
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support.audit import divisors, random_estimates
@@ -34,6 +35,11 @@ def random_job(draw: random.Random) -> tuple[shardsat.Graph, int, dict[str, Any]
         "target": draw.choice([None] * len(TARGET_NAMES) + list(TARGET_NAMES)),
         "loss": draw.choice([None, None, "chunked"]),
     }
+    switches = {"tp_overlap": True, "ep_overlap": True, "dispatcher": "deepep", "cuda_graphs": True, "precision": "fp8"}
+    if not options["target"]:
+        options |= {key: value for key, value in switches.items() if draw.random() < 0.25}
+    if options["hardware"] != "h100":
+        options.pop("precision", None)
     return graph, draw.choice([2, 4, 6, 6, 8, 12, 12]), options
 
 
@@ -51,14 +57,19 @@ def audit(seed: int, recipes: int, seconds: float, tally: Counter[str]) -> None:
         tally["refused"] += 1
         tally["below the bound"] += len(rivals)
         return
-    # A search never chooses selective recomputation for Megatron-LM, which keeps more than is priced.
+    # A search never chooses to recompute single ops under Megatron-LM, which keeps more than is priced.
     if options["target"]:
-        rivals = [each for each in rivals if each.options.recompute != "selective"]
+        rivals = [each for each in rivals if each.options.recompute not in ("cheap", "selective")]
     best = plan.searched.best_recipe
     faster = [each for each in rivals if best and best.proved and each.cost < 0.995 * best.step_seconds]
     tally["recipes"] += len(rivals)
+    tally["of those, with a split backward pass"] += sum(each.options.schedule != "1f1b" for each in rivals)
+    tally["of those, with a speed-up"] += sum(
+        any(getattr(each.options, key) != off for key, off in SPEED_UPS.items()) for each in rivals
+    )
+    schedule = {"pipeline": 2, "schedule": draw.choice(SCHEDULE_NAMES)}
     for narrower in draw.sample(
-        [{"pipeline": ranks} for ranks in divisors(devices)] + [{"recompute": "none"}, {"microbatches": 1}], 2
+        [{"pipeline": ranks} for ranks in divisors(devices)] + [{"recompute": "none"}, {"microbatches": 1}, schedule], 2
     ):
         with contextlib.suppress(shardsat.InputError):
             if (found := shardsat.plan(graph, time_limit=seconds / 3, **job | narrower)).cost is not None:

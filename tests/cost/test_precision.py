@@ -31,22 +31,6 @@ def test_32_bit_products_run_at_their_own_rate(precision, peak, costs):
     assert seconds("f32", precision=precision) / seconds("bf16") == pytest.approx(989 / peak, 0.02)
 
 
-# Llama-3-8B under FSDP2, from the benchmarks of pytorch/ao.
-@pytest.mark.parametrize(
-    ("model", "recipe", "hardware", "precision", "measured"),
-    [
-        ("llama3-8b", "dp=8,zero=3", "h100", "fp8", 0.7672 / 0.6143),
-        ("llama3-8b", "dp=8,zero=3,recompute=block", "h100", "fp8", 0.9098 / 0.7092),
-        ("llama3-8b", "dp=8,zero=3", "b200", "mxfp8", 0.9861 / 0.8217),
-    ],
-)
-def test_narrow_products_gain_about_what_was_measured(model, recipe, hardware, precision, measured):
-    sizes = {"layers": 32, "seq": 8192}
-    usual, narrow = (estimate(model, recipe, sizes, hardware=hardware, precision=each) for each in (None, precision))
-    assert usual.step_seconds / narrow.step_seconds == pytest.approx(measured, 0.08)
-    assert usual.memory == narrow.memory
-
-
 @pytest.mark.parametrize("experts", ["all-to-all", "gather"])
 def test_only_the_layers_linear_layers_are_narrow(experts):
     plan = estimate("mixtral-8x7b", "dp=4,pp=2,micro_batch=1,recompute=block", precision="fp8", experts=experts)

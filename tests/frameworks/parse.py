@@ -24,6 +24,7 @@ def megatron(text, devices):
     layout, chunks = config.pipeline_model_parallel_layout, config.virtual_pipeline_model_parallel_size or 1
     ranks = range(config.pipeline_model_parallel_size)
     strategies = ["optim", "optim_grads", "optim_grads_params"]
+    by_modules = "selective" if "core_attn" in config.recompute_modules else "cheap"
     return {
         "dp": args.data_parallel_size,
         "tp": config.tensor_model_parallel_size,
@@ -43,7 +44,13 @@ def megatron(text, devices):
         "batch": args.global_batch_size,
         "micro_batch": args.micro_batch_size,
         "seq": args.seq_length,
-        "recompute": {None: "none", "full": "block", "selective": "selective"}[config.recompute_granularity],
+        "recompute": {None: "none", "full": "block", "selective": by_modules}[config.recompute_granularity],
+        "tp_overlap": config.tp_comm_overlap,
+        "ep_overlap": config.overlap_moe_expert_parallel_comm,
+        "dispatcher": config.moe_flex_dispatcher_backend
+        if config.moe_token_dispatcher_type == "flex"
+        else "all-to-all",
+        "ring_attention": config.context_parallel_size > 1 and config.cp_comm_type == "p2p",
         "layers": config.num_layers,
         "hidden": config.hidden_size,
         "heads": config.num_attention_heads,
@@ -73,6 +80,7 @@ def megatrons_parameters(args, config):
     alone = {f"{kind}_parallel_size": 1 for kind in ("tensor_model", "pipeline_model", "context", "expert_model")}
     alone |= {"expert_tensor_parallel_size": 1, "virtual_pipeline_model_parallel_size": None}
     alone |= {"pipeline_model_parallel_layout": None, "sequence_parallel": False, "recompute_granularity": None}
+    alone |= {"moe_token_dispatcher_type": "alltoall", "overlap_moe_expert_parallel_comm": False}
     plain = dict.fromkeys(("moe_grouped_gemm", "persist_layer_norm", "gradient_accumulation_fusion"), False)
     vars(config).update(alone, **plain, perform_initialization=False, use_cpu_initialization=True)
     with torch.device("meta"):
@@ -102,7 +110,8 @@ def torchtitan(text, devices):
     own, training, model = config.parallelism, config.training, config.model_spec.model
     model.update_from_config(config=config)
     dims = ParallelDims.from_config(own, devices)
-    get_schedule_class(own.pipeline_parallel_schedule)
+    schedule = get_schedule_class(own.pipeline_parallel_schedule).__name__.removeprefix("Schedule")
+    splitting = {"InterleavedZeroBubble": "zero-bubble", "ZBVZeroBubble": "zb-v", "DualPipeV": "dualpipe-v"}
     parts = own.module_fqns_per_model_part
     with torch.device("meta"):
         built = model.build()
@@ -113,6 +122,8 @@ def torchtitan(text, devices):
         "pp": dims.pp,
         "cp": dims.cp,
         "sp": own.enable_sequence_parallel,
+        "schedule": splitting.get(schedule, "1f1b"),
+        "tp_overlap": config.compile.enable_async_tensor_parallel,
         "stages": parts and [sum(name.startswith("layers.") for name in part) for part in parts],
         "batch": training.global_batch_size,
         "micro_batch": own.pipeline_parallel_microbatch_size if dims.pp > 1 else training.local_batch_size,

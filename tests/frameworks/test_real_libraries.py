@@ -12,8 +12,9 @@ import pytest
 
 import shardsat
 from shardsat.frameworks.megatron.flags import FP8_RECIPES
+from shardsat.space.options import SPEED_UPS
 from tests.support import paddle_models
-from tests.support.jobs import exported, random_jobs, runnable_recipes
+from tests.support.jobs import SPED_UP, exported, random_jobs, runnable_recipes, sped_up_jobs
 
 HERE = Path(__file__).parent
 _SIZES = ("hidden", "heads", "key_heads", "feed_forward")
@@ -39,6 +40,7 @@ def parsed(library, plans, texts, folder):
 def assert_same_job(found, plan, sizes):
     recipe = shardsat.Recipe(plan.recipe)
     expected = sizes | {key: getattr(recipe, key) for key in ("dp", "tp", "pp", "cp", "ep", "sp", "zero")}
+    expected |= {key: getattr(plan.options, key) for key in (*SPEED_UPS, "schedule")}
     expected |= {
         "stages": list(plan.options.stages) if plan.pipeline else None,
         "micro_batch": sizes["batch"] // recipe.dp // plan.options.microbatches,
@@ -59,6 +61,14 @@ def test_the_library_reads_the_same_job(library, form, tmp_path):
     for found, plan, own in zip(parsed(library, plans, texts, tmp_path), plans, sizes, strict=True):
         assert_same_job(found, plan, own)
         assert_read_back_alike(plan, library, tmp_path)
+
+
+@pytest.mark.parametrize("library", SPED_UP)
+def test_the_library_takes_each_schedule_and_switch(library, tmp_path):
+    sizes, plans = zip(*sped_up_jobs(library), strict=True)
+    texts = [exported(plan, library, "python" if library == "torchtitan" else None) for plan in plans]
+    for found, plan, own in zip(parsed(library, plans, texts, tmp_path), plans, sizes, strict=True):
+        assert_same_job(found, plan, own)
 
 
 def assert_read_back_alike(plan, library, folder):

@@ -71,6 +71,33 @@ def random_jobs(target, count, experts=False):
                     yield sizes, shardsat.estimate(graph, draw.choice(recipes), train=True, target=target)
 
 
+SPED_UP = {
+    "megatron": [
+        ("dp=2,tp=2,sp,zero=1,tp_overlap", {"precision": "fp8"}),
+        ("dp=2,cp=2,cp_by=ring,zero=1", {}),
+        ("dp=4,zero=1,recompute=cheap", {}),
+        ("dp=4,zero=1", {"cuda_graphs": True}),
+        ("dp=4,ep=4,zero=1,micro_batch=1,dispatcher=deepep", {}),
+        ("dp=2,ep=2,pp=2,zero=1,micro_batch=1,interleave=2,ep_overlap", {}),
+    ],
+    "torchtitan": [
+        ("dp=2,tp=2,sp,zero=3,tp_overlap", {}),
+        ("dp=2,pp=2,zero=2,micro_batch=1,interleave=2,schedule=zero-bubble", {}),
+        ("dp=2,pp=2,zero=2,micro_batch=1,schedule=zb-v", {}),
+        ("dp=2,pp=2,zero=2,micro_batch=1,schedule=dualpipe-v", {}),
+    ],
+}
+
+
+def sped_up_jobs(target):
+    """As `random_jobs`, with each schedule and switch that the target has."""
+    for recipe, options in SPED_UP[target]:
+        dims = {"hidden": 256, "heads": 4, "key_heads": 2, "feed_forward": 384, "vocabulary": 1024}
+        dims, sizes = dims | ({"experts": 4} if "ep=" in recipe else {}), {"batch": 8, "seq": 128, "layers": 4}
+        graph = shardsat.load_model("llama3-8b", train=True, dims=dims, **sizes)
+        yield dims | sizes, shardsat.estimate(graph, recipe, train=True, target=target, **options)
+
+
 def exported(plan, to, form=None):
     with warnings.catch_warnings(action="ignore", category=shardsat.Notice):
         return shardsat.export(plan, to, form)

@@ -9,7 +9,7 @@ import pytest
 
 import shardsat
 from shardsat import InputError, Notice
-from tests.support.jobs import exported, random_jobs, random_model, runnable_recipes
+from tests.support.jobs import SPED_UP, exported, random_jobs, random_model, runnable_recipes, sped_up_jobs
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardsat.Notice")
 
@@ -43,6 +43,27 @@ def test_an_export_that_is_read_back_has_the_same_price(target, tmp_path):
             assert (again.cost, again.peak_memory_bytes) == (plan.cost, plan.peak_memory_bytes), plan.recipe
 
 
+@pytest.mark.parametrize("target", SPED_UP)
+def test_schedules_and_switches_are_exported_and_read_back(target, tmp_path):
+    for _, plan in sped_up_jobs(target):
+        (tmp_path / "job").write_text(exported(plan, target))
+        again = shardsat.estimate(plan.graph, tmp_path / "job")
+        assert (again.cost, again.peak_memory_bytes) == (plan.cost, plan.peak_memory_bytes), (plan.recipe, again.recipe)
+        assert (again.options.schedule, again.options.cuda_graphs) == (plan.options.schedule, plan.options.cuda_graphs)
+        assert shardsat.Recipe(again.recipe).speed_ups == shardsat.Recipe(plan.recipe).speed_ups
+
+
+def test_only_a_target_that_has_a_switch_gets_it_and_the_summary_names_it_otherwise():
+    graph = shardsat.load_model("llama3-70b", train=True, layers=4, batch=1, seq=8192)
+    job = {"devices": 8, "train": True, "pipeline": 1, "gap": 0.05, "memory": "20GiB"}
+    assert "tp_overlap" in shardsat.plan(graph, target="megatron", **job).recipe
+    plain = shardsat.estimate(graph, "tp=8,sp", train=True)
+    assert re.search("--target megatron.*tp_overlap could save", shardsat.describe(plain))
+    saved = plain.cost - shardsat.estimate(graph, "tp=8,sp,tp_overlap", train=True).cost
+    assert plain.speed_ups[0].seconds == pytest.approx(saved, rel=0.1)
+    assert not shardsat.plan(graph, **job).options.tp_overlap
+
+
 def test_deepspeeds_bucket_is_the_priced_one_where_weights_are_padded(tmp_path):
     plan = shardsat.estimate(random_model(0)[0], "dp=3,zero=2", train=True, target="deepspeed")
     (tmp_path / "job").write_text(exported(plan, "deepspeed"))
@@ -72,6 +93,8 @@ def test_two_commands_give_a_launch_script(cli, tmp_path):
         ("dp=2,pp=2,zero=3,micro_batch=1", "megatron", "no zero=3 with pipelines"),
         ("dp=2,tp=2,sp,whole_vocab", "transformers", "no sequence parallelism"),
         ("dp=4,zero=3,recompute=selective", "torchtitan", "no selective recomputation"),
+        ("dp=2,pp=2,zero=1,micro_batch=1,schedule=zb-v", "megatron", "no schedule zb-v"),
+        ("dp=2,tp=2,whole_vocab,tp_overlap", "deepspeed", "no tp_overlap"),
         ("dp=2,cp=2", "paddle-parallelize", "no context parallelism"),
     ],
 )
