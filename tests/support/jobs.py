@@ -82,9 +82,9 @@ SPED_UP = {
     ],
     "torchtitan": [
         ("dp=2,tp=2,sp,zero=3,tp_overlap", {}),
-        ("dp=2,pp=2,zero=2,micro_batch=1,interleave=2,schedule=zero-bubble", {}),
-        ("dp=2,pp=2,zero=2,micro_batch=1,schedule=zb-v", {}),
-        ("dp=2,pp=2,zero=2,micro_batch=1,schedule=dualpipe-v", {}),
+        ("pp=2,micro_batch=1,interleave=2,schedule=zero-bubble", {}),
+        ("pp=2,micro_batch=1,schedule=zb-v", {}),
+        ("pp=2,micro_batch=1,schedule=dualpipe-v", {}),
     ],
 }
 

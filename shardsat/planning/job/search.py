@@ -57,7 +57,7 @@ _MOST_MISFITS = 6
 # Under a time limit, the best recipe may prolong a search by this factor, or by so many seconds.
 _FOR_THE_BEST_RECIPE, _AT_LEAST_FOR_IT = 1.1, 5
 # A search with fewer is over before further processes would pay.
-_MANY_CANDIDATES = 6000
+_MANY_CANDIDATES = 4000
 
 
 def chooses_more_than_layouts(mesh: Mesh, options: Options) -> bool:

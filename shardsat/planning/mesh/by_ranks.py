@@ -72,7 +72,8 @@ class _Planner:
             if priced and priced.weighed(self._problem) <= self._dearest:
                 break
         else:
-            for guesses_peak in (True, False):
+            # Where the backward pass is split, the guess of where memory peaks is mostly wrong.
+            for guesses_peak in (True, False)[self._problem.pipeline.splits_backward :]:
                 if (solved := self._solve(rank, narrowing._replace(guesses_peak=guesses_peak))) is None:
                     return None
                 if priced := self._priced(rank, ports, solution := solved, narrowing):
