@@ -29,7 +29,7 @@ def test_the_main_job_fits_one_screen(run):
     )
     assert re.match(r"optimal: |feasible: .*\(gap 0\.0\d+%\)", lines[4])
     assert len(lines) <= 48 and max(map(len, lines)) <= 120
-    for part in ("model.layers.0-31.mlp.up_proj.weight", "optimizer", "communication", "reduce_scatter  dp"):
+    for part in ("model.layers.0-31.self_attn.q_proj.weight", "optimizer", "communication", "reduce_scatter  dp"):
         assert part in out
 
 

@@ -14,6 +14,7 @@ from shardsat import InputError, Mesh
 from shardsat.planning.job.bounds import Argument
 from shardsat.planning.job.job import Job
 from shardsat.planning.job.recipe_search import RecipeSearch
+from shardsat.planning.job.recipe_sets import recipe_roots
 from shardsat.recipes.space import storages
 from shardsat.relaxation.overlay import Overlay
 from tests.support import audit
@@ -39,7 +40,7 @@ JOBS = {
 def job_of(name):
     model, sizes, devices, options = JOBS[name]
     graph, options = shardsat.load_model(model, train=True, **sizes), {"hardware": "h100"} | options
-    return graph, devices, options, audit.random_estimates(graph, devices, 18, **options)
+    return graph, devices, options, audit.random_estimates(graph, devices, 24, **options)
 
 
 def bounds_of_all_recipes(name, patch):
@@ -51,6 +52,13 @@ def bounds_of_all_recipes(name, patch):
     patch.setattr("shardsat.planning.job.recipe_nodes.OneRecipe.refined", lambda *_: [])
     patch.setattr("shardsat.planning.job.recipe_search.storages", keeping(wanted))
     patch.setattr("shardsat.planning.job.search.AllMeshes.refined", lambda *_: [])
+    used = {shardsat.Recipe(each.recipe).pipeline(JOBS[name][1]["batch"]) for each in recipes}
+
+    def roots_of_those(search, schedules):
+        kept = {key: tuple(filter(used.__contains__, own)) for key, own in schedules.items()}
+        return recipe_roots(search, {key: own for key, own in kept.items() if own})
+
+    patch.setattr("shardsat.planning.job.search.recipe_roots", roots_of_those)
     return audit.audited(graph, devices, time_limit=None, **options).bounds, recipes
 
 
@@ -142,11 +150,11 @@ def test_no_recipe_and_no_narrower_search_is_below_a_bound_of_the_search(name):
 
 
 @functools.cache
-def optimal_splits(objective, interleave):
+def optimal_splits(objective, interleave, schedule):
     """Of a small pipeline, each split's proved best plan."""
     graph, found = small_model("mlp", layers=4), []
     options = {"train": True, "microbatches": 4, "interleave": interleave, "recompute": "none", "objective": objective}
-    options |= {"cuda_graphs": True}
+    options |= {"schedule": schedule}
     for stages in itertools.product(range(5), repeat=2 * interleave):
         with contextlib.suppress(InputError):
             found.append(
@@ -155,18 +163,18 @@ def optimal_splits(objective, interleave):
     return graph, options, found
 
 
-def bounds_of_a_pipeline(objective, interleave=1):
-    graph, options, plans = optimal_splits(objective, interleave)
+def bounds_of_a_pipeline(objective, interleave=1, schedule="1f1b"):
+    graph, options, plans = optimal_splits(objective, interleave, schedule)
     options = {key: value for key, value in options.items() if key != "train"}
     return audit.audited(graph, Mesh("pp=2,a=2"), TOY, gap=0, pipeline="pp", memory=None, **options).bounds, plans
 
 
 @pytest.mark.xdist_group("audit")
-@pytest.mark.parametrize(("objective", "interleave"), [("time", 1), ("time", 2), ("bytes", 1), ("memory", 1)])
-def test_no_splits_optimum_is_below_a_bound(objective, interleave):
-    assert (Argument.JOINT if objective == "time" else Argument.RANK) in audit.check(
-        *bounds_of_a_pipeline(objective, interleave)
-    )
+@pytest.mark.parametrize(
+    "job", [("time", 1), ("time", 2), ("time", 1, "zero-bubble"), ("bytes", 1), ("memory", 1)], ids=str
+)
+def test_no_splits_optimum_is_below_a_bound(job):
+    assert (Argument.JOINT if job[0] == "time" else Argument.RANK) in audit.check(*bounds_of_a_pipeline(*job))
 
 
 def bounds_of_one_device():
@@ -189,7 +197,7 @@ def bounds_of_one_mesh():
 )
 def test_inflating_any_kind_of_bound_by_a_tenth_is_caught(argument, monkeypatch):
     objective, raised = "memory" if argument is Argument.RANK else "time", Job.raised
-    optimal_splits(objective, 1)
+    optimal_splits(objective, 1, "1f1b")
     monkeypatch.setattr(
         Job,
         "raised",

@@ -35,11 +35,12 @@ def test_it_opens_verifies_reports_and_exports(path):
 
 def test_a_pipeline_is_shown_at_both_prices():
     plan = Plan.from_json(stored(DATA / "plan-format-2-target.json.gz"))
-    today = shardsat.estimate(plan.graph, plan.recipe, train=True)
+    today = shardsat.estimate(plan.graph, plan.recipe, train=True, hardware=plan.hardware)
     assert today.step_seconds != plan.step_seconds and f"{format_seconds(today.step_seconds)} a step" in str(
         shardsat.verify(plan)
     )
     with warnings.catch_warnings(action="ignore"):
+        today = shardsat.estimate(plan.graph, plan.recipe, train=True, hardware=plan.hardware, target="megatron")
         assert f"Modelled step: {today.step_seconds:.4g} s" in shardsat.export(plan, "megatron")
 
 

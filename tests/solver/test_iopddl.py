@@ -175,7 +175,8 @@ def test_a_dump_says_that_it_relaxes_the_windows(tmp_path):
 
 def test_a_dumped_plan_solves_to_the_plans_cost(tmp_path):
     graph = shardsat.load_model("gpt2", train=True, layers=1)
-    plan = shardsat.plan(graph, "2x4", train=True, overlap=0, memory=None, gap=0, dump_network=tmp_path / "dump.json")
+    job = {"train": True, "overlap": 0, "cuda_graphs": True, "memory": None, "gap": 0}
+    plan = shardsat.plan(graph, "2x4", dump_network=tmp_path / "dump.json", **job)
     result = shardsat.solve(tmp_path / "dump.json", time_limit=None)
     assert (plan.status, result.status, result.cost) == ("optimal", "optimal", round(plan.cost * 1e9))
 

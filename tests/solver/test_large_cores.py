@@ -1,6 +1,7 @@
 """What saves work on many equal layers with wide tables: the fold and the shortlist."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -22,8 +23,13 @@ from tests.support.problems import problem_of
 def test_a_few_sweeps_solve_each_relaxation_of_equal_layers_as_the_weights_move():
     """A fold that does not hear the model's ends keeps stale messages. Here it would end 9% short of its solution."""
     graph = shardsat.load_model("llama3-8b", train=True, batch=32, seq=2048, layers=12)
-    options = {"hardware": Hardware.load("h100"), "costs": "measured", "overlap": "auto", "co_shard": True}
-    problem = problem_of(graph, shardsat.Mesh("16x8"), train=True, **options)
+    options = {
+        "hardware": replace(Hardware.load("h100"), step_latency=0, peer_latency=0),
+        "costs": "measured",
+        "overlap": "auto",
+        "co_shard": True,
+    }
+    problem = problem_of(graph, shardsat.Mesh("16x8"), train=True, cuda_graphs=True, **options)
     network = presolve(TableEncoding(problem, Deadline()).network, Deadline()).network
     relaxation, start = Relaxation(network, Deadline()), np.zeros(len(network.sizes), dtype=np.int64)
     for weight in (1, 0.9, 0.7, 0.5, 0.3, 0):

@@ -44,7 +44,8 @@ def test_a_file_of_format_1_may_lack_the_later_options_and_one_of_today_may_lack
     if name not in STORED["options"]:
         of_format_1 = DEFAULTS | {"costs": "peak", "overlap": 0, "kernels": "eager", "experts": "gather"}
         of_format_1 |= {"recompute": "none", "microbatches": 1, "interleave": 1, "pad": False}
-        of_format_1 |= {"loss": "plain", "software": "shardsat", "schedule": "1f1b"}
+        of_format_1 |= {"loss": "plain", "software": "shardsat", "schedule": "1f1b", "dispatcher": "all-to-all"}
+        of_format_1 |= {"tp_overlap": False, "ep_overlap": False, "ring_attention": False}
         assert getattr(Plan.from_json(data).options, name) == of_format_1[name]
 
 

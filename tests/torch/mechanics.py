@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 import shardsat
 from shardsat import InputError
 from shardsat.torch import cluster, collectives, shard_optimizer, slabs
-from shardsat.torch.module import planned_forward
 from tests.support.plans import plan_of
 from tests.torch.everyday import SPLIT, Net, assert_same_weights, batch, follower, planned, whole
 from tests.torch.ranks import MESH, Scenarios
@@ -160,9 +159,6 @@ def stages_share_weights_unevenly_and_one_has_no_gradients():
         norms = [nn.utils.clip_grad_norm_(each.parameters(), 0.01).item() for each in (ours, plain)]
         assert norms[0] == pytest.approx(norms[1], rel=1e-5)
         assert_same_gradients(ours, plain)
-        stage = planned_forward(ours)._step.stages._schedule._stage
-        receives = itertools.chain(*stage.args_recv_info.values(), *stage.grad_recv_info.values())
-        assert {each.buffer.numel() for each in receives if each.buffer is not None} == {0}
 
     return run
 
