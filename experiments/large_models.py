@@ -27,9 +27,11 @@ class Job(NamedTuple):
 
 
 # The published layouts are from arXiv 2412.19437, 2507.20534 and Megatron-Bridge's performance archive.
+# DualPipe on 16 ranks is DualPipeV on 8, twice.
+OVERLAPPED = "ep_overlap,zero=1,micro_batch=1,recompute=selective"
 JOBS = [
-    Job("deepseek-v3", 2048, 15360, "pp=16,dp=128,ep=64,zero=1,micro_batch=1,recompute=selective", "h200"),
-    Job("kimi-k2", 2048, 16384, "pp=16,dp=128,ep=16,zero=1,micro_batch=1,recompute=selective", "h200"),
+    Job("deepseek-v3", 2048, 15360, f"pp=8,dp=256,ep=64,schedule=dualpipe-v,dispatcher=deepep,{OVERLAPPED}", "h200"),
+    Job("kimi-k2", 2048, 16384, f"pp=16,dp=128,ep=16,interleave=2,{OVERLAPPED}", "h200"),
     Job("qwen3-235b-a22b", 512, 4096, "pp=8,dp=32,tp=2,sp,ep=32,etp=1,zero=1,micro_batch=1,interleave=4"),
     Job("gpt-oss-120b", 64, 512, "pp=4,dp=16,ep=8,zero=1,micro_batch=1,recompute=selective"),
     Job({"model_type": "qwen3_next"}, 256, 1024),

@@ -41,7 +41,7 @@ class Envelope:
 
     def bound(self, schedule: PipelineSchedule, enough: float, deadline: Deadline) -> float:
         most = self._most.get(schedule, math.inf)
-        if schedule not in self._bounds and most < math.inf:
+        if schedule not in self._bounds:
             self._bounds[schedule] = self._solve(schedule, False, deadline)
         if self._bounds.get(schedule, -1) < enough <= most:
             self._bounds[schedule] = self._most[schedule] = self._solve(schedule, True, deadline)

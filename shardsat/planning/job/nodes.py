@@ -16,6 +16,8 @@ _AHEAD = 1.02
 _MOST_TRIES = 4
 # Plans lose about alike to their bounds. So one that is not expected below this multiple of a planned bound can wait.
 _AS_PROMISING = 1.003
+# The last few percent are the dearest to prove. If time is short, all bounds reach this share of the cutoff first.
+_FIRST_GOAL = 0.97
 
 
 class Effort(enum.IntEnum):
@@ -64,6 +66,8 @@ class BestFirst:
         self._heavy: list[tuple[Effort, float, int, Node]] = []
         self.has_plan = False
         """Whether it has one that is about as good as was expected, or has tried for long enough."""
+        self.may_run_out = False
+        """Whether time may not suffice to bring all bounds to the cutoff."""
         self._expected, self._heavy_steps = math.inf, 0
         self._least_planned = math.inf
         """Of the bounds of the nodes that have plans."""
@@ -103,6 +107,8 @@ class BestFirst:
                         self._expected * self._worth_a_look, node.estimate.guess * _AHEAD, node.bound.value * _AHEAD + 1
                     ),
                 )
+            elif self.may_run_out and node.bound.value < cutoff * _FIRST_GOAL - 1:
+                enough = min(enough, cutoff * _FIRST_GOAL)
             self._refine(node, enough, deadline)
         elif heavy:
             self._refine(heapq.heappop(self._heavy)[-1], cutoff, deadline)

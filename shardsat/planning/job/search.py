@@ -217,6 +217,7 @@ class JobSearch:
                     nodes.dive(deadline)
                     nodes.has_plan |= self._job.least_cost < math.inf and not dives  # The rest is for the bound.
                 if nodes is self._meshes:
+                    nodes.may_run_out = self._is_past(_DIVES[0])
                     if nodes.has_plan:
                         self._job.crew.post(Figure.MESH_COST, self._job.least_cost)
                     nodes.has_plan |= self._job.crew.least(Figure.MESH_COST) < math.inf
