@@ -27,15 +27,24 @@ Change = tuple[str, float]
 UNCHANGED: Change = ("sustained_share", 1.0)
 
 
+def cannot_matter(run: Run, key: str) -> bool:
+    in_one_node = run.recipe.devices <= run.hardware.devices_per_node
+    return {
+        "host_latency": run.options["cuda_graphs"] or not run.hardware.host_latency,
+        "step_latency": in_one_node,
+        "peer_latency": in_one_node or run.recipe.ep == 1,
+    }.get(key, False)
+
+
 def errors(run: Run) -> dict[Change, float]:
+    warnings.simplefilter("ignore", shardsat.Notice)
     graph, found = run.model.load(), {}
     for key, factor in (UNCHANGED, *((key, each) for key, factors in FACTORS.items() for each in factors)):
-        if key == "peer_latency" and run.recipe.ep == 1:  # It is for all-to-alls across nodes.
+        if cannot_matter(run, key):
             found[key, factor] = found[UNCHANGED]
             continue
         hardware = dataclasses.replace(run.hardware, **{key: min(1, getattr(run.hardware, key) * factor)})
-        with warnings.catch_warnings(action="ignore", category=shardsat.Notice):
-            plan = shardsat.estimate(graph, run.recipe, train=True, hardware=hardware, **run.options)
+        plan = shardsat.estimate(graph, run.recipe, train=True, hardware=hardware, **run.options)
         found[key, factor] = abs(plan.step_seconds / float(run.row["step_seconds"]) - 1)
     return found
 
@@ -52,7 +61,7 @@ def samples(tables: list[Path], size: int) -> dict[str, list[Run]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", type=Path, nargs="+")
-    parser.add_argument("--runs", type=int, default=7, help="how many of each source")
+    parser.add_argument("--runs", type=int, default=5, help="how many of each source")
     given = parser.parse_args()
     with multiprocessing.Pool() as pool:
         pending = {name: pool.map_async(errors, runs, 1) for name, runs in samples(given.tables, given.runs).items()}
