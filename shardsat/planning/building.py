@@ -109,8 +109,11 @@ def pipeline_axis(mesh: Mesh, options: Options) -> str | None:
     if axis is not None and axis not in mesh.names:
         raise InputError(f"the pipeline's axis, {axis!r}, is not in the mesh {mesh}. {suggest(axis, mesh.names)}")
     if axis is None or mesh.size(axis) == 1:
-        given = {"--stages": len(options.stages or ()) > 1, "--interleave": options.interleave not in (1, "auto")}
-        given[f"--schedule {options.schedule}"] = options.schedule not in (PLAIN, "auto")
+        given = {
+            f"--schedule {options.schedule}": options.schedule not in (PLAIN, "auto"),
+            "--stages": len(options.stages or ()) > 1,
+            "--interleave": options.interleave not in (1, "auto"),
+        }
         for flag in filter(given.get, given):
             raise InputError(f"{flag} needs a pipeline of two or more ranks. Name its mesh axis with --pipeline.")
         return None

@@ -219,6 +219,8 @@ def test_a_model_that_fits_on_no_mesh_is_refused_at_once(cli):
         ("--mesh pp=2 --pipeline pp --interleave 2", "needs a multiple of pp=2 microbatches"),
         ("--mesh pp=2 --pipeline pp --stages 1/1", "has 2 layers, and the model 4"),
         ("--mesh a=2 --interleave 2", "needs a pipeline"),
+        ("--mesh a=2 --schedule zb-v", "--schedule zb-v needs a pipeline"),
+        ("--mesh pp=2 --schedule DualPipeV --microbatches 2", "needs 2 x pp = 4 microbatches or more"),
         ("--mesh pp=2 --pipeline pp --pin input_ids=[pp,-]", "holds the pipeline's stages"),
         ("--mesh 2 --recompute auto --encoding direct", "cannot choose what is recomputed"),
     ],

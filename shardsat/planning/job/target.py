@@ -40,6 +40,8 @@ class TargetFilter:
 
     def variants(self, recipe: Recipe) -> list[Recipe]:
         """Those that it runs, with its overlaps on or off. The first is the quickest, and takes most memory."""
+        if recipe.microbatches(self._structure.batch) == 1:  # The experts' traffic has no other to hide behind.
+            recipe = recipe.changed(ep_overlap=False)
         switches = itertools.product(*({getattr(recipe, key): None, False: None} for key in _OVERLAPS))
         found = (recipe.changed(**dict(zip(_OVERLAPS, each, strict=True))) for each in switches)
         return [each for each in found if not any(self._target.faults(each, self._structure, self._unswitched))]
