@@ -42,7 +42,7 @@ class Launch:
 
     @property
     def zero(self) -> int:
-        return self.recipe.zero if self.shards > 1 else 0
+        return self.recipe.effective_zero
 
     @property
     def dtype(self) -> str:

@@ -149,6 +149,11 @@ class Recipe:
         return self.etp or self.tp // math.gcd(self.tp, needed)
 
     @property
+    def effective_zero(self) -> int:
+        """It is 0 where nothing can be sharded. The experts may have copies to shard over when no other weight has."""
+        return self.zero if self.shards * self.cp > 1 or self.tp > self.ep * self.expert_tp else 0
+
+    @property
     def position_groups(self) -> int:
         """Into how many pieces it cuts a sequence."""
         return self.cp * (self.tp if self.sp else 1)

@@ -80,9 +80,8 @@ class Target(NamedTuple):
 
     def faults(self, recipe: Recipe, structure: ModelStructure, options: Options) -> Iterator[str]:
         """The same, of a recipe."""
-        _, tp, pp, cp, ep, zero = (getattr(recipe, key) for key in ("dp", "tp", "pp", "cp", "ep", "zero"))
+        tp, pp, cp, ep, zero = recipe.tp, recipe.pp, recipe.cp, recipe.ep, recipe.effective_zero
         microbatches, shards = recipe.microbatches(structure.batch), recipe.zero_group or recipe.dp * cp
-        zero = zero if shards > 1 else 0
         together = {
             "": (pp == 1, self.zero),
             "pipelines": (pp > 1, self.zero_in_pipelines),

@@ -64,6 +64,16 @@ def test_only_a_target_that_has_a_switch_gets_it_and_the_summary_names_it_otherw
     assert not shardsat.plan(graph, **job).options.tp_overlap
 
 
+def test_zero_that_shards_only_the_experts_is_exported_or_refused(tmp_path):
+    graph, job = random_model(0, experts=True)[0], {"train": True, "target": "megatron"}
+    plan = shardsat.estimate(graph, "tp=2,sp,etp=1,zero=1", **job)
+    (tmp_path / "job").write_text(exported(plan, "megatron"))
+    assert shardsat.estimate(graph, tmp_path / "job").peak_memory_bytes == plan.peak_memory_bytes
+    assert plan.peak_memory_bytes < shardsat.estimate(graph, "tp=2,sp,etp=1", **job).peak_memory_bytes
+    with pytest.raises(InputError, match="zero=2 with pipelines"):
+        shardsat.estimate(graph, "pp=2,tp=2,sp,etp=1,zero=2", **job)
+
+
 def test_deepspeeds_bucket_is_the_priced_one_where_weights_are_padded(tmp_path):
     plan = shardsat.estimate(random_model(0)[0], "dp=3,zero=2", train=True, target="deepspeed")
     (tmp_path / "job").write_text(exported(plan, "deepspeed"))
