@@ -12,7 +12,7 @@ from typing import Any
 
 import shardsat
 from shardsat.pipeline.names import SCHEDULE_NAMES
-from shardsat.space.options import SPEED_UPS, TARGET_NAMES
+from shardsat.space.options import TARGET_NAMES, switched_on
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support.audit import divisors, random_estimates
@@ -64,9 +64,7 @@ def audit(seed: int, recipes: int, seconds: float, tally: Counter[str]) -> None:
     faster = [each for each in rivals if best and best.proved and each.cost < 0.995 * best.step_seconds]
     tally["recipes"] += len(rivals)
     tally["of those, with a split backward pass"] += sum(each.options.schedule != "1f1b" for each in rivals)
-    tally["of those, with a speed-up"] += sum(
-        any(getattr(each.options, key) != off for key, off in SPEED_UPS.items()) for each in rivals
-    )
+    tally["of those, with a speed-up"] += sum(bool(switched_on(each.options)) for each in rivals)
     schedule = {"pipeline": 2, "schedule": draw.choice(SCHEDULE_NAMES)}
     for narrower in draw.sample(
         [{"pipeline": ranks} for ranks in divisors(devices)] + [{"recompute": "none"}, {"microbatches": 1}, schedule], 2

@@ -99,13 +99,11 @@ class PipelineSchedule(ABC):
     def chunks_of(self, rank: int) -> list[int]:
         return list(np.flatnonzero(self.owners == rank).tolist())
 
-    def actions(self, rank: int) -> list[Action]:
-        return _as_actions(self.order(rank)[:, :3])
-
     def in_running_order(self) -> list[Action]:
         """All ranks' passes, as they would usually start. Each comes after those that it waits for."""
         run = self.simulate(Times(np.tile(self._usual_times, (self.chunks, 1)), np.zeros(self.ranks)))
-        return _as_actions(run.graph.actions[np.argsort(run.ends - run.durations, kind="stable")])
+        rows = run.graph.actions[np.argsort(run.ends - run.durations, kind="stable")]
+        return [Action(chunk, PHASES[phase], microbatch) for chunk, phase, microbatch in rows.tolist()]
 
     def simulate(self, times: Times) -> Simulation:
         """Each pass starts as soon as its rank is free and its input is there."""
@@ -148,10 +146,6 @@ class PipelineSchedule(ABC):
         `in_pairs`, each backward pass has the next forward one beside it.
         """
         return _moments(self.shortest_alike(), rank, in_pairs and not self.pairs_passes)
-
-
-def _as_actions(rows: Ints) -> list[Action]:
-    return [Action(chunk, PHASES[phase], microbatch) for chunk, phase, microbatch in rows.tolist()]
 
 
 @functools.lru_cache(maxsize=4)

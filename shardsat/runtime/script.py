@@ -18,7 +18,7 @@ from shardsat.runtime.kernels.library import Array
 from shardsat.sharding.layout import Layout
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.tensor import TensorType
-from shardsat.space.options import SPEED_UPS
+from shardsat.space.options import switched_on
 from shardsat.step.program import Pass, Program, Stretch
 from shardsat.step.wiring import Wiring
 
@@ -169,7 +169,7 @@ def check_software(plan: Plan) -> None:
         raise InputError(
             f"the plan counts on products in {precision}, which ours does not run. Plan without --precision."
         )
-    lacking = [name for name, off in (SPEED_UPS | {"cuda_graphs": False}).items() if getattr(plan.options, name) != off]
+    lacking = switched_on(plan.options) + ["cuda_graphs"] * plan.options.cuda_graphs
     if lacking:
         message = f"the plan is priced with {' and '.join(lacking)}, which this back end lacks. Here it takes longer."
         warnings.warn(message, Notice, stacklevel=3)

@@ -355,6 +355,10 @@ class Options:
         return {name: getattr(self, name) for name in KEYWORDS}
 
 
+def switched_on(options: Options) -> list[str]:
+    return [name for name, off in SPEED_UPS.items() if getattr(options, name) != off]
+
+
 def without_speed_ups(options: Options) -> Options:
     return dataclasses.replace(options, **SPEED_UPS)
 

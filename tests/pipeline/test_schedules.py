@@ -70,7 +70,7 @@ def test_the_order_of_1f1b_is_the_one_that_pytorch_runs():
             theirs = Schedule1F1B(stage, schedule.microbatches)
             theirs._initialize_stage = lambda *_, **__: None
             theirs._step_microbatches()
-            assert schedule.actions(rank) == ran
+            assert [each[:3] for each in order_of(schedule, rank)] == ran
 
 
 @given(ANY, st.randoms())

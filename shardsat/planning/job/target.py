@@ -8,7 +8,7 @@ from shardsat.cost.software import SOFTWARE
 from shardsat.recipes.recipe import Recipe
 from shardsat.recipes.targets import TARGETS
 from shardsat.sharding.mesh import Mesh
-from shardsat.space.options import SPEED_UPS, Options, without_speed_ups
+from shardsat.space.options import Options, switched_on, without_speed_ups
 from shardsat.step.structure import ModelStructure
 
 _DEGREES = ("pp", "dp", "cp", "tp")
@@ -25,7 +25,7 @@ class TargetFilter:
             raise InputError("a framework splits a batch, and the model has no input with one. Leave out --target.")
         if lacks := list(self._target.model_faults(structure)):
             raise InputError(f"{options.target} has no {', and no '.join(lacks)}. Choose another --target, or none.")
-        for key in (key for key in SPEED_UPS if getattr(options, key) != SPEED_UPS[key]):
+        for key in switched_on(options):
             if key not in SOFTWARE[str(options.target)].speed_ups:
                 raise InputError(f"{options.target} has no --{key.replace('_', '-')}. Leave out one of the two.")
         self.options = replace(options, pipeline=str(self._degrees["pp"])) if self._degrees else options
