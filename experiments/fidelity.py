@@ -16,7 +16,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-from published_runs import Model, Run
+from published_runs import Model, Run, runs_in
 
 import shardsat
 
@@ -49,8 +49,7 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a key of all hardware")
     args = parser.parse_args()
     changes = {key: float(value) for key, _, value in (each.partition("=") for each in args.set)}
-    with args.jobs.open(newline="", encoding="utf-8-sig") as file:
-        runs = [Run(defaultdict(str, row), args.jobs.parent / "models", changes) for row in csv.DictReader(file)]
+    runs = runs_in(args.jobs, changes)
     by_model = defaultdict(list)
     for run in runs:
         by_model[run.model].append(run)

@@ -1,7 +1,9 @@
 """A row of a table of published runs, as the model, the recipe, the hardware and the options that a user would give."""
 
+import csv
 import dataclasses
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,19 +17,19 @@ _MEGATRONS_KERNELS = ("transformer-engine", "softmax gelu dropout")
 _UNDER_A_POWER_LIMIT = 0.85
 # The fullest expert of a router that is not forced to be even.
 _LEARNED_LOAD = 1.25
+_USUAL_RANK = 16
+_PRICED_SOFTWARE = ("transformers", "deepspeed", "megatron", "torchtitan")
+# Other trainers for fine-tuning also run a model's modules under autograd and FSDP2.
+_FOR_OTHER_SOFTWARE = "transformers"
 
 
 class Model(NamedTuple):
     name: str
     sizes: tuple[tuple[str, Any], ...]
     dims: tuple[tuple[str, int], ...] = ()
-    is_frozen: bool = False
 
     def load(self) -> shardsat.Graph:
-        graph = shardsat.load_model(self.name, train=True, dims=dict(self.dims), **dict(self.sizes))
-        if self.is_frozen:
-            graph.requires_grad -= {name for name in graph.parameters if graph.types[name].rank > 1}
-        return graph
+        return shardsat.load_model(self.name, train=True, dims=dict(self.dims), **dict(self.sizes))
 
 
 class Run(NamedTuple):
@@ -41,12 +43,12 @@ class Run(NamedTuple):
 
     @property
     def model(self) -> Model:
-        row, is_frozen = self.row, self.row["task"] == "lora"
+        row = self.row
         sizes = {"batch": int(row["global_batch"]), "seq": int(row["seq"]), "layers": int(row["layers"])}
         given = sizes | {"dtype": row["dtype"] or None}
         if row["config"] and row["family"] not in _BUILT_IN_FAMILIES:
             given["layers"] = sizes["layers"] + self._further_layers
-            return Model(str(self.configs / row["config"]), tuple(given.items()), (), is_frozen)
+            return Model(str(self.configs / row["config"]), tuple(given.items()))
         columns = {
             "hidden": "hidden",
             "heads": "heads",
@@ -59,15 +61,13 @@ class Run(NamedTuple):
         }
         if row["gated_mlp"] != "1":  # Only GPT trains with dropout, and its fused kernels keep no mask.
             has_masks = row["family"].startswith("gpt") and row["fused_kernels"] != "transformer-engine"
-            return Model(
-                "gpt2", tuple(given.items()), (*dims.items(), ("joined_qkv", 0), ("dropout", has_masks + 0)), is_frozen
-            )
+            return Model("gpt2", tuple(given.items()), (*dims.items(), ("joined_qkv", 0), ("dropout", has_masks + 0)))
         dims |= {"key_heads": self.number("kv_heads", int(row["heads"])), "tied": self.number("tied", 0)}
         dims |= (
             {"experts": self.number("experts"), "routes": self.number("top_k", 2)} if self.number("experts") > 1 else {}
         )
         dims |= {"fused_norm": int(row["fused_kernels"] not in ("none", "softmax") and row["compiled"] != "0")}
-        return Model("llama3-8b", tuple(given.items()), tuple(dims.items()), is_frozen)
+        return Model("llama3-8b", tuple(given.items()), tuple(dims.items()))
 
     @property
     def _further_layers(self) -> int:
@@ -154,6 +154,10 @@ class Run(NamedTuple):
         return "megatron" if self.row["fused_kernels"] in _MEGATRONS_KERNELS else None
 
     @property
+    def _offloaded(self) -> list[str]:
+        return [kind for kind in ("optimizer", "parameters", "activations") if kind[:5] in self.row["offload"]]
+
+    @property
     def options(self) -> dict[str, Any]:
         row = self.row
         is_eager = row["compiled"] != "1" and row["fused_kernels"] in ("none", "softmax", "rmsnorm")
@@ -164,6 +168,8 @@ class Run(NamedTuple):
             "reduce_dtype": "f32" if row["grad_dtype"] == "fp32" else None,
             "precision": None if row["precision"] in ("", "bf16") else row["precision"],
             "cuda_graphs": row["cuda_graphs"] in ("full", "partial"),
+            "lora": self.number("lora_rank", _USUAL_RANK) if row["task"] == "lora" else None,
+            "offload": self._offloaded,
             "expert_load": _LEARNED_LOAD if row["routing"] == "learned" else 1.0,
         }
 
@@ -173,15 +179,69 @@ class Run(NamedTuple):
         stand_ins = {
             "some modules are recomputed, and all cheap ops or whole layers are priced": row["recompute"] == "modules",
             "some layers are recomputed, and half of them are priced": row["recompute"] == "some-layers",
-            "tensors are offloaded, and are priced as staying": row["offload"],
+            "some activations are offloaded, and all are priced so": "activations" in self._offloaded,
             "a part of each layer is a CUDA graph, and a whole one is priced": row["cuda_graphs"] == "partial",
             "the dispatcher is hybridep, and deepep is priced": row["dispatcher"] == "hybridep",
             f"the schedule is {row['schedule']}, and {_SCHEDULES.get(row['schedule'])} is priced": row["schedule"]
             in ("zb-2p", "dualpipe"),
-            "adapters are trained, and frozen matrices are priced": row["task"] == "lora",
+            f"adapters are trained, and those of rank {_USUAL_RANK} on all linear layers are priced": row["task"]
+            == "lora",
             "texts are packed, and attention over the whole sequence is priced": "packed" in row["variant"],
             "Adam's moments have 16 bits, and 32 are priced": "bf16-moments" in row["variant"],
             f"routing is learned, and a load of {_LEARNED_LOAD} is priced": row["routing"] == "learned",
             "a layer predicts further tokens, and is priced as an ordinary one": row["config"] and self._further_layers,
         }
         return filter(stand_ins.__getitem__, stand_ins)
+
+
+class FineTuningRun(Run):
+    """A row of a table that has a `method`. All of its devices are data parallel."""
+
+    @property
+    def model(self) -> Model:
+        sizes = {"batch": self.number("global_batch"), "seq": self.number("seq")}
+        return Model(str(self.configs / self.row["config"]), tuple(sizes.items()))
+
+    @property
+    def recipe(self) -> shardsat.Recipe:
+        keys = {key: self.row[key] or None for key in ("zero", "micro_batch", "recompute")}
+        return shardsat.Recipe(dp=self.number("devices"), **keys)
+
+    @property
+    def hardware(self) -> shardsat.Hardware:
+        return shardsat.Hardware.from_json({"base": self.row["hardware"] or "h100", **self.changes})
+
+    @property
+    def options(self) -> dict[str, Any]:
+        row, is_lora = self.row, self.row["method"] != "full"
+        return {
+            "software": row["software"] if row["software"] in _PRICED_SOFTWARE else _FOR_OTHER_SOFTWARE,
+            # A chunked loss comes with Liger's kernels, which fuse the norms and the activations too.
+            "kernels": "fused" if row["compiled"] == "1" or row["loss"] == "chunked" else "eager",
+            "loss": row["loss"] or None,
+            "optimizer": row["optimizer"].removeprefix("paged").lstrip("-_") or "adam",
+            "master_weights": {"0": False, "1": True}.get(row["master_weights"]),
+            "lora": self.number("lora_rank", _USUAL_RANK) if is_lora else None,
+            "lora_targets": row["lora_targets"] if is_lora else None,
+            "base_dtype": {"4": "nf4", "8": "int8"}.get(row["base_bits"]),
+            "offload": self._offloaded,
+        }
+
+    @property
+    def nearest(self) -> Iterator[str]:
+        row = self.row
+        stand_ins = {
+            f"the software is {row['software']}, and {_FOR_OTHER_SOFTWARE} is priced": row["software"]
+            not in _PRICED_SOFTWARE,
+            "the hardware is unknown, and an H100 is priced": not row["hardware"],
+            "attention holds its scores, and a fused kernel is priced": row["flash_attention"] == "0",
+            f"the method is {row['method']}, and LoRA is priced": row["method"] not in ("full", "lora"),
+        }
+        return filter(stand_ins.__getitem__, stand_ins)
+
+
+def runs_in(table: Path, changes: Mapping[str, float] = {}) -> list[Run]:
+    """Its models' configs are in `models`, beside it."""
+    with table.open(newline="", encoding="utf-8-sig") as file:
+        rows = [defaultdict(str, row) for row in csv.DictReader(file)]
+    return [(FineTuningRun if "method" in row else Run)(row, table.parent / "models", changes) for row in rows]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_GRACE_SECONDS = 0.3
+_GRACE_SECONDS, _AN_INSTANT = 0.3, 1e-3
 _spent = ContextVar("spent", default=0.0)
 
 
@@ -39,6 +39,15 @@ class Deadline:
         sooner = copy.copy(self)
         sooner._ended = lambda: self.remaining <= 0 or ended()
         return sooner
+
+    @contextmanager
+    def part(self, share: float) -> Iterator["Deadline"]:
+        """One that starts now, with this share of the time that is left. An interrupt ends both."""
+        own = Deadline()
+        own.seconds, own.interrupted = self.seconds and max(self.remaining * share, _AN_INSTANT), self.interrupted
+        with own.ending_on_interrupt():
+            yield own
+        self.interrupted |= own.interrupted
 
     @property
     def elapsed(self) -> float:

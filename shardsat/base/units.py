@@ -17,6 +17,8 @@ _SECONDS = {
     "ms": 0.001,
 }
 _MULTIPLES = {"": 1, "k": 2**10, "ki": 2**10, "m": 2**20, "mi": 2**20}
+_THOUSANDS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+_MOST_TOKENS, _MOST_DOLLARS = 10**18, 10**6
 
 
 def _ungrouped(text: object) -> str:
@@ -58,6 +60,22 @@ def parse_count(text: str) -> int:
     if not (number := number * _MULTIPLES[unit]).is_integer():
         raise InputError(f"{text} is not a whole number. Write it like 4096.")
     return int(number)
+
+
+def parse_tokens(text: str | float) -> int:
+    """Read `15T`, `300B` or `2e9`. Unlike a count's, these units are powers of 1000."""
+    number, unit = _number_and_unit(_ungrouped(text), "|".join(_THOUSANDS), "15T, 300B or 50M")
+    if not 1 <= number * _THOUSANDS[unit] <= _MOST_TOKENS:
+        raise InputError(f"{text} is not from 1 to {_MOST_TOKENS:.0e}. Write it like 15T, 300B or 50M.")
+    return round(Fraction(str(number)) * _THOUSANDS[unit])
+
+
+def parse_dollars(text: str | float) -> float:
+    """Read `2.50`, `$2.50` or `2.50/h`."""
+    number, _ = _number_and_unit(str(text).strip().removeprefix("$"), r"(?:\$|usd)?(?:/h|/hr|/hour)?", "2.50")
+    if not 0 <= number < _MOST_DOLLARS:
+        raise InputError(f"{text} is not from 0 to {_MOST_DOLLARS:,}. Give dollars for one device and hour, like 2.50.")
+    return number
 
 
 def parse_bytes(size: str | float) -> int:

@@ -36,7 +36,7 @@ def estimate_command(
     from shardsat.recipes.recipe import Recipe
     from shardsat.report.text import describe
     from shardsat.step.structure import ModelStructure
-    from shardsat.tasks.estimate import estimate
+    from shardsat.tasks.estimate import estimate, with_remedies
 
     running = read_job(recipe) if is_file(recipe) else None
     checked = running or Recipe(recipe)
@@ -54,4 +54,5 @@ def estimate_command(
     checked, keywords = as_recipe(checked, graph, devices, job.keywords())
     with collecting_rarely():
         result = estimate(graph, checked, devices=devices, **keywords)
+        result = result if result.fits else with_remedies(result)
         job.finish(result, result.to_json if as_json else None, lambda: describe(result, full))

@@ -13,7 +13,7 @@ from shardsat.base.deadline import already_spent
 from shardsat.base.errors import InputError, located
 from shardsat.base.files import check_writable, convert, read_json
 from shardsat.cli.status import ExitStatus, status_of
-from shardsat.cli.values import count, flag_of
+from shardsat.cli.values import count, count_or_min, flag_of
 from shardsat.cost.hardware import PRESETS
 from shardsat.sharding.mesh import Mesh
 from shardsat.solver.settings import checked_seconds
@@ -43,8 +43,12 @@ class Job:
     ]
     mesh: Annotated[str | None, Option(help="Named axes, outermost first: dp=8,tp=8, or 8x8.", metavar="AXES")] = None
     devices: Annotated[
-        int | None,
-        Option(parser=count, metavar="N", help="In place of --mesh: choose the mesh, the pipeline and all else too."),
+        str | None,
+        Option(
+            parser=count_or_min,
+            metavar="N|min",
+            help="In place of --mesh: choose the mesh, the pipeline and all else too. min finds the fewest that fit.",
+        ),
     ] = None
     batch: Annotated[int | None, Option(parser=count, metavar="N", help="Global batch size. Default: 32.")] = None
     seq: Annotated[

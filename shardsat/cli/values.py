@@ -24,6 +24,10 @@ def _naming_the_flag(read: Callable[[str], Any]) -> Callable[[str], Any]:
 count, seconds, share = map(_naming_the_flag, (parse_count, parse_seconds, parse_share))
 
 
+def count_or_min(text: str) -> int | str:
+    return "min" if text.strip().lower() == "min" else int(count(text))
+
+
 def flag_of(name: str, option: Declaration) -> Parameter:
     """A switch if it is true or false, and a flag that may be repeated if it is a tuple."""
     kind: Any = str | None

@@ -22,7 +22,7 @@ _MOST_TORUS_AXES = 64
 _MOST_ON_A_HOST, _ON_A_HOST_OF_A_RACK = 16, 4
 
 
-_RATES = ("flops", "memory_bandwidth", "node_bandwidth", "network_bandwidth")
+_RATES = ("flops", "memory_bandwidth", "node_bandwidth", "network_bandwidth", "host_bandwidth", "host_memory_bandwidth")
 _SECONDS = (
     "node_latency", "network_latency", "kernel_latency", "attention_latency", "collective_latency", "node_ramp",
     "host_latency", "step_latency", "peer_latency",
@@ -31,7 +31,7 @@ _SHARES = (
     "flops_efficiency", "memory_efficiency", "attention_efficiency", "sustained_share", "node_efficiency",
     "network_efficiency", "pooled_efficiency",
 )  # fmt: skip
-_SIZES = ("memory_bytes", "nominal_memory_bytes")
+_SIZES = ("memory_bytes", "nominal_memory_bytes", "host_memory_bytes")
 _CHIP_KEYS = ("flops", "memory_bandwidth")
 _OTHER_FLOPS = ("f32_flops", "tf32_flops", "fp8_flops", "fp4_flops")
 
@@ -99,14 +99,20 @@ class Hardware:
     precisions: tuple[Narrow, ...] = ()
     """The narrow formats in which it runs products."""
 
-    # These change no price.
+    # Only offloading reads these, under either cost model.
+    host_bandwidth: float = 26e9
+    """What a device's link to its host reaches."""
+    host_memory_bytes: int = 2**40
+    host_memory_bandwidth: float = 200e9
+    """Both are of one host, whose devices share them. The second is what an optimizer on its cores reaches."""
     devices_per_host: int | None = None
     """Where fast links join several hosts into one node, as in a rack."""
+
     runs_deepep: bool = False
     """Whether a search may choose that dispatcher."""
 
     def __post_init__(self) -> None:
-        for key in ("memory_bytes", "devices_per_node", "torus_axes", "torus_wraps_from"):
+        for key in ("memory_bytes", "host_memory_bytes", "devices_per_node", "torus_axes", "torus_wraps_from"):
             object.__setattr__(self, key, whole_number(getattr(self, key), key))
         whole_number(self.torus_axes, "torus_axes", most=_MOST_TORUS_AXES)
         whole_number(self.attention_ramp, "attention_ramp", least=0)
@@ -133,6 +139,10 @@ class Hardware:
     def host_size(self) -> int:
         usual = self.devices_per_node if self.devices_per_node <= _MOST_ON_A_HOST else _ON_A_HOST_OF_A_RACK
         return min(self.devices_per_node, self.devices_per_host or usual)
+
+    def host_share(self, devices: int) -> int:
+        """The bytes of its host's memory that each device of a job can have."""
+        return self.host_memory_bytes // min(devices, self.host_size)
 
     def nominal(self) -> "Hardware":
         """As the peak cost model sees it."""

@@ -98,7 +98,15 @@ class CostModel(ABC):
         """One for each variant of the op that can run on these layouts. The plain one comes first."""
         is_run = not layouts[-1].is_absent
         time = int(self.kernel_time(self._work(signature, layouts), signature.scores)) if is_run else 0
-        return (Strategy(PLAIN, layouts, time, scratch_bytes=0),)
+        if signature.workspace is None:
+            return (Strategy(PLAIN, layouts, time, scratch_bytes=0),)
+        (item_bytes, whole_dims), tensor, layout = signature.workspace, signature.operands[0], layouts[0]
+        split = {axis for axes in layout.dims[::-1][:whole_dims] for axis in axes}
+        local, axes = local_elements(tensor, layout, self.mesh), tuple(filter(split.__contains__, self.mesh.names))
+        if axes:  # There and back.
+            there = self.traffic(Collective.ALL_TO_ALL, axes, local * tensor.item_bytes, Packing(self.has_buckets))
+            time += 2 * there.nanoseconds
+        return (Strategy(PLAIN, layouts, time, local * self.mesh.pieces(axes) * item_bytes),)
 
     @abstractmethod
     def kernel_time(self, work: Work, scores: Scores | None = None) -> Any:

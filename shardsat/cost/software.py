@@ -3,7 +3,6 @@
 from typing import Literal, NamedTuple
 
 from shardsat.pipeline.names import PLAIN, SCHEDULE_NAMES
-from shardsat.sharding.tensor import TensorType
 
 Kernels = Literal["fused", "eager"]
 Loss = Literal["plain", "chunked"]
@@ -19,12 +18,18 @@ class Software(NamedTuple):
     kernels: Kernels | None = None
     loss: Loss = "plain"
     reduce_dtype: str | None = None
-    """These three are the defaults of the options."""
+    master_weights: bool = True
+    """These four are the defaults of the options."""
     runs_modules: bool = False
     """Whether it runs the model's own code, in which a norm is many ops, under autograd."""
     saved_logit_bytes: int = 0
     """What a fused loss saves, beside the logits."""
-    master_weights: bool = True
+    always_copies_weights: bool = False
+    """Whether its optimizer has a copy of them even if that has no more bits."""
+    narrows_adapters: bool = False
+    """Whether it casts them to the model's dtype. PEFT makes them in 32 bits."""
+    keeps_adapters_whole: bool = False
+    """Whether they are added after the model is sharded."""
     sgd_master_weights: bool = False
     sgd_momentum: bool = False
     frees_gradients: bool = False
@@ -72,6 +77,9 @@ class Software(NamedTuple):
     overlap_buffers: int = 1
     """How many gathered activations it sets aside for `tp_overlap`."""
 
+    def update_copy_bytes(self, gradient_bytes: int) -> int:
+        return 0 if gradient_bytes >= 4 else self.update_bytes if self.master_weights else self.update_bytes // 2
+
 
 SOFTWARE = {
     OWN: Software(schedules=SCHEDULE_NAMES),
@@ -89,21 +97,14 @@ SOFTWARE = {
     "deepspeed": Software(
         "eager", runs_modules=True, sgd_master_weights=True, frees_gradients=True, keeps_sharded_gradients=True,
         keeps_gathered_experts=True, update_bytes=4, repacks_gradients=True, buckets=2, waits_for_weights=True,
+        always_copies_weights=True, narrows_adapters=True,
     ),
     "transformers": Software(
         "eager", runs_modules=True, master_weights=False, frees_gradients=True, moves_layers=True, copies_layers=True,
-        buckets=1,
+        buckets=1, keeps_adapters_whole=True,
     ),
     "paddle-parallelize": Software("eager", runs_modules=True),
 }  # fmt: skip
-
-
-def state_bytes(optimizer: str, weight: TensorType, software: Software) -> int:
-    """Adam keeps two moments. With a master copy of a narrow weight, all three have 32 bits."""
-    is_narrow = weight.item_bytes < 4
-    if optimizer == "adam":
-        return 12 if is_narrow and software.master_weights else 2 * weight.item_bytes
-    return 4 * (is_narrow * software.sgd_master_weights + software.sgd_momentum) if optimizer == "sgd" else 0
 
 
 def kernels_for(schedule: str, software: Software) -> Kernels | None:

@@ -160,9 +160,10 @@ class DirectEncoding:
 
     def _count_memory(self) -> None:
         problem = self._problem
-        for port, twin, start, end, _, item_bytes in problem.holdings:
+        for holding in problem.holdings:
+            port, twin, start, end = holding[:4]
             sizes = {
-                layout: local_elements(problem.type_at(port), layout, problem.mesh) * item_bytes
+                layout: holding.size(local_elements(problem.type_at(port), layout, problem.mesh))
                 for layout in self._ports[port]
             }
             if twin == ALWAYS:

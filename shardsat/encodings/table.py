@@ -132,7 +132,9 @@ class TableEncoding:
         self._pinned = {**narrowing.pinned, **{port: each.layout for port, each in problem.fixed.items()}}
         self._deadline = deadline
         self._ranks = ranks = ranks or problem.ranks
-        *self._starts, self._horizon = itertools.accumulate((rank.horizon for rank in ranks), initial=0)
+        # The host's memory has a point for each rank, before the ranks' timelines.
+        for_hosts = 0 if problem.host_limit is None else len(ranks)
+        *self._starts, self._horizon = itertools.accumulate((rank.horizon for rank in ranks), initial=for_hosts)
         self._windows, self._streams = len(problem.minimised_windows), 2 + bool(problem.launch_time)
         self._paths = problem.paths if len(ranks) > 1 and problem.objective == "time" else ()
         self._builder = NetworkBuilder()
@@ -154,6 +156,8 @@ class TableEncoding:
         self._add_ops()
         self._add_moves()
         self._add_memory()
+        self._add_host_work()
+        self._add_host_memory()
         self._add_ties()
         costs, (*usages, starts, ends) = (np.concatenate(each, axis=1) for each in (self._costs, self._usages))
         limits = self._horizon, problem.memory_limit, self._maxima()
@@ -453,20 +457,58 @@ class TableEncoding:
 
     def _add_memory(self) -> None:
         @cache
-        def table(own: int, other: int, item_bytes: int) -> int:
+        def table(own: int, other: int, item_bytes: int, per: int) -> int:
             self._deadline.check()
-            sizes = self._numbered[own].elements[:, None] * item_bytes
+            sizes = -(-self._numbered[own].elements[:, None] // per) * item_bytes
             return self._builder.add_table(
                 sizes if other == NONE else sizes * (1 - self._numbered[own].equals(self._numbered[other]))
             )
 
         for rank, shift in zip(self._ranks, self._starts, strict=True):
-            port, twin, start, end, _, item_bytes = rank.holdings.columns
-            columns = self._options_at[port], np.where(twin == ALWAYS, NONE, self._options_at[twin]), item_bytes
+            port, twin, start, end, _, *size = rank.holdings.columns
+            columns = self._options_at[port], np.where(twin == ALWAYS, NONE, self._options_at[twin]), *size
             firsts, kinds = kinds_of(*columns)
             tables = ints(map(table, *(each[firsts].tolist() for each in columns)))[kinds]
             second = np.where(twin == ALWAYS, NO_NODE, self._node_at[twin])
             self._usages.append(np.stack([self._node_at[port], second, tables, start + shift, end + shift]))
+
+    def _add_host_work(self) -> None:
+        problem = self._problem
+
+        @cache
+        def spending(options: _Options, nanoseconds: float, charge: Charge) -> _Spending:
+            times = np.ceil(options.elements[:, None] * nanoseconds).astype(np.int64)
+            return _Spending(charge.exposed(times) * problem.weights[0], ((times, charge),))
+
+        for place, rank in enumerate(self._ranks):
+            found, kinds = numbered(
+                (
+                    spending(self._lying(each.port), each.nanoseconds, problem.offload_charge(each)),
+                    Part(problem.schedule.chunks[each.port], each.phase),
+                )
+                for each in rank.host_work
+            )
+            spent = [self._spent(place, own, None, part, part.stretch) for own, part in found]
+            nodes = self._node_at[ints(each.port for each in rank.host_work)]
+            self._add_spent(spent, kinds, nodes, np.full_like(nodes, NO_NODE), 0 * nodes)
+
+    def _add_host_memory(self) -> None:
+        """All points have one limit. So the host's bytes count in a larger unit, on top of what fills up the rest."""
+        if (limit := self._problem.host_limit) is None or (own_limit := self._problem.memory_limit) is None:
+            return
+        unit = 1 << (limit // own_limit).bit_length()
+
+        @cache
+        def table(options: _Options, item_bytes: int, per: int) -> int:
+            return self._builder.add_table(-(-options.elements[:, None] // per) * item_bytes // unit)
+
+        for place, rank in enumerate(self._ranks):
+            terms = [(each.port, table(self._lying(each.port), each.item_bytes, each.per)) for each in rank.on_host]
+            for port, _ in terms[:1]:
+                filling = np.full((len(self._lying(port).layouts), 1), own_limit - limit // unit)
+                terms.append((port, self._builder.add_table(filling)))
+            rows = [(self._node_at[port], NO_NODE, number, place, place + 1) for port, number in terms]
+            self._usages.append(np.array(rows, dtype=np.int64).reshape(-1, 5).T)
 
     def _add_ties(self) -> None:
         tables: dict[tuple[_Options, _Options, bool], int] = {}

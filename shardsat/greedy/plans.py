@@ -21,6 +21,7 @@ from shardsat.sharding.tensor import Shape
 from shardsat.space.problem import Problem
 from shardsat.space.ties import copy_ties
 from shardsat.space.timeline import HELD, SAVED, Schedule
+from shardsat.step.adapters import adapter_named
 from shardsat.step.recompute import cheap_results
 from shardsat.step.wiring import UPDATE
 
@@ -122,6 +123,7 @@ class Baselines:
     def _zero(self, storage: Storage) -> Callable[[str, Layout, Layout], _Kept]:
         """A gradient adds up as it is computed, and is reduced once a step, but over the axes that shard it."""
         types, spreader = self._problem.schedule.program.types, Spreader(self._problem.mesh, self._problem.co_shard)
+        software = self._problem.schedule.program.software
 
         @functools.cache
         def kept(shape: Shape, shards: Axes, used: Layout, computed: Layout) -> _Kept:
@@ -134,6 +136,7 @@ class Baselines:
 
         def storing(name: str, used: Layout, computed: Layout) -> _Kept:
             shards = storage.shards + (storage.expert_shards if name in self.starts.weights.experts else ())
+            shards = () if software.keeps_adapters_whole and adapter_named(name) else shards
             return kept(types[name].shape, shards, used, computed)
 
         return storing

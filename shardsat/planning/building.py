@@ -19,6 +19,7 @@ from shardsat.pipeline.schedules import SCHEDULES
 from shardsat.sharding.mesh import Mesh
 from shardsat.space.buffers import buffer_terms
 from shardsat.space.memory import Holdings, memory_terms
+from shardsat.space.offload import placed
 from shardsat.space.options import Costs, Options
 from shardsat.space.overlap import Streams
 from shardsat.space.pins import parse_pins, resolve_pins, saved_by
@@ -27,6 +28,7 @@ from shardsat.space.timeline import Schedule, build_schedule
 from shardsat.step.cutting import cut
 from shardsat.step.deferring import split_backward, weight_gradients
 from shardsat.step.experts import with_queues
+from shardsat.step.fine_tuning import with_lora, with_quantised_base
 from shardsat.step.fusion import Kernels, fuse
 from shardsat.step.layers import layer_borders, pipeline_blocks
 from shardsat.step.padding import padded
@@ -36,6 +38,7 @@ from shardsat.step.program import Program, forward_program
 from shardsat.step.software import as_the_software_runs_it
 from shardsat.step.spelling import spelled_out
 from shardsat.step.structure import ModelStructure
+from shardsat.step.throughput import tokens
 from shardsat.step.training import training_program
 
 COST_MODELS: dict[Costs, type[CostModel]] = {"measured": MeasuredCosts, "peak": PeakCosts}
@@ -72,7 +75,7 @@ def build_problem(
     """Nothing in the options is `auto` but recomputation. Problems on one mesh may share a router, and all it knows."""
     schedule = (model if isinstance(model, Steps) else Steps(model)).on(mesh, options, deadline)
     deadline.check()
-    problem = problem_on(schedule, router or router_for(mesh, hardware, options), options)
+    problem = problem_on(schedule, router or router_for(mesh, hardware, options), options, mesh.devices)
     note_changes(problem)
     return problem
 
@@ -82,15 +85,17 @@ def router_for(mesh: Mesh, hardware: Hardware, options: Options) -> Router:
     return Router(costs, by_bytes=options.objective == "bytes")
 
 
-def problem_on(schedule: Schedule, router: Router, options: Options) -> Problem:
+def problem_on(schedule: Schedule, router: Router, options: Options, devices: int) -> Problem:
+    """The job's `devices` share the hosts."""
     fixed = resolve_pins(parse_pins(options.pins), schedule, router.costs.mesh, options.pipeline)
     needing = next((each.pin for each in fixed.values() if each.layout.is_co_sharded), None)
     if needing and not options.co_shard:
         warnings.warn(f"co-sharding is on, because pin '{needing}' needs it.", Notice, stacklevel=4)
-    terms = memory_terms(schedule)
+    terms = placed(schedule, memory_terms(schedule), tuple(options.offload), router.costs.hardware, devices)
     return Problem(
         schedule=schedule,
-        holdings=Holdings.joined([terms, buffer_terms(schedule, terms, options)]),
+        holdings=Holdings.joined([terms.on_device, buffer_terms(schedule, terms, options)]),
+        placed=terms,
         costs=router.costs,
         router=router,
         fixed=fixed,
@@ -122,8 +127,21 @@ def pipeline_axis(mesh: Mesh, options: Options) -> str | None:
     return axis
 
 
-def forward_pass(graph: Graph, devices: int, options: Options, ranks: int = 1) -> Program:
+def as_asked(graph: Graph, options: Options) -> Graph:
+    """With the adapters and the quantised weights that the options ask for."""
     software = SOFTWARE[options.software]
+    if options.lora:
+        is_wide = options.master_weights and not software.narrows_adapters
+        graph = with_lora(graph, options.lora, options.lora_targets, "f32" if is_wide else None)
+    if options.base_dtype:
+        graph = with_quantised_base(graph, options.base_dtype, options.train, with_experts=not software.runs_modules)
+    if options.tokens and not tokens(graph):
+        raise InputError("--tokens counts the ids that a model looks up, and this one has none. Leave it out.")
+    return graph
+
+
+def forward_pass(graph: Graph, devices: int, options: Options, ranks: int = 1) -> Program:
+    software = SOFTWARE[options.software]._replace(master_weights=options.master_weights)
     software = software._replace(copies_layers=False) if devices == 1 else software
     graph = spelled_out(graph) if software.runs_modules else graph
     sharers = options.queue_devices or devices // ranks

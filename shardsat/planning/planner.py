@@ -3,7 +3,8 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Final, Literal
 
 from shardsat.base.deadline import Deadline, OutOfTime
 from shardsat.base.errors import InputError, Notice, whole_number
@@ -15,7 +16,8 @@ from shardsat.encodings.choices import Constraints
 from shardsat.encodings.table import TableEncoding
 from shardsat.graph.graph import Graph
 from shardsat.pipeline.names import PLAIN
-from shardsat.planning.building import build_problem, hardware_for
+from shardsat.planning.building import as_asked, build_problem, hardware_for
+from shardsat.planning.fewest import on_fewest_devices
 from shardsat.planning.job.candidates import PIPELINE_AXIS
 from shardsat.planning.job.search import JobSearch, chooses_more_than_layouts
 from shardsat.planning.mesh.conflict import explain_infeasible
@@ -31,6 +33,7 @@ from shardsat.planning.mesh.solving import (
     is_small,
     solve_direct,
 )
+from shardsat.planning.offloading import with_best_offloading
 from shardsat.planning.summary import in_units, with_layouts
 from shardsat.plans.plan import Plan
 from shardsat.plans.records import Reason
@@ -43,6 +46,9 @@ from shardsat.space.options import KEYWORDS, Options
 from shardsat.space.pins import GivenPins
 from shardsat.space.problem import Problem
 
+FEWEST: Final = "min"
+Where = Mesh | int | Literal["min"]
+
 _MAX_HISTORY = 200
 # With this much time for so many ports, a quick search goes first. Its plan rules out most baselines, and a proof all.
 _AMPLE_SECONDS, _FEW_PORTS = 8, 20_000
@@ -53,9 +59,14 @@ def plan(
     graph: Graph,
     mesh: Mesh | str | Mapping[str, int] | Sequence[int] | None = None,
     *,
-    devices: int | None = None,
+    devices: int | str | None = None,
     train: bool = False,
     optimizer: str = "adam",
+    master_weights: bool | None = None,
+    lora: int | None = None,
+    lora_targets: str | Sequence[str] | None = None,
+    base_dtype: str | None = None,
+    offload: str | Sequence[str] = "none",
     recompute: str | None = None,
     microbatches: int | str | None = None,
     pipeline: str | int | None = None,
@@ -80,6 +91,8 @@ def plan(
     buffers: int | str | None = None,
     hardware: Hardware | FilePath = "h100",
     memory: int | str | None = "hardware",
+    tokens: int | str | None = None,
+    price: float | str | None = None,
     objective: str = "time",
     pins: GivenPins = (),
     constraints: Constraints | None = None,
@@ -98,7 +111,8 @@ def plan(
     """Find the best way to shard `graph` over `mesh`. The arguments are the command line's options.
 
     With `devices` in place of a mesh, the mesh is chosen too, and so are the pipeline, the microbatches and what is
-    recomputed, unless they are given. With a `target`, only the recipes that this framework can run are searched.
+    recomputed, unless they are given. `devices="min"` finds the fewest on which the job fits. With a `target`, only the
+    recipes that this framework can run are searched.
 
     `memory=None` lifts the limit. `constraints(model, tensor)` adds CP-SAT constraints over `tensor(name)`.
     `progress` is called with the cost and the bound whenever one improves. Without `diagnose`, an infeasible plan
@@ -110,10 +124,10 @@ def plan(
         raise InputError(f"plan needs a Graph, not {graph!r}. Build one, or get one from load_model or from_torch.")
     where, hardware = mesh_or_devices(mesh, devices), Hardware.load(hardware)
     options = Options.checked(
-        hardware, isinstance(where, int) or bool(target), **given, constrained=constraints is not None
+        hardware, not isinstance(where, Mesh) or bool(target), **given, constrained=constraints is not None
     )
     hardware, options = hardware_for(hardware, options.costs), with_named_pipeline(where, options)
-    deadline = Deadline(options.time_limit)
+    deadline, graph = Deadline(options.time_limit), as_asked(graph, options)
     history: list[tuple[float | None, float]] = []
 
     def report(now: Progress) -> None:
@@ -122,24 +136,14 @@ def plan(
             progress(*history[-1])
 
     settings = Settings(options.gap, options.threads, options.seed, report=report, without=frozenset(options.without))
+    question = _Question(graph, hardware, options, settings, constraints, dump_network)
     with deadline.ending_on_interrupt(), collecting_rarely():
-        if isinstance(where, int) or target or chooses_more_than_layouts(where, options):
-            if dump_network is not None:
-                raise InputError(
-                    "--dump-network writes one problem. Give one mesh with no pipeline, and a number of microbatches."
-                )
-            job = JobSearch(graph, where, hardware, options, settings, deadline)
-            result = job.plan()
-            if result.status == "infeasible" and diagnose:
-                result = replace(result, reason=job.reason())
+        if where == FEWEST:
+            result = on_fewest_devices(graph, hardware, options, question.on, deadline)
         else:
-            problem = build_problem(graph, where, hardware, options := replace(options, interleave=1, schedule=PLAIN))
-            blank = Plan(graph, where, hardware, replace(options, co_shard=problem.co_shard), "unknown", 0.0)
-            if dump_network is not None:
-                _dump(problem, dump_network, deadline)
-            result = _search(problem, blank, constraints, settings, deadline)
-            if result.status == "infeasible" and diagnose:
-                result = replace(result, reason=_reason(problem, blank, settings, deadline))
+            result = question.on(where, deadline)
+        if result.status == "infeasible" and diagnose:
+            result = replace(result, reason=question.reason())
     if (result.hidden_seconds or 0) > (result.compute_seconds or 0):
         hidden, compute = (format_seconds(each or 0) for each in (result.hidden_seconds, result.compute_seconds))
         warnings.warn(f"--overlap hides {hidden} of traffic behind only {compute} of compute.", Notice, stacklevel=2)
@@ -147,7 +151,53 @@ def plan(
     return replace(result, search_seconds=deadline.elapsed, interrupted=deadline.interrupted, history=thinned)
 
 
-def with_named_pipeline(where: Mesh | int, options: Options) -> Options:
+@dataclass
+class _Question:
+    graph: Graph
+    hardware: Hardware
+    options: Options
+    settings: Settings
+    constraints: Constraints | None
+    dump_network: FilePath | None
+    reason: Callable[[], Reason] = field(init=False)
+    """Why the latest search has no plan. Under `--offload auto`, that is the one that offloads most."""
+
+    def on(self, where: Mesh | int, deadline: Deadline, any_plan: bool = False) -> Plan:
+        settings = self.settings._replace(gap=1, report=None) if any_plan else self.settings
+        if self.options.offload == "auto":  # One search's bound says nothing of the others'.
+            settings = settings._replace(report=None)
+
+        @functools.cache
+        def floor() -> float:
+            options = replace(self.options, offload=())
+            return JobSearch(self.graph, where, self.hardware, options, settings, deadline).even_bound()
+
+        search = functools.partial(self._search, where, settings)
+        return with_best_offloading(self.options, search, floor, deadline, any_plan)
+
+    def _search(
+        self, where: Mesh | int, settings: Settings, options: Options, deadline: Deadline, ceiling: float
+    ) -> Plan:
+        graph, hardware = self.graph, self.hardware
+        if options.offload and (options.encoding == "direct" or self.dump_network is not None):
+            raise InputError("--encoding direct and --dump-network know nothing of the host. Leave out --offload.")
+        if isinstance(where, int) or options.target or chooses_more_than_layouts(where, options):
+            if self.dump_network is not None:
+                raise InputError(
+                    "--dump-network writes one problem. Give one mesh with no pipeline, and a number of microbatches."
+                )
+            job = JobSearch(graph, where, hardware, options, settings, deadline, ceiling=ceiling)
+            self.reason = job.reason
+            return job.plan()
+        problem = build_problem(graph, where, hardware, options := replace(options, interleave=1, schedule=PLAIN))
+        blank = Plan(graph, where, hardware, replace(options, co_shard=problem.co_shard), "unknown", 0.0)
+        if self.dump_network is not None:
+            _dump(problem, self.dump_network, deadline)
+        self.reason = functools.partial(_reason, problem, blank, settings, deadline)
+        return _search(problem, blank, self.constraints, settings, deadline)
+
+
+def with_named_pipeline(where: Where, options: Options) -> Options:
     """An axis called `pp` holds a pipeline, unless the options say otherwise."""
     if not (isinstance(where, Mesh) and PIPELINE_AXIS in where.splitting_axes) or options.pipeline or options.target:
         return options
@@ -158,9 +208,13 @@ def with_named_pipeline(where: Mesh | int, options: Options) -> Options:
     return replace(options, pipeline=PIPELINE_AXIS)
 
 
-def mesh_or_devices(mesh: Mesh | str | Mapping[str, int] | Sequence[int] | None, devices: int | None) -> Mesh | int:
+def mesh_or_devices(mesh: Mesh | str | Mapping[str, int] | Sequence[int] | None, devices: int | str | None) -> Where:
     if mesh is None and devices is None:
         raise InputError("say where to train: give --devices, like 64, or --mesh, like dp=8,tp=8.")
+    if str(devices).strip().lower() == FEWEST:
+        if mesh is not None:
+            raise InputError("--devices min finds the count of devices, and --mesh fixes it. Leave one out.")
+        return FEWEST
     count = None if devices is None else whole_number(devices, "devices", most=MAX_DEVICES)
     if mesh is None:
         return count or 1

@@ -11,11 +11,13 @@ from shardsat.cost.hardware import Hardware
 from shardsat.graph.graph import Graph
 from shardsat.greedy.plans import Baselines
 from shardsat.pipeline.names import PLAIN
-from shardsat.planning.building import Steps, build_problem
+from shardsat.planning.building import Steps, build_problem, structure_of
 from shardsat.planning.mesh.solving import Found
 from shardsat.recipes.recipe import Recipe
-from shardsat.space.options import Options
-from shardsat.space.price import price
+from shardsat.recipes.space import families, storages, token_splits, with_microbatches
+from shardsat.recipes.targets import TARGETS
+from shardsat.space.options import Options, without_speed_ups
+from shardsat.space.price import Price, price
 from shardsat.space.problem import Problem
 
 UNSAID: dict[str, Any] = {
@@ -30,7 +32,7 @@ UNSAID: dict[str, Any] = {
 
 def options_under(recipe: Recipe, options: Options, batch: int) -> Options:
     """What the recipe leaves open, the options may say."""
-    for name in ("recompute", "microbatches", "interleave", "schedule"):
+    for name in ("recompute", "microbatches", "interleave", "schedule", "offload"):
         if getattr(options, name) == "auto":
             raise InputError(f"an estimate searches for nothing, so --{name} cannot be auto. Give one, or use plan.")
     said: dict[str, Any] = {"recompute": recipe.recompute, "stages": recipe.stages if recipe.pp > 1 else None}
@@ -79,3 +81,29 @@ def priced_recipe(
         )
         warnings.warn(message, Notice, stacklevel=3)
     return problem, Found(greedy.layouts, price(problem, greedy.layouts))
+
+
+def lean_recipe(
+    graph: Graph, options: Options, devices: int, hardware: Hardware, deadline: Deadline
+) -> tuple[Problem, Price] | None:
+    """With no pipeline: the one that shards most, in the smallest microbatches, with all recomputed that may be."""
+    model, target = structure_of(graph, devices, options), TARGETS.get(str(options.target))
+    plain = replace(without_speed_ups(options), **UNSAID)
+    recompute = options.recompute if options.recompute != "auto" else "block"
+    recompute = "none" if target and recompute not in target.recompute else recompute
+    splits = token_splits(model, devices, 1, plain) if model.has_batch and not options.pins else ()
+    recipes = (
+        with_microbatches(each, model.batch, count).changed(recompute=recompute)
+        # A device's share of a microbatch is least where tensor and context parallelism are widest.
+        for split in sorted(splits, key=lambda each: (-each.position_groups * (each.sp or each.tp == 1), -each.tp))
+        for count in [model.batch // split.dp if options.microbatches == "auto" else options.microbatches]
+        for family in reversed(families(split, model, plain))
+        for each in storages(family, options.train)
+        if model.batch // split.dp % count == 0
+    )
+    for recipe in recipes:
+        own = options_under(recipe, plain, model.batch)
+        if not (target and any(target.faults(recipe, model, own))):
+            problem, found = priced_recipe(graph, recipe, hardware, own, deadline)
+            return problem, found.price
+    return None

@@ -67,6 +67,8 @@ def with_layouts(blank: Plan, problem: Problem, found: Found, bound: int | None)
         communication_seconds=slowest.communication / 1e9,
         hidden_seconds=slowest.hidden / 1e9 if problem.overlap else None,
         host_seconds=slowest.waiting / 1e9,
+        host_memory_bytes=price.on_host,
+        offload_seconds=slowest.offloading / 1e9,
         speed_ups=speed_ups(problem, price) if blank.options.software == OWN else [],
         bytes_sent=price.bytes_sent,
         peak_memory_bytes=price.peak,

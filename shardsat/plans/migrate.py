@@ -24,6 +24,8 @@ _OLD_OPTIONS = {
     "loss": "plain", "software": "shardsat", "buffers": None, "recompute_layers": None,
     "position_groups": 1, "queue_devices": None, "precision": None, "schedule": "1f1b", "cuda_graphs": False,
     "tp_overlap": False, "ep_overlap": False, "dispatcher": "all-to-all", "ring_attention": False,
+    "master_weights": True, "lora": None, "lora_targets": [], "base_dtype": None, "offload": [], "tokens": None,
+    "price": None,
 }  # fmt: skip
 _OLD_FIELDS = dict.fromkeys(
     ("hidden_seconds", "tied_lower_bound", "recipe", "recomputed", "pipeline", "searched", "host_seconds")
@@ -35,6 +37,7 @@ def migrate(file: Json) -> Json:
     if (version := FORMATS.index(file.get("format", FORMATS[-1])) + 1) == len(FORMATS):
         return file
     file = _OLD_FIELDS | {"history": [], "speed_ups": []} | file | {"format": FORMATS[-1], "cost_revision": version}
+    file |= dict.fromkeys(("host_memory_bytes", "offload_seconds"), None if file.get("cost") is None else 0)
     for key, step in (
         ("options", lambda options: _OLD_OPTIONS | options),
         ("graph", _with_old_layers),

@@ -11,6 +11,7 @@ from shardsat.base.notebook import ShownInNotebook
 from shardsat.cost.hardware import Hardware
 from shardsat.cost.model import REVISION
 from shardsat.graph.graph import Graph
+from shardsat.plans.budget import Budget
 from shardsat.plans.migrate import FORMATS, migrate
 from shardsat.plans.records import PlannedCollective, PlannedOp, PlannedPipeline, Reason, Searched, SpeedUp
 from shardsat.sharding.layout import Layout
@@ -61,6 +62,10 @@ class Plan(ShownInNotebook):
     searched: Searched | None = None
     host_seconds: float | None = None
     """The part of `compute_seconds` for which kernels wait for the host."""
+    host_memory_bytes: int | None = None
+    """What a device's share of the offloaded tensors takes on its host."""
+    offload_seconds: float | None = None
+    """The part of `communication_seconds` that goes to transfers to and from the host, and to updates there."""
     speed_ups: list[SpeedUp] = field(default_factory=list)
     cost_revision: int = REVISION
     """Of the prices that gave its figures."""
@@ -76,7 +81,23 @@ class Plan(ShownInNotebook):
     def fits(self) -> bool | None:
         if self.peak_memory_bytes is None:
             return None
-        return self.options.memory is None or self.peak_memory_bytes <= self.options.memory
+        return self.options.memory is None or (self.peak_memory_bytes <= self.options.memory and self.fits_the_host)
+
+    @property
+    def fits_the_host(self) -> bool:
+        return (self.host_memory_bytes or 0) <= self.hardware.host_share(self.mesh.devices)
+
+    @property
+    def trainable_parameters(self) -> int:
+        graph = self.graph
+        trained = graph.requires_grad.intersection(graph.parameters) if self.options.train else ()
+        return sum(graph.types[name].elements for name in trained)
+
+    @property
+    def budget(self) -> Budget | None:
+        if not (self.options.tokens and self.step_seconds and (count := tokens(self.graph))):
+            return None
+        return Budget.of(-(-self.options.tokens // count), self.step_seconds, self.mesh.devices, self.options.price)
 
     @property
     def slowest_rank(self) -> int:
@@ -99,11 +120,10 @@ class Plan(ShownInNotebook):
         return count / self.step_seconds if count and self.step_seconds else None
 
     def to_json(self) -> dict[str, Any]:
-        plain = {name: getattr(self, name) for name in _PLAIN_FIELDS}
+        plain = {name: getattr(self, name) for name in (*_PLAIN_FIELDS, *_DERIVED)}
         return {
             "format": FORMAT,
             **msgspec.json.decode(msgspec.json.encode(plain)),
-            **{name: getattr(self, name) for name in _DERIVED},
             "tensors": {name: layout.to_json() for name, layout in self.tensors.items()},
             "mesh": self.mesh.to_json(),
             "hardware": self.hardware.to_json(),
@@ -144,6 +164,6 @@ _READERS: dict[str, Any] = {
     "hardware": Hardware.from_json,
     "tensors": lambda tensors: {name: Layout.parse(each) for name, each in convert(tensors, dict[str, Any]).items()},
 }
-_DERIVED = ("fits", "mfu", "tokens_per_second")
+_DERIVED = ("fits", "mfu", "tokens_per_second", "trainable_parameters", "budget")
 """Written to the file for its readers, and worked out afresh when it is loaded."""
 _PLAIN_FIELDS = [each.name for each in fields(Plan) if each.name not in (*_READERS, "stored_mfu")]

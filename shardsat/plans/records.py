@@ -1,6 +1,6 @@
 """The parts of a plan, as its file has them."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -92,6 +92,16 @@ class Rival(msgspec.Struct, frozen=True):
     is_recipe: bool = False
 
 
+class TooFew(msgspec.Struct, frozen=True):
+    """Under `--devices min`, the count before the one that was found."""
+
+    devices: int
+    proof: Literal["weights", "host", "bounds", "options"] | None
+    """That it does not fit. An even share of the weights, gradients and state is too much for a device, or for its
+    host; or the search's bounds rule out every plan; or the options do not suit it. None if time ran out first."""
+    even_share_bytes: int | None = None
+
+
 class Searched(msgspec.Struct, frozen=True):
     """What the plan's bound covers, where the search chose the mesh, the interleaving or the microbatches."""
 
@@ -107,6 +117,7 @@ class Searched(msgspec.Struct, frozen=True):
     """The options that the search chose for, as they were given."""
     rivals: list[Rival] = []
     """The plans that were priced, and the candidates with the lowest bounds."""
+    too_few: TooFew | None = None
 
 
 class TensorBytes(msgspec.Struct, frozen=True):
@@ -120,6 +131,9 @@ class Remedy(msgspec.Struct, frozen=True):
     change: str
     peak_memory_bytes: int
     fits: bool
+    changes_results: bool = False
+    """Whether the training then computes other numbers."""
+    host_memory_bytes: int = 0
 
 
 class Reason(msgspec.Struct, frozen=True):

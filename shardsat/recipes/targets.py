@@ -50,6 +50,17 @@ class Target(NamedTuple):
     zero_with_sgd: tuple[int, ...] = (0, 1, 2, 3)
     zero_with_wide_gradients: tuple[int, ...] = (0, 1, 2, 3)
     """Those under which 16-bit weights can have 32-bit gradients."""
+    optimizers: tuple[str, ...] = ("adam", "sgd", "none")
+    zero_with_master_weights: tuple[int, ...] = (0, 1, 2, 3)
+    zero_without_master_weights: tuple[int, ...] = ()
+    """Both are of 16-bit weights that it trains."""
+    zero_with_lora: tuple[int, ...] = ()
+    zero_with_codes: Mapping[str, tuple[int, ...]] = {}
+    """By the codes of a quantised base."""
+    zero_with_offload: Mapping[tuple[str, ...], tuple[int, ...]] = {}
+    """By the kinds other than activations that it can offload together."""
+    offloads_checkpoints: bool = False
+    """Whether it can offload the inputs of the layers that it recomputes."""
     narrow_gradients: bool = True
     dtypes: tuple[str, ...] = ("bf16", "f16", "f32")
     precisions: tuple[str, ...] = ()
@@ -67,12 +78,20 @@ class Target(NamedTuple):
     needs_class_plans: tuple[str, ...] = ()
     """The kinds of parallelism for which the model's class in transformers must say how its layers are split."""
 
+    def can_offload(self, kinds: tuple[str, ...]) -> bool:
+        others = _but_activations(kinds)
+        return (not others or others in self.zero_with_offload) and (others == kinds or self.offloads_checkpoints)
+
     def model_faults(self, structure: ModelStructure) -> Iterator[str]:
         """What rules out every recipe. Each completes "it has no ..."."""
         if self.builds_the_model:
             model = structure.architecture
             for part in [model] if isinstance(model, str) else parts_without_flags(model):
                 yield f"flags for a model that has {part}"
+        if structure.lora and not self.zero_with_lora:
+            yield "export of LoRA"
+        if structure.codes and structure.codes not in self.zero_with_codes:
+            yield f"export of weights in {structure.codes}"
         if structure.dtype not in self.dtypes:
             yield f"training in {structure.dtype}"
         if self.needs_fused_attention and not structure.key_heads:
@@ -82,6 +101,9 @@ class Target(NamedTuple):
         """The same, of a recipe."""
         tp, pp, cp, ep, zero = recipe.tp, recipe.pp, recipe.cp, recipe.ep, recipe.effective_zero
         microbatches, shards = recipe.microbatches(structure.batch), recipe.zero_group or recipe.dp * cp
+        is_narrow, on_host = structure.trains_narrow_weights, _but_activations(tuple(options.offload))
+        # Software with no master copies of its own gets them by holding 32 bits, and casting as it gathers.
+        is_cast = is_narrow and options.master_weights and not SOFTWARE[self.name].master_weights
         together = {
             "": (pp == 1, self.zero),
             "pipelines": (pp > 1, self.zero_in_pipelines),
@@ -91,7 +113,21 @@ class Target(NamedTuple):
             "hybrid sharding": (zero and shards < recipe.dp * cp, self.hybrid),
             "microbatches": (microbatches > 1 == pp, self.zero_with_accumulation),
             "SGD": (options.optimizer == "sgd", self.zero_with_sgd),
-            "32-bit gradients": (options.reduce_dtype == "f32" != structure.dtype, self.zero_with_wide_gradients),
+            "32-bit gradients": (
+                options.reduce_dtype == "f32" != structure.dtype and not is_cast,
+                self.zero_with_wide_gradients,
+            ),
+            "master weights": (is_narrow and options.master_weights, self.zero_with_master_weights),
+            "training without master weights": (
+                is_narrow and not options.master_weights,
+                self.zero_without_master_weights,
+            ),
+            "LoRA": (structure.lora and self.zero_with_lora, self.zero_with_lora),
+            f"weights in {structure.codes}": (
+                structure.codes in self.zero_with_codes,
+                self.zero_with_codes.get(str(structure.codes), ()),
+            ),
+            f"--offload {','.join(on_host)}": (on_host, self.zero_with_offload.get(on_host, ())),
         }
         for what, (is_used, stages) in together.items():
             if is_used and zero not in stages:
@@ -100,7 +136,8 @@ class Target(NamedTuple):
         lacks = {
             **self._lacks(recipe, structure),
             **self._lacks_for_speed(recipe, structure, options),
-            "gradients of under 32 bits": not (is_wide or self.narrow_gradients),
+            **self._lacks_for_fine_tuning(recipe, structure, options),
+            "gradients of under 32 bits": not (is_wide or (self.narrow_gradients and not is_cast)),
             f"setting for products in {options.precision}": options.precision not in (None, "bf16", *self.precisions),
             f"setting for experts in {options.precision}": options.precision in self.precisions
             and structure.experts
@@ -112,6 +149,26 @@ class Target(NamedTuple):
             and structure.seq % (LOSS_CHUNKS * cp * tp),
         }
         yield from (what for what, is_missing in lacks.items() if is_missing)
+
+    def _lacks_for_fine_tuning(
+        self, recipe: Recipe, structure: ModelStructure, options: Options
+    ) -> Mapping[str, object]:
+        offloads_activations, on_host = "activations" in options.offload, _but_activations(tuple(options.offload))
+        return {
+            f"setting for the optimizer {options.optimizer}": options.optimizer not in self.optimizers,
+            "LoRA or quantised weights under tensor or expert parallelism": (structure.lora or structure.codes)
+            and recipe.tp * recipe.ep > 1,
+            "quantised experts": structure.codes and structure.has_quantised_experts,
+            "offloading of adapters": structure.lora and on_host and SOFTWARE[self.name].keeps_adapters_whole,
+            f"{options.optimizer} on the host": "optimizer" in on_host and options.optimizer != "adam",
+            f"{options.optimizer} on weights that ZeRO or tensor parallelism has cut up": options.optimizer
+            in ("adam8bit", "adafactor")
+            and (recipe.tp > 1 or (recipe.effective_zero and not structure.lora)),
+            "--offload activations": offloads_activations and not self.offloads_checkpoints,
+            "offloading of activations unless whole layers are recomputed": offloads_activations
+            and self.offloads_checkpoints
+            and recipe.recompute != "block",
+        }
 
     def _lacks_for_speed(self, recipe: Recipe, structure: ModelStructure, options: Options) -> Mapping[str, object]:
         software, pipeline = SOFTWARE[self.name], recipe.pipeline(structure.batch)
@@ -182,6 +239,10 @@ class Target(NamedTuple):
         }
 
 
+def _but_activations(kinds: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(each for each in kinds if each != "activations")
+
+
 @functools.cache
 def _config_classes(name: str) -> tuple[Any, ...]:
     """There are none unless the model is named after a class of transformers, and that is installed."""
@@ -220,11 +281,17 @@ _TARGETS = (
         zero=(0, 1, 2, 3), zero_with_ep=(0, 1, 2), zero_with_wide_gradients=(1, 2, 3), splits_vocabulary=False,
         splits_experts_beside_tp=False, fuses=False,
         expert_presets=("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_5_moe_text", "deepseek_v2", "deepseek_v3"),
+        optimizers=("adam", "adam8bit", "muon", "sgd", "none"), zero_without_master_weights=(1, 2, 3),
+        zero_with_lora=(0, 1, 2, 3), zero_with_codes={"nf4": (0, 1, 2, 3), "int8": (0, 1, 2)},
+        zero_with_offload={("optimizer",): (2, 3), ("parameters",): (3,), ("optimizer", "parameters"): (3,)},
     ),
     Target(
         "transformers", "transformers 5.27.1",
         zero=(0, 3), hybrid=(3,), zero_with_ep=(3,), zero_with_wide_gradients=(), splits_vocabulary=False,
         splits_an_expert=False, dtypes=("bf16", "f32"), needs_class_plans=("tp", "ep"),
+        optimizers=("adam", "adam8bit", "adafactor", "sgd", "none"), zero_with_master_weights=(3,),
+        zero_without_master_weights=(0, 3), zero_with_lora=(0, 3), zero_with_codes={"nf4": (0,), "int8": (0,)},
+        zero_with_offload={("optimizer", "parameters"): (3,)}, offloads_checkpoints=True,
     ),
     Target(
         "paddle-parallelize", "paddlepaddle 3.3.1",

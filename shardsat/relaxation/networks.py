@@ -173,10 +173,10 @@ class Networks:
                 count = ports[node].shape[1]
                 terms.append((node, listed(count, np.arange(count)), _reserve(self.values, op, count), counted_as))
                 scales.append(1.0)
-        for end, form, item_bytes, resource in kind.held:
+        for end, form, amount, resource in kind.held:
             start = _reserve(self.values, Held(form.classes.number, form.growth), states_in(form, self.axes))
             terms.append((node_of[end.vertex], states_at(end), start, resource))
-            scales.append(float(form.tensor.elements * item_bytes))
+            scales.append(float(form.tensor.elements * amount))
         for resource in sorted({each for _, each in kind.even}) if vertices else ():
             ops, count = Even(tuple(op for op, own in kind.even if own == resource)), ports[0].shape[1]
             terms.append(

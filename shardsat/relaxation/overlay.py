@@ -182,6 +182,16 @@ class Overlay:
         )
         return usage
 
+    def host_work(self, sizes: Sequence[int], ratios: Floats, of_weights: bool) -> Floats:
+        """What offloading the weights takes, with their gradients and state, or else the activations."""
+        step, usage = self.step, np.zeros((self.step.blocks, resources.COUNT))
+        if work := [each for each in step.parts.host_work if step.is_weight[each.port] == of_weights]:
+            ports, times = np.array([each.port for each in work]), np.array([each.nanoseconds for each in work])
+            pieces = subset_sizes([sizes])[0, self._masks(self._digits(ports) >= 0)] * self.doubt(tuple(sizes))
+            cells = step.block_of[ports], list(map(resources.of_host_work, work))
+            np.add.at(usage, cells, times * step.elements[ports] * ratios[step.growths[ports]] / pieces)
+        return usage
+
     def lasting(self, sizes: Sequence[int], ratios: Floats) -> Floats:
         """For each row of ratios, a row by block for each of the resources of memory."""
         masks, growths, by_kind = self._lasting

@@ -10,6 +10,7 @@ from collections import defaultdict
 import numpy as np
 
 from shardsat.rules.ops.definition import Trait
+from shardsat.space.offload import HostWork
 from shardsat.space.problem import Problem
 from shardsat.space.timeline import Schedule
 from shardsat.step.cutting import readers
@@ -28,6 +29,13 @@ class BlockParts:
         self.starts = starts_of(problem.schedule.program)
         self.of_ports = [self.block_at(port.origin) for port in problem.schedule.ports]
         self._leave_out(problem)
+        self._offloads_activations = "activations" in problem.placed.kinds
+        self.host_work = self._sure_work(problem)
+
+    def _sure_work(self, problem: Problem) -> list[HostWork]:
+        """A weight that several blocks read counts once in each pass, since a cut may put the others elsewhere."""
+        own = {each[:2]: each for each in problem.placed.work if problem.schedule.names[each.port] not in self.loose}
+        return list(own.values())
 
     def block_at(self, origin: int) -> int:
         return bisect.bisect(self.starts, origin) - 1
@@ -42,6 +50,8 @@ class BlockParts:
 
         Those of the last block are left out, since its own working memory counts as held once.
         """
+        if self._offloads_activations:
+            return []
         program, deferred, (source, target, _, _) = schedule.program, schedule.deferred_ports, schedule.move
         makers = {node.outputs[0]: node for node, _, _ in program.steps if node.signature.is_view and program.deferred}
         is_kept = ~deferred[source] & deferred[target] & np.equal(*np.take(self.of_ports, [source, target]))

@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from shardsat.base.jit import Floats, Ints
+from shardsat.space.offload import HostWork
 from shardsat.space.options import Overlap
 from shardsat.space.overlap import WINDOWED_SHARE
 from shardsat.space.timeline import Role
@@ -45,6 +46,10 @@ def of_move(is_weight: bool, phase: Pass, target: Role, is_deferred: bool) -> in
     if not is_weight:
         return WEIGHT_MOVES if is_deferred else MOVES[phase == "backward"]
     return {"forward": FETCH, "backward": REDUCE, "update": RETURN if target == "held" else LEAVE}[phase]
+
+
+def of_host_work(work: HostWork) -> int:
+    return UPDATE if work.phase == "update" else (_TRAFFIC if work.can_hide else MOVES)[work.phase == "backward"]
 
 
 class Repeats(NamedTuple):

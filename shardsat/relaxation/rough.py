@@ -10,7 +10,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from shardsat.relaxation.resources import BACKWARD_MOVES, RESIDENT, WEIGHT_MOVES
+from shardsat.relaxation.resources import BACKWARD_MOVES, MEMORY, RESIDENT, WEIGHT_MOVES
 from shardsat.relaxation.skeleton import Edge, End, Form, Kind, Op, Skeleton, Vertex
 from shardsat.relaxation.states import Splittable, op_states
 from shardsat.rules.ops.definition import Trait
@@ -60,8 +60,8 @@ class _Roughener:
         for at, vertex in enumerate(kind.vertices):
             self._add(at, vertex)
         self._held = [
-            (self._end(end), form, item_bytes, RESIDENT)
-            for end, form, item_bytes, _ in kind.held
+            (self._end(end), form, amount, RESIDENT if resource in MEMORY else resource)
+            for end, form, amount, resource in kind.held
             if form.is_weight and self._is_large(form) and end.vertex in self._vertices
         ]
         self._borders = [tuple(each for each in side if each[0] in self._vertices) for side in kind.borders]

@@ -1,7 +1,7 @@
 """A step as blocks that can be bounded one by one, whatever the mesh. Equal blocks are one kind."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from shardsat.cost.model import Packing
@@ -12,7 +12,7 @@ from shardsat.relaxation.states import Classes, Splittable, classes_of
 from shardsat.rules.ops import OPS
 from shardsat.rules.ops.definition import Signature, Trait
 from shardsat.sharding.tensor import TensorType
-from shardsat.space.memory import ALWAYS, Holding, memory_terms
+from shardsat.space.memory import ALWAYS, Holding
 from shardsat.space.problem import Problem
 from shardsat.step.shortening import Shortened
 
@@ -71,8 +71,8 @@ class Edge(NamedTuple):
 class Kind(NamedTuple):
     vertices: tuple[Vertex, ...]
     edges: tuple[Edge, ...]
-    held: tuple[tuple[End, Form, int, int], ...]
-    """Memory, each with its bytes an element and its resource."""
+    held: tuple[tuple[End, Form, float, int], ...]
+    """Memory, and the time that offloading takes. Each has its amount for an element, and its resource."""
     borders: tuple[tuple[tuple[int, bool], ...], ...]
     """With the block before and with the one after: each vertex, and whether its tensor leaves there."""
     even: tuple[tuple[Op, int], ...] = ()
@@ -92,14 +92,17 @@ class Skeleton(NamedTuple):
     launch_time: int
     exposed_sends: float
     """The least share of a send's time that counts."""
+    on_host: int
+    """The bytes of the weights, gradients and state that the hosts hold together."""
 
 
 def skeleton_of(problem: Problem, short: Shortened, splittable: Splittable, scaling: Scaling) -> Skeleton:
     """`problem` is that of the shortened model, on one rank."""
     numbers: dict[Kind, int] = {}
-    kinds = [numbers.setdefault(each, len(numbers)) for each in _Splitter(problem, splittable, scaling).kinds()]
-    program = problem.schedule.program
-    blocks = [kinds[block] for block in short.stand_ins(program, starts_of(program))]
+    splitter, program = _Splitter(problem, splittable, scaling), problem.schedule.program
+    kinds, on_host = [numbers.setdefault(each, len(numbers)) for each in splitter.kinds()], splitter.on_host()
+    stand_ins = short.stand_ins(program, starts_of(program))
+    blocks = [kinds[block] for block in stand_ins]
     moves = [sum(edge.form.is_weight for edge in kind.edges) for kind in numbers]
     weight_moves = sum(map(moves.__getitem__, blocks))
     return Skeleton(
@@ -110,6 +113,7 @@ def skeleton_of(problem: Problem, short: Shortened, splittable: Splittable, scal
         scaling,
         problem.streams.launch_time,
         1 - program.software.hidden_sends,
+        sum(on_host[block] for block in stand_ins),
     )
 
 
@@ -123,7 +127,7 @@ class _Draft:
     def __init__(self) -> None:
         self.vertices: list[Vertex] = []
         self.edges: list[Edge] = []
-        self.held: list[tuple[End, Form, int, int]] = []
+        self.held: list[tuple[End, Form, float, int]] = []
         self.borders: tuple[list[tuple[int, bool]], ...] = ([], [])
 
     def add(self, vertex: Vertex) -> int:
@@ -200,7 +204,16 @@ class _Splitter:
         self._add_vertices()
         self._add_moves()
         self._add_memory()
+        self._add_host_work()
         return [draft.finished() for draft in self._drafts]
+
+    def on_host(self) -> Counter[int]:
+        """By block."""
+        found = Counter[int]()
+        for term in self._problem.placed.on_host:
+            if term.category != "activations":
+                found[self._blocks[term.port]] += term.size(self._problem.type_at(term.port).elements)
+        return found
 
     def _add_vertices(self) -> None:
         schedule, program = self._schedule, self._schedule.program
@@ -272,7 +285,7 @@ class _Splitter:
         schedule, last = self._schedule, len(self._starts) - 1
         holdings = [
             each
-            for each in memory_terms(schedule)
+            for each in self._problem.placed.on_device
             if each.port in self._ends and schedule.ports[each.port].tensor not in self._loose
         ]
         point = self._fullest_point([each for each in holdings if self._blocks[each.port] == last])
@@ -282,21 +295,27 @@ class _Splitter:
                 (self._ends[port], form, form.tensor.item_bytes, resources.PENDING)
             )
         for holding in holdings:
-            (port, twin, start, end, _, item_bytes), is_resident = holding, holding.is_resident
+            (port, twin, start, end, _, item_bytes, per), is_resident = holding, holding.is_resident
             block, form = self._blocks[port], self._forms[schedule.ports[port].tensor]
             is_saved = start <= schedule.seed_point < end and schedule.program.trained
             if not start <= point < end or not (is_resident or is_saved or block == last):
                 continue
             resource = resources.RESIDENT if is_resident or block == last else resources.STASH
             if twin == ALWAYS:
-                self._drafts[block].held.append((self._ends[port], form, item_bytes, resource))
+                self._drafts[block].held.append((self._ends[port], form, item_bytes / per, resource))
             elif self._blocks[twin] == block and twin in self._ends:
                 self._drafts[block].edges.append(Edge(self._ends[twin], self._ends[port], form, resource, item_bytes))
+
+    def _add_host_work(self) -> None:
+        for work in self._parts.host_work:
+            if end := self._ends.get(work.port):
+                form, resource = self._forms[self._schedule.names[work.port]], resources.of_host_work(work)
+                self._drafts[self._blocks[work.port]].held.append((end, form, work.nanoseconds, resource))
 
     def _fullest_point(self, holdings: list[Holding]) -> int:
         schedule, last = self._schedule, len(self._starts) - 1
         changes = [0] * (schedule.horizon + 1)
-        for port, twin, start, end, _, item_bytes in holdings:
+        for port, twin, start, end, _, item_bytes, _ in holdings:
             form = self._forms[schedule.ports[port].tensor]
             size = form.tensor.elements * item_bytes * (twin == ALWAYS and not form.is_weight)
             changes[start] += size

@@ -32,7 +32,7 @@ def only_spare(skeleton: Skeleton) -> Skeleton:
                 each if each.op and each.op.is_optional else each._replace(resource=None) for each in whole.vertices
             ),
             edges=tuple(each for each in whole.edges if not (each.item_bytes and each.form.is_weight)),
-            held=tuple(each for each in whole.held if not each[1].is_weight),
+            held=tuple(each for each in whole.held if not each[1].is_weight and each[3] in resources.MEMORY),
         )
 
     return skeleton._replace(kinds=list(map(kind, skeleton.kinds)), launch_time=0)

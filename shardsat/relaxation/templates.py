@@ -20,7 +20,6 @@ from shardsat.relaxation.parts import BlockParts
 from shardsat.relaxation.scaling import Scaling
 from shardsat.rules.ops.definition import Scores, Trait
 from shardsat.sharding.layout import Layout
-from shardsat.space.memory import memory_terms
 from shardsat.space.problem import Problem
 
 ANYHOW = "anyhow"
@@ -142,8 +141,10 @@ class Templates:
     def _holdings(self, is_cut: bool) -> tuple[Ints, Ints]:
         """In columns: those that last beyond a pass, and all. No weight is fetched ahead across a cut."""
         schedule = self.problem.schedule
-        terms = memory_terms(schedule) if is_cut else self.problem.holdings
-        rows = np.array([(*each[:4], each.item_bytes, each.is_resident) for each in terms], dtype=np.int64)
+        terms = self.problem.placed.on_device if is_cut else self.problem.holdings
+        rows = np.array(
+            [(*each[:4], each.item_bytes, each.is_resident) for each in terms if each.per == 1], dtype=np.int64
+        )
         columns = rows.reshape(-1, 6).T
         _, _, start, end, _, is_resident = columns = columns[:, ~(self.is_loose[columns[0]] & is_cut)]
         is_saved = (start <= schedule.seed_point) & (schedule.seed_point < end) & bool(schedule.program.trained)

@@ -13,16 +13,19 @@ from shardsat.planning.building import structure_of
 from shardsat.plans.plan import Plan
 from shardsat.plans.records import PlannedOp
 from shardsat.report.folding import ranges
+from shardsat.report.tables import printable
 from shardsat.rules.ops import OPS
 from shardsat.rules.ops.definition import Trait
 from shardsat.sharding.layout import Layout
+from shardsat.step.adapters import lora_of
+from shardsat.step.fine_tuning import codes_of
 from shardsat.step.fusion import Kernels
 from shardsat.step.throughput import tokens
 from shardsat.step.weights import WeightRoles
 
 # With less than this share of the weights, a way to store them is only the usual one.
 _NEARLY_ALL = 0.9
-_MOST_COUNTS = 8
+_MOST_COUNTS, _MOST_MODULES = 8, 16
 
 
 def strategy_lines(plan: Plan) -> list[str]:
@@ -30,7 +33,18 @@ def strategy_lines(plan: Plan) -> list[str]:
     reader = _Reader(plan)
     schedule = ", ".join(filter(None, (_pipeline(plan), reader.microbatches())))
     splits = "; ".join(filter(None, (reader.parallelism(), *reader.recomputation())))
-    return list(filter(None, (schedule, f"in a stage: {splits}" if plan.pipeline else splits)))
+    fine_tuning = _fine_tuning(plan)
+    return list(filter(None, (schedule, f"in a stage: {splits}" if plan.pipeline else splits, *fine_tuning)))
+
+
+def _fine_tuning(plan: Plan) -> Iterator[str]:
+    if lora := lora_of(plan.graph):
+        layers = ", ".join(dict.fromkeys(printable(each.rpartition(".")[2]) for each in lora.modules[:_MOST_MODULES]))
+        yield f"LoRA of rank {lora.rank} on {layers}: {plan.trainable_parameters:,} parameters are trained"
+    kept = [f"frozen linear weights in {codes}" for codes in [codes_of(plan.graph)] if codes]
+    names = {"optimizer": "gradients and optimizer state", "parameters": "weights", "activations": "saved activations"}
+    kept += [f"on the host: {', '.join(names[each] for each in plan.options.offload)}"] * bool(plan.options.offload)
+    yield "; ".join(kept)
 
 
 def _pipeline(plan: Plan) -> str:

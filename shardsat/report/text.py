@@ -8,6 +8,7 @@ from shardsat.base.units import format_bytes, format_seconds
 from shardsat.cost.software import OWN, SOFTWARE
 from shardsat.plans.plan import Plan
 from shardsat.plans.records import PlannedCollective, Reason
+from shardsat.report.capacity import budget_lines, remedy_lines, too_few_lines
 from shardsat.report.folding import fold
 from shardsat.report.strategy import strategy_lines
 from shardsat.report.tables import printable, table
@@ -29,6 +30,7 @@ def describe(plan: Plan, full: bool = False) -> str:
         )
     if plan.cost is None:
         cause = "the interrupt" if plan.interrupted else "the time limit"
+        lines += too_few_lines(plan)
         return "\n".join(
             [*lines, f"unknown: no plan was found before {cause}, and none is ruled out. Raise --time-limit."]
         )
@@ -49,7 +51,7 @@ def summary(plan: Plan) -> list[str]:
     if plan.gap is not None and plan.is_current:
         figures.append(best if plan.status == "optimal" else f"within {format_gap(plan.gap)} of {best}")
     where = f"{printable(plan.graph.name)} on {plan.mesh.devices} x {printable(plan.hardware.name)}"
-    lines = [f"{where}: {', '.join(figures)}", *strategy_lines(plan)]
+    lines = [f"{where}: {', '.join(figures)}", *budget_lines(plan), *too_few_lines(plan), *strategy_lines(plan)]
     if plan.searched and plan.is_current and (recipe := plan.searched.best_recipe):
         ratio = recipe.step_seconds / (plan.step_seconds or 1)
         beside = "is this plan" if plan.recipe else f"takes {ratio:.2f}x as long"
@@ -90,6 +92,9 @@ def heading(plan: Plan) -> str:
         "recomputation chosen": options.recompute == "auto",
         f"{options.microbatches} microbatches": options.microbatches not in (1, "auto"),
         f"priced for {options.software}": options.software != OWN,
+        "master weights" if options.master_weights else "no master weights": "master_weights"
+        in options.beyond_software(),
+        "offloading chosen": options.offload == "auto",
         "chunked loss": options.loss == "chunked",
         f"gradients in {options.reduce_dtype}": options.reduce_dtype,
         f"products in {options.precision}": options.precision,
@@ -136,10 +141,10 @@ def verdict(plan: Plan) -> str:
     show, objective = objective_format(plan.options.objective), plan.options.objective
     what = {"time": "a step", "bytes": "sent", "memory": "at the peak"}[objective]
     if plan.recipe and plan.lower_bound is None:
-        limit = format_bytes(plan.options.memory or 0)
-        ending = (
-            "" if plan.fits else f"\nIt does not fit: it needs {format_bytes(plan.peak_memory_bytes or 0)} of {limit}."
-        )
+        needs = f"{format_bytes(plan.peak_memory_bytes or 0)} of {format_bytes(plan.options.memory or 0)}"
+        needs = needs if plan.fits_the_host else f"{format_bytes(plan.host_memory_bytes or 0)} {_of_the_host(plan)}"
+        remedies = remedy_lines(plan.reason.remedies if plan.reason else ())
+        ending = "" if plan.fits else "\n".join([f"\nIt does not fit: it needs {needs}.", *remedies])
         return f"estimate: {show(plan.cost or 0)} {what} under the recipe {_in_short(plan.recipe)}{ending}"
     if not plan.is_current:
         return (
@@ -161,9 +166,14 @@ def verdict(plan: Plan) -> str:
     return f"{line}\nThat bound is for untied layers, so tying costs at most {excess}. No tied plan is below {tied}."
 
 
+def _of_the_host(plan: Plan) -> str:
+    return f"of {format_bytes(plan.hardware.host_share(plan.mesh.devices))} on the host, per device"
+
+
 def _totals(plan: Plan) -> list[str]:
     limit = plan.options.memory
     times = {"compute": plan.compute_seconds, "communication": plan.communication_seconds}
+    times |= {"of it offloading": plan.offload_seconds} if plan.offload_seconds else {}
     times |= {"bubble": plan.pipeline.bubble_seconds} if plan.pipeline else {}
     times |= {"and hidden behind compute": plan.hidden_seconds} if plan.hidden_seconds else {}
     parts = [f"{name} {format_bytes(size)}" for name, size in (plan.memory or {}).items() if size]
@@ -185,6 +195,7 @@ def _totals(plan: Plan) -> list[str]:
             f"of {format_bytes(limit)} per device" if limit else "per device, no limit",
         ),
         *(("", "", ", ".join(parts[start : start + 3])) for start in range(0, len(parts), 3)),
+        *[("offloaded", format_bytes(plan.host_memory_bytes or 0), _of_the_host(plan))] * bool(plan.host_memory_bytes),
     ]
     return table(rows, right=(1,))
 
@@ -284,14 +295,16 @@ def _infeasible(plan: Plan, reason: Reason) -> list[str]:
         proved, bound = least == reason.least_memory_bound, format_bytes(reason.least_memory_bound or 0)
         rank = "" if reason.fullest_rank is None else f", on rank {reason.fullest_rank}"
         opening = "The least limit that works is" if proved else f"No plan needs under {bound}. The leanest found needs"
+        opening = "The leanest plan found needs" if plan.options.offload else opening  # The host may be the cause.
         lines.append(f"{opening} {format_bytes(least)} (--memory {least}). Largest at its peak{rank}:")
         lines += table(
             [("", printable(each.name), format_bytes(each.bytes)) for each in reason.largest_tensors], right=(2,)
         )
-    if reason.remedies:
-        lines.append("What would help, with the peak of a plan found for each:")
-        rows = [("", each.change, format_bytes(each.peak_memory_bytes), "fits" * each.fits) for each in reason.remedies]
-        lines += table(rows, right=(2,))
+    if plan.options.offload:
+        lines.append(
+            f"The host's memory is a limit too: {format_bytes(plan.hardware.host_share(plan.mesh.devices))} per device."
+        )
+    lines += remedy_lines(reason.remedies)
     remedies = ["remove a pin"] * any(member not in known for member in reason.conflict)
     remedies += ["drop --tie-layers"] * ("tie_layers" in reason.conflict)
     remedies += ["drop --target"] * bool(plan.options.target)
@@ -299,7 +312,7 @@ def _infeasible(plan: Plan, reason: Reason) -> list[str]:
     if limit in reason.conflict:
         remedies += [
             "raise --memory",
-            "use more devices",
+            "use more devices" + " (--devices min finds how many)" * bool(plan.searched and plan.searched.devices),
             "use a smaller batch" + " or --microbatches" * (plan.options.train and plan.options.microbatches != "auto"),
         ]
         remedies += ["add --recompute auto"] * (plan.options.train and plan.options.recompute != "auto")

@@ -9,15 +9,18 @@ import numpy as np
 from shardsat.base.arrays import highest, kinds_of, picked
 from shardsat.rules.ops.definition import Trait
 from shardsat.space.memory import ALWAYS, GRADIENTS, TEMPORARIES, Holding, Holdings
+from shardsat.space.offload import Placed, parameter_reads
 from shardsat.space.options import Options
 from shardsat.space.timeline import SAVED, Schedule
 from shardsat.step.program import Pass, Stretch
 from shardsat.step.wiring import PASSES, STRETCHES, UPDATE
 
 
-def buffer_terms(schedule: Schedule, terms: Holdings, options: Options) -> Holdings:
-    """They come on top of the formula's own `terms`."""
-    kept = [*_copies(schedule), *_early_gradients(schedule, terms), *_gathered_experts(schedule)]
+def buffer_terms(schedule: Schedule, placed: Placed, options: Options) -> Holdings:
+    """They come on top of the formula's own terms."""
+    terms, updates_here = placed.on_device, "optimizer" not in placed.kinds
+    kept = [*_copies(schedule, updates_here), *_early_gradients(schedule, terms), *_gathered_experts(schedule)]
+    kept += _around_uses(schedule, placed) if placed.kinds else ()
     kept += _for_overlapped_products(schedule) if options.tp_overlap else ()
     kept += _of_a_paired_layer(schedule, terms) if options.ep_overlap else ()
     if schedule.program.software.moves_layers:
@@ -95,6 +98,34 @@ def _layers_in_flight(schedule: Schedule, terms: Holdings) -> Iterator[Holding]:
             yield Holding(target, ALWAYS, point + 2, own[at + 1], "temporaries", item_bytes)
 
 
+def _around_uses(schedule: Schedule, placed: Placed) -> Iterator[Holding]:
+    """What the host holds is fetched during the block before its use, and is sent during the block after."""
+    borders, (source, target, _, points) = _block_borders(schedule), schedule.move
+
+    def around(term: Holding, phase: Pass, point: int, before: int, after: int) -> Holding:
+        """From so many blocks before that of the point, to so many after."""
+        own = borders[schedule.chunks[term.port], schedule.stretch(phase, point)]
+        at = min(max(0, bisect.bisect(own, point) - 1), len(own) - 2)
+        start, end = min(point, own[max(0, at - before)]), max(point + 1, own[min(at + 1 + after, len(own) - 1)])
+        return term._replace(start=start, end=end, category="temporaries")
+
+    count, held = len(schedule.names), {each.port: each for each in placed.on_host if each.category == "weights"}
+    first_use, arrival = -highest(count, source, -points, -schedule.horizon), highest(count, target, points)
+    for term in placed.on_host:
+        if term.category == "activations":
+            yield around(term, "forward", term.start, 0, 1)._replace(start=term.start)
+            yield around(term, "backward", first_use.item(term.port), 1, 0)._replace(end=term.end)
+        elif term.category == "gradients":
+            made = schedule.points.item(schedule.wiring.maker[schedule.port.tensor[term.port]])
+            yield around(term, "backward", arrival.item(term.port), 0, 1)._replace(start=made)
+    for read in parameter_reads(schedule).tolist() if held else ():
+        name, step = schedule.wiring.names[schedule.wiring.operands.tensor[read]], schedule.wiring.operands.step[read]
+        yield around(held[schedule.held(name)], PASSES[schedule.wiring.phase[step]], schedule.points.item(step), 1, 0)
+    for (node, _, _), slot in schedule.steps_at((schedule.wiring.phase == UPDATE) & ("optimizer" not in placed.kinds)):
+        if weight := held.get(schedule.held(schedule.program.trained[node.inputs[0]])):
+            yield weight._replace(start=slot.point, end=slot.point + 2, category="temporaries")
+
+
 def _reads_of_copies(schedule: Schedule) -> tuple[set[int], list[Holding]]:
     """The ports at which blocks first read their weights.
 
@@ -132,12 +163,12 @@ def _block_borders(schedule: Schedule) -> dict[tuple[int, Stretch], list[int]]:
     return {key: sorted(own) for key, own in borders.items()}
 
 
-def _copies(schedule: Schedule) -> Iterator[Holding]:
+def _copies(schedule: Schedule, updates_here: bool) -> Iterator[Holding]:
     program, software, horizon = schedule.program, schedule.program.software, schedule.horizon
     for name, size in program.buffers.items():
         yield Holding(schedule.held(name), ALWAYS, 0, horizon, "temporaries", size)
     for (node, phase, _), slot in schedule.steps_at(
-        (schedule.wiring.phase == UPDATE) | schedule.wiring.having(Trait.SENDS)
+        ((schedule.wiring.phase == UPDATE) & updates_here) | schedule.wiring.having(Trait.SENDS)
     ):
         if phase == "update":
             state, start, own = slot.operands[0], schedule.update_point, node.signature.operands[0].item_bytes
@@ -148,7 +179,7 @@ def _copies(schedule: Schedule) -> Iterator[Holding]:
             if software.narrow_weight_bytes and program.trained[node.inputs[0]] in program.narrowed:
                 yield Holding(state, ALWAYS, 0, horizon, "temporaries", software.narrow_weight_bytes)
             in_a_pipeline = software.pipeline_update_bytes * (program.pipeline.ranks > 1)
-            if size := max(software.update_bytes * (own < 4), in_a_pipeline):
+            if size := max(software.update_copy_bytes(own), in_a_pipeline):
                 yield Holding(state, ALWAYS, start, horizon, "temporaries", size)
         elif software.keeps_receive_buffers:
             size = program.microbatches * node.signature.results[0].item_bytes

@@ -13,6 +13,7 @@ import numpy as np
 
 from shardsat.base.arrays import NONE, highest, ints, pass_on, picked
 from shardsat.base.jit import Flags, Ints
+from shardsat.cost.optimizers import elements_for_a_further_byte
 from shardsat.rules.ops.definition import Trait
 from shardsat.space.timeline import HELD, OPERAND, RESULT, SAVED, Schedule, Slot
 from shardsat.step.program import Pass
@@ -25,7 +26,7 @@ ALWAYS = -1
 
 
 class Holding(NamedTuple):
-    """`item_bytes` for each local element at `port`, over points [start, end), unless `twin` has the same layout."""
+    """`item_bytes` `per` so many local elements at `port`, over points [start, end), unless `twin` lies alike."""
 
     port: int
     twin: int
@@ -33,6 +34,11 @@ class Holding(NamedTuple):
     end: int
     category: Category
     item_bytes: int
+    per: int = 1
+
+    def size(self, elements: Any) -> Any:
+        """For one count of local elements, or an array of them."""
+        return -(-elements // self.per) * self.item_bytes
 
     @property
     def is_resident(self) -> bool:
@@ -45,18 +51,18 @@ class Holdings:
 
     def __init__(self, columns: Ints) -> None:
         self.columns = columns
-        self.port, self.twin, self.start, self.end, self.category, self.item_bytes = columns
+        self.port, self.twin, self.start, self.end, self.category, self.item_bytes, self.per = columns
 
     @staticmethod
-    def of(port: Any, twin: Any, start: Any, end: Any, category: Any, item_bytes: Any) -> "Holdings":
+    def of(port: Any, twin: Any, start: Any, end: Any, category: Any, item_bytes: Any, per: Any = 1) -> "Holdings":
         """From numbers and arrays that broadcast together, less those that last no time."""
-        fields = np.broadcast_arrays(port, twin, start, end, category, item_bytes)
+        fields = np.broadcast_arrays(port, twin, start, end, category, item_bytes, per)
         lasts = fields[2] < fields[3]
         return Holdings(np.array([each[lasts] for each in fields], dtype=np.int64))
 
     @staticmethod
     def listed(holdings: Iterable[Holding]) -> "Holdings":
-        rows = [(*each[:4], CATEGORIES.index(each.category), each.item_bytes) for each in holdings]
+        rows = [(*each[:4], CATEGORIES.index(each.category), *each[5:]) for each in holdings]
         return Holdings.of(*np.array(rows, dtype=np.int64).reshape(-1, len(Holding._fields)).T)
 
     @staticmethod
@@ -73,8 +79,8 @@ class Holdings:
 
     @cached_property
     def _rows(self) -> list[Holding]:
-        port, twin, start, end, _, item_bytes = self.columns.tolist()
-        return list(map(Holding, port, twin, start, end, picked(CATEGORIES, self.category), item_bytes))
+        port, twin, start, end, _, item_bytes, per = self.columns.tolist()
+        return list(map(Holding, port, twin, start, end, picked(CATEGORIES, self.category), item_bytes, per))
 
     def __iter__(self) -> Iterator[Holding]:
         return iter(self._rows)
@@ -230,6 +236,8 @@ class _Ledger:
         schedule = self._schedule
         for (node, _, _), ((state,), _, _) in schedule.steps_at(schedule.wiring.phase == UPDATE):
             yield Holding(state, ALWAYS, 0, schedule.horizon, "optimizer", node.attrs["state"])
+            if per := elements_for_a_further_byte(node.attrs["optimizer"], node.signature.results[0]):
+                yield Holding(state, ALWAYS, 0, schedule.horizon, "optimizer", 1, per)
             if node.signature.peers:  # The sum over a weight's copies is made whenever the first is updated.
                 yield self._temporary(state, schedule.update_point, schedule.horizon)
 

@@ -8,15 +8,17 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from shardsat.base.errors import InputError, located, one_of, whole_number
 from shardsat.base.files import convert
-from shardsat.base.units import parse_bytes, parse_count, parse_seconds, parse_share
+from shardsat.base.units import parse_bytes, parse_count, parse_dollars, parse_seconds, parse_share, parse_tokens
 from shardsat.cost.hardware import Hardware
 from shardsat.cost.precision import Precision, check_precision
 from shardsat.cost.software import OWN, SOFTWARE, Kernels, Loss, Recompute, Software, kernels_for
 from shardsat.pipeline.names import PLAIN, SCHEDULE_NAMES
+from shardsat.rules.ops.quantised import CODE_BITS
 from shardsat.rules.ops.update import OPTIMIZERS
 from shardsat.sharding.tensor import FLOATS, parse_dtype
 from shardsat.solver.settings import checked_gap, checked_seconds, checked_seed, checked_steps, checked_threads
 from shardsat.space.pins import GivenPins, parse_pins
+from shardsat.step.adapters import ALL_LINEAR
 
 Objective = Literal["time", "bytes", "memory"]
 Encoding = Literal["auto", "direct", "table"]
@@ -26,6 +28,7 @@ Count = int | Literal["auto"]
 Experts = Literal["all-to-all", "gather"]
 Dispatcher = Literal["all-to-all", "deepep"]
 TARGET_NAMES = tuple(name for name in SOFTWARE if name != OWN)
+OFFLOADED = ("optimizer", "parameters", "activations")
 SPEED_UPS: dict[str, Any] = {
     "tp_overlap": False,
     "ep_overlap": False,
@@ -36,6 +39,7 @@ SPEED_UPS: dict[str, Any] = {
 MAX_MICROBATCHES = 2**16
 _MAX_INTERLEAVE = _MAX_EXPERT_LOAD = 1024
 _LONGEST_RUN = 10_000
+_MAX_LORA_RANK = 2**14
 
 
 class Declaration(NamedTuple):
@@ -145,7 +149,50 @@ def _buffers(size: int | str | None) -> int | None:
 
 def _optimizer(name: str) -> str:
     """Weight decay takes no further state, and next to no time."""
-    return one_of(name, (*OPTIMIZERS, "adamw"), "optimizer").removesuffix("w")
+    letters = re.sub(r"(?<=adam)w|bnb|[\s_-]", "", str(name).lower())
+    return letters if letters in OPTIMIZERS else one_of(name, OPTIMIZERS, "optimizer")
+
+
+def _words(given: str | Iterable[str]) -> list[str]:
+    """Also from a list as Python or JSON prints it."""
+    text = given if isinstance(given, str) else ",".join(map(str, given))
+    listed = re.sub(r"^\s*\[\s*['\"](.*)['\"]\s*\]\s*$", r"\1", text)
+    return [word for word in re.split(r"(?:[\s'\"]|,(?!\d*\}))+", listed) if word]
+
+
+def _lora(rank: int | None) -> int | None:
+    return None if rank is None else whole_number(rank, "the adapters' rank", most=_MAX_LORA_RANK)
+
+
+def _lora_targets(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    targets = [ALL_LINEAR if each.lower().replace("_", "-") == ALL_LINEAR else each for each in _words(given or "")]
+    for target in targets:
+        try:
+            re.compile(target)
+        except re.error as error:
+            raise InputError(f"{target!r} is neither a name nor a regular expression ({error}). Try q_proj.") from None
+    return tuple(targets) or (ALL_LINEAR,)
+
+
+def _base_dtype(name: str | None) -> str | None:
+    return None if name is None else one_of(name, CODE_BITS, "dtype for the base")
+
+
+def _offload(given: str | Iterable[str] | None) -> tuple[str, ...] | Literal["auto"]:
+    words = _words(given.replace("+", ",") if isinstance(given, str) else given or ())
+    known = OFFLOADED if len(words) > 1 else (*OFFLOADED, "none", "auto")
+    kinds = {one_of(re.sub(r"^(param|weight)s?$", "parameters", each), known, "kind to offload") for each in words}
+    return "auto" if "auto" in kinds else tuple(each for each in OFFLOADED if each in kinds)
+
+
+def _tokens(count: int | float | str | None) -> int | None:
+    with located("tokens"):
+        return None if count is None else parse_tokens(count)
+
+
+def parse_price(dollars: float | str | None) -> float | None:
+    with located("price"):
+        return None if dollars is None else parse_dollars(dollars)
 
 
 def _load(factor: float) -> float:
@@ -183,6 +230,25 @@ def _overlap(given: float | str) -> Overlap:
 class Options:
     train: bool = option(False, bool, "Plan forward, backward and the optimizer's update.")
     optimizer: str = option("adam", _optimizer, "Whose state to hold in training.", metavar="|".join(OPTIMIZERS))
+    master_weights: bool = option(
+        None, bool, "Keep a 32-bit copy and 32-bit state of what is trained. Default: the software's.",
+        training_only=True, by_software=True,
+    )  # fmt: skip
+    lora: int | None = option(
+        None, _lora, "Freeze the model, and train adapters of this rank.",
+        metavar="RANK", read=parse_count, training_only=True,
+    )  # fmt: skip
+    lora_targets: tuple[str, ...] = option(
+        None, _lora_targets, f"The layers that get them, as PEFT names them: q_proj,v_proj. Default: {ALL_LINEAR}.",
+        metavar="NAMES", training_only=True,
+    )  # fmt: skip
+    base_dtype: str | None = option(
+        None, _base_dtype, "How the layers' frozen linear weights are stored.", metavar="|".join(CODE_BITS)
+    )
+    offload: tuple[str, ...] | Literal["auto"] = option(
+        "none", _offload, f"What the host holds: {', '.join(OFFLOADED)}, or what the search chooses.",
+        metavar="none|auto|KINDS", training_only=True,
+    )  # fmt: skip
     recompute: Recompute = choice(
         None, get_args(Recompute), "way to recompute",
         "What the backward pass computes again: the cheap ops, those and attention, each whole block, or what the "
@@ -272,6 +338,10 @@ class Options:
         metavar="SIZE", training_only=True,
     )  # fmt: skip
     memory: int | None = option("hardware", _memory, "Limit per device: 40GiB, 40GB, bytes or none.", metavar="SIZE")
+    tokens: int | None = option(
+        None, _tokens, "The run's length, like 15T or 300B, for its days.", metavar="N", training_only=True
+    )
+    price: float | None = option(None, parse_price, "Of one device for an hour.", metavar="DOLLARS")
     objective: Objective = choice("time", get_args(Objective), "objective", "What to minimise.")
     pins: list[str] = option((), _pins)
     co_shard: bool = option(False, bool, "Let one tensor dim take several mesh axes.")
@@ -309,6 +379,8 @@ class Options:
         target = _target(given.get("target"))
         named = _software(given.get("software") or target if given.get("train") else given.get("software"))
         software, values = SOFTWARE[named], {}
+        if given.get("lora"):  # PEFT's adapters have 32 bits under any software.
+            software = software._replace(master_weights=True)
         for name, value in (DEFAULTS | given | {"software": named}).items():
             declared = DECLARED[name]
             value = getattr(software, name) if value is None and declared.by_software else value
@@ -317,6 +389,10 @@ class Options:
             usual = getattr(Software(), name) if declared.by_software else declared.default
             if not applies and values[name] != _checked(declared, usual, costs):
                 raise InputError(f"--{name.replace('_', '-')} is for training. Add --train, or leave it out.")
+        if not values["lora"] and values["lora_targets"] != (ALL_LINEAR,):
+            raise InputError("--lora-targets says where adapters go. Add --lora RANK, or leave it out.")
+        if values["offload"] and values["objective"] != "time":
+            raise InputError("--offload trades time for memory, so it needs --objective time. Leave one out.")
         values["memory"] = memory_limit(values["memory"], hardware, costs)
         check_precision(values["precision"], hardware)
         values["co_shard"] |= chooses_mesh
@@ -337,6 +413,7 @@ class Options:
     def beyond_software(self) -> dict[str, Any]:
         """The choices that are not the software's defaults, and so are the user's."""
         software = SOFTWARE[self.software]
+        software = software._replace(master_weights=True) if self.lora else software
         return {
             name: getattr(self, name)
             for name, declared in DECLARED.items()

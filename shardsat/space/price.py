@@ -1,6 +1,7 @@
 """The one function that prices a plan, whoever made it. It reads no table of the solver's."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -62,6 +63,9 @@ class RankPrice:
     """The bytes that are live at the peak, by tensor."""
     held: tuple[Holdings, Ints] = field(compare=False)
     """All that is ever held, on the rank's timeline, and the bytes of each."""
+    on_host: int
+    offloading: int
+    """The time of transfers to and from the host, and of updates there, that compute does not hide."""
 
     @property
     def blocks(self) -> list[Block]:
@@ -70,7 +74,7 @@ class RankPrice:
 
     @cached_property
     def communication(self) -> int:
-        return sum(each.traffic.nanoseconds for each in self._transfers)
+        return sum(each.traffic.nanoseconds for each in self._transfers) + self.offloading
 
     @property
     def busy(self) -> int:
@@ -83,6 +87,11 @@ class RankPrice:
     @cached_property
     def peak(self) -> int:
         return sum(size for _, _, size in self.at_peak)
+
+    def fits(self, problem: Problem) -> bool:
+        return self.peak <= (problem.memory_limit or math.inf) and (
+            problem.host_limit is None or self.on_host <= problem.host_limit
+        )
 
     @property
     def memory(self) -> dict[str, int]:
@@ -151,6 +160,13 @@ class Price:
     def peak(self) -> int:
         return self.fullest.peak
 
+    @property
+    def on_host(self) -> int:
+        return max(each.on_host for each in self.ranks)
+
+    def fits(self, problem: Problem) -> bool:
+        return all(each.fits(problem) for each in self.ranks)
+
     def cost(self, objective: Objective) -> int:
         return self.time if objective == "time" else self.bytes_sent if objective == "bytes" else self.peak
 
@@ -206,7 +222,8 @@ class _Pricer:
             spent[problem.part_of(move), problem.charge(move), route.nanoseconds] += 1
         for _, part, traffic in sent:
             spent[part, problem.exposed_charge(part.phase), traffic.nanoseconds] += 1
-        streams = _Streams(problem, spent)
+        offloading = self._spent_on_offloading()
+        streams = _Streams(problem, spent + offloading)
         hops = [
             (move, hop)
             for move, route in self._routes
@@ -214,7 +231,8 @@ class _Pricer:
             if hop.collective is not Collective.SLICE
         ]
         moving = sum(route.nanoseconds * program.repeats(move.phase) for move, route in self._routes)
-        held = self._held()
+        moving += sum(time * count * charge.repeats for (_, charge, time), count in offloading.items())
+        held, for_the_host = self._held(), streams.not_hidden(offloading)
         return RankPrice(
             strategies=dict(zip(rank.steps.tolist(), picked(self._strategies, self._chosen), strict=True)),
             compute=compute + (waiting := streams.waits.total() * program.microbatches),
@@ -225,12 +243,14 @@ class _Pricer:
                 Exchange(step, Traffic(*(each * program.repeats(part.phase) for each in traffic)))
                 for step, part, traffic in sent
             ],
-            hidden=moving - sum(hop.traffic.nanoseconds for _, hop in hops),
+            hidden=moving - sum(hop.traffic.nanoseconds for _, hop in hops) - for_the_host,
             passes=streams.passes(problem.pipeline.chunks_of(rank.number)),
             update=streams.update,
             leads=streams.leads,
             at_peak=self._at_peak(*held),
             held=held,
+            on_host=sum(each.size(self._elements(each.port)) for each in rank.on_host),
+            offloading=for_the_host,
         )
 
     def _choose_strategies(self, variants: Mapping[int, str]) -> tuple[list[Strategy], Ints]:
@@ -285,6 +305,17 @@ class _Pricer:
                 spent[part, problem.host_charge(part.phase), time] += count
         return spent
 
+    def _spent_on_offloading(self) -> Spent:
+        return Counter(
+            (Part(self._schedule.chunks[each.port], each.phase), self._problem.offload_charge(each), time)
+            for each in self._rank.host_work
+            for time in [math.ceil(self._elements(each.port) * each.nanoseconds)]
+        )
+
+    def _elements(self, port: int) -> int:
+        layout = self._layouts[self._at[port]]
+        return 0 if layout.is_absent else local_elements(self._problem.type_at(port), layout, self._problem.mesh)
+
     def _held(self) -> tuple[Holdings, Ints]:
         holdings, (types, type_of) = self._rank.holdings, self._schedule.wiring.types
         own = self._at[holdings.port]
@@ -296,7 +327,7 @@ class _Pricer:
             local_elements(types[tensor], self._layouts[layout], self._problem.mesh) for tensor, layout in pairs
         )
         holdings = Holdings.joined([holdings, scratch := Holdings.listed(self._scratch())])
-        elements = np.append(elements[kinds], np.ones(len(scratch), dtype=np.int64))
+        elements = -(-np.append(elements[kinds], np.ones(len(scratch), dtype=np.int64)) // holdings.per)
         may_overflow = (elements.astype(float) * holdings.item_bytes).sum() > 2**62
         return holdings, (elements.astype(object) if may_overflow else elements) * holdings.item_bytes
 
@@ -386,11 +417,19 @@ class _Streams:
         elapsed = itertools.accumulate((hop.traffic.nanoseconds for hop in route.hops), initial=0)
         for hop, (before, after) in zip(route.hops, itertools.pairwise(elapsed), strict=True):
             time, beside = charge.exposed(after) - charge.exposed(before), charge.beside(after) - charge.beside(before)
-            time += sum(self._not_hidden(window, beside * repeats) for window, repeats in charge.windows)
+            time += sum(self._beyond_compute(window, beside * repeats) for window, repeats in charge.windows)
             hops.append(hop._replace(traffic=Traffic(time, hop.traffic.bytes_sent * charge.repeats)))
         return hops
 
-    def _not_hidden(self, window: int, load: int) -> int:
+    def not_hidden(self, spent: Spent) -> int:
+        """Over the whole step."""
+        return sum(
+            charge.exposed(time) * count
+            + sum(self._beyond_compute(at, load * count) for at, load in charge.loads(time))
+            for (_, charge, time), count in spent.items()
+        )
+
+    def _beyond_compute(self, window: int, load: int) -> int:
         excess, traffic, before = self._excess[window], self._traffic[window], self._passed[window]
         self._passed[window] += load
         return (before + load) * excess // traffic - before * excess // traffic if excess else 0

@@ -20,6 +20,7 @@ from shardsat.sharding.layout import ABSENT, REDUCTIONS, Layout, local_elements
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.tensor import Shape, TensorType
 from shardsat.space.memory import Holdings
+from shardsat.space.offload import HostWork, Placed
 from shardsat.space.options import Objective, Overlap
 from shardsat.space.overlap import WINDOWED_SHARE, Charge, Stream, Streams, Window, charge_in_windows, windows_of
 from shardsat.space.paths import Part, TimedPath
@@ -61,6 +62,8 @@ def _reductions_of_results(signature: Signature, *arriving: Reductions) -> list[
 class Problem:
     schedule: Schedule
     holdings: Holdings
+    """On the device, with the buffers."""
+    placed: Placed
     costs: CostModel
     router: Router
     fixed: dict[int, Fixed]
@@ -80,6 +83,12 @@ class Problem:
         return self.costs.mesh
 
     @property
+    def host_limit(self) -> int | None:
+        """For each device. It is lifted with the device's own."""
+        has_limit = self.placed.kinds and self.memory_limit is not None
+        return self.costs.hardware.host_share(self.costs.cluster.devices) if has_limit else None
+
+    @property
     def weights(self) -> tuple[int, int]:
         """What a nanosecond and a byte sent each add to the cost. Both are zero when memory is the objective."""
         if self.byte_weight is not None:
@@ -92,7 +101,7 @@ class Problem:
 
     @cached_property
     def ranks(self) -> list[Rank]:
-        return ranks_of(self.schedule, self.holdings, in_pairs=bool(self._hidden[Purpose.EXPERTS]))
+        return ranks_of(self.schedule, self.holdings, self.placed, in_pairs=bool(self._hidden[Purpose.EXPERTS]))
 
     @cached_property
     def _hidden(self) -> tuple[float, ...]:
@@ -142,6 +151,12 @@ class Problem:
             return self._in_windows("backward", Stream.ONCE, WINDOWED_SHARE)
         waits = self.schedule.program.software.waits_for_weights
         return self._exposed["update"] if waits else self._in_windows("forward", Stream.ONCE, WINDOWED_SHARE)
+
+    def offload_charge(self, work: HostWork) -> Charge:
+        """A transfer shares the stream of the weights' traffic."""
+        if work.can_hide and self.overlap == "auto":
+            return self._in_windows(work.phase, Stream.TRAFFIC, WINDOWED_SHARE)
+        return self._exposed[work.phase]._replace(hidden=float(self.overlap) if work.can_hide else 0.0)
 
     def hidden_share(self, name: str) -> float:
         """Of an activation's moves. It is 0 for a weight, which `overlap` decides."""

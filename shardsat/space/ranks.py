@@ -12,7 +12,8 @@ import numpy as np
 from shardsat.base.arrays import borders_of, highest
 from shardsat.base.jit import Ints
 from shardsat.pipeline.schedule import Moment
-from shardsat.space.memory import Holdings
+from shardsat.space.memory import ACTIVATIONS, Holdings
+from shardsat.space.offload import HostWork, Placed
 from shardsat.space.timeline import SAVED, Schedule
 from shardsat.step.program import Stretch
 from shardsat.step.wiring import STRETCHES
@@ -29,6 +30,9 @@ class Rank:
     free_ports: Ints
     holdings: Holdings
     """On the rank's own timeline."""
+    on_host: Holdings
+    """They all count at once, each as often as it can be in flight."""
+    host_work: list[HostWork]
     horizon: int = 0
     shifts: dict[tuple[int, Stretch], list[int]] = field(default_factory=dict)
     """For each chunk and pass, from the schedule's points to each of their places on the timeline."""
@@ -37,12 +41,14 @@ class Rank:
         return [point + shift for shift in self.shifts[chunk, stretch]] if self.shifts else [point]
 
 
-def ranks_of(schedule: Schedule, holdings: Holdings, in_pairs: bool) -> list[Rank]:
+def ranks_of(schedule: Schedule, holdings: Holdings, placed: Placed, in_pairs: bool) -> list[Rank]:
     """`in_pairs`, a forward pass runs beside each backward one."""
     program, (first, last), free = schedule.program, schedule.step_chunks, schedule.free_ports
     if program.pipeline.ranks == 1:
         moves = np.arange(len(schedule.move.point))
-        return [Rank(0, np.arange(len(first)), first, moves, free, holdings, schedule.horizon)]
+        return [
+            Rank(0, np.arange(len(first)), first, moves, free, holdings, placed.on_host, placed.work, schedule.horizon)
+        ]
     pipeline, chunks = program.pipeline, schedule.port_chunks
     sends = np.flatnonzero(first != last)
     steps, step_chunks = np.insert(np.arange(len(first)), sends, sends), np.insert(last, sends, first[sends])
@@ -51,7 +57,7 @@ def ranks_of(schedule: Schedule, holdings: Holdings, in_pairs: bool) -> list[Ran
         for each in (step_chunks, chunks[schedule.move.target], chunks[free])
     )
     ranks = [
-        Rank(number, steps[own], step_chunks[own], moves, free[ports], holdings)
+        Rank(number, steps[own], step_chunks[own], moves, free[ports], holdings, placed.on_host, [])
         for number, (own, moves, ports) in enumerate(zip(*owned, strict=True))
     ]
     points, count = np.append(schedule.points[steps], schedule.move.point), pipeline.chunks * len(STRETCHES)
@@ -66,8 +72,20 @@ def ranks_of(schedule: Schedule, holdings: Holdings, in_pairs: bool) -> list[Ran
     }
     by_chunk = list(map(holdings.only, _by_number(chunks[holdings.port], pipeline.chunks)))
     for rank in ranks:
-        _lay_out(rank, schedule, pipeline.moments(rank.number, in_pairs), spans, by_chunk)
+        _lay_out(rank, schedule, passes_at := pipeline.moments(rank.number, in_pairs), spans, by_chunk)
+        rank.on_host = _own_on_host(rank, schedule, passes_at)
+    for each in placed.work:
+        ranks[pipeline.owner(schedule.chunks[each.port])].host_work.append(each)
     return ranks
+
+
+def _own_on_host(rank: Rank, schedule: Schedule, passes: list[Moment]) -> Holdings:
+    parts = []
+    for turn, chunk in enumerate(schedule.program.pipeline.chunks_of(rank.number)):
+        parts.append(own := rank.on_host.only(schedule.port_chunks[rank.on_host.port] == chunk))
+        in_flight = max(each.saved[turn] + (each.chunk == chunk) for each in passes)
+        own.item_bytes[own.category == ACTIVATIONS] *= max(1, in_flight)
+    return Holdings.joined(parts)
 
 
 def _by_number(numbers: Ints, count: int) -> list[Ints]:
@@ -92,7 +110,7 @@ def _lay_out(
         ends.append(ends[-1] + len(spans[chunk, phase]))
     rank.horizon, parts = ends[-1], []
     for turn, chunk in enumerate(own):
-        port, _, start, end, _, _ = (holdings := by_chunk[chunk]).columns
+        port, _, start, end, *_ = (holdings := by_chunk[chunk]).columns
         stays = holdings.is_resident | ((start == schedule.update_point) & (end == schedule.horizon))
         done, first_half = spans[chunk, "forward"].stop, spans[chunk, "backward"]
         resumed = min(spans[chunk, "weight"].start, schedule.update_point)

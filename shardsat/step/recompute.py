@@ -27,7 +27,9 @@ class Remaker:
         self._program = program
         self._views = program.views()
         self._chooses = recompute == "auto"
-        self._asked, self._unwritten = made_again(program, recompute, unwritten)
+        # Like an unwritten tensor, an expanded weight is never saved, and each kernel that needs it makes its own.
+        expanded = {node.outputs[0] for node, _, _ in program.steps if node.has(Trait.EXPANDS)}
+        self._asked, self._unwritten = made_again(program, recompute, unwritten | expanded)
         wanted = self._asked | self._unwritten
         self._makers = self._views | {
             name: step for step in program.steps for name in step.node.outputs if name in wanted

@@ -6,8 +6,10 @@ from functools import cached_property
 
 from shardsat.graph.graph import Graph
 from shardsat.rules.ops.definition import Trait
+from shardsat.step.adapters import Lora, lora_of
 from shardsat.step.batch import batch_size, batched_inputs
 from shardsat.step.cutting import readers
+from shardsat.step.fine_tuning import codes_of
 from shardsat.step.layers import Blocks, likeness, pipeline_blocks
 from shardsat.step.program import Program, forward_program
 from shardsat.step.shortening import Shortened, shortened
@@ -36,9 +38,27 @@ class ModelStructure:
 
     @cached_property
     def dtype(self) -> str:
-        """Of the largest weight."""
-        weights = [self.graph.types[name] for name in self.graph.parameters]
+        """Of the largest weight, as ops read it."""
+        expanded = {node.inputs[0]: node.outputs[0] for node in self.graph.nodes if node.has(Trait.EXPANDS)}
+        weights = [self.graph.types[expanded.get(name, name)] for name in self.graph.parameters]
         return max(weights, key=lambda each: each.elements).dtype if weights else "bf16"
+
+    @cached_property
+    def lora(self) -> Lora | None:
+        return lora_of(self.graph)
+
+    @cached_property
+    def codes(self) -> str | None:
+        return codes_of(self.graph)
+
+    @cached_property
+    def has_quantised_experts(self) -> bool:
+        return any(node.has(Trait.EXPANDS) and node.signature.results[0].rank > 2 for node in self.graph.nodes)
+
+    @cached_property
+    def trains_narrow_weights(self) -> bool:
+        graph = self.graph
+        return any(graph.types[name].item_bytes < 4 for name in graph.parameters if name in graph.requires_grad)
 
     @cached_property
     def forward(self) -> Program:

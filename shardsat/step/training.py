@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from shardsat.base.deadline import NEVER, Deadline
 from shardsat.base.errors import InputError
-from shardsat.cost.software import Recompute, state_bytes
+from shardsat.cost.optimizers import state_bytes
+from shardsat.cost.software import Recompute
 from shardsat.graph.builder import unused_name
 from shardsat.graph.graph import Graph
 from shardsat.rules.ops import OPS
@@ -16,6 +17,7 @@ from shardsat.step.gradient_dtype import retype_gradients
 from shardsat.step.microbatches import microbatch_of
 from shardsat.step.program import Program, Step, Writer, forward_program
 from shardsat.step.recompute import BackwardWriter, Remaker
+from shardsat.step.weights import WeightRoles
 
 
 def training_program(
@@ -48,12 +50,21 @@ def training_program(
     if reduce_dtype:
         retype_gradients(program, reduce_dtype)
     holders = Counter(program.copies.get(name, name) for name in program.trained.values())
+    without_muon = _outside_the_matrices(program) if optimizer == "muon" else set()
     for gradient, name in program.trained.items():
         writer = Writer(program, "update", first_use.get(name, 0), name)
         copies = holders[program.copies.get(name, name)]
-        state = state_bytes(optimizer, weight := graph.types[name], program.software)
-        writer.emit("update", gradient, optimizer=optimizer, dtype=weight.dtype, copies=copies, state=state)
+        own = "adam" if name in without_muon else optimizer
+        state = state_bytes(own, weight := graph.types[name], program.software)
+        writer.emit("update", gradient, optimizer=own, dtype=weight.dtype, copies=copies, state=state)
     return program
+
+
+def _outside_the_matrices(program: Program) -> set[str]:
+    """Muon leaves vectors, embeddings and the output layer to Adam."""
+    tables = {name for node, _, _ in program.steps if node.op == "embedding" for name in node.inputs}
+    vectors = {name for name in program.graph.parameters if program.types[name].rank < 2}
+    return vectors | tables | WeightRoles(program).vocabularies
 
 
 def _for_one_microbatch(graph: Graph, count: int, forward: Callable[[Graph], Program]) -> Program:

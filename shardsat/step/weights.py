@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 from shardsat.rules.ops.definition import Node, Trait
+from shardsat.step.adapters import adapter_named, module_of
 from shardsat.step.batch import batched_inputs
 from shardsat.step.program import Program
 
@@ -49,6 +50,8 @@ class WeightRoles:
         self._wide: set[str] = set()
         """What derives from a product that is split by columns, until one that is split by rows takes it."""
         self._queues: set[str] = set()
+        self._sums: dict[str, bool] = {}
+        """By linear layer that is split, whether that is by rows."""
         self._routing, self._latent = routing(program), _latent(program)
         for index, (node, phase, _) in enumerate(program.steps):
             if phase == "forward":
@@ -57,22 +60,29 @@ class WeightRoles:
     @property
     def vocabularies(self) -> set[str]:
         """The tables, and the output layer: a last product that no other completes."""
-        return self.tables | {each.parameter for each in self.products[-1:] if not each.sums}
+        last = {module_of(each.parameter) for each in self.products[-1:] if not each.sums}
+        return self.tables | {each.parameter for each in self.products[-2:] if module_of(each.parameter) in last}
 
     def _visit(self, index: int, node: Node) -> None:
         weights = [place for place, name in enumerate(node.inputs) if name in self._weights]
         wide = not self._wide.isdisjoint(node.inputs)
         self._follow_queues(node, weights)
-        if weights and (node.signature.is_view or node.op == "cast"):
+        if weights and (node.signature.is_view or node.op == "cast" or node.has(Trait.EXPANDS)):
             (term,), (result,) = node.signature.rule.labels()
             parameter, dims = self._weights[node.inputs[0]]
             under = dict(zip(term, dims, strict=True)) | {None: -1}
             self._weights[node.outputs[0]] = (parameter, [under.get(label, -1) for label in result])
+        elif weights == [1] and (adapter := adapter_named(self._weights[node.inputs[1]][0])):
+            # Only the adapter that shares the dim by which its layer is split is split too.
+            sums = self._sums.get(adapter.module)
+            if sums is adapter.narrows and node.has(Trait.PRODUCT):
+                self._apply(index, node, 1, sums)
+            wide = sums is False and not adapter.narrows
         elif node.outputs[0] in self._routing or (node.outputs[0] in self._latent and not wide):
             wide = False
         elif node.has(Trait.PRODUCT) and len(weights) == 1 and len(node.inputs) == 2:
             self._apply(index, node, weights[0], sums=wide)
-            wide = not wide
+            self._sums[module_of(self._weights[node.inputs[weights[0]]][0])], wide = wide, not wide
         elif node.op == "embedding" and weights == [1] and node.inputs[0] in self.of_batch:
             self._apply(index, node, 1, sums=True)
             self.tables.add(self._weights[node.inputs[1]][0])

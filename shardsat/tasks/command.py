@@ -1,6 +1,7 @@
 """The command line that asks for a plan's job again."""
 
 import contextlib
+import re
 import shlex
 import warnings
 from collections.abc import Iterator
@@ -12,14 +13,25 @@ from shardsat.cost.hardware import PRESETS
 from shardsat.cost.software import OWN
 from shardsat.frontends.builtin import BUILT_IN, built_in
 from shardsat.frontends.sizes import Sizes
+from shardsat.planning.building import as_asked
 from shardsat.plans.plan import Plan
 from shardsat.recipes.recipe import Recipe
 from shardsat.space.options import DECLARED, SPEED_UPS, Options
 from shardsat.step.structure import ModelStructure
 
 # They say what the job is, where the other options say what to search.
-_OF_THE_JOB = ("train", "optimizer", "precision", "costs", "overlap", "expert_load", "memory", "cuda_graphs")
-_OF_THE_SOFTWARE = ("software", "kernels", "loss", "reduce_dtype", "buffers")
+_OF_THE_JOB: tuple[str, ...] = (
+    "train",
+    "optimizer",
+    "precision",
+    "costs",
+    "overlap",
+    "expert_load",
+    "memory",
+    "cuda_graphs",
+)
+_OF_THE_JOB += ("lora", "lora_targets", "base_dtype", "offload", "tokens", "price")
+_OF_THE_SOFTWARE = ("software", "kernels", "loss", "reduce_dtype", "master_weights", "buffers")
 
 
 def repeating_command(plan: Plan) -> str:
@@ -48,9 +60,9 @@ def targeted_command(plan: Plan, target: str) -> str:
 
 def _command(verb: str, plan: Plan, where: list[str], options: dict[str, Any]) -> str:
     chooses_mesh = where[0] == "--devices"
-    given = {name: options.get(name) for name in ("train", "costs", "target", "software")}
+    given = {name: options.get(name) for name in ("train", "costs", "target", "software", "lora")}
     defaults = vars(Options.checked(plan.hardware, chooses_mesh, **given)) | {"threads": options.get("threads")}
-    defaults |= {"train": False, "costs": "measured", "target": None, "software": given["target"] or OWN}
+    defaults |= {"train": False, "costs": "measured", "target": None, "lora": None, "software": given["target"] or OWN}
     preset = PRESETS.get(plan.hardware.name)
     hardware = plan.hardware.name if preset and plan.hardware in (preset, preset.nominal()) else "HARDWARE"
     words = ["shardsat", verb, *_model_words(plan), *where, *["--hardware", hardware] * (hardware != "h100")]
@@ -64,6 +76,8 @@ def _flag_words(name: str, value: Any) -> Iterator[str]:
     flag = "--pin" if name == "pins" else f"--{name.replace('_', '-')}"
     if isinstance(value, bool):
         yield flag if value else f"--no-{flag[2:]}"
+    elif name in ("offload", "lora_targets") and value != "auto":
+        yield from (flag, ",".join(value))
     elif name == "stages":
         yield from (flag, "/".join(map(str, value)))
     elif name == "memory" and value and parse_bytes(short := format_bytes(value).replace(".00", "")) == value:
@@ -78,12 +92,12 @@ def _model_words(plan: Plan) -> list[str]:
     graph, sizes = plan.graph, ModelStructure(plan.graph)
     if not sizes.has_batch:
         return ["MODEL"]
-    words, model = ["--batch", str(sizes.batch), "--seq", str(sizes.seq)], sizes.transformer
-    dtype = graph.types[graph.parameters[0]].dtype if graph.parameters else "bf16"
-    for layers in (None, len(model.layers) if model else len(graph.parameters) // 2) if graph.name in BUILT_IN else ():
+    words = ["--batch", str(sizes.batch), "--seq", str(sizes.seq)]
+    dtype, numbers = sizes.dtype, {found[0] for name in graph.parameters if (found := re.search(r"\.\d+\.", name))}
+    for layers in (None, len(numbers)) if graph.name in BUILT_IN else ():
         with warnings.catch_warnings(action="ignore", category=Notice), contextlib.suppress(InputError):
             asked = Sizes.checked(sizes.batch, sizes.seq, layers, dtype, plan.options.train)
-            if built_in(graph.name, asked, {}).types == graph.types:
+            if as_asked(built_in(graph.name, asked, {}), plan.options).types == graph.types:
                 words += ["--layers", str(layers)] * bool(layers) + ["--dtype", dtype] * (dtype != "bf16")
                 return [graph.name, *words]
     return ["MODEL", *words]

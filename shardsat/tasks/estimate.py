@@ -10,13 +10,18 @@ from shardsat.base.garbage import collecting_rarely
 from shardsat.cost.hardware import Hardware
 from shardsat.frameworks.file import as_recipe
 from shardsat.graph.graph import Graph
-from shardsat.planning.building import hardware_for, structure_of
+from shardsat.planning.building import as_asked, hardware_for, structure_of
 from shardsat.planning.recipes import options_under, priced_recipe
+from shardsat.planning.remedies import Priced, of_options, tried
 from shardsat.planning.summary import with_layouts
 from shardsat.plans.plan import Plan
+from shardsat.plans.records import Reason
 from shardsat.recipes.recipe import Recipe
 from shardsat.recipes.targets import TARGETS
 from shardsat.space.options import KEYWORDS, Options
+
+# Seconds after which no further one is begun.
+_FOR_REMEDIES = 2
 
 
 @collecting_rarely()
@@ -45,6 +50,7 @@ def estimate(
     if recipe.schedule and options.get("train"):  # The default kernels depend on it.
         options["schedule"] = options.get("schedule") or recipe.schedule
     checked = Options.checked(hardware, **options)
+    graph = as_asked(graph, checked)
     structure = structure_of(graph, recipe.devices, checked)
     if not structure.has_batch:
         raise InputError("a recipe splits a batch, and the model has no input with one. Use plan, with pins.")
@@ -58,3 +64,19 @@ def estimate(
     blank = Plan(graph, recipe.mesh, hardware, checked, "unknown", 0.0, recipe=str(recipe))
     result = with_layouts(blank, *priced_recipe(graph, recipe, hardware, checked), bound=None)
     return replace(result, search_seconds=clock.elapsed)
+
+
+def with_remedies(plan: Plan) -> Plan:
+    """For an estimate that does not fit: the options that would make room under the same recipe."""
+    recipe, target = Recipe(str(plan.recipe)), TARGETS.get(str(plan.options.target))
+
+    def price(graph: Graph, options: Options) -> Priced | None:
+        structure = structure_of(graph, recipe.devices, options)
+        if target and any([*target.model_faults(structure), *target.faults(recipe, structure, options)]):
+            return None
+        problem, found = priced_recipe(graph, recipe, plan.hardware, options)
+        return problem, found.price
+
+    deadline = Deadline(_FOR_REMEDIES)
+    remedies = tried(of_options(plan.graph, plan.options, price), plan.peak_memory_bytes or 0, deadline)
+    return replace(plan, reason=Reason([f"memory={plan.options.memory}"], remedies=remedies, minimal=True))

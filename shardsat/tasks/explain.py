@@ -143,6 +143,5 @@ def _alternatives(plan: Reopened, port: int, is_state: bool) -> list[Alternative
     for _, layout in sorted(by_moves)[:_MAX_ALTERNATIVES]:
         then = price(problem, with_layout(layout))
         extra = in_units(then.cost(problem.objective) - now.cost(problem.objective), problem.objective)
-        fits = problem.memory_limit is None or then.peak <= problem.memory_limit
-        found.append(Alternative(str(layout), extra, then.peak - now.peak, fits))
+        found.append(Alternative(str(layout), extra, then.peak - now.peak, then.fits(problem)))
     return sorted(found, key=lambda each: (each.extra_cost, each.extra_memory_bytes))

@@ -68,6 +68,8 @@ class Job:
     audit: Callable[[Bound], None]
     """It is told every bound that is proved."""
     crew: Crew
+    ceiling: float = math.inf
+    """The cost of a plan that another search has."""
     best: Planned | None = None
     """Of this process."""
     offers: list[Offer] = field(default_factory=list)
@@ -125,7 +127,11 @@ class Job:
 
     def cutoff(self) -> float:
         """A node whose bound is this high can be left."""
-        return within_gap(int(cost), self.settings.gap) if (cost := self.least_cost) < math.inf else math.inf
+        return (
+            within_gap(int(cost), self.settings.gap)
+            if (cost := min(self.ceiling, self.least_cost)) < math.inf
+            else math.inf
+        )
 
     def raised(self, known: Bound, value: float, argument: Argument, covers: Covered | None = None) -> Bound:
         """The better of a known bound and a new one, for the same plans or for a part of them. Costs are whole."""

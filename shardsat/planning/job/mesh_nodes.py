@@ -99,7 +99,8 @@ def compute_bound(
 ) -> tuple[float, Estimate]:
     """No pass is shorter than its ops split evenly, and a shorter pass never makes the step longer."""
     relaxations, ranks, count = job.relaxations, schedules[0].ranks, schedules[0].microbatches
-    if relaxations.even_memory(ranks, count) > 1 + (job.options.memory or math.inf):
+    (on_device, on_host), limit = relaxations.even_memory(ranks, count), job.options.memory
+    if limit and (on_device > 1 + limit or on_host > 1 + job.hardware.host_share(job.devices)):
         return math.inf, Estimate()
     if job.options.objective != "time":
         return 0, Estimate()

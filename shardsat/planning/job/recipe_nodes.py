@@ -64,7 +64,9 @@ class ScreenedRecipe(Node):
                 yield self._node_of(recipe, usage, most_blocks)
                 break
         if following := next(recipes, None):
-            self._recipe, self._totals = following, _totals(search, bubbles, search.usages.of(following))
+            self._recipe = following
+            if "activations" not in search.job.options.offload:  # Or recomputing more layers could save time.
+                self._totals = _totals(search, bubbles, search.usages.of(following))
             known = self.bound._replace(covers=self.bound.covers._replace(recipes=(following,)))
             self.bound, self.estimate = _lowest(search, bubbles, known, self._totals, 0, deadline)
             yield self

@@ -123,7 +123,7 @@ class Screen:
     def _weights_usage(self, recipe: Recipe) -> Floats:
         overlay, _, sizes, _ = self._usages.laid(recipe, self._form, recipe.zero)
         moving = overlay.moves(True).by_rates(self._job.relaxations.moves, self._usages.costs(recipe), sizes, ())
-        usage: Floats = moving[0]
+        usage: Floats = moving[0] + overlay.host_work(sizes, np.ones(overlay.step.scaling.growths), of_weights=True)
         return usage
 
     def _split_evenly(self, recompute: Recompute, position_groups: int) -> Floats:

@@ -45,7 +45,7 @@ class RecipeSearch:
 
     def cutoff(self) -> float:
         """Enough both for the name of the best recipe, and for the plan's gap."""
-        cost = self.job.crew.least(Figure.RECIPE_COST)
+        cost = min(self.job.ceiling, self.job.crew.least(Figure.RECIPE_COST))
         return max(within_gap(int(cost), BEST_RECIPE_GAP), self.job.cutoff()) if cost < math.inf else math.inf
 
     def splits(self, ranks: int, counts: Iterable[int]) -> list[Recipe]:

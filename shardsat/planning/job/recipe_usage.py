@@ -134,6 +134,7 @@ class RecipeUsages:
         usage = self._of_ops(recipe.changed(zero=0, zero_group=None, etp=recipe.expert_tp))
         of_weights = self._exactly(as_for_weights(recipe).changed(recompute=None), recipe.zero)[0]
         blocks = usage.blocks + self._of_weights(of_weights.overlay, sizes, self.costs(recipe))[of_weights.stand_ins]
+        blocks += overlay.host_work(sizes, scale.ratios, of_weights=False)[stand_ins] * ROUNDED_DOWN
         lasting = overlay.lasting(sizes, scale.ratios[None])[0]
         blocks[:, resources.MEMORY] = lasting.T[stand_ins] * ROUNDED_DOWN
         working = overlay.working(sizes, scale.ratios, lasting[1])
@@ -152,6 +153,7 @@ class RecipeUsages:
         """The update, and the moves of weights and gradients."""
         scale = (scaling := overlay.step.scaling).at(scaling.batch, costs.mesh.devices)
         usage: Floats = overlay.compute([sizes], scale.ratios[None], once_a_step=True)[0]
+        usage += overlay.host_work(sizes, scale.ratios, of_weights=True)
         return (usage + overlay.moves(True).by_routes(self._moves, costs, sizes, scale)) * ROUNDED_DOWN
 
 

@@ -68,9 +68,10 @@ class Relaxations:
     def fastest_rate(self) -> float:
         return fastest_rate(lambda mesh: self.costs_on(mesh, None), self._devices)
 
-    def even_memory(self, ranks: int, microbatches: int) -> float:
-        """Of the weights, their gradients and the optimizer's state, if all devices share them."""
-        return float(self._even_memory(self.steps.form(ranks, microbatches)).sum())
+    def even_memory(self, ranks: int, microbatches: int) -> tuple[float, float]:
+        """Of the weights, gradients and state, if all devices share them: on each device, and on its host."""
+        form = self.steps.form(ranks, microbatches)
+        return float(self._even_memory(form).sum()), self.steps.skeleton(form).on_host / self._devices
 
     def _shared_evenly(self, form: Form) -> Floats:
         skeleton = self.steps.skeleton(form)
@@ -84,6 +85,10 @@ class Relaxations:
         skeleton, costs = self.steps.skeleton(form), self.costs_on(Mesh([1]), None)
         by_kind = self._even_times(form).at(costs, self._devices // ranks, ratios).reshape(-1, resources.COUNT)
         by_kind[:, resources.HOSTS] = np.array([each.launches for each in skeleton.kinds]) * skeleton.launch_time
+        for usage, kind in zip(by_kind, skeleton.kinds, strict=True):
+            for _, held, nanoseconds, resource in kind.held:
+                if held.is_weight and resource not in resources.MEMORY:
+                    usage[resource] += held.tensor.elements * nanoseconds * ranks / self._devices
         return by_kind[skeleton.blocks]
 
     def _split_evenly(self, ranks: int, microbatches: int) -> Floats:

@@ -5,6 +5,7 @@ There are two searches, each best first. One runs over recipes, and gives the fi
 """
 
 import contextlib
+import itertools
 import math
 import warnings
 from collections import defaultdict
@@ -35,6 +36,8 @@ from shardsat.planning.job.target import TargetFilter
 from shardsat.planning.mesh.conflict import explain_infeasible, with_leanest
 from shardsat.planning.mesh.search import solve_mesh
 from shardsat.planning.mesh.solving import Found, Solved, best_baseline
+from shardsat.planning.recipes import lean_recipe
+from shardsat.planning.remedies import Priced, Trial, of_options, tried
 from shardsat.planning.summary import in_units
 from shardsat.plans.plan import Plan
 from shardsat.plans.records import Reason
@@ -82,10 +85,12 @@ class JobSearch:
         deadline: Deadline,
         audit: Callable[[Bound], None] | None = None,
         plain_axes: int | None = None,
+        ceiling: float = math.inf,
     ) -> None:
         """`where` is a mesh, or a number of devices. `audit` is told every bound that is proved.
 
-        With `plain_axes`, a stage's mesh has at most so many, and they are not named for what they do.
+        With `plain_axes`, a stage's mesh has at most so many, and they are not named for what they do. A plan that
+        is not the gap below the `ceiling` need not be found.
         """
         if options.encoding == "direct" or options.constrained:
             what = "constraints in Python need" if options.constrained else "--encoding direct needs"
@@ -111,6 +116,7 @@ class JobSearch:
             is_free,
             audit or (lambda _: None),
             crew,
+            ceiling,
         )
         self._contenders: list[Contender] = []
         self._roots = [AllMeshes(job, *group, self._contenders) for group in self._candidates.groups()]
@@ -146,6 +152,8 @@ class JobSearch:
 
     def _search(self, deadline: Deadline) -> Outcome:
         """This process's share."""
+        if self._job.settings.gap >= 1:  # Any plan will do.
+            deadline = deadline.until(lambda: self._job.least_cost < math.inf)
         self._deadline = deadline
         self._first_recipe()
         if not self._target:
@@ -267,12 +275,12 @@ class JobSearch:
     def _bound(self) -> float:
         """The meshes that are searched have up to three axes, and a recipe's may have more."""
         job = self._job
-        of_recipes = self._open_recipes.bound if self._recipes.trusts_templates else self._even_bound()
+        of_recipes = self._open_recipes.bound if self._recipes.trusts_templates else self.even_bound()
         return min(
             of_recipes, math.inf if self._target else self._meshes.bound, job.best.cost if job.best else math.inf
         )
 
-    def _even_bound(self) -> float:
+    def even_bound(self) -> float:
         """For any mesh and any recipe."""
         floors = self._job.relaxations.floors
         return min(count / ranks * floors(ranks, count).total for ranks, count in self._candidates.schedules) // 1
@@ -289,9 +297,22 @@ class JobSearch:
 
     def reason(self) -> Reason:
         """Why no candidate has a plan."""
-        job, limit = self._job, self._job.options.memory
+        job, limit, graph = self._job, self._job.options.memory, self._job.structure.graph
+
+        def price(model: Graph, options: Options, devices: int = self._devices) -> Priced | None:
+            return lean_recipe(model, options, devices, job.hardware, self._deadline)
+
+        def with_remedies(reason: Reason) -> Reason:
+            doubled = Trial(f"--devices {2 * self._devices}", lambda: price(graph, job.options, 2 * self._devices))
+            trials = itertools.chain([doubled], of_options(graph, job.options, price))
+            return structs.replace(reason, remedies=tried(trials, reason.least_memory_bytes or 0, self._deadline))
+
         if self._target:
-            return Reason([f"memory={limit}", f"target={job.options.target}"], minimal=False)
+            reason = Reason([f"memory={limit}", f"target={job.options.target}"], minimal=False)
+            with contextlib.suppress(InputError, OutOfTime), warnings.catch_warnings(action="ignore", category=Notice):
+                lean = price(graph, job.options)
+                reason = with_leanest(reason, lean[1], (limit or 0) + 1) if lean else reason
+            return with_remedies(reason)
         contender, split = self._leanest()
         problem, options = contender.problem(split), contender.options(split)
         unlimited = replace(problem, memory_limit=None)
@@ -300,7 +321,7 @@ class JobSearch:
             return explain_infeasible(blank, problem, job.settings, self._deadline)
         reason = Reason([*options.pins, *([] if limit is None else [f"memory={limit}"])], minimal=not options.pins)
         leanest = best_baseline(replace(unlimited, objective="memory"), self._deadline)
-        return with_leanest(reason, leanest, (limit or 0) + 1) if leanest and limit else reason
+        return with_remedies(with_leanest(reason, leanest.price, limit + 1)) if leanest and limit else reason
 
     def _leanest(self) -> tuple[Contender, tuple[int, ...]]:
         candidate, blocks = self._candidates.leanest(), self._job.structure.blocks

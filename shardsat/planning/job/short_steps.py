@@ -108,7 +108,8 @@ class ShortSteps:
             self._options, pins=[], tie_layers=False, pipeline=None, interleave=1, schedule=PLAIN, stages=None
         )
         # An overlap's buffers are left out, since a search may switch it off.
-        problem = problem_on(step, router_for(Mesh(x=size), self._hardware, options), without_speed_ups(options))
+        router = router_for(Mesh(x=size), self._hardware, options)
+        problem = problem_on(step, router, without_speed_ups(options), self._devices)
         return replace(problem, streams=Streams.of(options, self._hardware, step.program))
 
     def _build_skeleton(self, form: Form) -> Skeleton:

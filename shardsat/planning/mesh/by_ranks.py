@@ -79,6 +79,8 @@ class _Planner:
                 if priced := self._priced(rank, ports, solution := solved, narrowing):
                     break
             else:
+                if self._problem.host_limit is not None:  # The host's bytes were rounded down.
+                    return None
                 raise RuntimeError(f"the solver's plan for rank {rank.number} breaks its limit or its cuts")
             known.append(solution)
         self.layouts.update(zip(ports, solution.layouts, strict=True))
@@ -109,7 +111,7 @@ class _Planner:
         if any(layouts[port] != layout for port, layout in narrowing.pinned.items()):
             return None
         priced = price_rank(problem, rank, layouts, dict(zip(rank.steps.tolist(), solution.variants, strict=True)))
-        return priced if priced.peak <= (problem.memory_limit or priced.peak) else None
+        return priced if priced.fits(problem) else None
 
     def _at_the_cuts(self, ports: set[int]) -> Narrowing:
         pinned, ties = {port: self.layouts[port] for port in ports & self.layouts.keys()}, []

@@ -1,30 +1,31 @@
 """Why a problem has no plan: a minimal set of the user's pins and limits, and what would make room."""
 
 import contextlib
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 from msgspec import structs
 
 from shardsat.base.deadline import Deadline, OutOfTime
-from shardsat.base.errors import InputError, Notice
+from shardsat.base.errors import InputError
 from shardsat.encodings.direct import DirectEncoding
+from shardsat.graph.graph import Graph
 from shardsat.planning.building import build_problem
 from shardsat.planning.mesh.objectives import leanest_plan
 from shardsat.planning.mesh.search import solve_again
 from shardsat.planning.mesh.solving import Found, best_baseline, is_small
+from shardsat.planning.remedies import Priced, Trial, of_options, tried
 from shardsat.plans.plan import Plan
-from shardsat.plans.records import Reason, Remedy, TensorBytes
+from shardsat.plans.records import Reason, TensorBytes
 from shardsat.sharding.mesh import Mesh
 from shardsat.solver.settings import Settings
+from shardsat.space.options import Options
 from shardsat.space.pins import Pin, parse_pins, resolve_pins
+from shardsat.space.price import Price
 from shardsat.space.problem import Problem
 
 _LARGEST_TENSORS = 5
-_LEAST_SAVING = 0.02
 _TIED = "tie_layers"
 
 Member = Pin | str
@@ -38,20 +39,22 @@ def explain_infeasible(asked: Plan, problem: Problem, settings: Settings, deadli
     reason = Reason([str(member) for member in members], minimal=finder.all_decided)
     if leanest.found is None or finder.limit not in members:
         return reason
-    reason = with_leanest(reason, leanest.found, max(leanest.bound, (problem.memory_limit or 0) + 1))
-    return structs.replace(reason, remedies=list(_remedies(asked, leanest.found.price.peak, settings, deadline)))
+    reason = with_leanest(reason, leanest.found.price, max(leanest.bound, (problem.memory_limit or 0) + 1))
+    return structs.replace(
+        reason, remedies=tried(_trials(asked, settings, deadline), leanest.found.price.peak, deadline)
+    )
 
 
-def with_leanest(reason: Reason, leanest: Found, bound: int) -> Reason:
+def with_leanest(reason: Reason, leanest: Price, bound: int) -> Reason:
     sizes: Counter[str] = Counter()
-    for name, _, size in leanest.price.fullest.at_peak:
+    for name, _, size in leanest.fullest.at_peak:
         sizes[name] += size
     return structs.replace(
         reason,
-        least_memory_bytes=leanest.price.peak,
+        least_memory_bytes=leanest.peak,
         least_memory_bound=bound,
         largest_tensors=[TensorBytes(name, size) for name, size in sizes.most_common(_LARGEST_TENSORS)],
-        fullest_rank=leanest.price.ranks.index(leanest.price.fullest) if len(leanest.price.ranks) > 1 else None,
+        fullest_rank=leanest.ranks.index(leanest.fullest) if len(leanest.ranks) > 1 else None,
     )
 
 
@@ -118,24 +121,20 @@ class _Finder:
         return None
 
 
-def _remedies(asked: Plan, least: int, settings: Settings, deadline: Deadline) -> Iterator[Remedy]:
-    """Each is tried, and listed if it saves memory."""
+def _trials(asked: Plan, settings: Settings, deadline: Deadline) -> Iterator[Trial]:
     options, mesh = asked.options, asked.mesh
+
+    def price(graph: Graph, own: Options, on: Mesh = mesh) -> Priced | None:
+        found = _lean_enough(problem := build_problem(graph, on, asked.hardware, own), settings, deadline)
+        return found and (problem, found.price)
+
+    if options.train and options.recompute == "none":
+        yield Trial("--recompute block", lambda: price(asked.graph, replace(options, recompute="block")))
     doubled = Mesh({axis: size * 2 if axis == mesh.names[0] else size for axis, size in mesh.to_json().items()})
-    trials: list[tuple[str, Mesh, dict[str, Any], bool]] = [
-        ("--recompute block", mesh, {"recompute": "block"}, options.train and options.recompute == "none"),
-        (f"--mesh {doubled}", doubled, {}, True),
-        ("--co-shard", mesh, {"co_shard": True}, not options.co_shard and len(mesh.splitting_axes) > 1),
-    ]
-    for change, on, changes, applies in trials:
-        found = None
-        if applies and deadline.remaining:
-            with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore", category=Notice):
-                changed = replace(options, **changes)
-                problem = build_problem(asked.graph, on, asked.hardware, changed)
-                found = _lean_enough(problem, settings, deadline)
-        if found and (found.fits(problem) or found.price.peak < (1 - _LEAST_SAVING) * least):
-            yield Remedy(change, found.price.peak, found.fits(problem))
+    yield Trial(f"--mesh {doubled}", lambda: price(asked.graph, options, doubled))
+    if not options.co_shard and len(mesh.splitting_axes) > 1:
+        yield Trial("--co-shard", lambda: price(asked.graph, replace(options, co_shard=True)))
+    yield from of_options(asked.graph, options, price)
 
 
 def _lean_enough(problem: Problem, settings: Settings, deadline: Deadline) -> Found | None:

@@ -40,7 +40,7 @@ class Found(NamedTuple):
         return self.price.cost(problem.objective), self.price.time, self.price.peak
 
     def fits(self, problem: Problem) -> bool:
-        return problem.memory_limit is None or self.price.peak <= problem.memory_limit
+        return self.price.fits(problem)
 
 
 class Solved(NamedTuple):
@@ -104,7 +104,8 @@ def solved_by(problem: Problem, encoding: TableEncoding, outcome: Outcome) -> So
     if outcome.solution is None:
         return Solved(None, outcome.bound, outcome.infeasible)
     layouts, variants = list(encoding.layouts(outcome.solution).values()), encoding.variants(outcome.solution)
-    return Solved(checked(problem, layouts, variants, outcome.objective), outcome.bound)
+    found = checked(problem, layouts, variants, outcome.objective)
+    return Solved(found if found.fits(problem) else None, outcome.bound)  # The host's bytes were rounded down.
 
 
 def search_readably(
@@ -125,7 +126,7 @@ def search_readably(
 
 
 def has_direct_encoding(problem: Problem) -> bool:
-    return len(problem.ranks) == 1 and not problem.schedule.program.optional
+    return len(problem.ranks) == 1 and not (problem.schedule.program.optional or problem.placed.kinds)
 
 
 def is_small(problem: Problem) -> bool:

@@ -13,6 +13,7 @@ from shardsat.rules.ops import (  # noqa: F401
     loss,
     norms,
     pieces,
+    quantised,
     reductions,
     routing,
     scan,

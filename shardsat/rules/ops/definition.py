@@ -35,6 +35,8 @@ class Trait(Flag):
     """It is a convolution, or the gradient of one."""
     REARRANGES = auto()
     """Its results hold only its operands' values, so what it makes of weights is still a weight."""
+    EXPANDS = auto()
+    """It makes a weight from a smaller form, anew for each use."""
     GATHERS_TERMS = auto()
     """The terms of a gradient are put together by it."""
     LOOKUP = auto()
@@ -87,6 +89,14 @@ class Scores(NamedTuple):
     backward: bool
 
 
+class Workspace(NamedTuple):
+    """What an op holds while it runs, for each element of its first operand."""
+
+    item_bytes: int
+    whole_dims: int = 0
+    """So many of the last dims come together on one device for that. The devices that share them take turns."""
+
+
 @dataclass(frozen=True, eq=False)
 class Signature:
     """An op applied to particular types. Equal applications share one object, so caches key on identity."""
@@ -106,6 +116,7 @@ class Signature:
     peers: int
     """How many other stages of a pipeline it sends its operand to, or exchanges it with."""
     arithmetic: Arithmetic
+    workspace: Workspace | None
 
 
 class Outcome(NamedTuple):
@@ -120,6 +131,7 @@ class Outcome(NamedTuple):
     index_range: int | None = None
     scores: Scores | None = None
     peers: int = 0
+    workspace: Workspace | None = None
 
 
 class Node(NamedTuple):
@@ -218,10 +230,21 @@ class OpDefinition:
         dtypes = [outcome.dtypes] * len(shapes) if isinstance(outcome.dtypes, str) else outcome.dtypes
         results = tuple(map(TensorType.checked, shapes, dtypes))
         traffic = outcome.traffic or tuple(0 if outcome.is_view else each.item_bytes for each in operands + results)
-        rule, _, flops, is_view, _, index_range, scores, peers = outcome
+        rule, _, flops, is_view, _, index_range, scores, peers, workspace = outcome
         launches, arithmetic = int(any(traffic)), self._arithmetic(results[0])
         return Signature(
-            rule, operands, results, flops, is_view, traffic, index_range, scores, launches, peers, arithmetic
+            rule,
+            operands,
+            results,
+            flops,
+            is_view,
+            traffic,
+            index_range,
+            scores,
+            launches,
+            peers,
+            arithmetic,
+            workspace,
         )
 
     def _arithmetic(self, result: TensorType) -> Arithmetic:

@@ -176,3 +176,11 @@ def _scatter_along_axis(call: Call, grad: Array, index: Array) -> Array:
     where = call.positions(whole_region(tuple(index.shape)))
     where[call.attrs["axis"]], inside = _in_block(call, index, call.results[0][call.attrs["axis"]])
     return call.library.add_at(call.shape, where, call.or_zero(inside, call.promoted(grad)))
+
+
+@kernel_of("dequantise")
+def _dequantised(call: Call, stored: Array) -> Array:
+    """It stands in for a library's codebook, to check layouts: each code is scaled by its block's last byte."""
+    block, values = call.attrs["block"], call.library.cast(stored, call.attrs["dtype"])
+    codes = [at * (stored.shape[-1] - 1) // block for at in range(block)]
+    return ((values[..., codes] - 0.5) * (1 + values[..., -1:]) / block).reshape(call.shape)

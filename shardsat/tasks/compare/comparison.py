@@ -112,8 +112,11 @@ def compare(
         if other.pipeline and (options.get("pipeline") or PIPELINE_AXIS in where.names):
             options["stages"] = options.get("stages") or other.options.stages
         given = _given_plan(other, name, graph, where, options)
-    devices = where.devices if isinstance(where, Mesh) else where
-    own = [] if recipe is None else [_given_recipe(*as_recipe(recipe, graph, devices, options), graph, devices)]
+    own = []
+    if recipe is not None:
+        if isinstance(devices := where.devices if isinstance(where, Mesh) else where, str):
+            raise InputError("a recipe is compared on its own devices. Give their count, in place of --devices min.")
+        own = [_given_recipe(*as_recipe(recipe, graph, devices, options), graph, devices)]
     comparison = beside_baselines(plan(graph, mesh, **options), given, adopt=not options.get("target"))
     return replace(comparison, apart=own + comparison.apart)
 

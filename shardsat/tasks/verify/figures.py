@@ -7,10 +7,20 @@ from shardsat.plans.plan import Plan
 from shardsat.tasks.verify.samples import Mismatch
 
 _PRICED = ("cost", "step_seconds", "compute_seconds", "communication_seconds", "bytes_sent", "peak_memory_bytes")
+_OF_THE_HOST = ("host_memory_bytes", "offload_seconds")
 
 
 def check_price(plan: Plan, fresh: Plan) -> None:
-    for key in (*_PRICED, "hidden_seconds", "host_seconds", "speed_ups", "memory", "pipeline", "recomputed"):
+    for key in (
+        *_PRICED,
+        *_OF_THE_HOST,
+        "hidden_seconds",
+        "host_seconds",
+        "speed_ups",
+        "memory",
+        "pipeline",
+        "recomputed",
+    ):
         if getattr(plan, key) != getattr(fresh, key):
             raise Mismatch(f"the plan's {key} is {getattr(plan, key)}, but its layouts give {getattr(fresh, key)}.")
     for index, (listed, needed) in enumerate(itertools.zip_longest(plan.collectives, fresh.collectives)):
@@ -37,3 +47,6 @@ def check_limit(plan: Plan) -> None:
     peak, limit = plan.peak_memory_bytes or 0, plan.options.memory
     if limit is not None and peak > limit:
         raise Mismatch(f"the peak memory, {peak} bytes, is above the limit of {limit} bytes.")
+    if not plan.fits:
+        share = plan.hardware.host_share(plan.mesh.devices)
+        raise Mismatch(f"the host's memory, {plan.host_memory_bytes} bytes a device, is above its limit of {share}.")

@@ -100,7 +100,7 @@ def _tallied(tally: Tally, claim: str) -> Iterator[tuple[bool, str]]:
 
 def _whole_step(plan: Plan, script: Script, rng: np.random.Generator) -> Iterator[tuple[bool, str]]:
     simulated, is_as_priced = check_whole_step(script, rng)
-    is_own = (plan.options.software, plan.options.loss) == (OWN, "plain")
+    is_own = (plan.options.software, plan.options.loss, plan.options.offload) == (OWN, "plain", ())
     peaks = (
         [each.peak_memory_bytes for each in plan.pipeline.stages] if plan.pipeline else [plan.peak_memory_bytes or 0]
     )
@@ -112,6 +112,9 @@ def _whole_step(plan: Plan, script: Script, rng: np.random.Generator) -> Iterato
     sent, held = format_bytes(simulated.bytes_sent), format_bytes(simulated.peak_bytes)
     yield True, f"whole step: {what} equal the unsharded ones; {sent} sent, {held} held"
     if not is_own:
-        yield False, "simulated memory: the simulator holds tensors as our own back end does, with a plain loss"
+        yield (
+            False,
+            "simulated memory: the simulator holds tensors as our own back end does: a plain loss, no offloading",
+        )
     elif not is_as_priced:
         yield False, "simulated memory: the random data loads some expert more than was priced"
