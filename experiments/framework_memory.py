@@ -46,6 +46,14 @@ Step = Callable[[Sequence[torch.Tensor]], None]
 """It takes the microbatches."""
 
 
+def with_adapters(model: Any, config: dict[str, Any]) -> Any:
+    if "peft_config" not in config:
+        return model
+    import peft
+
+    return peft.get_peft_model(model, peft.LoraConfig(**config["peft_config"]), **config.get("peft_arguments", {}))
+
+
 def under_transformers(folder: str, config: dict[str, Any], start_counting: Callable[[], None]) -> tuple[Step, int]:
     """As its Trainer goes about a step. With the bytes of the weights, which other threads load uncounted."""
     from transformers.distributed import DistributedConfig
@@ -55,13 +63,20 @@ def under_transformers(folder: str, config: dict[str, Any], start_counting: Call
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, **config["model_arguments"], **spread).train()
     if config["training_arguments"]["gradient_checkpointing"]:
         model.gradient_checkpointing_enable(_CHECKPOINTS)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    sharded, model = model, with_adapters(model, config)
+    trained = [each for each in model.parameters() if each.requires_grad]
+    if config["training_arguments"].get("optim") == "adafactor":
+        optimizer = transformers.Adafactor(trained, lr=1e-3, scale_parameter=False, relative_step=False)
+    else:
+        optimizer = torch.optim.AdamW(trained, fused=True)
 
     def step(microbatches: Sequence[torch.Tensor]) -> None:
         for ids in microbatches:
             if spread and "accelerator_config" not in config["training_arguments"]:
                 defer = (
-                    model.set_requires_all_reduce if degrees.dp_replicate_size > 1 else model.set_requires_gradient_sync
+                    sharded.set_requires_all_reduce
+                    if degrees.dp_replicate_size > 1
+                    else sharded.set_requires_gradient_sync
                 )
                 defer(ids is microbatches[-1])
             model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
@@ -69,7 +84,7 @@ def under_transformers(folder: str, config: dict[str, Any], start_counting: Call
         optimizer.zero_grad()
 
     start_counting()
-    return step, sum((each.to_local() if spread else each).nbytes for each in model.parameters())
+    return step, sum(getattr(each, "_local_tensor", each).nbytes for each in model.parameters())
 
 
 def under_deepspeed(folder: str, config: dict[str, Any], start_counting: Callable[[], None]) -> tuple[Step, int]:
@@ -81,7 +96,8 @@ def under_deepspeed(folder: str, config: dict[str, Any], start_counting: Callabl
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder)).train()
     if config["shardsat"]["gradient_checkpointing"]:
         model.gradient_checkpointing_enable(_CHECKPOINTS)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    model = with_adapters(model, config["shardsat"])
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], fused=True)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
 
     def step(microbatches: Sequence[torch.Tensor]) -> None:
@@ -122,10 +138,10 @@ def graph_of(folder: str, batch: int) -> shardsat.Graph:
     return shardsat.load_model(folder, train=True, batch=batch, seq=SEQ)
 
 
-def peaks(target: str, folder: str, recipe: shardsat.Recipe, microbatches: int) -> tuple[int, int]:
+def peaks(target: str, folder: str, recipe: shardsat.Recipe, microbatches: int, **options: Any) -> tuple[int, int]:
     """The planned one, and the real one."""
     graph = graph_of(folder, recipe.dp * microbatches * recipe.micro_batch)
-    plan = shardsat.estimate(graph, recipe, train=True, target=target)
+    plan = shardsat.estimate(graph, recipe, train=True, target=target, **options)
     job = (target, folder, json.loads(shardsat.export(plan, target)), microbatches, recipe.micro_batch)
     with multiprocessing.Pool(1) as pool:  # A process can join only one group.
         return plan.peak_memory_bytes, pool.apply(real_peak, job)
@@ -136,9 +152,15 @@ def main() -> None:
     parser.add_argument("--targets", nargs="+", default=list(LAYOUTS), choices=LAYOUTS)
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
     parser.add_argument("--micro-batch", type=int, default=2)
+    parser.add_argument("--layouts", nargs="+", help="in place of each target's own")
+    parser.add_argument("--set", action="append", default=[], metavar="OPTION=JSON", help="such as lora=8")
     parser.add_argument("--quick", action="store_true", help="one case, to see that the experiment runs")
     args = parser.parse_args()
-    ways, layouts = list(itertools.product(("none", "block"), (1, 2))), LAYOUTS
+    ways, layouts = (
+        list(itertools.product(("none", "block"), (1, 2))),
+        dict.fromkeys(LAYOUTS, args.layouts) if args.layouts else LAYOUTS,
+    )
+    options = {name: json.loads(value) for name, _, value in (each.partition("=") for each in args.set)}
     if args.quick:
         args.targets, args.models = ["transformers"], ["llama"]
         ways, layouts = ways[-1:], {"transformers": LAYOUTS["transformers"][-1:]}
@@ -154,7 +176,13 @@ def main() -> None:
             transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
             for target, layout in ((each, layout) for each in args.targets for layout in layouts[each]):
                 found = [
-                    peaks(target, folder, shardsat.Recipe(layout, micro_batch=args.micro_batch, recompute=way), count)
+                    peaks(
+                        target,
+                        folder,
+                        shardsat.Recipe(layout, micro_batch=args.micro_batch, recompute=way),
+                        count,
+                        **options,
+                    )
                     for way, count in ways
                 ]
                 cells = (f"{planned / real:.4f} of {real / 2**20:.0f} MiB" for planned, real in found)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from shardsat.planning.planner import plan
     from shardsat.plans.plan import Plan
     from shardsat.recipes.recipe import Recipe
+    from shardsat.report.advice import describe_advice
     from shardsat.report.calibration import describe_calibration, plot_calibration
     from shardsat.report.changes import describe_difference, describe_explanation
     from shardsat.report.comparison import describe_comparison
@@ -26,7 +27,8 @@ if TYPE_CHECKING:
     from shardsat.sharding.layout import Layout
     from shardsat.sharding.mesh import Mesh
     from shardsat.solver.iopddl.solve import Solution, solve
-    from shardsat.tasks.calibrate.fit import Calibration, calibrate
+    from shardsat.tasks.advise.advice import Advice, advise
+    from shardsat.tasks.calibrate.calibration import Calibration, calibrate
     from shardsat.tasks.compare.comparison import Comparison, compare
     from shardsat.tasks.diff import Difference, diff
     from shardsat.tasks.estimate import estimate
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
     from shardsat.tasks.verify.verdict import Verdict, verify
 
 __all__ = [
+    "Advice",
     "Calibration",
     "Choice",
     "Comparison",
@@ -58,10 +61,12 @@ __all__ = [
     "Solution",
     "Sweep",
     "Verdict",
+    "advise",
     "calibrate",
     "check_rule",
     "compare",
     "describe",
+    "describe_advice",
     "describe_calibration",
     "describe_comparison",
     "describe_difference",
@@ -94,7 +99,8 @@ __all__ = [
 
 # Names load on first use: OR-Tools and numba take a second to import, and `--help` needs neither.
 _HOMES = {
-    "Calibration": "tasks.calibrate.fit",
+    "Advice": "tasks.advise.advice",
+    "Calibration": "tasks.calibrate.calibration",
     "Choice": "encodings.choices",
     "Comparison": "tasks.compare.comparison",
     "Difference": "tasks.diff",
@@ -111,10 +117,12 @@ _HOMES = {
     "Solution": "solver.iopddl.solve",
     "Sweep": "tasks.sweep.result",
     "Verdict": "tasks.verify.verdict",
-    "calibrate": "tasks.calibrate.fit",
+    "advise": "tasks.advise.advice",
+    "calibrate": "tasks.calibrate.calibration",
     "check_rule": "tasks.verify.rules",
     "compare": "tasks.compare.comparison",
     "describe": "report.text",
+    "describe_advice": "report.advice",
     "describe_calibration": "report.calibration",
     "describe_comparison": "report.comparison",
     "describe_difference": "report.changes",

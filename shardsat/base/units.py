@@ -62,6 +62,14 @@ def parse_count(text: str) -> int:
     return int(number)
 
 
+def parse_counts(text: str) -> list[int]:
+    """Read `256,512` or `8 16`. A comma also marks thousands in `1,024`, since no count starts with a zero."""
+    if re.fullmatch(r"\s*\d{1,2},[1-9]\d\d\s*", text) and int(text.replace(",", "")) % 2**10 == 0:
+        first, second = text.strip().split(",")
+        raise InputError(f"{text} may be one count or two. Write {first}{second}, or '{first}, {second}'.")
+    return [parse_count(each) for each in re.split(r",(?!0\d\d(?!\d))\s*|\s+", text.strip(" ,"))]
+
+
 def parse_tokens(text: str | float) -> int:
     """Read `15T`, `300B` or `2e9`. Unlike a count's, these units are powers of 1000."""
     number, unit = _number_and_unit(_ungrouped(text), "|".join(_THOUSANDS), "15T, 300B or 50M")

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from shardsat.base.version import __version__
+from shardsat.cli.advise import advise_command
 from shardsat.cli.calibrate import calibrate_command
 from shardsat.cli.compare import compare_command
 from shardsat.cli.estimate import estimate_command
@@ -32,6 +33,7 @@ app.command("report")(report_command)
 app.command("sweep")(sweep_command)
 app.command("solve")(solve_command)
 app.command("calibrate")(calibrate_command)
+app.command("advise")(advise_command)
 
 
 def _show_version(asked: bool) -> None:

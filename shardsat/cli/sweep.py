@@ -8,15 +8,26 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from shardsat.base.errors import InputError, Notice
+from shardsat.base.errors import InputError, Notice, located
+from shardsat.base.units import parse_counts
 from shardsat.cli.job import Job, takes_job
 from shardsat.cli.status import ExitStatus
 
 
-@functools.partial(takes_job, without=("mesh", "devices", "memory", "output", "dump_network", "target"))
+@functools.partial(
+    takes_job, without=("mesh", "devices", "memory", "output", "dump_network", "target", "hardware", "price")
+)
 def sweep_command(
     job: Job,
-    devices: Annotated[int, Option(help="How many devices every mesh has.")],
+    devices: Annotated[
+        list[str], Option(help="How many devices every mesh has. Use commas for several counts.", metavar="N")
+    ],
+    hardware: Annotated[
+        list[str] | None, Option(help="Presets or hardware files, with commas. Default: h100.", metavar="NAMES")
+    ] = None,
+    price: Annotated[
+        str | None, Option(help="Of one device for an hour: 2.50, or h100=2.50,b200=4.", metavar="DOLLARS")
+    ] = None,
     memory: Annotated[
         list[str] | None, Option(help="Limit per device. Repeat it, or use commas, for several.", metavar="SIZE")
     ] = None,
@@ -42,11 +53,16 @@ def sweep_command(
 
     # A comma before exactly three digits might group thousands, so it is left for the size's reader to refuse.
     limits = [each for entry in memory or () for each in re.split(r"(?<!\d),|,(?!\d{3}(?!\d))", entry)]
-    keywords = job.keywords()
+    with located("--devices"):
+        counts = [each for entry in devices for each in parse_counts(entry)]
+    kinds = [
+        each for entry in hardware or ["h100"] for each in ([entry] if Path(entry).is_file() else entry.split(","))
+    ]
+    keywords = job.keywords() | {"hardware": [each.strip() for each in kinds], "price": price}
     keywords |= {"pareto": pareto, "max_axes": max_axes, "cut": not no_cut, "workers": workers, "scheduler": scheduler}
     graph = job.load()
     with progress_bar("searches") as advance:
-        found = sweep(graph, devices, memory=limits, folder=output, progress=advance, **keywords)
+        found = sweep(graph, counts, memory=limits, folder=output, progress=advance, **keywords)
     print(json.dumps(found.to_json()) if as_json else describe_sweep(found, full))
     try:
         with warnings.catch_warnings(action="ignore"):  # A font may lack a letter of the model's name.

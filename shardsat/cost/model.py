@@ -18,6 +18,9 @@ from shardsat.sharding.moves import Collective
 REVISION = 6
 """Of all that goes into a plan's figures. It goes up with every change to any plan's price."""
 
+ERROR_BETWEEN_RUNS = 0.07
+"""By how much the ratio of two steps is off at the median, where their jobs differ in one setting. docs/fidelity.md"""
+
 PLAIN = "plain"
 """The variant that every op has."""
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import tomllib
 import warnings
 from collections.abc import Callable, Mapping
@@ -12,6 +13,7 @@ import yaml
 
 from shardsat.base.errors import InputError, Notice, located
 from shardsat.base.files import FilePath, parse_json, read_text
+from shardsat.frameworks import peft
 from shardsat.frameworks.deepspeed import reader as deepspeed
 from shardsat.frameworks.given import Given
 from shardsat.frameworks.job import RunningJob
@@ -22,7 +24,7 @@ from shardsat.frameworks.torchtitan import reader as torchtitan
 from shardsat.frameworks.transformers import reader as transformers
 from shardsat.graph.graph import Graph
 from shardsat.recipes.recipe import Recipe
-from shardsat.space.options import DEFAULTS
+from shardsat.space.options import DEFAULTS, flag_words
 from shardsat.step.structure import ModelStructure
 
 _MOST_CHARACTERS = 2**20
@@ -35,7 +37,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
 }
 # Each with the settings by which its files are known.
 _READERS: list[tuple[set[str], Callable[[Given], RunningJob]]] = [
-    (each.MARKS, each.read) for each in (megatron, bridge, deepspeed, torchtitan, transformers)
+    (each.MARKS, each.read) for each in (megatron, bridge, deepspeed, torchtitan, transformers, peft)
 ]
 
 
@@ -57,7 +59,7 @@ def read_job(path: FilePath) -> RunningJob:
         raise InputError(
             "it holds neither Megatron's flags, such as --micro-batch-size 1, nor the settings of another framework. "
             "Give a DeepSpeed config, a .yaml of accelerate or Megatron-Bridge, a .toml or the flags of torchtitan, "
-            "or a recipe like dp=16,tp=8,zero=1,sp."
+            "PEFT's adapter_config.json, or a recipe like dp=16,tp=8,zero=1,sp."
         )
 
 
@@ -106,9 +108,7 @@ def _recipe_of(
         keys["zero_group"] = max(1, dp * (keys.get("cp") or 1) // job.copies)
     implied = {name: value for name, value in job.options.items() if options.get(name) in (None, DEFAULTS[name])}
     if implied:
-        flags = " ".join(
-            f"--{name.replace('_', '-')} {str(value).removesuffix('.0')}" for name, value in implied.items()
-        )
+        flags = shlex.join(word for each in implied.items() for word in flag_words(*each))
         _note(f"the file's settings mean {flags}, and are priced so.")
     if not (job.microbatches or job.recipe["micro_batch"] or options.get("microbatches") not in (None, 1)):
         _note("the file gives no microbatch size, so the batch takes one pass. Add --microbatches N if it takes more.")

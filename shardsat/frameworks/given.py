@@ -32,7 +32,7 @@ class Given:
     @staticmethod
     def of_keys(data: Mapping[str, object]) -> "Given":
         """The names of nested keys are joined by dots."""
-        leaves = dict(zip(range(_MOST_KEYS + 1), _leaves(data, ""), strict=False))
+        leaves = dict(zip(range(_MOST_KEYS + 1), nested_keys(data), strict=False))
         if len(leaves) > _MOST_KEYS:
             raise InputError(f"it has over {_MOST_KEYS:,} keys, and settings have far fewer. Check the path.")
         return Given({name: _words(value) for name, value in leaves.values() if value is not None})
@@ -73,10 +73,10 @@ class Given:
         return [self.spelled(name) for name in left if name in self.doubts or self.is_on(name)]
 
 
-def _leaves(data: Mapping[str, object], prefix: str) -> Iterator[tuple[str, object]]:
+def nested_keys(data: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in data.items():
         yield from (
-            _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) and value else [(f"{prefix}{key}", value)]
+            nested_keys(value, f"{prefix}{key}.") if isinstance(value, dict) and value else [(f"{prefix}{key}", value)]
         )
 
 

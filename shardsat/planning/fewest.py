@@ -35,7 +35,10 @@ def device_counts(hardware: Hardware) -> Iterator[int]:
     yield from range(node, MAX_DEVICES + 1, node)
 
 
-def on_fewest_devices(graph: Graph, hardware: Hardware, options: Options, search: Search, deadline: Deadline) -> Plan:
+def on_fewest_devices(
+    graph: Graph, hardware: Hardware, options: Options, search: Search, deadline: Deadline, seconds: float
+) -> Plan:
+    """The plan on the count that fits is improved until the deadline has run for so many `seconds`."""
     lasting, below, refusals, undecided, skipped = _lasting_bytes(graph, hardware, options), None, 0, 0, 0
     for count in device_counts(hardware):
         if options.memory and (even := _even_share(lasting, count, hardware)) > options.memory:
@@ -56,7 +59,7 @@ def on_fewest_devices(graph: Graph, hardware: Hardware, options: Options, search
             below = TooFew(count, "options")
             continue
         if first.cost is not None:
-            return _with_too_few(_better(first, search, deadline), below)
+            return _with_too_few(_better(first, search, deadline, seconds - deadline.elapsed), below)
         below, skipped = TooFew(count, "bounds" if first.status == "infeasible" else None), 0
         undecided += first.status != "infeasible"
         if not deadline.remaining and (deadline.seconds or undecided > _MOST_REFUSALS or deadline.interrupted):
@@ -80,11 +83,11 @@ def _even_share(lasting: list[tuple[float, float]], count: int, hardware: Hardwa
     )
 
 
-def _better(first: Plan, search: Search, deadline: Deadline) -> Plan:
+def _better(first: Plan, search: Search, deadline: Deadline, seconds: float) -> Plan:
     """The search in full, on the count that fits. It may be cut short before it gets as far."""
-    if not deadline.remaining:
+    if not deadline.remaining or seconds <= 0:
         return first
-    with deadline.part(1) as own:
+    with deadline.part(1 if seconds >= deadline.remaining else seconds / deadline.remaining) as own:
         best = search(first.mesh.devices, own, False)
     if best.cost is not None and best.cost <= (first.cost or 0):
         return best

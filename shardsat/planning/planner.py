@@ -50,6 +50,8 @@ FEWEST: Final = "min"
 Where = Mesh | int | Literal["min"]
 
 _MAX_HISTORY = 200
+# Who asks for the fewest devices wants the count, so its plan is improved only for this share of the time.
+_WITH_NO_GAP_GIVEN = 1 / 6
 # With this much time for so many ports, a quick search goes first. Its plan rules out most baselines, and a proof all.
 _AMPLE_SECONDS, _FEW_PORTS = 8, 20_000
 _MANY_PORTS = 2000
@@ -139,7 +141,8 @@ def plan(
     question = _Question(graph, hardware, options, settings, constraints, dump_network)
     with deadline.ending_on_interrupt(), collecting_rarely():
         if where == FEWEST:
-            result = on_fewest_devices(graph, hardware, options, question.on, deadline)
+            seconds = deadline.seconds * (_WITH_NO_GAP_GIVEN if gap is None else 1)
+            result = on_fewest_devices(graph, hardware, options, question.on, deadline, seconds)
         else:
             result = question.on(where, deadline)
         if result.status == "infeasible" and diagnose:

@@ -1,6 +1,7 @@
 """What would make room when nothing fits. Each change is tried, and gets the peak of a real plan."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,7 +12,7 @@ from shardsat.base.errors import InputError, Notice
 from shardsat.graph.graph import Graph
 from shardsat.planning.building import as_asked
 from shardsat.plans.records import Remedy
-from shardsat.space.options import OFFLOADED, Options
+from shardsat.space.options import OFFLOADED, Options, flag_words
 from shardsat.space.price import Price
 from shardsat.space.problem import Problem
 from shardsat.step.adapters import lora_of
@@ -28,30 +29,44 @@ class Trial(NamedTuple):
     changes_results: bool = False
 
 
-def of_options(graph: Graph, options: Options, price: Callable[[Graph, Options], Priced | None]) -> Iterator[Trial]:
+class OtherOptions(NamedTuple):
+    flags: str
+    changes: dict[str, Any]
+    changes_results: bool
+
+    @staticmethod
+    def of(changes: dict[str, Any], changes_results: bool) -> "OtherOptions":
+        return OtherOptions(
+            " ".join(word for each in changes.items() for word in flag_words(*each)), changes, changes_results
+        )
+
+
+def leaner_options(graph: Graph, options: Options) -> Iterator[OtherOptions]:
     """Those that leave the training's results as they are come first."""
-
-    def trial(flags: str, changes_results: bool, **changes: Any) -> Trial:
-        own = replace(options, **changes)
-        return Trial(flags, lambda: price(as_asked(graph, own), own), changes_results)
-
-    has_lora, offloaded = bool(lora_of(graph)), OFFLOADED if options.offload == "auto" else options.offload
-    options = replace(options, offload=offloaded)
     if options.train and options.loss != "chunked":
-        yield trial("--loss chunked", False, loss="chunked")
+        yield OtherOptions.of({"loss": "chunked"}, False)
     for kinds in (("optimizer",), OFFLOADED[:2], OFFLOADED) if options.train and options.objective == "time" else ():
-        if set(kinds) > set(offloaded):
-            yield trial(f"--offload {','.join(kinds)}", False, offload=kinds)
-    if options.train and not has_lora:
+        if set(kinds) > set(options.offload):
+            yield OtherOptions.of({"offload": kinds}, False)
+    if options.train and not lora_of(graph):
         if options.optimizer in ("adam", "muon"):
-            yield trial("--optimizer adam8bit", True, optimizer="adam8bit")
+            yield OtherOptions.of({"optimizer": "adam8bit"}, True)
         if options.master_weights:
-            yield trial("--no-master-weights", True, master_weights=False)
-        adapters = {"lora": _USUAL_RANK, "master_weights": True}
-        yield trial(f"--lora {_USUAL_RANK}", True, **adapters)
-        yield trial(f"--lora {_USUAL_RANK} --base-dtype nf4", True, **adapters, base_dtype="nf4")
+            yield OtherOptions.of({"master_weights": False}, True)
+        adapters: dict[str, Any] = {"lora": _USUAL_RANK}
+        for changes in (adapters, adapters | {"base_dtype": "nf4"}):
+            yield OtherOptions.of(changes, True)._replace(changes=changes | {"master_weights": True})
     elif not codes_of(graph):
-        yield trial("--base-dtype nf4", True, base_dtype="nf4")
+        yield OtherOptions.of({"base_dtype": "nf4"}, True)
+
+
+def of_options(graph: Graph, options: Options, price: Callable[[Graph, Options], Priced | None]) -> Iterator[Trial]:
+    def priced(changes: dict[str, Any]) -> Priced | None:
+        own = replace(options, **changes)
+        return price(as_asked(graph, own), own)
+
+    for flags, changes, changes_results in leaner_options(graph, options):
+        yield Trial(flags, functools.partial(priced, changes), changes_results)
 
 
 def tried(trials: Iterator[Trial], least: int, deadline: Deadline) -> list[Remedy]:

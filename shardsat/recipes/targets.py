@@ -161,9 +161,9 @@ class Target(NamedTuple):
             "quantised experts": structure.codes and structure.has_quantised_experts,
             "offloading of adapters": structure.lora and on_host and SOFTWARE[self.name].keeps_adapters_whole,
             f"{options.optimizer} on the host": "optimizer" in on_host and options.optimizer != "adam",
-            f"{options.optimizer} on weights that ZeRO or tensor parallelism has cut up": options.optimizer
-            in ("adam8bit", "adafactor")
+            "adafactor on weights that are split": options.optimizer == "adafactor"
             and (recipe.tp > 1 or (recipe.effective_zero and not structure.lora)),
+            "training in f16 without master weights": structure.dtype == "f16" and not options.master_weights,
             "--offload activations": offloads_activations and not self.offloads_checkpoints,
             "offloading of activations unless whole layers are recomputed": offloads_activations
             and self.offloads_checkpoints

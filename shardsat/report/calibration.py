@@ -2,40 +2,60 @@
 
 import io
 import statistics
-from collections import defaultdict
 from collections.abc import Sequence
 
 from shardsat.base.extras import require
 from shardsat.base.files import FilePath, write_whole
-from shardsat.base.units import format_bytes
+from shardsat.base.units import format_bytes, format_seconds
 from shardsat.report.tables import printable, table
-from shardsat.tasks.calibrate.fit import Calibration, errors, predicted
-from shardsat.tasks.calibrate.logs import Timing
+from shardsat.tasks.calibrate.calibration import Calibration
+from shardsat.tasks.calibrate.links import by_run, errors, predicted
 
 
 def describe_calibration(calibration: Calibration) -> str:
     """The error before and after, run by run; the constants; and those that the logs could not determine."""
     start, found = calibration.start, calibration.hardware
-    before = statistics.median(errors(start, calibration.timings))
-    heading = (
-        f"{printable(found.name)}: off by {calibration.median_error:.1%} at the median of the "
-        f"{len(calibration.timings)} fitted timings, where {printable(start.name)} is off by {before:.1%}"
-    )
-    runs: list[Sequence[str]] = [("run", "smallest", "largest", "before", "after", "worst")]
-    for label, timings in _by_run(calibration).items():
-        sizes, (old, new) = [each.message_bytes for each in timings], (errors(each, timings) for each in (start, found))
-        shares = (f"{each:.0%}" for each in (statistics.median(old), statistics.median(new), max(new)))
-        runs.append((label, format_bytes(min(sizes)), format_bytes(max(sizes)), *shares))
     fitted = [(name, f"{getattr(start, name):.3g}", f"{getattr(found, name):.3g}") for name in calibration.fitted]
     left = [(name, f"{getattr(start, name):.3g}", needs) for name, needs in calibration.undetermined.items()]
+    rest = "Timings of collectives say nothing of kernels or of memory. Those"
+    rest = f"{'All other' if fitted else 'All'} constants" if calibration.runs else rest
     sections = [
-        [heading],
-        table(runs, right=range(1, 6)),
+        *(_of_the_logs(calibration) if calibration.timings else ()),
+        *(_of_the_steps(calibration) if calibration.runs else ()),
         table([("fitted", "was", "is"), *fitted], right=(1, 2)) if fitted else [],
         table([("not determined", "stays", "it needs"), *left], right=(1,)) if left else [],
-        [f"Timings of collectives say nothing of kernels or of memory. Those stay as for {printable(start.name)}."],
+        [f"{rest} stay as for {printable(start.name)}."],
     ]
     return "\n\n".join("\n".join(section) for section in sections if section)
+
+
+def _of_the_logs(calibration: Calibration) -> list[list[str]]:
+    start, found, timings = calibration.start, calibration.hardware, calibration.timings
+    before, after = (statistics.median(errors(each, timings)) for each in (start, found))
+    heading = (
+        f"{printable(found.name)}: off by {after:.1%} at the median of the "
+        f"{len(timings)} fitted timings, where {printable(start.name)} is off by {before:.1%}"
+    )
+    runs: list[Sequence[str]] = [("run", "smallest", "largest", "before", "after", "worst")]
+    for label, own in by_run(timings).items():
+        sizes, (old, new) = [each.message_bytes for each in own], (errors(each, own) for each in (start, found))
+        shares = (f"{each:.0%}" for each in (statistics.median(old), statistics.median(new), max(new)))
+        runs.append((label, format_bytes(min(sizes)), format_bytes(max(sizes)), *shares))
+    return [[heading], table(runs, right=range(1, 6))]
+
+
+def _of_the_steps(calibration: Calibration) -> list[list[str]]:
+    rows = [
+        (
+            printable(each.name),
+            *map(format_seconds, each[1:4]),
+            "not fitted: likely a fault in the job" * each.is_faulty,
+        )
+        for each in calibration.runs
+    ]
+    is_a_guess = sum(not each.is_faulty for each in calibration.runs) == 1 and calibration.fitted
+    remark = "One run cannot tell the constants apart, so the likeliest was fitted. Add a run with another layout."
+    return [table([("step", "measured", "before", "after", ""), *rows], right=(1, 2, 3)), [remark] * bool(is_a_guess)]
 
 
 def plot_calibration(calibration: Calibration, path: FilePath) -> None:
@@ -45,7 +65,7 @@ def plot_calibration(calibration: Calibration, path: FilePath) -> None:
 
     figure, picture = Figure(figsize=(9, 5), layout="constrained"), io.BytesIO()
     axes = figure.subplots()
-    for number, (label, timings) in enumerate(_by_run(calibration).items()):
+    for number, (label, timings) in enumerate(by_run(calibration.timings).items()):
         sizes, colour = [each.message_bytes for each in timings], f"C{number % 10}"
         marker = "os^Dv"[number // 10 % 5]
         axes.loglog(sizes, [each.seconds for each in timings], marker, color=colour, markersize=3, label=label)
@@ -55,11 +75,3 @@ def plot_calibration(calibration: Calibration, path: FilePath) -> None:
     figure.legend(loc="outside right upper", frameon=False, fontsize=7)
     figure.savefig(picture, format="png", dpi=130)
     write_whole(path, [picture.getvalue()])
-
-
-def _by_run(calibration: Calibration) -> dict[str, list[Timing]]:
-    runs = defaultdict(list)
-    for each in sorted(calibration.timings):
-        nodes = f"{each.group.nodes} nodes" if each.group.nodes > 1 else "1 node"
-        runs[f"{each.collective}, {each.group.devices} GPUs on {nodes}"].append(each)
-    return runs

@@ -1,7 +1,5 @@
 """A plan's days and dollars, why fewer devices will not do, and what would make room."""
 
-from collections.abc import Sequence
-
 from shardsat.base.units import format_bytes, format_seconds
 from shardsat.plans.plan import Plan
 from shardsat.plans.records import Remedy
@@ -58,11 +56,14 @@ def too_few_lines(plan: Plan) -> list[str]:
     return [f"the job does not fit on {count}: {causes[fewer.proof]}"]
 
 
-def remedy_lines(remedies: Sequence[Remedy]) -> list[str]:
+def remedy_lines(plan: Plan) -> list[str]:
+    remedies, share = plan.reason.remedies if plan.reason else [], plan.hardware.host_share(plan.mesh.devices)
+
     def remarks(each: Remedy) -> str:
         said = {
             "fits": each.fits,
             f"{format_bytes(each.host_memory_bytes)} on the host": each.host_memory_bytes,
+            f"which has {format_bytes(share)}": each.host_memory_bytes > share,
             "changes the training's results": each.changes_results,
         }
         return ", ".join(filter(said.get, said))

@@ -2,7 +2,9 @@
 
 import io
 import itertools
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ from shardsat.base.extras import require
 from shardsat.base.files import FilePath, write_whole
 from shardsat.base.units import format_bytes, format_seconds
 from shardsat.pipeline.names import PLAIN
+from shardsat.report.capacity import budget_lines
+from shardsat.report.clusters import cluster_lines, draw_costs
 from shardsat.report.tables import printable, table
 from shardsat.report.text import format_gap, format_mfu, format_tokens, objective_format
 from shardsat.tasks.sweep.points import Point
@@ -21,9 +25,13 @@ _GIB = 2**30
 
 def describe_sweep(sweep: Sweep, full: bool = False) -> str:
     """The meshes by rank. Under all but the first memory limit only the leaders are listed, unless `full`."""
-    show, lines = objective_format(sweep.objective), [f"{printable(sweep.model)} on {sweep.devices} devices"]
-    if sweep.best:
-        lines.append(f"best mesh: {sweep.best.mesh}, at {show(sweep.best.cost or 0)}")
+    if len(sweep.leaders) > 1:
+        each_alone = (describe_sweep(_of_cluster(sweep, each), full) for each in sweep.leaders if full)
+        return "\n\n".join(["\n".join(cluster_lines(sweep)), *each_alone])
+    show, lines = objective_format(sweep.objective), [_title(sweep)]
+    if (first := sweep.points[0]).cost is not None:
+        lines.append(f"best mesh: {first.mesh}, at {show(first.cost)}")
+        lines += budget_lines(sweep.best) if sweep.best else []
     else:
         lines.append("no mesh has a plan. `shardsat plan` on one of them says why.")
     for place, (limit, points) in enumerate(itertools.groupby(sweep.points, lambda point: point.memory)):
@@ -53,6 +61,16 @@ def describe_sweep(sweep: Sweep, full: bool = False) -> str:
     return "\n".join(lines)
 
 
+def _title(sweep: Sweep) -> str:
+    kind = f" ({printable(name)})" if (name := sweep.points[0].hardware) and not sweep.best else ""
+    return f"{printable(sweep.model)} on {sweep.devices} devices{kind}"
+
+
+def _of_cluster(sweep: Sweep, member: Point) -> Sweep:
+    own = [each for each in sweep.points if (each.devices, each.hardware) == (member.devices, member.hardware)]
+    return replace(sweep, devices=member.devices or sweep.devices, points=own, best=None)
+
+
 def _shape(point: Point) -> str:
     """A pipeline's axis alone has a name of its own."""
     axes = [part.partition("=") for part in point.mesh.split(",")]
@@ -69,17 +87,22 @@ def _schedule(point: Point) -> str:
 
 
 def plot_sweep(sweep: Sweep, folder: FilePath) -> list[Path]:
-    """Writes `meshes.png`, the ranking under the first limit, and `pareto.png`, time against memory."""
+    """Writes `meshes.png`, the ranking under the first limit, and `pareto.png`, time against memory.
+
+    With several clusters those are of the best, and `costs.png` has each one's time against its cost.
+    """
     require("plots", "drawing a sweep", "matplotlib")
     from matplotlib.figure import Figure
 
-    written = []
-    for name, draw in (("meshes", _draw_ranking), ("pareto", _draw_frontier)):
+    written, best = [], min(sweep.leaders, key=lambda each: math.inf if each.cost is None else each.cost)
+    alone = _of_cluster(sweep, best) if len(sweep.leaders) > 1 else sweep
+    plots = [("meshes", _draw_ranking, alone), ("pareto", _draw_frontier, alone)]
+    for name, draw, shown in plots + [("costs", draw_costs, sweep)] * (alone is not sweep):
         figure, picture = Figure(figsize=(7, 4.5), layout="constrained"), io.BytesIO()
         axes = figure.subplots()
-        axes.set_title(f"{printable(sweep.model)} on {sweep.devices} devices", parse_math=False)
+        axes.set_title(_title(shown), parse_math=False)
         axes.spines[["top", "right"]].set_visible(False)
-        draw(axes, sweep)
+        draw(axes, shown)
         figure.savefig(picture, format="png", dpi=130)
         written.append(Path(folder, f"{name}.png"))
         write_whole(written[-1], [picture.getvalue()])

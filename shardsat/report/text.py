@@ -143,7 +143,7 @@ def verdict(plan: Plan) -> str:
     if plan.recipe and plan.lower_bound is None:
         needs = f"{format_bytes(plan.peak_memory_bytes or 0)} of {format_bytes(plan.options.memory or 0)}"
         needs = needs if plan.fits_the_host else f"{format_bytes(plan.host_memory_bytes or 0)} {_of_the_host(plan)}"
-        remedies = remedy_lines(plan.reason.remedies if plan.reason else ())
+        remedies = remedy_lines(plan)
         ending = "" if plan.fits else "\n".join([f"\nIt does not fit: it needs {needs}.", *remedies])
         return f"estimate: {show(plan.cost or 0)} {what} under the recipe {_in_short(plan.recipe)}{ending}"
     if not plan.is_current:
@@ -304,7 +304,7 @@ def _infeasible(plan: Plan, reason: Reason) -> list[str]:
         lines.append(
             f"The host's memory is a limit too: {format_bytes(plan.hardware.host_share(plan.mesh.devices))} per device."
         )
-    lines += remedy_lines(reason.remedies)
+    lines += remedy_lines(plan)
     remedies = ["remove a pin"] * any(member not in known for member in reason.conflict)
     remedies += ["drop --tie-layers"] * ("tie_layers" in reason.conflict)
     remedies += ["drop --target"] * bool(plan.options.target)

@@ -19,6 +19,7 @@ from shardsat.sharding.layout import Layout
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.tensor import TensorType
 from shardsat.space.options import switched_on
+from shardsat.step.fine_tuning import codes_of
 from shardsat.step.program import Pass, Program, Stretch
 from shardsat.step.wiring import Wiring
 
@@ -168,6 +169,16 @@ def check_software(plan: Plan) -> None:
     if (precision := plan.options.precision) not in (None, "bf16"):
         raise InputError(
             f"the plan counts on products in {precision}, which ours does not run. Plan without --precision."
+        )
+    if codes := codes_of(plan.graph):
+        raise InputError(
+            f"the plan counts on weights in {codes}, which ours does not hold. Export it --to transformers."
+        )
+    if plan.options.offload:
+        raise InputError("the plan counts on offloading, which ours does not do. Export it, or plan without --offload.")
+    if plan.options.optimizer == "adam8bit":
+        raise InputError(
+            "the plan counts on 8-bit state, which ours would widen. Export it, or plan another --optimizer."
         )
     lacking = switched_on(plan.options) + ["cuda_graphs"] * plan.options.cuda_graphs
     if lacking:

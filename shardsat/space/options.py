@@ -8,7 +8,15 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from shardsat.base.errors import InputError, located, one_of, whole_number
 from shardsat.base.files import convert
-from shardsat.base.units import parse_bytes, parse_count, parse_dollars, parse_seconds, parse_share, parse_tokens
+from shardsat.base.units import (
+    format_bytes,
+    parse_bytes,
+    parse_count,
+    parse_dollars,
+    parse_seconds,
+    parse_share,
+    parse_tokens,
+)
 from shardsat.cost.hardware import Hardware
 from shardsat.cost.precision import Precision, check_precision
 from shardsat.cost.software import OWN, SOFTWARE, Kernels, Loss, Recompute, Software, kernels_for
@@ -40,6 +48,7 @@ MAX_MICROBATCHES = 2**16
 _MAX_INTERLEAVE = _MAX_EXPERT_LOAD = 1024
 _LONGEST_RUN = 10_000
 _MAX_LORA_RANK = 2**14
+_JOINERS = {"stages": "/", "offload": ",", "lora_targets": ","}
 
 
 class Declaration(NamedTuple):
@@ -378,9 +387,7 @@ class Options:
         costs = DECLARED["costs"].check(given.get("costs", DEFAULTS["costs"]))
         target = _target(given.get("target"))
         named = _software(given.get("software") or target if given.get("train") else given.get("software"))
-        software, values = SOFTWARE[named], {}
-        if given.get("lora"):  # PEFT's adapters have 32 bits under any software.
-            software = software._replace(master_weights=True)
+        software, values = _with_its_defaults(named, given.get("lora"), given.get("master_weights")), {}
         for name, value in (DEFAULTS | given | {"software": named}).items():
             declared = DECLARED[name]
             value = getattr(software, name) if value is None and declared.by_software else value
@@ -412,8 +419,7 @@ class Options:
 
     def beyond_software(self) -> dict[str, Any]:
         """The choices that are not the software's defaults, and so are the user's."""
-        software = SOFTWARE[self.software]
-        software = software._replace(master_weights=True) if self.lora else software
+        software = _with_its_defaults(self.software, self.lora, self.master_weights)
         return {
             name: getattr(self, name)
             for name, declared in DECLARED.items()
@@ -430,6 +436,28 @@ class Options:
         if self.constrained:
             raise InputError("the plan was made under constraints in Python, which it lacks. Call plan with them.")
         return {name: getattr(self, name) for name in KEYWORDS}
+
+
+def _with_its_defaults(name: str, lora: int | None, master_weights: bool | None) -> Software:
+    """PEFT's adapters have 32 bits. Software with no master copies gets them by holding 32 bits, gradients too."""
+    software = SOFTWARE[name]
+    if lora:
+        return software._replace(master_weights=True)
+    return software._replace(reduce_dtype="f32") if master_weights and not software.master_weights else software
+
+
+def flag_words(name: str, value: Any) -> Iterator[str]:
+    """That give an option this value on the command line."""
+    flag = "--pin" if name == "pins" else f"--{name.replace('_', '-')}"
+    if isinstance(value, bool):
+        yield flag if value else f"--no-{flag[2:]}"
+    elif name in _JOINERS and not isinstance(value, str):
+        yield from (flag, _JOINERS[name].join(map(str, value)) or "none")
+    elif name == "memory" and value and parse_bytes(short := format_bytes(value).replace(".00", "")) == value:
+        yield from (flag, short.replace(" ", ""))
+    else:
+        for each in value if isinstance(value, list | tuple) else ["none" if value is None else value]:
+            yield from (flag, str(each).removesuffix(".0") if isinstance(each, float) else str(each))
 
 
 def switched_on(options: Options) -> list[str]:

@@ -103,6 +103,12 @@ class Problem:
     def ranks(self) -> list[Rank]:
         return ranks_of(self.schedule, self.holdings, self.placed, in_pairs=bool(self._hidden[Purpose.EXPERTS]))
 
+    def at_other_prices(self, router: Router, streams: Streams) -> "Problem":
+        """Those of the host stay. What the ranks hold is not worked out again."""
+        other = replace(self, costs=router.costs, router=router, streams=streams)
+        vars(other)["ranks"] = self.ranks
+        return other
+
     @cached_property
     def _hidden(self) -> tuple[float, ...]:
         """By purpose. The experts' traffic needs another microbatch to hide behind."""

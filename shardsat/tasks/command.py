@@ -4,11 +4,9 @@ import contextlib
 import re
 import shlex
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 from shardsat.base.errors import InputError, Notice
-from shardsat.base.units import format_bytes, parse_bytes
 from shardsat.cost.hardware import PRESETS
 from shardsat.cost.software import OWN
 from shardsat.frontends.builtin import BUILT_IN, built_in
@@ -16,7 +14,7 @@ from shardsat.frontends.sizes import Sizes
 from shardsat.planning.building import as_asked
 from shardsat.plans.plan import Plan
 from shardsat.recipes.recipe import Recipe
-from shardsat.space.options import DECLARED, SPEED_UPS, Options
+from shardsat.space.options import DECLARED, SPEED_UPS, Options, flag_words
 from shardsat.step.structure import ModelStructure
 
 # They say what the job is, where the other options say what to search.
@@ -60,31 +58,18 @@ def targeted_command(plan: Plan, target: str) -> str:
 
 def _command(verb: str, plan: Plan, where: list[str], options: dict[str, Any]) -> str:
     chooses_mesh = where[0] == "--devices"
-    given = {name: options.get(name) for name in ("train", "costs", "target", "software", "lora")}
+    given = {name: options.get(name) for name in ("train", "costs", "target", "software", "lora", "master_weights")}
     defaults = vars(Options.checked(plan.hardware, chooses_mesh, **given)) | {"threads": options.get("threads")}
     defaults |= {"train": False, "costs": "measured", "target": None, "lora": None, "software": given["target"] or OWN}
+    if "master_weights" in plan.options.beyond_software():
+        defaults["master_weights"] = not plan.options.master_weights
     preset = PRESETS.get(plan.hardware.name)
     hardware = plan.hardware.name if preset and plan.hardware in (preset, preset.nominal()) else "HARDWARE"
     words = ["shardsat", verb, *_model_words(plan), *where, *["--hardware", hardware] * (hardware != "h100")]
     for name, value in options.items():
         if value != defaults[name] and (DECLARED[name].help or name == "pins"):
-            words += _flag_words(name, value)
+            words += flag_words(name, value)
     return shlex.join(words)
-
-
-def _flag_words(name: str, value: Any) -> Iterator[str]:
-    flag = "--pin" if name == "pins" else f"--{name.replace('_', '-')}"
-    if isinstance(value, bool):
-        yield flag if value else f"--no-{flag[2:]}"
-    elif name in ("offload", "lora_targets") and value != "auto":
-        yield from (flag, ",".join(value))
-    elif name == "stages":
-        yield from (flag, "/".join(map(str, value)))
-    elif name == "memory" and value and parse_bytes(short := format_bytes(value).replace(".00", "")) == value:
-        yield from (flag, short.replace(" ", ""))
-    else:
-        for each in value if isinstance(value, list | tuple) else ["none" if value is None else value]:
-            yield from (flag, str(each))
 
 
 def _model_words(plan: Plan) -> list[str]:

@@ -37,7 +37,7 @@ def launch_of(plan: Plan, target: str) -> Launch:
     elif priced is None or (priced is not plan and not (priced.fits and (priced.cost or 0) <= (plan.cost or 0))):
         lacks = list(_own_choices(plan, priced))
     else:
-        recipe = _settled(Recipe(str(priced.recipe)), priced.options, structure.batch)
+        recipe = settled(Recipe(str(priced.recipe)), priced.options, structure.batch)
         run = priced if priced.options.software == target else _run_by(priced, target)
         lacks = list(TARGETS[target].faults(recipe, structure, run.options))
         if plan.lower_bound is not None and plan.fits and not run.fits:
@@ -67,12 +67,13 @@ def _note_differences(launch: Launch, asked: Plan) -> None:
         launch.note("will run out of memory under these settings: the recipe does not fit.")
 
 
-def _settled(recipe: Recipe, options: Options, batch: int) -> Recipe:
-    settled = {"micro_batch": batch // recipe.dp // int(options.microbatches), "recompute": options.recompute}
+def settled(recipe: Recipe, options: Options, batch: int) -> Recipe:
+    """With all that the options say of it."""
+    passes = {"micro_batch": batch // recipe.dp // int(options.microbatches), "recompute": options.recompute}
     chunks = {"interleave": options.interleave, "stages": options.stages, "schedule": options.schedule}
     switches = {key: getattr(options, key) for key in ("tp_overlap", "ep_overlap")}
     switches |= {"dispatcher": options.dispatcher} if recipe.ep > 1 else {}
-    return Recipe(**vars(recipe) | settled | switches | (chunks if recipe.pp > 1 else {}))
+    return Recipe(**vars(recipe) | passes | switches | (chunks if recipe.pp > 1 else {}))
 
 
 def _nearest_recipe(plan: Plan) -> Plan | None:

@@ -15,6 +15,7 @@ from shardsat.runtime.batches import whole_type
 from shardsat.runtime.kernels.library import Array
 from shardsat.runtime.script import Script, check_software, sound, write_script
 from shardsat.sharding.tensor import ITEM_BYTES, parse_dtype
+from shardsat.step.adapters import adapter_named, lora_of
 from shardsat.torch.calls import Call, joined, own_rows
 from shardsat.torch.checkpoints import Checkpoints
 from shardsat.torch.clipping import clip_across_stages
@@ -56,6 +57,10 @@ def parallelize(
     """
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"parallelize needs a torch module, not {module!r}. Give the one that was planned.")
+    if hasattr(module, "get_base_model") and module.get_base_model() is not module and _lacks_its_names(module, plan):
+        # PEFT's wrapper only passes calls on, and the plan is for the model inside it.
+        parallelize(module.get_base_model(), plan, device_mesh, gather_output=gather_output, own_share=own_share)
+        return module
     if _PLANNED in vars(module):
         raise InputError("the module already follows a plan. Build it afresh to give it another.")
     module.forward = vars(module)[_PLANNED] = PlannedForward(module, plan, device_mesh, gather_output, own_share)
@@ -64,6 +69,10 @@ def parallelize(
     if hasattr(module, "generate"):
         module.generate = _refuse_to_generate
     return module
+
+
+def _lacks_its_names(module: Any, plan: Plan) -> bool:
+    return isinstance(plan, Plan) and set(plan.graph.parameters).isdisjoint(dict(module.named_parameters()))
 
 
 def planned_forward(module: Any) -> "PlannedForward":
@@ -89,7 +98,9 @@ def _checked_floats(module: Any, graph: Graph, script: Script) -> str | None:
         )
     own = dict(module.named_parameters())
     if strangers := [name for name in graph.parameters if name not in own]:
-        raise InputError(f"the module has no parameter {strangers[0]!r}. {suggest(strangers[0], own)}")
+        lacks_adapters = lora_of(graph) and not any(map(adapter_named, own))
+        remedy = "Wrap it with PEFT's get_peft_model first." if lacks_adapters else suggest(strangers[0], own)
+        raise InputError(f"the module has no parameter {strangers[0]!r}. {remedy}")
     differing = set()
     for name, parameter in own.items():
         if name not in graph.parameters:

@@ -27,7 +27,8 @@ def shard_optimizer(
 ) -> Any:
     """`make(parameters, **settings)`, such as `torch.optim.AdamW`, with its state in the plan's `:optimizer` layouts.
 
-    Weights of fewer than 32 bits get master copies, as part of that state. `groups` are torch's parameter groups.
+    Weights of fewer than 32 bits get master copies, as part of that state, unless the plan has none.
+    `groups` are torch's parameter groups.
     """
     forward = planned_forward(module)
     if not forward.plan.options.train:
@@ -116,7 +117,8 @@ class _OnShards(torch.optim.Optimizer):  # type: ignore[misc]
     def _shard(self, name: str) -> Journey:
         weights, state = self.planned.weights, {}
         weight = weights[name]
-        wide = torch.promote_types(weight.dtype, torch.float32)
+        has_master = self.planned.plan.options.master_weights
+        wide = torch.promote_types(weight.dtype, torch.float32) if has_master else weight.dtype
         for key, value in self.state.get(weight, {}).items():
             is_per_element = _is_per_element(key, value, weight)
             state[key] = (yield from weights.to_state(name, value)).to(wide).contiguous() if is_per_element else value

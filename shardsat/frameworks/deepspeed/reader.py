@@ -5,7 +5,9 @@ import warnings
 
 from shardsat.base.errors import InputError, Notice
 from shardsat.base.units import format_bytes
-from shardsat.frameworks.given import Given
+from shardsat.frameworks import peft
+from shardsat.frameworks.deepspeed.keys import NARROW_STATE, OFFLOADS
+from shardsat.frameworks.given import Given, plain
 from shardsat.frameworks.job import RunningJob
 from shardsat.recipes.recipe import Recipe
 from shardsat.step.structure import ModelStructure
@@ -13,6 +15,7 @@ from shardsat.step.structure import ModelStructure
 _BATCH = ("train-batch-size", "train-micro-batch-size-per-gpu", "gradient-accumulation-steps")
 MARKS = {*_BATCH, "zero-optimization", "zero-optimization.stage"}
 _DTYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "f16"}
+_OPTIMIZERS = {"adam": "adam", "fusedadam": "adam", "muon": "muon"}
 _PERSISTENCE = "zero-optimization.stage3-param-persistence-threshold"
 _USUAL_PERSISTENCE = 100_000
 _USUAL_ELEMENTS = {"reduce-bucket-size": 5 * 10**8, "stage3-max-live-parameters": 10**9}
@@ -53,6 +56,7 @@ class _Job(RunningJob):
         self._elements = {name: _elements(given, name) for name in _USUAL_ELEMENTS}
         self._batches(given)
         self._weights(given)
+        self._fine_tuning(given)
         if any(name.startswith("activation-checkpointing") for name in given.names):
             self.unmodelled.append(
                 "activation_checkpointing (if the model recomputes its layers, add --recompute block)"
@@ -80,10 +84,26 @@ class _Job(RunningJob):
             self.options["overlap"] = 0.0
         if "fp32" in (given.text("communication-data-type"), given.text("data-types.grad-accum-dtype")):
             self.options["reduce_dtype"] = "f32"
-        if (optimizer := (given.text("optimizer.type") or "adam").lower()) == "sgd":
-            self.options["optimizer"] = optimizer
-        elif optimizer not in ("adam", "adamw", "fusedadam"):
+        optimizer = (given.text("optimizer.type") or given.text("shardsat.optim") or "adam").lower()
+        if (own := _OPTIMIZERS.get(optimizer) or peft.optimizer_named(optimizer)) is None:
             self.unmodelled.append("optimizer.type")
+        elif own != "adam":
+            self.options["optimizer"] = own
+
+    def _fine_tuning(self, given: Given) -> None:
+        if self.dtype == "bf16" and all(given.is_on(f"bf16.{plain(key)}") for key in NARROW_STATE):
+            self.options["master_weights"] = False
+        # Under stage 1 the gradients stay on the device, which is not what is priced.
+        places = {kind: f"zero-optimization.{plain(key)}.device" for kind, key in OFFLOADS.items()}
+        least = {"optimizer": 2, "parameters": 3}
+        kinds = [kind for kind, key in places.items() if self.recipe["zero"] >= least[kind] and given.is_on(key)]
+        self.options |= {"offload": tuple(kinds)} if kinds else {}
+        if any(given.text(places[kind]) != "cpu" for kind in kinds):
+            self.unmodelled.append("offloading to nvme (it is priced as the host's memory)")
+        peft.read_lora(given, self, "shardsat.peft-config.")
+        peft.read_quantisation(given, self, "shardsat.quantization-config.")
+        if "lora" in self.options and not given.is_on(f"bf16.{plain(NARROW_STATE[0])}"):
+            self.options.pop("master_weights", None)  # It narrows the adapters itself, and keeps its own copy.
 
     def buffer_bytes(self, structure: ModelStructure) -> int | None:
         """Two buckets take turns below stage 3. That stage has one, and the weights that it fetched ahead or kept."""

@@ -92,7 +92,9 @@ def _config_of(settings: dict[str, Any]) -> Any:
         _note("the config names code of its own, which is never run. The model is transformers' version of it.")
     if quantised := settings.pop("quantization_config", None) or settings.pop("compression_config", None):
         method = quantised.get("quant_method", "some method") if isinstance(quantised, dict) else quantised
-        _note(f"the checkpoint is quantised ({method}). The plan is for weights that are not, in the dtype of --dtype.")
+        _note(
+            f"the checkpoint is quantised ({method}). The plan's weights are in --dtype, but for those of --base-dtype."
+        )
     # From a file, since only then does transformers choose the class by all of the keys.
     with tempfile.TemporaryDirectory() as folder, quiet():
         Path(folder, "config.json").write_text(json.dumps(settings))

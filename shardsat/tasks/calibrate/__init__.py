@@ -1,1 +1,1 @@
-"""`calibrate`: from the logs of nccl-tests to a hardware file."""
+"""`calibrate`: from the logs of nccl-tests, and from measured steps, to a hardware file."""

@@ -2,12 +2,14 @@
 
 import re
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardsat.base.errors import InputError, Notice, located
 from shardsat.base.files import FilePath, read_text
+from shardsat.cost.hardware import Hardware
 from shardsat.cost.links import Group
 from shardsat.sharding.moves import Collective
 
@@ -25,7 +27,7 @@ _ROW = re.compile(
     rf"(?:(?P<root>-?\d+)\s+)?(?P<time>{_NUMBER})\s+(?P<rate>{_NUMBER})\s+(?P<bus_rate>{_NUMBER})\s+(?P<wrong>\S+)"
     rf"\s+{_NUMBER}\s+{_NUMBER}\s+{_NUMBER}\s+(?P<wrong_in_place>\S+)"
 )
-_RANK = re.compile(r"#\s+Rank\s+(\d+)\s.*?\bon\s+(\S+)\s+device\s+\d+\s+\[[^\]]*\]\s*(.*)")
+_RANK = re.compile(r"#\s+Rank\s+(\d+)\s+(?:Group\s+(\d+)\s)?.*?\bon\s+(\S+)\s+device\s+\d+\s+\[[^\]]*\]\s*(.*)")
 _PROGRAM = re.compile(r"Collective test starting: (\w+?)(?:_perf)?\b")
 _OPENING = re.compile(r"#\s+(nThread\s|size\s+count\s)")
 _ITEM_BYTES = {"half": 2, "float": 4, "double": 8}
@@ -45,6 +47,8 @@ class _Run:
     line: int
     program: str | None = None
     hosts: dict[int, str] = field(default_factory=dict)
+    groups: dict[int, int] = field(default_factory=dict)
+    """Both are by rank. Split groups run side by side, and a row's time is that of each."""
     devices: set[str] = field(default_factory=set)
     rows: list[re.Match[str]] = field(default_factory=list)
 
@@ -55,8 +59,8 @@ class Log(NamedTuple):
     """The names of the GPUs."""
 
 
-def read_log(path: FilePath, devices_per_node: int) -> Log:
-    """A run that does not list its ranks is taken to fill its nodes, which have `devices_per_node` each."""
+def read_log(path: FilePath, hardware: Hardware) -> Log:
+    """A run that does not list its ranks is taken to fill the hardware's nodes."""
     with located(str(path)):
         runs, timings = _runs(read_text(path)), []
         if not runs:
@@ -64,7 +68,7 @@ def read_log(path: FilePath, devices_per_node: int) -> Log:
                 "it has no rows of timings. Give the output of one of nccl-tests' programs, as it was printed."
             )
         for run in runs:
-            timings += _timings(run, devices_per_node, f"{path}, the run at line {run.line}")
+            timings += _timings(run, hardware, f"{path}, the run at line {run.line}")
     return Log(timings, {name for run in runs for name in run.devices})
 
 
@@ -77,14 +81,15 @@ def _runs(text: str) -> list[_Run]:
         if program:
             runs[-1] = _Run(number, program[1])
         elif rank:
-            runs[-1].hosts[int(rank[1])] = rank[2]
-            runs[-1].devices.add(rank[3].strip())
+            runs[-1].hosts[int(rank[1])] = rank[3]
+            runs[-1].groups[int(rank[1])] = int(rank[2] or 0)
+            runs[-1].devices.add(rank[4].strip())
         elif (row := _ROW.search(line[:1000])) and int(row["size"]) and int(row["count"]) and float(row["time"]):
             runs[-1].rows.append(row)
     return [run for run in runs if run.rows]
 
 
-def _timings(run: _Run, devices_per_node: int, place: str) -> list[Timing]:
+def _timings(run: _Run, hardware: Hardware, place: str) -> list[Timing]:
     def note(message: str) -> None:
         warnings.warn(f"{place}: {message}", Notice, stacklevel=4)
 
@@ -98,18 +103,36 @@ def _timings(run: _Run, devices_per_node: int, place: str) -> list[Timing]:
         note("it has one rank, or does not tell how many, so it is left out.")
         return []
     if len(run.hosts) == devices:
-        per_host = Counter(run.hosts.values())
-        nodes, per_node = len(per_host), min(per_host.values())
+        group = _slowest_group(run, hardware, note)
+    elif any(run.groups.values()):
+        note("its ranks are split into groups, and it does not list them all, so it is left out.")
+        return []
     else:
-        nodes, per_node = -(-devices // devices_per_node), devices % devices_per_node or devices_per_node
-        note(f"it does not list all its ranks. It is read as {devices} on {nodes} nodes of {devices_per_node}.")
+        full = hardware.devices_per_node
+        group = Group(devices, -(-devices // full), devices % full or full, min(devices, full))
+        note(f"it does not list all its ranks. It is read as {devices} on {group.nodes} nodes of {full}.")
+    if group.devices < 2:
+        note("each of its groups has one rank, so it is left out.")
+        return []
     if not run.program:
         note(f"it does not name its collective. Its columns are those of {collective}.")
     sound = [row for row in run.rows if not (row["wrong"].isdecimal() and int(row["wrong"]))]
     if len(sound) < len(run.rows):
         note(f"{len(run.rows) - len(sound)} rows gave wrong values, and are left out.")
-    group = Group(devices, nodes, per_node, min(devices, devices_per_node))
     return [Timing(collective, group, int(row["size"]), float(row["time"]) * 1e-6) for row in sound]
+
+
+def _slowest_group(run: _Run, hardware: Hardware, note: Callable[[str], None]) -> Group:
+    """A log does not say which hosts share a rack, so they are taken to fill racks in the order of their ranks."""
+    hosts = {host: number for number, host in enumerate(dict.fromkeys(run.hosts[rank] for rank in sorted(run.hosts)))}
+    in_a_node = max(1, hardware.devices_per_node // hardware.host_size)
+    if in_a_node > 1 < len(hosts):
+        note(f"its {len(hosts)} hosts are taken to fill racks of {in_a_node} in order, and NVLink joins each rack.")
+    by_group = defaultdict[int, Counter[int]](Counter)
+    for rank, host in run.hosts.items():
+        by_group[run.groups[rank]][hosts[host] // in_a_node] += 1
+    nodes = max(by_group.values(), key=lambda each: (len(each), each.total()))
+    return Group(nodes.total(), len(nodes), min(nodes.values()), min(len(run.hosts), hardware.devices_per_node))
 
 
 def _pieces(row: re.Match[str]) -> int:

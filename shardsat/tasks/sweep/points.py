@@ -4,6 +4,7 @@ import functools
 import hashlib
 import math
 import warnings
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ from shardsat.cost.hardware import Hardware
 from shardsat.cost.model import REVISION
 from shardsat.graph.graph import Graph
 from shardsat.planning.job.search import JobSearch, MeshOutcome
+from shardsat.planning.offloading import choices, with_best_offloading
 from shardsat.planning.summary import from_units, in_units
 from shardsat.plans.plan import Plan
 from shardsat.sharding.mesh import Mesh
@@ -44,6 +46,12 @@ class Point(msgspec.Struct, frozen=True):
     microbatches: int | None = None
     interleave: int | None = None
     schedule: str | None = None
+    devices: int | None = None
+    hardware: str | None = None
+    step_dollars: float | None = None
+    days: float | None = None
+    dollars: float | None = None
+    """These two are of the whole run."""
 
 
 class Task(msgspec.Struct, frozen=True):
@@ -110,12 +118,30 @@ def _search(task: Task) -> tuple[Plan, list[MeshOutcome]]:
         Deadline(options.time_limit),
         Settings(options.gap, options.threads, options.seed, without=frozenset(options.without)),
     )
+    graph, by_mesh = _graph(task.graph), defaultdict[str, list[MeshOutcome]](list)
+
+    def started(own: Options, until: Deadline, ceiling: float = math.inf) -> JobSearch:
+        return JobSearch(graph, where, hardware, own, settings, until, plain_axes=task.most_axes, ceiling=ceiling)
+
+    def search(own: Options, until: Deadline, ceiling: float) -> Plan:
+        found = (job := started(own, until, ceiling)).plan()
+        for outcome in job.by_mesh():
+            by_mesh[f"{outcome.mesh} {bool(outcome.offer and outcome.offer.recipe)}"].append(outcome)
+        return found
+
     with deadline.ending_on_interrupt():
-        search = JobSearch(_graph(task.graph), where, hardware, options, settings, deadline, plain_axes=task.most_axes)
-        plan = replace(search.plan(), search_seconds=deadline.elapsed)
+        floor = functools.cache(lambda: started(replace(options, offload=()), deadline).even_bound())
+        plan = replace(with_best_offloading(options, search, floor, deadline), search_seconds=deadline.elapsed)
     if deadline.interrupted:
         raise KeyboardInterrupt
-    return plan, list(search.by_mesh())
+    return plan, [_best_of(own, len(choices(options)), plan) for own in by_mesh.values()]
+
+
+def _best_of(outcomes: list[MeshOutcome], searches: int, plan: Plan) -> MeshOutcome:
+    """Of one mesh, in searches that offload different things. One that was never begun leaves only the plan's bound."""
+    best = min(outcomes, key=lambda each: each.offer.cost if each.offer else math.inf)
+    unsearched = from_units(plan.lower_bound or 0, plan.options.objective) if len(outcomes) < searches else math.inf
+    return best._replace(bound=min(unsearched, *(each.bound for each in outcomes)))
 
 
 def _point(outcome: MeshOutcome, best: Plan) -> Point:

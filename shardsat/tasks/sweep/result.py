@@ -29,10 +29,19 @@ class Sweep:
     devices: int
     objective: str
     points: list[Point]
-    """By memory limit, the largest first, and then by rank."""
+    """By cluster, then by memory limit, the largest first, and then by rank."""
     best: Plan | None = None
+    """With several clusters, the best of all. `devices` is then that of the first."""
     reused: int = 0
     """How many points were finished before this run."""
+
+    @property
+    def leaders(self) -> list[Point]:
+        """For each count of devices and kind of hardware, its first point."""
+        found: dict[tuple[int | None, str | None], Point] = {}
+        for point in self.points:
+            found.setdefault((point.devices, point.hardware), point)
+        return list(found.values())
 
     @property
     def frontier(self) -> list[Point]:

@@ -1,23 +1,23 @@
 """Fitting the constants of the links to timings of collectives, as far as the timings determine them."""
 
 import math
-import os
 import re
 import statistics
 import warnings
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from scipy.optimize import least_squares
 
 from shardsat.base.errors import InputError, Notice
-from shardsat.base.files import FilePath, write_json
+from shardsat.base.files import FilePath
 from shardsat.base.jit import Floats
 from shardsat.cost.hardware import Hardware
 from shardsat.cost.links import collective_seconds, message_bytes
-from shardsat.sharding.moves import Collective
+from shardsat.sharding.moves import Collective, on_a_ring
 from shardsat.tasks.calibrate.logs import Timing, read_log
 
 # Each constant, the range in which it is looked for, and the run that would determine it.
@@ -43,43 +43,12 @@ _POOR_FIT = 0.2
 _NOISE, _MOST_DOUBT = 0.1, 0.25
 
 
-@dataclass(frozen=True)
-class Calibration:
-    hardware: Hardware
-    start: Hardware
-    timings: list[Timing]
-    fitted: list[str]
-
-    @property
-    def undetermined(self) -> dict[str, str]:
-        """The constants that stay as they were, each with the run that would determine it."""
-        return {name: needs for name, (_, _, needs) in _CONSTANTS.items() if name not in self.fitted}
-
-    @property
-    def median_error(self) -> float:
-        """Of the fitted rows themselves, as a share of their times."""
-        return statistics.median(errors(self.hardware, self.timings))
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "hardware": self.hardware.to_json(),
-            "fitted": self.fitted,
-            "undetermined": self.undetermined,
-            "timings": len(self.timings),
-            "median_error": self.median_error,
-        }
-
-    def save(self, path: FilePath) -> None:
-        """As a hardware file."""
-        write_json(path, self.hardware.to_json())
+RUNS_NEEDED = {name: needs for name, (_, _, needs) in _CONSTANTS.items()}
 
 
-def calibrate(
-    logs: FilePath | Iterable[FilePath], hardware: Hardware | FilePath = "h100", *, name: str | None = None
-) -> Calibration:
-    """`hardware` with its links fitted to the output of nccl-tests. Its kernels' rates stay as they are."""
-    start, paths = Hardware.load(hardware), [logs] if isinstance(logs, str | os.PathLike) else list(logs)
-    read = [read_log(path, start.devices_per_node) for path in paths]
+def fit_logs(start: Hardware, paths: Sequence[FilePath]) -> tuple[Hardware, list[str], list[Timing]]:
+    """The hardware with its links fitted, the constants that changed, and the timings."""
+    read = [read_log(path, start) for path in paths]
     timings = [timing for log in read for timing in log.timings]
     if not 0 < len(timings) <= MAX_TIMINGS:
         raise InputError(f"the logs have {len(timings)} timings that can be used. Give from 1 to {MAX_TIMINGS}.")
@@ -89,17 +58,46 @@ def calibrate(
     found, inside = _fit_determined(start, list(_IN_A_NODE), [each for each in timings if each.group.nodes == 1])
     found, across = _fit_determined(found, list(_ACROSS_NODES), [each for each in timings if each.group.nodes > 1])
     in_a_node = max(start.devices_per_node, *(each.group.per_node for each in timings))
-    found = replace(found, name=name or f"{start.name}, calibrated", devices_per_node=in_a_node)
-    result = Calibration(found, start, timings, inside + across)
-    if result.median_error > _POOR_FIT:
-        message = f"the fit is still off by {result.median_error:.0%}: the model lacks something that these runs did."
-        warnings.warn(f"{message} Add runs of all_gather_perf, from bytes to gigabytes.", Notice, stacklevel=2)
-    return result
+    _note_poor_fits(found := replace(found, devices_per_node=in_a_node), timings)
+    return found, inside + across, timings
+
+
+def by_run(timings: Sequence[Timing]) -> dict[str, list[Timing]]:
+    runs = defaultdict(list)
+    for each in sorted(timings):
+        nodes = f"{each.group.nodes} nodes" if each.group.nodes > 1 else "1 node"
+        runs[f"{each.collective}, {each.group.devices} GPUs on {nodes}"].append(each)
+    return runs
+
+
+def _note_poor_fits(found: Hardware, timings: list[Timing]) -> None:
+    """The fit is robust, so it may follow most runs well and one not at all."""
+    medians = {label: statistics.median(errors(found, own)) for label, own in by_run(timings).items()}
+    if poor := [f"{error:.0%} on {label}" for label, error in medians.items() if error > _POOR_FIT]:
+        message = (
+            f"the fit is still off by {', and by '.join(poor[:3])}: the model lacks something that these runs did."
+        )
+        warnings.warn(f"{message} Add runs of all_gather_perf, from bytes to gigabytes.", Notice, stacklevel=4)
+
+
+def _least_port(start: Hardware, timings: list[Timing]) -> float:
+    """What the quickest ring shows that a port carries. A slower run on more nodes says nothing against that."""
+    rings = (each for each in timings if each.collective in _RINGS and each.group.nodes > 1)
+    carried = (
+        on_a_ring(each.collective, each.group.devices, _local_bytes(each)).bytes_sent
+        / each.seconds
+        / each.group.per_node
+        for each in rings
+    )
+    return min(start.network_bandwidth, max(carried, default=0))
+
+
+def _local_bytes(timing: Timing) -> int:
+    return timing.message_bytes // message_bytes(timing.collective, timing.group.devices, 1)
 
 
 def predicted(hardware: Hardware, timing: Timing) -> float:
-    local_bytes = timing.message_bytes // message_bytes(timing.collective, timing.group.devices, 1)
-    return collective_seconds(timing.collective, timing.group, local_bytes, hardware)
+    return collective_seconds(timing.collective, timing.group, _local_bytes(timing), hardware)
 
 
 def errors(hardware: Hardware, timings: Sequence[Timing]) -> list[float]:
@@ -124,6 +122,9 @@ def _fit_determined(start: Hardware, names: list[str], timings: list[Timing]) ->
 def _fit(start: Hardware, names: list[str], timings: list[Timing]) -> tuple[Hardware, Floats]:
     """Robust least squares in logarithms. Also returns the standard error of each constant's logarithm."""
     least, most = (np.log([_CONSTANTS[name][end] for name in names]) for end in (0, 1))
+    if "network_bandwidth" in names:
+        at = names.index("network_bandwidth")
+        least[at] = max(least[at], math.log(1 + _least_port(start, timings)))
 
     def hardware(logarithms: Floats) -> Hardware:
         values: dict[str, Any] = {

@@ -1,0 +1,1 @@
+"""`advise`: the single changes to a running job that would help most."""
