@@ -32,6 +32,7 @@ _NO_DROPOUT = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
 MODELS: dict[str, dict[str, Any]] = {
     "llama": _DECODER,
     "gemma": _DECODER,
+    "qwen2": _DECODER,
     "gpt2": {"n_embd": 128, "n_head": 4, "n_layer": 12, "vocab_size": 2048, "bos_token_id": 0, "eos_token_id": 0}
     | _NO_DROPOUT,
     "mixtral": _DECODER | {"num_local_experts": 4, "intermediate_size": 224},
@@ -150,7 +151,7 @@ def peaks(target: str, folder: str, recipe: shardsat.Recipe, microbatches: int, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--targets", nargs="+", default=list(LAYOUTS), choices=LAYOUTS)
-    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
+    parser.add_argument("--models", nargs="+", choices=MODELS)
     parser.add_argument("--micro-batch", type=int, default=2)
     parser.add_argument("--layouts", nargs="+", help="in place of each target's own")
     parser.add_argument("--set", action="append", default=[], metavar="OPTION=JSON", help="such as lora=8")
@@ -162,7 +163,7 @@ def main() -> None:
     )
     options = {name: json.loads(value) for name, _, value in (each.partition("=") for each in args.set)}
     if args.quick:
-        args.targets, args.models = ["transformers"], ["llama"]
+        args.targets, args.models = ["transformers"], args.models or ["llama"]
         ways, layouts = ways[-1:], {"transformers": LAYOUTS["transformers"][-1:]}
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
@@ -170,7 +171,7 @@ def main() -> None:
     for target in args.targets:
         importlib.import_module(target)  # Once, and not in every process.
     print_heading(["Model", "Target", "Layout", *(f"{recompute}, {count}" for recompute, count in ways)])
-    for kind in args.models:
+    for kind in args.models or MODELS:
         with tempfile.TemporaryDirectory() as folder:
             config = transformers.AutoConfig.for_model(kind, **MODELS[kind])
             transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)

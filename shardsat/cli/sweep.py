@@ -58,7 +58,8 @@ def sweep_command(
     kinds = [
         each for entry in hardware or ["h100"] for each in ([entry] if Path(entry).is_file() else entry.split(","))
     ]
-    keywords = job.keywords() | {"hardware": [each.strip() for each in kinds], "price": price}
+    keywords = job.keywords()
+    keywords |= {"hardware": [each.strip() for each in kinds], "price": price}
     keywords |= {"pareto": pareto, "max_axes": max_axes, "cut": not no_cut, "workers": workers, "scheduler": scheduler}
     graph = job.load()
     with progress_bar("searches") as advance:

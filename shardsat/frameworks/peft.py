@@ -29,11 +29,11 @@ def lora_settings(launch: Launch) -> dict[str, Any]:
 
 
 def _target_modules(launch: Launch, lora: Lora) -> str | list[str]:
-    """The shortest that mean just these modules. With experts, PEFT reads plain names as theirs too."""
+    """The shortest that mean just these modules. With experts, PEFT's all-linear means more."""
     linears = Linears(launch.plan.graph)
     names = list(dict.fromkeys(each.rpartition(".")[2] for each in lora.modules))
     patterns = dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", re.escape(each)) for each in lora.modules)
-    ways: list[str | list[str]] = [] if linears.experts else [ALL_LINEAR, names]
+    ways: list[str | list[str]] = [names] if linears.experts else [ALL_LINEAR, names]
     for way in [*ways, "|".join(patterns)]:
         if set(map(linears.module, linears.targeted([way] if isinstance(way, str) else way))) == set(lora.modules):
             return way

@@ -51,10 +51,7 @@ def cached(config: Mapping[str, Any], sizes: Sizes, rules: Mapping[str, str], ma
         for each in seen:
             warnings.warn(each.message, stacklevel=2)
     _write(path, _Entry(graph.to_json(), [str(each.message) for each in seen if each.category is Notice]))
-    # In a file's order, so that a first run and a second search alike.
-    made = (name for node in graph.nodes for name in node.outputs)
-    graph.types = {name: graph.types[name] for name in (*graph.inputs, *graph.parameters, *made)}
-    return graph
+    return graph.in_file_order()
 
 
 def _path(config: Mapping[str, Any], sizes: Sizes, rules: Mapping[str, str]) -> Path | None:

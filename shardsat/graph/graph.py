@@ -25,6 +25,12 @@ class Graph(GraphBuilder):
         result.types, result.nodes = dict(self.types), []
         return result
 
+    def in_file_order(self) -> "Graph":
+        """Itself, with its tensors in the order in which its file has them. So it is planned alike once reloaded."""
+        made = (name for node in self.nodes for name in node.outputs)
+        self.types = {name: self.types[name] for name in (*self.inputs, *self.parameters, *made)}
+        return self
+
     def making(self, names: Iterable[str]) -> list[Node]:
         """The ops that these tensors depend on, in order."""
         needed, found = set(names), []

@@ -180,6 +180,9 @@ def check_software(plan: Plan) -> None:
         raise InputError(
             "the plan counts on 8-bit state, which ours would widen. Export it, or plan another --optimizer."
         )
+    states = (layout for name, layout in plan.tensors.items() if name.endswith(":optimizer"))
+    if plan.options.optimizer == "adafactor" and any(layout.split_axes for layout in states):
+        raise InputError("torch's Adafactor takes no weights that are split. Pin '*:optimizer' whole, or use another.")
     lacking = switched_on(plan.options) + ["cuda_graphs"] * plan.options.cuda_graphs
     if lacking:
         message = f"the plan is priced with {' and '.join(lacking)}, which this back end lacks. Here it takes longer."

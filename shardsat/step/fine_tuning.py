@@ -21,6 +21,7 @@ from shardsat.step.weights import routing
 
 _ALPHA = 8
 """PEFT's default. The adapters' result is scaled by it, over the rank."""
+_ALSO_OF_EXPERTS = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
 
 
 class Linear(NamedTuple):
@@ -63,8 +64,12 @@ class Linears:
 
     def targeted(self, targets: Sequence[str]) -> list[Linear]:
         if ALL_LINEAR in targets:
-            return [each for each in self.all if each.weight != self.head]
+            return [each for each in self.all if each.weight != self.head and not self.means_experts(each.weight)]
         return [each for each in self.all if any(is_target(self.module(each), target) for target in targets)]
+
+    def means_experts(self, name: str) -> bool:
+        """Whether PEFT would take it for the experts too, which it adapts by merging into their whole weights."""
+        return bool(self.experts) and module_of(name).rpartition(".")[2] in _ALSO_OF_EXPERTS
 
     def module(self, linear: Linear) -> str:
         """An output layer that shares the embedding's weight has no name of its own in the graph."""
@@ -100,13 +105,18 @@ def with_lora(graph: Graph, rank: int, targets: Sequence[str], dtype: str | None
             _add_adapters(result, node, linear.input, linears.module(linear), rank, dtype)
         else:
             result.nodes.append(node)
-    return result
+    return result.in_file_order()
 
 
 def _check_targets(linears: Linears, targets: Sequence[str], chosen: Iterable[Linear]) -> None:
     modules = list(map(linears.module, chosen))
     names = list(dict.fromkeys(re.split(r"[./]", linears.module(each))[-1] for each in linears.all))
     unmatched = [each for each in targets if each != ALL_LINEAR and not any(is_target(own, each) for own in modules)]
+    if meant := next(filter(linears.means_experts, [*targets, *modules]), None):
+        raise InputError(
+            f"PEFT takes {meant!r} for the experts too, and --lora cannot adapt those. "
+            "Leave it out of --lora-targets, or plan the module that PEFT has wrapped, as file.py:function."
+        )
     if not linears.all or not (modules or unmatched):
         raise InputError("--lora adapts linear layers, and the model has none but for its output. Leave it out.")
     if not modules:
@@ -115,8 +125,8 @@ def _check_targets(linears: Linears, targets: Sequence[str], chosen: Iterable[Li
         _note(f"no linear layer is called {' or '.join(map(repr, unmatched))}. The model has {', '.join(names)}.")
     if linears.experts:
         _note(
-            "the experts and their routers get no adapters. PEFT gives them some in some types of model, so use the "
-            "targets that export writes, or plan the module that PEFT has wrapped."
+            "the experts, their routers and the other feed-forward layers get no adapters, unlike under PEFT's "
+            "all-linear. Use the targets that export writes, or plan the module that PEFT has wrapped."
         )
 
 
@@ -176,7 +186,7 @@ def with_quantised_base(graph: Graph, codes: str, train: bool, with_experts: boo
     for node in graph.nodes:
         inputs = tuple(expanded(name) if name in chosen else name for name in node.inputs)
         result.nodes.append(node._replace(inputs=inputs))
-    return result
+    return result.in_file_order()
 
 
 def _emptied(graph: Graph, new_names: dict[str, str]) -> Graph:

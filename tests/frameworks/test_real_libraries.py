@@ -15,6 +15,7 @@ from shardsat.frameworks.megatron.flags import FP8_RECIPES
 from shardsat.space.options import SPEED_UPS
 from tests.support import paddle_models
 from tests.support.jobs import SPED_UP, exported, random_jobs, runnable_recipes, sped_up_jobs
+from tests.tasks.test_fine_tuning_settings import GRAPH, JOBS
 
 HERE = Path(__file__).parent
 _SIZES = ("hidden", "heads", "key_heads", "feed_forward")
@@ -174,3 +175,21 @@ def test_a_tiny_llama_trains_as_in_one_process(library, recipe, tmp_path):
     graph = shardsat.load_model("llama3-8b", train=True, batch=8, seq=16, layers=2, dtype="f32", dims=dims)
     (tmp_path / "config.json").write_text(exported(shardsat.estimate(graph, recipe, train=True), library))
     run("train.py", library, tmp_path / "config.json")
+
+
+@pytest.mark.parametrize("library", ["deepspeed", "transformers"])
+def test_a_tiny_llama_trains_its_adapters_as_in_one_process(library, tmp_path):
+    sizes = {"hidden": 32, "heads": 4, "key_heads": 2, "feed_forward": 64, "vocabulary": 64}
+    graph = shardsat.load_model("llama3-8b", train=True, batch=8, seq=16, layers=2, dtype="f32", dims=sizes)
+    config = json.loads(exported(shardsat.estimate(graph, "dp=2,zero=3,micro_batch=2", train=True, lora=4), library))
+    config["shardsat"]["model"] = sizes | {"layers": 2, "experts": 0}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    run("train.py", library, tmp_path / "config.json")
+
+
+@pytest.mark.parametrize("library", ["deepspeed", "transformers"])
+def test_the_library_takes_the_settings_of_fine_tuning(library, tmp_path):
+    jobs = [(recipe, options) for target, recipe, options, _ in JOBS if target == library]
+    plans = [shardsat.estimate(GRAPH, recipe, train=True, target=library, **options) for recipe, options in jobs]
+    found = parsed(library, plans, [exported(plan, library) for plan in plans], tmp_path)
+    assert [each["zero"] for each in found] == [shardsat.Recipe(plan.recipe).zero for plan in plans]

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import peft
 import torch
 import transformers
 from torch import distributed
@@ -30,13 +31,22 @@ def llama(sizes):
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
+def adapted(model, config):
+    """With the same first values in every process."""
+    if not (settings := config.get("peft_config") or config["shardsat"].get("peft_config")):
+        return model
+    torch.manual_seed(1)
+    return peft.get_peft_model(model, peft.LoraConfig(**settings))
+
+
 def batches(job):
     shape = (STEPS, job["batch"], job["seq"])
     return torch.randint(job["model"]["vocabulary"], shape, generator=torch.Generator().manual_seed(1))
 
 
-def alone(job):
-    model = llama(job["model"])
+def alone(config):
+    job = config["shardsat"]
+    model = adapted(llama(job["model"]), config)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     for batch in batches(job):
         (loss := model(batch, labels=batch).loss).backward()
@@ -55,7 +65,7 @@ def under_deepspeed(config, _):
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would need a compiler.
     job, tp = config["shardsat"], config.get("tensor_parallel", {}).get("autotp_size", 1)
-    model = llama(job["model"])
+    model = adapted(llama(job["model"]), config)
     if job["gradient_checkpointing"]:
         model.gradient_checkpointing_enable()
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
@@ -79,7 +89,7 @@ def under_transformers(config, folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, distributed_config=degrees, **config["model_arguments"]
     )
-    model.train()
+    model = adapted(model.train(), config)
     if training["gradient_checkpointing"]:
         model.gradient_checkpointing_enable()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5, foreach=False)
@@ -88,6 +98,9 @@ def under_transformers(config, folder):
         for part in own_microbatches(batch, degrees.tp_size, training["per_device_train_batch_size"]):
             (loss := model(part, labels=part).loss / training["gradient_accumulation_steps"]).backward()
             losses.append(loss.detach())
+        for weight in model.parameters() if "peft_config" in config else ():  # As the Trainer does for whole ones.
+            if weight.grad is not None:
+                distributed.all_reduce(weight.grad.div_(distributed.get_world_size()))
         optimizer.step()
         optimizer.zero_grad()
         yield torch.stack(losses).sum()
@@ -106,7 +119,7 @@ def rank_main(rank, library, config, folder, port, expected):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     config = json.loads(Path(sys.argv[2]).read_text())
-    expected = list(alone(config["shardsat"]))
+    expected = list(alone(config))
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

@@ -140,8 +140,8 @@ def every_plan(problem, ties=(), most=300_000):
         rank.send(phase, once_sent)
         memory[chunk_of[target], point] += scratch
         points[chunk_of[target], phase].append(point)
-    for port, twin, start, end, category, item_bytes in problem.holdings:
-        size = size_at(port) // tensor(port).item_bytes * item_bytes
+    for port, twin, start, end, category, item_bytes, per in problem.holdings:
+        size = -(-size_at(port) // tensor(port).item_bytes // per) * item_bytes
         size = size * (1 if twin < 0 else lookup(lambda a, b: a != b, plans, port, twin))
         chunk = chunk_of[port]
         if len(ranks) > 1 and category in ("weights", "gradients", "optimizer"):

@@ -33,6 +33,12 @@ JOBS = {
     ),
     "gpt2": ("gpt2", {"layers": 4, "batch": 4, "seq": 512}, 4, {"overlap": 0.5, "hardware": "a100"}),
     "experts": ("mixtral-8x7b", {"layers": 2, "batch": 4, "seq": 512, "dims": NARROW | {"experts": 4}}, 4, {}),
+    "fine-tuning": (
+        "llama3-8b",
+        {"layers": 4, "batch": 4, "seq": 512, "dims": NARROW},
+        4,
+        {"lora": 8, "base_dtype": "nf4", "optimizer": "muon", "offload": "optimizer,parameters,activations"},
+    ),
 }
 
 

@@ -46,6 +46,7 @@ def test_a_file_of_format_1_may_lack_the_later_options_and_one_of_today_may_lack
         of_format_1 |= {"recompute": "none", "microbatches": 1, "interleave": 1, "pad": False}
         of_format_1 |= {"loss": "plain", "software": "shardsat", "schedule": "1f1b", "dispatcher": "all-to-all"}
         of_format_1 |= {"tp_overlap": False, "ep_overlap": False, "ring_attention": False}
+        of_format_1 |= {"master_weights": True, "lora_targets": ("all-linear",), "offload": ()}
         assert getattr(Plan.from_json(data).options, name) == of_format_1[name]
 
 

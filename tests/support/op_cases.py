@@ -284,6 +284,18 @@ def pad(draw, op):
     return Case(op, [shape], lambda x: F.pad(x, sum(pairs[::-1], ()), value=value), {"paddings": pairs, "value": value})
 
 
+@case("dequantise")
+def dequantise(draw, op):
+    """In 8 bits each element has a byte, and the block's last is their scale."""
+    rows, blocks, block = draw(SIZES), draw(SIZES), draw(SIZES)
+
+    def expanded(stored):
+        return ((stored[..., :-1].double() - 0.5) * (1 + stored[..., -1:]) / block).reshape(rows, -1)
+
+    attrs = {"codes": "int8", "block": block, "dtype": "f64"}
+    return Case(op, [Ints((rows, blocks, block + 1), 5)], expanded, attrs)
+
+
 @case("unpad")
 def unpad(draw, op):
     (shape, axis), blocks, kept, extra = shape_and_axis(draw), draw(SIZES), draw(SIZES), draw(st.integers(0, 2))

@@ -85,19 +85,19 @@ def test_it_says_what_the_logs_could_not_determine_and_leaves_that_alone(cli, tm
 
 @pytest.mark.parametrize("kind", PROGRAMS)
 def test_a_run_that_does_not_name_its_collective_is_known_by_its_columns(kind, tmp_path):
-    named = read_log(written(tmp_path, log(kind, 2, 4)), 8).timings
+    named = read_log(written(tmp_path, log(kind, 2, 4)), H100).timings
     with pytest.warns(Notice, match=f"columns are those of {kind}"):
-        assert read_log(written(tmp_path, log(kind, 2, 4, named=False)), 8).timings == named
+        assert read_log(written(tmp_path, log(kind, 2, 4, named=False)), H100).timings == named
     assert (len(named), named[0].collective, named[0].group[:3]) == (24, kind, (8, 2, 4))
 
 
 @pytest.mark.parametrize("kind", ["all_reduce", "all_gather"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_an_excerpt_from_a_launcher_tells_its_ranks_by_its_figures(kind, encoding, tmp_path):
-    whole = read_log(written(tmp_path, log(kind, 2, 8)), 8).timings
+    whole = read_log(written(tmp_path, log(kind, 2, 8)), H100).timings
     excerpt = log(kind, 2, 8, named=False, ranks=False, prefix="   [1,0]<stdout>:").replace("\n", "\r\n")
     with pytest.warns(Notice) as notes:
-        assert read_log(written(tmp_path, excerpt, encoding=encoding), 8).timings == whole
+        assert read_log(written(tmp_path, excerpt, encoding=encoding), H100).timings == whole
     assert any("16 on 2 nodes of 8" in str(note.message) for note in notes)
 
 
@@ -113,3 +113,31 @@ def test_other_collectives_and_other_gpus_get_a_note(tmp_path):
 def test_a_file_with_no_timings_is_refused(text, words, tmp_path):
     with pytest.raises(InputError, match=f"nccl.log: .*{words}"):
         shardsat.calibrate([written(tmp_path, text)])
+
+
+def with_ranks(hosts, per_host, in_a_group, group_of, bus_rate, name="NVIDIA H100"):
+    """An all-reduce at that bus bandwidth."""
+    lines = ["# Collective test starting: all_reduce_perf"]
+    for rank in range(hosts * per_host):
+        lines.append(f"#  Rank {rank} Group {group_of(rank)} Pid 7 on box{rank // per_host} device 0 [0x07] {name}")
+    for size in (2**power for power in range(28, 34)):
+        time = 50 + size * 2 * (in_a_group - 1) / in_a_group / bus_rate * 1e6
+        lines.append(f"{size} {size // 4} float sum -1 {time:.1f} 1.0 1.0 0 {time:.1f} 1.0 1.0 0")
+    return "\n".join(lines) + "\n"
+
+
+def test_split_groups_run_side_by_side(tmp_path):
+    found = shardsat.calibrate(written(tmp_path, with_ranks(2, 8, 2, lambda rank: rank % 8, 47.5e9)))
+    assert found.timings[0].group[:3] == (2, 2, 1)
+    assert found.hardware.network_bandwidth == pytest.approx(50e9, rel=0.02)
+
+
+def test_the_hosts_of_a_rack_are_one_node_and_a_slow_run_does_not_narrow_the_ports(tmp_path):
+    runs = [
+        with_ranks(18 * racks, 4, 72 * racks, lambda _: 0, rate, "GB200")
+        for racks, rate in ((1, 850e9), (2, 820e9), (8, 200e9))
+    ]
+    with pytest.warns(Notice, match="fill racks of 18"), pytest.warns(Notice, match="still off by"):
+        found = shardsat.calibrate(written(tmp_path, *runs), "gb200")
+    assert {each.group[:3] for each in found.timings} == {(72, 1, 72), (144, 2, 72), (576, 8, 72)}
+    assert "node_efficiency" in found.fitted and found.hardware.network_bandwidth > 820e9 / 72 * 0.99

@@ -62,7 +62,7 @@ def test_a_deepspeed_config_with_auto_values(llama, tmp_path):
     zero = {"stage": 3, "offload_optimizer": {"device": "cpu", "pin_memory": True}, "reduce_bucket_size": "auto"}
     config = {"train_batch_size": "auto", "gradient_accumulation_steps": "2", "zero_optimization": zero}
     (tmp_path / "ds.json").write_text(json.dumps(config))
-    with pytest.warns(Notice, match=r"not modelled: zero_optimization.offload_optimizer.device\.$"):
+    with pytest.warns(Notice, match="settings mean --offload optimizer,"):
         assert shardsat.estimate(llama, tmp_path / "ds.json", devices=4).recipe == "dp=4,zero=3,micro_batch=2"
 
 

@@ -18,7 +18,7 @@ from torch.distributed import TCPStore
 import shardsat
 from shardsat.torch import launch
 from tests.support.plans import arrays_for, assert_unsharded_results, plan_of, small_model, tour
-from tests.torch import everyday, job, mechanics, ranks
+from tests.torch import everyday, fine_tuning, job, mechanics, ranks
 
 
 @functools.cache
@@ -32,7 +32,7 @@ def outcomes(module):
 
 @pytest.mark.xdist_group("torch job")
 @pytest.mark.parametrize(
-    ("name", "module"), [(name, each) for each in (job, everyday, mechanics) for name in each.scenario]
+    ("name", "module"), [(name, each) for each in (job, everyday, mechanics, fine_tuning) for name in each.scenario]
 )
 def test_on_four_ranks(name, module):
     for outcome in outcomes(module):
