@@ -69,7 +69,7 @@ def audit(seed: int, recipes: int, seconds: float, fine_tuned: float, tally: Cou
         tally["refused"] += 1
         tally["below the bound"] += len(rivals)
         return
-    # A search never chooses to recompute single ops under Megatron-LM, which keeps more than is priced.
+    # A search never chooses to recompute single ops under Megatron-LM.
     if options["target"]:
         rivals = [each for each in rivals if each.options.recompute not in ("cheap", "selective")]
     best = plan.searched.best_recipe

@@ -15,7 +15,7 @@ from shardsat.sharding.layout import Axes, Layouts, local_elements
 from shardsat.sharding.mesh import Mesh
 from shardsat.sharding.moves import Collective
 
-REVISION = 6
+REVISION = 7
 """Of all that goes into a plan's figures. It goes up with every change to any plan's price."""
 
 ERROR_BETWEEN_RUNS = 0.07

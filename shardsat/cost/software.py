@@ -38,6 +38,8 @@ class Software(NamedTuple):
     """Whether that is not so where the weight is gathered for use."""
     keeps_gathered_experts: bool = False
     """Whether their weights stay whole until the backward pass, since autograd saves a view of them."""
+    saves_linear_inputs: bool = False
+    """Whether it does so even for a frozen weight, whose gradient is all that would read them."""
     update_bytes: int = 0
     """The copies of a narrow gradient that it makes for the update."""
     repacks_gradients: bool = False
@@ -60,6 +62,8 @@ class Software(NamedTuple):
     """Whether it applies the router's shares before the experts' last product, and so need not save their results."""
     adds_up_in_products: bool = False
     """Whether the product that makes a weight's gradient also adds it to those of earlier microbatches."""
+    recomputes_modules: bool = False
+    """Whether, short of whole layers, it can make again only the experts' activations and attention's scores."""
     hidden_tp: float = 0.5
     """Under `tp_overlap`, the share of that traffic which runs beside compute."""
     hidden_sends: float = 0.0
@@ -86,7 +90,7 @@ SOFTWARE = {
     "megatron": Software(
         saved_logit_bytes=4, sgd_master_weights=True, sgd_momentum=True, update_bytes=4, moves_layers=True,
         narrow_weight_bytes=2, saves_narrow_inputs=True, weighs_inside_experts=True, adds_up_in_products=True,
-        hidden_tp=0.9, hidden_sends=0.9, overlap_buffers=10,
+        recomputes_modules=True, hidden_tp=0.9, hidden_sends=0.9, overlap_buffers=10,
         speed_ups=("tp_overlap", "ep_overlap", "dispatcher", "ring_attention"),
     ),
     "torchtitan": Software(
@@ -97,7 +101,7 @@ SOFTWARE = {
     "deepspeed": Software(
         "eager", runs_modules=True, sgd_master_weights=True, frees_gradients=True, keeps_sharded_gradients=True,
         keeps_gathered_experts=True, update_bytes=4, repacks_gradients=True, buckets=2, waits_for_weights=True,
-        always_copies_weights=True, narrows_adapters=True,
+        always_copies_weights=True, narrows_adapters=True, saves_linear_inputs=True,
     ),
     "transformers": Software(
         "eager", runs_modules=True, master_weights=False, frees_gradients=True, moves_layers=True, copies_layers=True,

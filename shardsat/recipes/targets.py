@@ -30,7 +30,7 @@ class Target(NamedTuple):
     """Those that work as they are priced, with several microbatches and no pipeline."""
     recompute: tuple[Recompute, ...] = ("none", "block")
     rough_recompute: tuple[Recompute, ...] = ()
-    """Those of them in which it keeps more than is priced. A search never chooses one, but a user may."""
+    """Those of them that free little, and are priced only roughly. A search never chooses one, but a user may."""
     recomputes_some_layers: bool = False
     cp_by: tuple[str, ...] = ()
     has_sp: bool = False

@@ -168,6 +168,10 @@ class _Ledger:
         of_the_loss = wiring.among(program.logits.tensors if program.logits else ())
         read = calls[wiring.operands.step] & ~of_the_loss[wiring.operands.tensor]
         self._end[schedule.operand_ports[read]] = last_points[wiring.origin[wiring.operands.step[read]]] + 1
+        # Checkpointing makes a frozen embedding's result ask for a gradient, and autograd holds on to such a leaf.
+        for (node, _, _), _ in schedule.steps_at(wiring.having(Trait.LOOKUP) & bool(program.rewritten)):
+            if set(node.inputs) & set(program.graph.parameters) - program.graph.requires_grad:
+                self._end[schedule.held(node.outputs[0])] = schedule.update_point
 
     def _keep_for_the_second_half(self) -> None:
         """Autograd keeps its graph, with all that was saved, and the gradient that reached each op with a weight."""

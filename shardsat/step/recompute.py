@@ -10,6 +10,7 @@ from typing import Any, assert_never
 
 from shardsat.cost.software import Recompute
 from shardsat.rules.ops.definition import Trait
+from shardsat.step.experts import queue_sources
 from shardsat.step.layers import block_starts
 from shardsat.step.program import Program, Writer
 
@@ -106,6 +107,8 @@ def made_again(program: Program, recompute: Recompute, unwritten: set[str]) -> t
             return _results_of_whole_kernels(program, inside, unwritten) - handed_on, unwritten
         case "cheap" | "selective":
             cheap = inside & cheap_results(program, with_attention=recompute == "selective")
+            if program.software.recomputes_modules:
+                cheap &= queue_sources(program.graph).keys() | (_scores(program) if recompute == "selective" else set())
             return _results_of_whole_kernels(program, cheap, unwritten) - handed_on, unwritten
         case _:
             assert_never(recompute)
@@ -131,6 +134,16 @@ def cheap_results(program: Program, with_attention: bool) -> set[str]:
         if node.has(Trait.FUSES) or (with_attention and is_attention)
         for name in node.outputs
     }
+
+
+def _scores(program: Program) -> set[str]:
+    """Where attention is spelled out: all that lies between its two products."""
+    activations, found = program.needing_gradients() - program.weight_like(), set[str]()
+    for node, _, _ in program.steps:
+        follows = not found.isdisjoint(node.inputs)
+        if (activations.issuperset(node.inputs) and not follows) if node.has(Trait.PRODUCT) else follows:
+            found.update(node.outputs)
+    return found
 
 
 def _blocks(program: Program) -> tuple[set[str], set[str]]:

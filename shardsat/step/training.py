@@ -67,6 +67,12 @@ def _outside_the_matrices(program: Program) -> set[str]:
     return vectors | tables | WeightRoles(program).vocabularies
 
 
+def _frozen_weights(program: Program) -> set[str]:
+    """Quantised ones are left out: they have a linear layer of their own kind."""
+    expanded = {node.outputs[0] for node, _, _ in program.steps if node.has(Trait.EXPANDS)}
+    return program.weight_like() - program.needing_gradients() - expanded
+
+
 def _for_one_microbatch(graph: Graph, count: int, forward: Callable[[Graph], Program]) -> Program:
     small = microbatch_of(graph, count)
     return replace(
@@ -88,6 +94,7 @@ class _Tape:
         self._reduce_dtype = reduce_dtype
         self._parameters = set(program.graph.parameters)
         self._needing = program.needing_gradients()
+        self._saving_inputs = _frozen_weights(program) if program.software.saves_linear_inputs else set()
         self._terms: dict[str, list[str]] = {}
         """For each tensor, the terms of its gradient that are yet to be added."""
         self._final_names: dict[str, str] = {}
@@ -151,6 +158,8 @@ class _Tape:
                     ) from None
                 if term is not None:
                     self._accumulate(writer, name, _fitted(writer, term, self._program.types[name]))
+                if node.has(Trait.PRODUCT) and not self._saving_inputs.isdisjoint(node.inputs):
+                    writer.emit("identity", name)  # It is read only so that it is saved.
 
     def _accumulate(self, writer: Writer, name: str, term: str) -> None:
         """Add new terms at once, to free them. A term that is another tensor's whole gradient is added last.

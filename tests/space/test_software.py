@@ -9,6 +9,7 @@ import pytest
 
 import shardsat
 from shardsat import InputError, Notice
+from shardsat.planning.reopen import reopen
 from tests.support.jobs import exported
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardsat.Notice")
@@ -128,3 +129,16 @@ def test_the_peak_is_that_of_transformers_under_fsdp():
     script = Path(__file__).parents[2] / "experiments" / "framework_memory.py"
     *_, row = subprocess.check_output([sys.executable, script, "--quick"], text=True).splitlines()
     assert 1 <= float(row.split("|")[-2].split()[0]) <= 1.1
+
+
+@pytest.mark.parametrize(
+    ("model", "dims", "widths"),
+    [("llama3-8b", {}, set()), ("llama3-8b", {"flash": 0}, {1000}), ("mixtral-8x7b", {}, {14336})],
+)
+def test_megatron_recomputes_only_the_scores_and_the_experts_activations(model, dims, widths):
+    graph = shardsat.load_model(model, train=True, batch=32, seq=1000, layers=2, dims=dims)
+    job = {"train": True, "software": "megatron", "optimizer": "none", "kernels": "eager"}
+    kept, made_again = (shardsat.estimate(graph, f"recompute={each}", **job) for each in ("none", "selective"))
+    types = reopen(made_again)[0].schedule.program.types
+    assert {types[name].shape[-1] for name in made_again.recomputed} == widths
+    assert (made_again.peak_memory_bytes < kept.peak_memory_bytes) == bool(widths)

@@ -169,3 +169,10 @@ def test_refusals(options, message):
 @pytest.mark.parametrize("typed", ["q_proj,v_proj", "q_proj v_proj", '["q_proj", "v_proj"]', ["q_proj", "v_proj"]])
 def test_targets_as_people_type_them(typed):
     assert estimate(lora=8, lora_targets=typed).trainable_parameters == 2 * 8 * (3 * 4096 + 1024)
+
+
+def test_deepspeed_saves_the_inputs_of_frozen_linear_layers():
+    """Here those of the MLPs and of the output layer. The others are saved anyway."""
+    job = {"layers": 4, "lora": 8, "lora_targets": "q_proj,v_proj", "master_weights": False}
+    theirs, plain = (estimate(software=each, **job).memory["activations"] for each in ("deepspeed", "transformers"))
+    assert theirs - plain == 512 * 2 * (4 * (4096 + 14336) + 4096)

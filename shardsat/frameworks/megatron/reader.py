@@ -90,10 +90,12 @@ class _Job(RunningJob):
             given.text("recompute-granularity") or "none", ["none", "selective", "full"], "granularity"
         )
         if given.is_on("recompute-activations") or granularity == "selective":
-            has_attention = "core_attn" in (given.all("recompute-modules") or ["core_attn"])
-            self.recipe["recompute"] = "selective" if has_attention else "cheap"
-            priced = "attention and all cheap ops" if has_attention else "all cheap ops"
-            self.unmodelled.append(f"which modules are recomputed (the price is for {priced})")
+            modules = given.all("recompute-modules") or ["core_attn"]
+            # Both ways make the experts' activations again, so a job that keeps them is priced with neither.
+            if "moe_act" in modules or not given.text("num-experts"):
+                self.recipe["recompute"] = "selective" if "core_attn" in modules else "cheap"
+                modules = [each for each in modules if each not in ("core_attn", "moe_act", "layernorm")]
+            self.unmodelled += [f"recomputing {', '.join(modules)} (the price keeps them)"] * bool(modules)
         elif granularity == "full" or given.is_on("checkpoint-activations"):
             self.recipe["recompute"] = "block"
 

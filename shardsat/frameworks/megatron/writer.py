@@ -2,6 +2,7 @@
 
 import math
 
+from shardsat.base.errors import InputError
 from shardsat.frameworks.launch import Launch
 from shardsat.frameworks.megatron.flags import (
     CONTEXT_WAYS,
@@ -128,10 +129,11 @@ def _recomputation(launch: Launch, model: Transformer) -> Values:
         method, count = ("block", layers) if (layers := launch.recipe.recompute_layers) else ("uniform", 1)
         return {"recompute-granularity": "full", "recompute-method": method, "recompute-num-layers": count}
     if launch.recipe.recompute in ("cheap", "selective"):
-        launch.note(
-            "keeps the results of a dense MLP's activation, which the plan recomputes. "
-            "Leave room for them, or plan again with --recompute none or block."
-        )
+        if model.mixtures and not _groups_experts(model):
+            raise InputError(
+                "Megatron-LM cannot recompute the activations of experts that have biases. "
+                "Plan again with --recompute none or block."
+            )
         modules = [
             *["core_attn"] * (launch.recipe.recompute == "selective"),
             "layernorm",

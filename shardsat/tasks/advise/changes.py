@@ -63,8 +63,8 @@ def _other_values(
     recipe: Recipe, options: Options, model: ModelStructure, hardware: Hardware
 ) -> Iterator[tuple[str, Any]]:
     layers, is_split = model.blocks.layers // recipe.pp, recipe.tp > 1
-    underpriced = TARGETS[options.software].rough_recompute if options.software in TARGETS else ()
-    yield from (("recompute", each) for each in ("none", "selective", "block") if each not in underpriced)
+    rough = TARGETS[options.software].rough_recompute if options.software in TARGETS else ()
+    yield from (("recompute", each) for each in ("none", "selective", "block") if each not in rough)
     yield from (
         ("micro_batch", each) for each in _neighbours(recipe.micro_batch or 1, divisors(model.batch // recipe.dp))
     )
