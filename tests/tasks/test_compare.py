@@ -12,7 +12,7 @@ from shardsat import Graph, InputError
 from shardsat.planning.mesh.solving import Found
 from shardsat.planning.reopen import reopen
 from shardsat.space.price import price
-from shardsat.tasks.compare.losses import accounts
+from shardsat.tasks.compare.losses import Accountant
 from shardsat.tasks.infer import inference
 
 MLP = Path(__file__).parents[1] / "data" / "mlp.json"
@@ -63,8 +63,9 @@ def test_a_loss_names_the_op_both_choices_and_the_difference():
 def test_the_ops_shares_add_up_to_the_cost(objective):
     graph = shardsat.load_model("gpt2", train=True, layers=1)
     problem, layouts = reopen(shardsat.plan(graph, "2x4", train=True, objective=objective, memory="8GB", time_limit=0))
-    priced = price(problem, layouts)
-    assert sum(each.cost for each in accounts(problem, Found(layouts, priced))) == priced.cost(objective) > 0
+    found = Found(layouts, price(problem, layouts))
+    accounts = Accountant(problem, found).accounts(found)
+    assert sum(each.cost for each in accounts.values()) == found.price.cost(objective) > 0
 
 
 def test_the_examples_run(capsys):

@@ -27,7 +27,7 @@ from shardsat.sharding.mesh import Mesh
 from shardsat.space.options import KEYWORDS, Options
 from shardsat.space.price import price
 from shardsat.space.problem import Problem
-from shardsat.tasks.compare.losses import Loss, OpChoice, accounts, losses
+from shardsat.tasks.compare.losses import Accountant, Loss
 from shardsat.tasks.estimate import estimate
 
 Source = Literal["unaided", "plan", "given", "recipe"]
@@ -168,8 +168,8 @@ def beside_baselines(result: Plan, given: GreedyPlan | None = None, adopt: bool 
             best,
             None if result.lower_bound is None else from_units(result.lower_bound, problem.objective),
         )
-    better = accounts(problem, best) if best else []
-    return Comparison(result, *(_described(result, problem, each, better) for each in (rivals, apart)))
+    accountant = best and Accountant(problem, best)
+    return Comparison(result, *(_described(result, problem, each, accountant) for each in (rivals, apart)))
 
 
 def _given_plan(other: Plan, name: str, graph: Graph, mesh: Mesh, options: Mapping[str, Any]) -> GreedyPlan:
@@ -206,7 +206,7 @@ def _priced(problem: Problem, plans: Iterable[GreedyPlan], source: Source) -> li
     ]
 
 
-def _described(result: Plan, problem: Problem, rivals: list[_Rival], better: list[OpChoice]) -> list[Baseline]:
+def _described(result: Plan, problem: Problem, rivals: list[_Rival], accountant: Accountant | None) -> list[Baseline]:
     in_one_second = replace(result, step_seconds=1.0)
     rates = {name: getattr(in_one_second, name) for name in ("mfu", "tokens_per_second")}
     return [
@@ -219,7 +219,7 @@ def _described(result: Plan, problem: Problem, rivals: list[_Rival], better: lis
             peak_memory_bytes=found.price.peak,
             fits=found.fits(problem),
             repairs=repairs,
-            losses=losses(problem, accounts(problem, found), better) if better else [],
+            losses=accountant.losses(found) if accountant else [],
             **{name: rate and rate * 1e9 / max(1, found.price.time) for name, rate in rates.items()},
         )
         for name, source, found, repairs in sorted(
