@@ -76,6 +76,13 @@ class Simulation:
         """One whose length is the step's time."""
         return self._paths_through(self.graph.last[[self.finishes.argmax()]])[0]
 
+    def critical_passes(self) -> list[int]:
+        """Those of that path, in order, as places in the graph."""
+        passes = [self.graph.last.item(self.finishes.argmax())]
+        while (cause := self._causes.item(passes[-1])) != _NOTHING:
+            passes.append(cause)
+        return passes[::-1]
+
     def long_paths(self) -> list[Path]:
         """The critical one, and for each chunk the longest through a pass at the start, the middle and the end."""
         microbatches = self.graph.actions[:, 2]

@@ -71,7 +71,7 @@ def as_priced_today(plan: Plan) -> Plan:
     if plan.is_current or plan.cost is None:
         return plan
     searched = plan.searched and structs.replace(plan.searched, best_recipe=None, unrestricted_bound=None, rivals=[])
-    return replace(priced_afresh(plan, reopen(plan)), searched=searched, history=[], tied_lower_bound=None)
+    return replace(priced_afresh(plan, reopen(plan)), searched=searched, history=[], tied_lower_bound=None, reason=None)
 
 
 def priced_afresh(plan: Plan, reopened: Reopened) -> Plan:

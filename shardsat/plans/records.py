@@ -84,12 +84,19 @@ class BestRecipe(msgspec.Struct, frozen=True):
 
 
 class Rival(msgspec.Struct, frozen=True):
-    """A candidate of the search. With a peak it is a plan, and without one its `cost` is a bound that ruled it out."""
+    """A candidate of the search. With a peak it is a plan, and without one its `cost` is a bound for all its plans."""
 
     name: str
-    cost: int | float
+    cost: int | float | None
+    """None where it is proved that no plan fits."""
     peak_memory_bytes: int | None = None
     is_recipe: bool = False
+    fits: bool = True
+    """Of a bound: whether some plan may."""
+    ranks: int = 1
+    """Of its pipeline."""
+    stage: tuple[int, ...] | None = None
+    """The sizes of its other axes. None if they may be any."""
 
 
 class TooFew(msgspec.Struct, frozen=True):
@@ -116,7 +123,7 @@ class Searched(msgspec.Struct, frozen=True):
     asked: dict[str, Any] = {}
     """The options that the search chose for, as they were given."""
     rivals: list[Rival] = []
-    """The plans that were priced, and the candidates with the lowest bounds."""
+    """The plans that were priced, and a bound for each mesh, or on a given one for each count of microbatches."""
     too_few: TooFew | None = None
 
 

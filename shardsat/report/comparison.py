@@ -22,9 +22,14 @@ from shardsat.report.text import (
 from shardsat.tasks.compare.comparison import Baseline, Comparison
 from shardsat.tasks.compare.losses import OpChoice
 
+TOTALS = ("time", "MFU", "tokens/s", "sent", "memory")
+APART = "outside this plan's space, since they co-shard, break a pin or have their own mesh"
+
 _MAX_RECIPES = 8
 _MAX_APART = 3
 _MAX_LOSSES = 3
+# A smaller one would be shown as 1.00x.
+_LEAST_RATIO = 1.005
 _WIDTH = 120
 _INDENT = " " * 21
 
@@ -45,17 +50,17 @@ def describe_comparison(comparison: Comparison, full: bool = False) -> str:
 
 
 def headline(comparison: Comparison) -> list[str]:
-    plan, best, ratio = comparison.plan, comparison.best, comparison.ratio
+    plan, best = comparison.plan, comparison.best
     if best is None:
         lines = ["No baseline fits" + (" in memory." if any(comparison.baselines) else " the pins.")]
     elif best.cost == plan.cost and plan.status == "optimal":
         lines = [f"The baseline '{best.name}' is already optimal."]
-    elif best.cost == plan.cost:
-        gap = "" if plan.gap is None else f" (gap {format_gap(plan.gap)})"
-        lines = [f"Nothing better than the baseline '{best.name}' was found{gap}."]
+    elif best.cost == plan.cost and plan.gap is not None:
+        lines = [f"Nothing better than the baseline '{best.name}' was found (gap {format_gap(plan.gap)})."]
     else:
-        costs = f"{ratio:.2f}x the plan" if ratio and ratio >= 1.005 else f"{_excess(best, plan)} more than the plan"
-        lines = [f"The best baseline that fits costs {costs}: {best.name}."]
+        # The best recipe, which stands beside it, may have any mesh.
+        among = "on this plan's mesh " * bool(plan.searched and plan.searched.devices)
+        lines = [f"The best baseline {among}that fits costs {beside_the_plan(best.cost, plan)}: {best.name}."]
     winners = [
         each for each in comparison.apart if each.source == "unaided" and each.fits and each.cost < (plan.cost or 0)
     ]
@@ -68,8 +73,21 @@ def _of_own_recipe(recipe: Baseline, plan: Plan) -> str:
     return f"Your recipe, {recipe.name}, costs {recipe.cost / (plan.cost or 1):.2f}x the plan{fit}."
 
 
-def _excess(baseline: Baseline, plan: Plan) -> str:
-    return objective_format(plan.options.objective)(baseline.cost - (plan.cost or 0))
+def beside_the_plan(cost: float, plan: Plan) -> str:
+    """An estimate, or a plan for a target, may cost more than a baseline."""
+    if cost == plan.cost:
+        return "the same as the plan"
+    if plan.cost and cost / plan.cost >= _LEAST_RATIO:
+        return f"{format_ratio(cost, plan)} the plan"
+    return f"{_difference(cost, plan)} {'more' if cost > (plan.cost or 0) else 'less'} than the plan"
+
+
+def _difference(cost: float, plan: Plan) -> str:
+    return objective_format(plan.options.objective)(abs(cost - (plan.cost or 0)))
+
+
+def format_ratio(cost: float, plan: Plan) -> str:
+    return f"{cost / plan.cost:.2f}x" if plan.cost else ""
 
 
 def _figures(comparison: Comparison, full: bool) -> list[str]:
@@ -86,8 +104,8 @@ def _figures(comparison: Comparison, full: bool) -> list[str]:
         rows: list[Sequence[str]] = [
             (
                 printable(each.name),
-                *_totals(each),
-                f"{each.cost / plan.cost:.2f}x" if plan.cost else "",
+                *totals(each),
+                format_ratio(each.cost, plan),
                 "yes" if each.fits else "NO",
                 str(each.repairs or ""),
             )
@@ -98,26 +116,36 @@ def _figures(comparison: Comparison, full: bool) -> list[str]:
         return rows + [(remark,)] * bool(hidden)
 
     repairs = "repairs" if any(each.repairs for each in comparison.baselines + comparison.apart) else ""
-    rows: list[Sequence[str]] = [("", "time", "MFU", "tokens/s", "sent", "memory", "ratio", "fits", repairs)]
-    rows += [("plan", *_totals(plan))] * (plan.cost is not None)
+    rows: list[Sequence[str]] = [("", *TOTALS, "ratio", "fits", repairs)]
+    rows += [("plan", *totals(plan))] * (plan.cost is not None)
     rows += rows_of(comparison.baselines, _MAX_RECIPES)
     if comparison.apart:
-        rows += [("",), ("outside this plan's space, since they co-shard, break a pin or have their own mesh:",)]
+        rows += [("",), (f"{APART}:",)]
         rows += rows_of(comparison.apart, _MAX_APART)
     return table(rows, right=range(1, 9))
 
 
-def _totals(priced: Plan | Baseline) -> tuple[str, ...]:
+def totals(priced: Plan | Baseline) -> tuple[str, ...]:
+    """Under the headings of `TOTALS`."""
     sent, peak = priced.bytes_sent or 0, priced.peak_memory_bytes or 0
     rates = format_mfu(priced.mfu), format_tokens(priced.tokens_per_second)
     return format_seconds(priced.step_seconds or 0), *rates, format_bytes(sent), format_bytes(peak)
 
 
-def _losses(baseline: Baseline, plan: Plan, full: bool) -> list[str]:
+def losses_heading(baseline: Baseline, plan: Plan) -> str | None:
+    """None if it loses nothing."""
     if not baseline.losses or baseline.cost <= (plan.cost or 0):
+        return None
+    rank = baseline.losses[0].rank
+    where = "" if rank is None else f" on a device of rank {rank}"
+    return f"Where '{printable(baseline.name)}' loses most{where}, of {_difference(baseline.cost, plan)} net:"
+
+
+def _losses(baseline: Baseline, plan: Plan, full: bool) -> list[str]:
+    if not (opening := losses_heading(baseline, plan)):
         return []
     show = objective_format(plan.options.objective)
-    lines = [f"Where '{printable(baseline.name)}' loses most, of {_excess(baseline, plan)} net:"]
+    lines = [opening]
     for loss in baseline.losses[: None if full else _MAX_LOSSES]:
         others = f" and {len(loss.tensors) - 1} like it" if len(loss.tensors) > 1 else ""
         lines.append(f"{show(loss.loss):>11}  {loss.op} that makes {printable(loss.tensors[0])}{others}")

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from shardsat.base.units import format_bytes, format_seconds
 from shardsat.cost.software import OWN, SOFTWARE
@@ -18,6 +19,7 @@ from shardsat.space.options import DECLARED
 _MAX_WEIGHT_ROWS = 20
 _MAX_BOUNDARY_ROWS = _MAX_STAGE_ROWS = 4
 _LONG_WAIT = 0.05
+_OF_THE_COST = {"time": "a step", "bytes": "sent", "memory": "at the peak"}
 _ROLES = {"": "weight", ":grad": "gradient", ":optimizer": "optimizer", ":saved": "saved"}
 
 
@@ -55,10 +57,10 @@ def summary(plan: Plan) -> list[str]:
     if plan.searched and plan.is_current and (recipe := plan.searched.best_recipe):
         ratio = recipe.step_seconds / (plan.step_seconds or 1)
         beside = "is this plan" if plan.recipe else f"takes {ratio:.2f}x as long"
-        lines.append(f"the best recipe{'' if recipe.proved else ' found'}, {_in_short(recipe.recipe)}, {beside}")
+        lines.append(f"the best recipe{'' if recipe.proved else ' found'}, {in_short(recipe.recipe)}, {beside}")
     lines += _speed_ups(plan) if plan.is_current and plan.step_seconds else []
     if plan.options.target and plan.recipe:
-        lines.append(f"as a recipe: {_in_short(plan.recipe)}")
+        lines.append(f"as a recipe: {in_short(plan.recipe)}")
     if plan.searched and plan.is_current and plan.searched.unrestricted_bound and plan.step_seconds:
         gain = max(0, 1 - plan.searched.unrestricted_bound / plan.step_seconds)
         lines.append(f"without --target, a plan could save up to {gain:.1%} of the step")
@@ -132,24 +134,26 @@ def format_tokens(per_second: float | None) -> str:
     return f"{per_second / scale:.3g}{prefix}"
 
 
-def _in_short(recipe: str) -> str:
+def in_short(recipe: str) -> str:
     """Five or more equal chunks in a row become one run, like `1x30`."""
     return printable(re.sub(r"\b(\d+)(?:/\1\b){4,}", lambda run: f"{run[1]}x{run[0].count('/') + 1}", recipe))
 
 
+def as_stored(plan: Plan) -> str:
+    cost = objective_format(plan.options.objective)(plan.cost or 0)
+    return f"as stored: {cost} {_OF_THE_COST[plan.options.objective]}, by an earlier revision of the prices."
+
+
 def verdict(plan: Plan) -> str:
-    show, objective = objective_format(plan.options.objective), plan.options.objective
-    what = {"time": "a step", "bytes": "sent", "memory": "at the peak"}[objective]
+    show, what = objective_format(plan.options.objective), _OF_THE_COST[plan.options.objective]
     if plan.recipe and plan.lower_bound is None:
         needs = f"{format_bytes(plan.peak_memory_bytes or 0)} of {format_bytes(plan.options.memory or 0)}"
-        needs = needs if plan.fits_the_host else f"{format_bytes(plan.host_memory_bytes or 0)} {_of_the_host(plan)}"
+        needs = needs if plan.fits_the_host else f"{format_bytes(plan.host_memory_bytes or 0)} {of_the_host(plan)}"
         remedies = remedy_lines(plan)
         ending = "" if plan.fits else "\n".join([f"\nIt does not fit: it needs {needs}.", *remedies])
-        return f"estimate: {show(plan.cost or 0)} {what} under the recipe {_in_short(plan.recipe)}{ending}"
+        return f"estimate: {show(plan.cost or 0)} {what} under the recipe {in_short(plan.recipe)}{ending}"
     if not plan.is_current:
-        return (
-            f"as stored: {show(plan.cost or 0)} {what}, by an earlier revision of the prices. Plan again for a bound."
-        )
+        return f"{as_stored(plan)} Plan again for a bound."
     if plan.lower_bound is None:
         return f"feasible: {show(plan.cost or 0)} {what}, with no bound"
     searched = f"{plan.search_seconds:.1f} s of search{', interrupted' * plan.interrupted}"
@@ -166,7 +170,7 @@ def verdict(plan: Plan) -> str:
     return f"{line}\nThat bound is for untied layers, so tying costs at most {excess}. No tied plan is below {tied}."
 
 
-def _of_the_host(plan: Plan) -> str:
+def of_the_host(plan: Plan) -> str:
     return f"of {format_bytes(plan.hardware.host_share(plan.mesh.devices))} on the host, per device"
 
 
@@ -195,7 +199,7 @@ def _totals(plan: Plan) -> list[str]:
             f"of {format_bytes(limit)} per device" if limit else "per device, no limit",
         ),
         *(("", "", ", ".join(parts[start : start + 3])) for start in range(0, len(parts), 3)),
-        *[("offloaded", format_bytes(plan.host_memory_bytes or 0), _of_the_host(plan))] * bool(plan.host_memory_bytes),
+        *[("offloaded", format_bytes(plan.host_memory_bytes or 0), of_the_host(plan))] * bool(plan.host_memory_bytes),
     ]
     return table(rows, right=(1,))
 
@@ -246,29 +250,36 @@ def _cells(layouts: Sequence[Layout | None]) -> list[str]:
     ]
 
 
-def _collectives(plan: Plan) -> list[str]:
-    rank = plan.slowest_rank
-    collectives = [each for each in plan.collectives if each.rank == rank]
-    if not collectives:
-        return ["no collectives"]
+class CollectiveRow(NamedTuple):
+    kind: str
+    axes: str
+    runs: int
+    bytes_sent: int
+    seconds: float
+    passes: str
+
+
+def collective_rows(plan: Plan) -> list[CollectiveRow]:
+    """Of the slowest rank, by kind and axes, the longest first."""
+    rank, rows = plan.slowest_rank, []
     groups: dict[tuple[str, tuple[str, ...]], list[PlannedCollective]] = defaultdict(list)
-    for collective in collectives:
+    for collective in (each for each in plan.collectives if each.rank == rank):
         groups[collective.kind, collective.axes].append(collective)
-    rows = [(f"on rank {rank}" if plan.pipeline else "collective", "axes", "count", "sent", "time", "passes")]
-    for (kind, axes), group in sorted(groups.items(), key=lambda item: -sum(each.seconds for each in item[1])):
+    for (kind, axes), group in groups.items():
         sent, seconds = sum(each.bytes_sent for each in group), sum(each.seconds for each in group)
         passes = ", ".join(f"{count} {phase}" for phase, count in _runs_by_phase(group).items())
-        rows.append(
-            (
-                kind,
-                "*".join(axes),
-                str(sum(each.repeats for each in group)),
-                format_bytes(sent),
-                format_seconds(seconds),
-                passes,
-            )
-        )
-    return table(rows, right=(2, 3, 4))
+        rows.append(CollectiveRow(kind, "*".join(axes), sum(each.repeats for each in group), sent, seconds, passes))
+    return sorted(rows, key=lambda each: -each.seconds)
+
+
+def _collectives(plan: Plan) -> list[str]:
+    first = f"on rank {plan.slowest_rank}" if plan.pipeline else "collective"
+    rows = [
+        (kind, axes, str(runs), format_bytes(sent), format_seconds(seconds), passes)
+        for kind, axes, runs, sent, seconds, passes in collective_rows(plan)
+    ]
+    header = first, "axes", "count", "sent", "time", "passes"
+    return table([header, *rows], right=(2, 3, 4)) if rows else ["no collectives"]
 
 
 def _runs_by_phase(collectives: list[PlannedCollective]) -> Counter[str]:

@@ -101,6 +101,14 @@ class RankPrice:
         return totals
 
     @property
+    def named_at_peak(self) -> list[tuple[str, Category, int]]:
+        """As people are told. `at_peak` has the optimizer's state under the gradient that updates it."""
+        return [
+            (f"{name.removesuffix(':grad')}:optimizer" if category == "optimizer" else name, category, size)
+            for name, category, size in self.at_peak
+        ]
+
+    @property
     def _transfers(self) -> list[Hop | Exchange]:
         return [*(hop for _, hop in self.hops), *self.exchanges]
 

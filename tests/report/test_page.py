@@ -1,12 +1,9 @@
 """The report, in a real browser."""
 
 import fnmatch
-import os
 import shlex
-import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 import shardsat
 from shardsat import Graph, Layout
@@ -15,34 +12,6 @@ from tests.oracles import blocks
 from tests.support.plans import plan_of
 
 pytestmark = pytest.mark.xdist_group("browser")
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if path is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("the report's tests need chromium on the PATH")
-    with sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path, args=QUIET)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a file with no network, and fails the test on any script error or request for something else."""
-    context, faults = browser.new_context(offline=True), []
-
-    def open_page(path):
-        page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("console", lambda message: faults.append(message.text))
-        page.on("request", lambda request: faults.extend({request.url} - {path.as_uri()}))
-        page.goto(path.as_uri())
-        return page
-
-    yield open_page
-    context.close()
-    assert faults == []
 
 
 def test_the_page_shows_the_plan_and_its_tree_folds_and_searches(cli, visit, tmp_path):
@@ -54,11 +23,9 @@ def test_the_page_shows_the_plan_and_its_tree_folds_and_searches(cli, visit, tmp
     assert "tensor and sequence parallel" in page.inner_text("#verdict")
     assert "better" in page.inner_text("#losses") and "limit 16.00 GiB" in page.text_content("#memory")
     assert page.locator("#progress polyline").count() == 2
-    top = min(
-        float(point.split(",")[1]) for point in page.locator("#memory polygon").first.get_attribute("points").split()
-    )
-    limit = float(page.get_attribute("#memory .limit", "y1"))
-    assert (190 - top) / (190 - limit) == pytest.approx(plan.peak_memory_bytes / plan.options.memory, abs=0.005)
+    top = min(float(each.split(",")[1]) for each in page.get_attribute("#memory polygon", "points").split())
+    limit = float(page.eval_on_selector("#memory .limit", "line => parseFloat(line.style.top)"))
+    assert (100 - top) / (100 - limit) == pytest.approx(plan.peak_memory_bytes / plan.options.memory, abs=0.005)
 
     assert page.locator("#tree .row").count() < 30  # Closed folders are not built, so depth costs nothing.
     page.get_by_text("activations", exact=False).and_(page.locator("#tree summary")).click()
@@ -103,29 +70,11 @@ def test_names_stay_text_and_the_picture_has_each_devices_block(cli, visit, tmp_
     assert "infeasible" in plan_of(graph, "2", memory=1)._repr_html_()
 
 
-def test_every_column_of_every_table_has_one_heading(visit, tmp_path):
-    plan = shardsat.plan(shardsat.load_model("gpt2", train=True, layers=1), "8", train=True)
-    (tmp_path / "page.html").write_text(shardsat.html_report(plan))
-    widths = visit(tmp_path / "page.html").eval_on_selector_all(
-        "table", "tables => tables.map(table => [...table.rows].map(row => row.cells.length))"
-    )
-    assert len(widths) > 1 and [rows[0] for rows in widths] == [max(rows[1:]) for rows in widths]
-
-
 @pytest.fixture(scope="module")
 def wide_plan():
     graph = shardsat.load_model("llama3-8b", train=True, layers=3, batch=64, seq=1024)
     pins = {"*.up_proj.weight": "[-, tp]"}
     return shardsat.plan(graph, "dp=32,tp=8", train=True, pins=pins, recompute="block", gap=0.02)
-
-
-@pytest.fixture
-def show(visit, tmp_path):
-    def open_plan(plan, **keywords):
-        (tmp_path / "page.html").write_text(shardsat.html_report(plan, **keywords))
-        return visit(tmp_path / "page.html")
-
-    return open_plan
 
 
 def test_the_search_matches_what_a_pin_would(wide_plan, show):
@@ -143,7 +92,8 @@ def test_the_search_matches_what_a_pin_would(wide_plan, show):
     name = "model.layers.2.self_attn.o_proj.weight"
     assert found(f"{name}:grad") == [name]
     assert f"gradient {tensors[f'{name}:grad']}" in page.inner_text("#picture")
-    assert page.inner_text("#picture h3") == name
+    assert page.inner_text("#picture h3") == f"{name}:grad"
+    assert found("no such tensor") == [] and page.locator("#picture svg, #picture h3").count() == 0
 
 
 def test_every_device_of_a_large_mesh_can_be_read(wide_plan, show):
@@ -153,9 +103,13 @@ def test_every_device_of_a_large_mesh_can_be_read(wide_plan, show):
     assert mesh.locator("text:not(.quiet)").all_text_contents() == [str(device % 8) for device in range(256)]
     page.fill("#picture input", "253")
     assert "dp=31, tp=5, it holds block 5: [0:14336, 2560:3072]" in page.inner_text("#picture")
+    assert page.locator("#picture .marked").evaluate_all("all => all.map(each => each.dataset.block)") == ["5", "5"]
+    assert mesh.locator("rect").nth(253).get_attribute("class") == "marked"
+    frame, mark = page.locator("#picture .scroll").nth(1).bounding_box(), mesh.locator(".marked").bounding_box()
+    assert frame["y"] <= mark["y"] <= frame["y"] + frame["height"] - mark["height"] + 2
 
 
-def test_bars_labels_and_the_peak_say_what_they_are(wide_plan, show):
+def test_bars_and_labels_say_what_they_are(wide_plan, show):
     page = show(wide_plan)
     for table in page.locator("#verdict table").all():
         rows = table.evaluate(
@@ -166,10 +120,8 @@ def test_bars_labels_and_the_peak_say_what_they_are(wide_plan, show):
         assert [width for width, _ in others] == [
             pytest.approx(own * float(ratio[:-1]), abs=0.06 * float(ratio[:-1]) + 0.6) for _, ratio in others
         ]
-    labels = page.locator("#progress text[text-anchor=end]").all_text_contents()
+    labels = page.locator("#progress .level").all_text_contents()
     assert len(set(labels)) == len(labels) > 1
-    top = min(float(each.split(",")[1]) for each in page.get_attribute("#memory polygon", "points").split())
-    assert float(page.get_attribute("#memory .peak", "cy")) == pytest.approx(top, abs=0.2)
     assert all(word in page.inner_text("#memory") for word in ("At the peak:", "that makes", "on a device"))
     assert "net" in page.inner_text("#losses")
     assert "block.0-2.gate" in page.inner_text("#recomputed")
@@ -183,28 +135,60 @@ def test_a_lowered_limit_shows(wide_plan, show):
     assert page.inner_text("#verdict .own td:last-child") == "no"
 
 
-@pytest.fixture(scope="module")
-def whole_job():
-    graph = shardsat.load_model("gpt2", train=True, layers=4, batch=8, seq=256)
-    return plan_of(graph, devices=4, train=True, pipeline=2, hardware="a100", memory="20GiB", recompute="none")
+@pytest.mark.parametrize("kind", ["pipelined", "experts", "estimate"])
+def test_all_can_be_read_in_any_window(kind, cases, visit):
+    page = visit(cases[kind].page)
+    page.eval_on_selector_all("section > details", "all => all.forEach(each => (each.open = true))")
+    for width in (320, 390, 761, 1201):
+        page.set_viewport_size({"width": width, "height": 800})
+        spilling = page.eval_on_selector_all(
+            "html, section, .limited, .tall, .row > *, pre",
+            "all => all.filter(each => each.scrollWidth > each.clientWidth + 1)"
+            ".map(each => each.outerHTML.slice(0, 200))",
+        )
+        assert spilling == [], width
+        # A drawing that is scaled to the window would shrink its labels.
+        heights = page.eval_on_selector_all(
+            "text, .level span, .limit span, .number", "all => all.map(each => each.getBoundingClientRect().height)"
+        )
+        assert min(filter(None, heights)) >= 12, width
 
 
-def test_nothing_is_cut_off_in_any_window(wide_plan, whole_job, show):
-    for plan in (wide_plan, whole_job):
-        page = show(plan)
-        page.fill("#search", "weight")
-        for width in (390, 640, 1280):
-            page.set_viewport_size({"width": width, "height": 800})
-            spilling = page.eval_on_selector_all(
-                "html, section, section > .scroll, details > .scroll, .tall, .row > *",
-                "all => all.filter(each => each.scrollWidth > each.clientWidth + 1)"
-                ".map(each => each.outerHTML.slice(0, 200))",
-            )
-            assert spilling == [], width
+@pytest.mark.parametrize("width", [320, 1000, 1280])
+def test_a_picked_tensors_picture_is_in_view_and_names_its_rank(width, cases, visit):
+    page, pipeline = visit(cases["pipelined"].page), cases["pipelined"].file["pipeline"]
+    page.set_viewport_size({"width": width, "height": 700})
+    page.fill("#search", "ln_f.weight")
+    page.eval_on_selector("#tree button", "button => button.scrollIntoView({block: 'end'})")
+    page.click("#tree button")
+    box, last = page.locator("#picture").bounding_box(), pipeline["ranks"] - 1
+    assert -1 <= box["y"] <= 701 - box["height"]
+    assert f"on rank {last} of the pipeline" in page.inner_text("#picture")
+    assert f"At pp={last}," in page.inner_text("#picture")
 
 
-def test_the_header_has_the_command_that_repeats_the_job(wide_plan, whole_job, show, cli, tmp_path):
-    for plan in (wide_plan, whole_job):
+def test_the_keyboard_reaches_the_picture_in_a_few_presses(cases, visit):
+    page = visit(cases["pipelined"].page)
+
+    def focused_after(*keys):
+        for key in keys:
+            page.keyboard.press(key)
+        return page.evaluate("document.activeElement.closest('[id]').id")
+
+    assert focused_after("Tab", "Enter", "Tab") == "picture"
+    assert focused_after("Shift+Tab") == "tree"
+    assert focused_after("Shift+Tab") == "search"
+    page.keyboard.type("*.mlp.c_fc.weight")
+    assert focused_after("Tab", "ArrowDown", "ArrowRight", "ArrowRight", "Enter", "Tab") == "picture"
+    assert page.inner_text("#picture h3") == "transformer.h.1.mlp.c_fc.weight:optimizer"
+    page.fill("#search", "")
+    focused_after("Tab", "Home", "ArrowLeft", "ArrowDown", "ArrowRight")
+    page.get_by_text("input_ids", exact=True).wait_for()
+    assert not page.locator("#tree > details").first.evaluate("folder => folder.open")
+
+
+def test_the_header_has_the_command_that_repeats_the_job(wide_plan, cases, show, cli, tmp_path):
+    for plan in (wide_plan, cases["pipelined"].plan):
         program, *words = shlex.split(show(plan, baselines=False).inner_text("#command"))
         assert (program, cli(*words, "--threads", plan.options.threads, "-o", tmp_path / "again.json")[0]) == (
             "shardsat",
@@ -217,27 +201,12 @@ def test_the_header_has_the_command_that_repeats_the_job(wide_plan, whole_job, s
         assert again.cost == pytest.approx(plan.cost, rel=plan.options.gap)
 
 
-def test_a_whole_job_shows_its_schedule_and_its_candidates(whole_job, show):
-    page, pipeline = show(whole_job, baselines=False), whole_job.pipeline
-    passes = page.locator("#timetable .forward, #timetable .backward").evaluate_all(
-        "all => all.map(each => each.getAttribute('d'))"
-    )
-    assert "".join(passes).count("M") == 2 * pipeline.ranks * pipeline.interleave * pipeline.microbatches
-    assert page.locator("#stages .bar").count() == 2 * pipeline.ranks
-    across = {
-        kind: page.locator(f"#candidates circle.{kind}").evaluate_all(
-            "all => all.map(each => +each.getAttribute('cx'))"
-        )
-        for kind in ("best", "recipe", "bounded")
-    }
-    bounds = [each.cost for each in whole_job.searched.rivals if each.peak_memory_bytes is None]
-    assert across["best"][0] <= min(across["recipe"])
-    assert sum(each < across["best"][0] for each in across["bounded"]) == sum(each < whole_job.cost for each in bounds)
-
-
-def test_a_recipes_page_has_the_settings_that_launch_it(show):
+def test_the_settings_that_launch_a_recipe_are_whole_and_can_be_copied(show):
     graph = shardsat.load_model("llama3-8b", train=True, layers=2, batch=8, seq=512)
-    launch = show(shardsat.estimate(graph, "dp=2,tp=2,pp=2,micro_batch=1", train=True), baselines=False).text_content(
-        "#launch"
-    )
-    assert "--pipeline-model-parallel-size 2" in launch and "deepspeed" not in launch
+    plan = shardsat.estimate(graph, "dp=2,tp=2,pp=2,micro_batch=1", train=True, target="megatron")
+    page = show(plan, baselines=False, advice=False)
+    assert page.eval_on_selector("#launch pre", "text => text.scrollHeight == text.clientHeight")
+    page.click("#launch button")
+    page.evaluate("document.body.append(document.createElement('textarea'))")
+    page.press("textarea", "ControlOrMeta+V")
+    assert page.input_value("textarea").strip() == shardsat.export(plan, "megatron").strip()

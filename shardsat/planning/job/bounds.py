@@ -4,7 +4,6 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardsat.pipeline.names import PLAIN
 from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.recipes.recipe import Recipe
 from shardsat.relaxation.splits import Splits
@@ -35,20 +34,6 @@ class Covered(NamedTuple):
     chunk is shorter than their `recompute_layers`."""
     left_open: tuple[str, ...] = ()
     """Further keys of theirs that may be anything. An open `recompute_layers` may be more."""
-
-    def __str__(self) -> str:
-        counts = _from_to(self.microbatches)
-        if self.mesh is None:
-            return f"all meshes with {self.ranks} pipeline ranks and {counts} microbatches"
-        chunks = tuple(each.interleave for each in self.schedules or ()) or (1,)
-        names = {each.name for each in self.schedules or ()}
-        words = [str(self.mesh), *[f"{counts} microbatches"] * (self.microbatches != (1,))]
-        words += list(names - {PLAIN}) * (len(names) == 1)
-        return ", ".join(words + [f"{_from_to(chunks)} chunks a rank"] * (chunks != (1,)))
-
-
-def _from_to(counts: tuple[int, ...]) -> str:
-    return " to ".join(map(str, sorted({min(counts), max(counts)})))
 
 
 class Bound(NamedTuple):

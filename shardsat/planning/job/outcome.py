@@ -10,12 +10,12 @@ from shardsat.base.errors import Notice
 from shardsat.planning.building import note_changes
 from shardsat.planning.job.job import Job, Offer, Planned
 from shardsat.planning.job.recipe_search import BEST_RECIPE_GAP
-from shardsat.planning.summary import in_units, with_bound, with_layouts
+from shardsat.planning.job.rivals import Rivals, Subject
+from shardsat.planning.summary import with_bound, with_layouts
 from shardsat.plans.plan import Plan
-from shardsat.plans.records import BestRecipe, Rival, Searched
+from shardsat.plans.records import BestRecipe, Searched
 from shardsat.solver.settings import within_gap
 
-MOST_RIVALS = 400
 _CHOSEN = ("recompute", "microbatches", "pipeline", "interleave", "schedule", "tp_overlap", "ep_overlap", "dispatcher")
 
 
@@ -50,26 +50,18 @@ class Outcome(NamedTuple):
     recipes_bound: float
     offers: list[Offer]
     planned: int
-    bounded: dict[str, float]
-    """By name, the least bounds of candidates that got no plan."""
+    bounded: dict[Subject, float]
 
 
 def searched_by(
-    job: Job, outcomes: Sequence[Outcome], is_whole: bool, candidates: int, devices: int | None
+    job: Job, rivals: Rivals, outcomes: Sequence[Outcome], is_whole: bool, candidates: int, devices: int | None
 ) -> Searched:
     """Unless it `is_whole`, some outcomes are lost."""
     options, offers = job.options, list(dict.fromkeys(each for own in outcomes for each in own.offers))
     asked = {name: getattr(options, name) for name in _CHOSEN} | {"stages": options.stages and list(options.stages)}
-    rivals = [
-        Rival(each.recipe or str(each.candidate), in_units(each.cost, options.objective), each.peak, bool(each.recipe))
-        for each in offers
-    ]
-    bounded: dict[str, float] = {}
-    for name, least in sorted((each for own in outcomes for each in own.bounded.items()), key=lambda each: each[1]):
-        bounded.setdefault(name, least)
-    rivals += [Rival(name, in_units(int(least), options.objective)) for name, least in bounded.items()][:MOST_RIVALS]
+    listed = rivals.listed(offers, [each.bounded for each in outcomes if is_whole])
     best = None
     if recipe := min((each for each in offers if each.recipe and each.fits), key=lambda each: each.cost, default=None):
         bound = min((each.recipes_bound for each in outcomes), default=math.inf) if is_whole else 0
         best = BestRecipe(str(recipe.recipe), recipe.cost / 1e9, bound >= within_gap(recipe.cost, BEST_RECIPE_GAP))
-    return Searched(candidates, sum(each.planned for each in outcomes), devices, best, None, asked, rivals)
+    return Searched(candidates, sum(each.planned for each in outcomes), devices, best, None, asked, listed)

@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import math
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -28,10 +27,11 @@ from shardsat.planning.job.crew import Crew, Figure
 from shardsat.planning.job.job import Job, Offer, Planned
 from shardsat.planning.job.mesh_nodes import AllMeshes
 from shardsat.planning.job.nodes import BestFirst, Effort
-from shardsat.planning.job.outcome import MOST_RIVALS, Outcome, Written, searched_by
+from shardsat.planning.job.outcome import Outcome, Written, searched_by
 from shardsat.planning.job.recipe_search import BEST_RECIPE_GAP, RecipeSearch
 from shardsat.planning.job.recipe_sets import recipe_roots
 from shardsat.planning.job.relaxations import Relaxations
+from shardsat.planning.job.rivals import Rivals, least_by_mesh
 from shardsat.planning.job.target import TargetFilter
 from shardsat.planning.mesh.conflict import explain_infeasible, with_leanest
 from shardsat.planning.mesh.search import solve_mesh
@@ -102,6 +102,7 @@ class JobSearch:
             where, options = devices, self._target.options
         self._mesh, self._devices, self._deadline = where if isinstance(where, Mesh) else None, devices, deadline
         self._candidates = Candidates(structure, where, options, plain_axes or MOST_AXES)
+        self._rivals = Rivals(self._candidates, self._mesh is None, options.objective)
         relaxations = Relaxations(structure, hardware, options, devices)
         is_free = not (self._mesh or options.pins or plain_axes)
         is_long = options.objective == "time" and deadline.seconds > 0 and self._candidates.count >= _MANY_CANDIDATES
@@ -135,7 +136,7 @@ class JobSearch:
         outcomes = [each for each in shares if each]
         is_whole, devices = len(outcomes) == len(shares), None if self._mesh else self._devices
         bound = min(each.bound for each in outcomes) if is_whole else job.crew.least(Figure.BOUND)
-        searched = searched_by(job, outcomes, is_whole, self._candidates.count, devices)
+        searched = searched_by(job, self._rivals, outcomes, is_whole, self._candidates.count, devices)
         if self._target:
             priced, unrestricted = self._recipes.priced, self._unrestricted_bound()
             searched = structs.replace(
@@ -187,14 +188,9 @@ class JobSearch:
         fitting = sorted((each for each in job.offers if each.fits), key=lambda each: (each.cost, each.time))
         offers = {likeness(each.candidate.mesh): each for each in reversed(fitting) if each.recipe is None}
         refusals = {likeness(each.candidate.mesh): each.refusal for each in self._contenders if each.refusal}
-        bounds: dict[Hashable, float] = defaultdict(lambda: math.inf)
-        for value, covers, _ in (node.bound for node in self._meshes.nodes):
-            key = likeness(covers.mesh) if covers.mesh else covers.ranks
-            bounds[key] = min(bounds[key], value)
-        for ranks, meshes in self._candidates.meshes.items():
-            for mesh in meshes:
-                key = likeness(mesh)
-                yield MeshOutcome(mesh, min(bounds[key], bounds[ranks]), offers.get(key), refusals.get(key))
+        bounds = least_by_mesh((node.bound for node in self._meshes.nodes), self._candidates.meshes, likeness)
+        for mesh, bound in bounds.items():
+            yield MeshOutcome(mesh, bound, offers.get(key := likeness(mesh)), refusals.get(key))
         if job.best and job.best.recipe:
             yield MeshOutcome(
                 job.best.problem.costs.cluster, self._bound, next(each for each in fitting if each.recipe)
@@ -330,18 +326,14 @@ class JobSearch:
         return Contender(self._job, candidate), chunk_blocks(blocks, candidate.schedule, self._job.options.stages)
 
     def _outcome(self) -> Outcome:
-        job, bounded = self._job, dict[str, float]()
-        open_bounds = (node.bound for node in self._meshes.nodes if not node.has_plan and node.bound.value < math.inf)
-        for bound in () if self._target else sorted(open_bounds, key=lambda each: each.value):
-            if len(bounded) < MOST_RIVALS:
-                bounded.setdefault(str(bound.covers), bound.value)
+        job, bounds = self._job, [node.bound for node in self._meshes.nodes]
         return Outcome(
             Written.of(job, job.best) if job.best and job.best.cost <= job.least_cost else None,
             self._bound,
             self._open_recipes.bound if self._recipes.trusts_templates else 0,
             job.offers,
             sum(each.has_plan for each in self._contenders),
-            bounded,
+            {} if self._target else self._rivals.bounded(bounds, self._likeness),
         )
 
     def _unrestricted_bound(self) -> float | None:

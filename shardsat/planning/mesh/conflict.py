@@ -47,7 +47,7 @@ def explain_infeasible(asked: Plan, problem: Problem, settings: Settings, deadli
 
 def with_leanest(reason: Reason, leanest: Price, bound: int) -> Reason:
     sizes: Counter[str] = Counter()
-    for name, _, size in leanest.fullest.at_peak:
+    for name, _, size in leanest.fullest.named_at_peak:
         sizes[name] += size
     return structs.replace(
         reason,
