@@ -61,6 +61,11 @@ def headline(comparison: Comparison) -> list[str]:
         # The best recipe, which stands beside it, may have any mesh.
         among = "on this plan's mesh " * bool(plan.searched and plan.searched.devices)
         lines = [f"The best baseline {among}that fits costs {beside_the_plan(best.cost, plan)}: {best.name}."]
+    lines += [
+        f"From the plan's own inputs and weights, the greedy merge costs {beside_the_plan(each.cost, plan)}."
+        for each in comparison.baselines
+        if each.source == "plan" and each.fits and each.cost * _LEAST_RATIO <= (plan.cost or 0)
+    ]
     winners = [
         each for each in comparison.apart if each.source == "unaided" and each.fits and each.cost < (plan.cost or 0)
     ]

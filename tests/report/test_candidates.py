@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from msgspec import structs
 
+import shardsat
 from shardsat.base.units import format_seconds
 from shardsat.plans.records import Rival
 from tests.report.reading import rows
@@ -29,6 +30,13 @@ def test_every_mesh_has_one_bound_and_no_plan_on_it_is_lower():
         assert set(counts) == {f"{mesh}, 1 microbatch", f"{mesh}, 2 microbatches", f"{mesh}, 4 microbatches"}
         assert min(*counts.values(), on_it.cost) == on_it.lower_bound
     assert not any(re.search(r"\bm\d=", each.name) for each in plan.searched.rivals)
+
+
+def test_a_mesh_on_which_nothing_fits_has_no_cost_in_the_file():
+    plan = plan_of(small_model("mlp"), devices=4, train=True, pipeline="none", memory=1, diagnose=False)
+    assert shardsat.Plan.from_json(plan.to_json()).searched.rivals == [
+        Rival("no pipeline, on any mesh", None, fits=False)
+    ]
 
 
 def test_the_table_has_each_candidate_of_the_file_with_its_figure(cases, visit):

@@ -34,9 +34,10 @@ def test_the_page_agrees_with_the_file_and_with_compare(kind, cases, visit):
     listed = [row for row in rows(page, "#verdict") if row[0] != "this plan"]
     in_its_order = [[name, *figures, ratio, fits.replace("no", "NO")] for name, ratio, *figures, fits in listed]
     of_baselines = [row for row in printed_rows(printed) if {"yes", "NO"} & set(row)]
-    assert in_its_order == [row[: len(in_its_order[0])] for row in of_baselines]  # Less the count of repairs.
-    times = [seconds(row[2]) for row in listed[: len(comparison.baselines)]]
-    assert times == sorted(times)
+    assert sorted(in_its_order) == sorted(row[: len(listed[0])] for row in of_baselines)  # Less the count of repairs.
+    for table in ("#verdict > table", "#verdict > details:first-of-type"):
+        times = [seconds(row[2]) for row in rows(page, table)[1:]]
+        assert times == sorted(times)
     assert not re.search(r"(?<![\w.])-\d", page.inner_text("#verdict"))
 
     shares = {label: time for label, time, *_ in rows(page, "#time")}
@@ -187,6 +188,14 @@ def test_a_whole_job_has_its_budget_and_says_what_each_best_is_the_best_of(cases
     assert "The best baseline on this plan's mesh" in page.inner_text("#verdict")
     assert page.locator("#advice").count() == 0
     assert "the job does not fit on 2 devices" in page.inner_text("header")
+
+
+def test_a_baseline_that_beats_the_plan_is_told_even_if_it_saw_the_plan(cases):
+    comparison = cases["experts"].comparison
+    cheaper = structs.replace(comparison.best, source="plan", cost=comparison.plan.cost - 0.002)
+    said = f"From the plan's own inputs and weights, the greedy merge costs {format_seconds(0.002)} less than the plan."
+    assert said in shardsat.describe_comparison(replace(comparison, baselines=[cheaper, comparison.best]))
+    assert "From the plan's own" not in shardsat.describe_comparison(comparison)
 
 
 def test_an_old_plan_claims_nothing_of_its_search(cases, visit):

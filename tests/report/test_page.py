@@ -154,15 +154,15 @@ def test_all_can_be_read_in_any_window(kind, cases, visit):
         assert min(filter(None, heights)) >= 12, width
 
 
-@pytest.mark.parametrize("width", [320, 1000, 1280])
-def test_a_picked_tensors_picture_is_in_view_and_names_its_rank(width, cases, visit):
-    page, pipeline = visit(cases["pipelined"].page), cases["pipelined"].file["pipeline"]
-    page.set_viewport_size({"width": width, "height": 700})
+def test_a_picked_tensors_picture_is_in_view_and_names_its_rank(cases, visit):
+    page, last = visit(cases["pipelined"].page), cases["pipelined"].file["pipeline"]["ranks"] - 1
     page.fill("#search", "ln_f.weight")
-    page.eval_on_selector("#tree button", "button => button.scrollIntoView({block: 'end'})")
-    page.click("#tree button")
-    box, last = page.locator("#picture").bounding_box(), pipeline["ranks"] - 1
-    assert -1 <= box["y"] <= 701 - box["height"]
+    for width in (320, 1000, 1280):
+        page.set_viewport_size({"width": width, "height": 700})
+        page.eval_on_selector("#tree button", "button => button.scrollIntoView({block: 'end'})")
+        page.click("#tree button")
+        box = page.locator("#picture").bounding_box()
+        assert -1 <= box["y"] <= 701 - box["height"], width
     assert f"on rank {last} of the pipeline" in page.inner_text("#picture")
     assert f"At pp={last}," in page.inner_text("#picture")
 
