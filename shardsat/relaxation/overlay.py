@@ -1,6 +1,6 @@
 """The least that a recipe's blocks use, for any degrees and any microbatch, from the templates of its axes.
 
-docs/bounds.md says what is left out, so that no figure is above the recipe's price. Usages are by block of the
+docs/search.md says what is left out, so that no figure is above the recipe's price. Usages are by block of the
 shortened model, and by resource.
 """
 

@@ -1,7 +1,7 @@
 """The least that a pipeline's step can take over a set of splits, given what is known of its blocks.
 
 The variables are each chunk's number of blocks, its passes' times, and the resources that it uses. Every row holds
-for every plan, so the optimum is a lower bound. docs/bounds.md gives the argument.
+for every plan, so the optimum is a lower bound. docs/search.md gives the argument.
 """
 
 import itertools

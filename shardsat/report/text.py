@@ -50,7 +50,7 @@ def summary(plan: Plan) -> list[str]:
         plan.options.objective
     ]
     best = f"the best that {plan.options.target} can run" if plan.options.target else best
-    if plan.gap is not None and plan.is_current:
+    if plan.gap is not None and plan.gap < 1 and plan.is_current:
         figures.append(best if plan.status == "optimal" else f"within {format_gap(plan.gap)} of {best}")
     where = f"{printable(plan.graph.name)} on {plan.mesh.devices} x {printable(plan.hardware.name)}"
     lines = [f"{where}: {', '.join(figures)}", *budget_lines(plan), *too_few_lines(plan), *strategy_lines(plan)]
@@ -163,6 +163,7 @@ def verdict(plan: Plan) -> str:
     if plan.status == "optimal":
         return f"optimal: {show(plan.cost or 0)} {what}, proved (gap 0%), after {searched}"
     bound = f"proved bound {show(plan.lower_bound or 0)} (gap {format_gap(plan.gap or 0)})"
+    bound = bound if plan.lower_bound else "with no bound yet"
     line = f"feasible: {show(plan.cost or 0)} {what}, {bound}, after {searched}"
     if plan.tied_lower_bound is None:
         return line

@@ -68,10 +68,7 @@ def test_the_ops_shares_add_up_to_the_cost(objective):
     assert sum(each.cost for each in accounts.values()) == found.price.cost(objective) > 0
 
 
-def test_the_examples_run(capsys):
-    page = (Path(__file__).parents[2] / "docs" / "greedy.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
-    assert "optimal" in capsys.readouterr().out
+def test_the_docstring_of_infer_runs():
     assert doctest.testmod(inference) == (0, 2)
 
 
@@ -150,3 +147,9 @@ def test_a_plan_of_format_1_is_compared_under_the_default_costs():
     [given] = [each for each in comparison.baselines if each.source == "given"]
     assert (comparison.plan.options.costs, comparison.plan.options.kernels) == ("measured", "eager")
     assert stored.cost != given.cost >= comparison.plan.cost
+
+
+def test_a_bound_of_zero_is_not_shown_as_one():
+    plan = shardsat.plan(shardsat.load_model("mlp"), "dp=4", train=True, time_limit=0)
+    text = shardsat.describe(plan)
+    assert plan.lower_bound == 0 and "with no bound yet" in text and "100%" not in text

@@ -1,4 +1,4 @@
-"""A bound, with the plans that it holds for and the argument that it rests on. docs/bounds.md gives each."""
+"""A bound, with the plans that it holds for and the argument that it rests on. docs/search.md gives each."""
 
 import enum
 from dataclasses import dataclass

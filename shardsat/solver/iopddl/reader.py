@@ -14,7 +14,7 @@ from shardsat.base.jit import Flags, Ints
 from shardsat.solver.iopddl.scanner import Scanner
 from shardsat.solver.network import FORBIDDEN, NO_NODE, Network, Terms, distinct_rows
 
-_FORM = "See docs/solve.md for the form."
+_FORM = "See docs/formats.md for the form."
 
 
 class Joint(NamedTuple):
