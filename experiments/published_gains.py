@@ -20,7 +20,7 @@ Row = dict[str, str]
 
 LEAST_DEVICES = 256
 MODELS_PER_SOURCE = 2
-# The error in docs/fidelity.md on a source that the constants were not fitted to.
+# A little above the error in docs/fidelity.md on a source that the constants were not fitted to.
 TYPICAL_ERROR = 0.16
 CHOICES = {
     "recomputation": ("recompute",),

@@ -77,6 +77,7 @@ def with_remedies(plan: Plan) -> Plan:
         problem, found = priced_recipe(graph, recipe, plan.hardware, options)
         return problem, found.price
 
-    deadline = Deadline(_FOR_REMEDIES)
+    # Each trial takes as long as the estimate did, and a model that is too large for two gets none.
+    deadline = Deadline(_FOR_REMEDIES * (2 * plan.search_seconds < _FOR_REMEDIES))
     remedies = tried(of_options(plan.graph, plan.options, price), plan.peak_memory_bytes or 0, deadline)
     return replace(plan, reason=Reason([f"memory={plan.options.memory}"], remedies=remedies, minimal=True))

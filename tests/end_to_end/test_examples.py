@@ -12,6 +12,7 @@ import shardsat
 from shardsat.graph import graph
 from shardsat.rules.ops import OPS
 from shardsat.tasks import strategies as single_op
+from tests.tasks.test_calibrate import log
 
 ROOT = Path(__file__).parents[2]
 
@@ -24,7 +25,12 @@ def examples(page, language):
 
 
 def test_the_manual_has_examples_and_links_for_the_tests_below():
-    assert examples("README.md", "python") and examples("quick-start.md", "sh") and "](docs/" in PAGES["README.md"]
+    assert (
+        examples("README.md", "text")
+        and examples("python.md", "python")
+        and examples("quick-start.md", "sh")
+        and "](docs/" in PAGES["README.md"]
+    )
 
 
 @pytest.mark.filterwarnings("ignore::shardsat.Notice")
@@ -36,12 +42,36 @@ def test_python_examples(page, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "sh")])
-def test_shell_examples(page, tmp_path, monkeypatch, cli):
+def test_shell_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
-    Path("problem.json.gz").write_bytes(gzip.compress(examples("solve.md", "json")[0].encode()))
+    Path("problem.json.gz").write_bytes(gzip.compress(examples("formats.md", "json")[-1].encode()))
+    Path("cases.jsonl").write_text(examples("greedy.md", "json")[0])
+    Path("one-node.log").write_text(log("all_gather", 1, 8))
+    printed = []
     for line in "".join(examples(page, "sh")).splitlines():
         program, *words = shlex.split(line, comments=True)
-        assert (program, cli(*words)[0]) == ("shardsat", 0), line
+        # Several processes may end at another plan within the gap.
+        status, output, errors = cli(*words, *["--threads", 1] * (words[0] == "plan"))
+        assert (program, status) == ("shardsat", 0), (line, errors)
+        printed += output.splitlines()
+    for shown in filter(str.strip, "".join(examples(page, "text")).splitlines()):
+        assert any(is_about(shown, each) for each in printed), shown
+
+
+def is_about(shown, printed):
+    """A search may end anywhere within its gap, so figures can differ a little."""
+    ours, theirs = (re.split(r"(\d+(?:\.\d+)?)", " ".join(each.split())) for each in (shown, printed))
+    figures = [list(map(float, each[1::2])) for each in (ours, theirs)]
+    return ours[::2] == theirs[::2] and figures[0] == pytest.approx(figures[1], rel=0.02, abs=0.02)
+
+
+def test_a_command_that_is_not_run_has_a_placeholder():
+    unrun = (line for text in PAGES.values() for line in re.findall(r"^ +(shardsat .*)", text, re.MULTILINE))
+    assert [line for line in unrun if not re.search(r"\b[A-Z]{4,}\b", line)] == []
+
+
+def test_the_manual_is_short():
+    assert len(PAGES) <= 16 and sum(len(text.split()) for text in PAGES.values()) <= 25_000
 
 
 def test_every_link_leads_somewhere():
@@ -49,8 +79,8 @@ def test_every_link_leads_somewhere():
         titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
         return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
 
-    for name, text in PAGES.items():
-        page = ROOT / name if name == "README.md" else ROOT / "docs" / name
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        name, text = page.name, page.read_text()
         for file, anchor in re.findall(
             r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", re.sub(r"```.*?```", "", text, flags=re.DOTALL)
         ):
