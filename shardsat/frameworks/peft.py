@@ -16,6 +16,7 @@ HARMLESS = (
     r"|init-lora-weights|use-rslora|fan-in-fan-out|auto-mapping\..*|megatron-core|qalora-group-size|loftq-config.*)"
     r"|.*quantization-config\.(quant-method|-?load-in-.bit|llm-int8-threshold|bnb-4bit-(quant-.*|compute-dtype))"
 )
+_DEFAULT_RANK = 8
 _DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
 
 
@@ -66,11 +67,9 @@ def read(given: Given) -> RunningJob:
 
 
 def read_lora(given: Given, job: RunningJob, prefix: str) -> None:
-    if (kind := (given.text(f"{prefix}peft-type") or "lora").lower()) != "lora":
-        raise InputError(
-            f"its peft_type is {kind[:40].upper()}, and only LORA can be priced. Give --lora RANK instead."
-        )
-    if rank := given.number(f"{prefix}r"):
+    if (kind := given.text(f"{prefix}peft-type")) and kind.strip().lower() != "lora":
+        raise InputError(f"its peft_type is {kind[:40]!r}, and only 'LORA' can be priced. Give --lora RANK instead.")
+    if rank := given.number(f"{prefix}r") or (kind and _DEFAULT_RANK):
         if not (targets := given.all(f"{prefix}target-modules")):
             raise InputError(
                 "it has no target_modules, and PEFT's depend on the type of model. Write them in the file."

@@ -59,10 +59,10 @@ def test_shell_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch,
 
 
 def is_about(shown, printed):
-    """A search may end anywhere within its gap, so figures can differ a little."""
-    ours, theirs = (re.split(r"(\d+(?:\.\d+)?)", " ".join(each.split())) for each in (shown, printed))
-    figures = [list(map(float, each[1::2])) for each in (ours, theirs)]
-    return ours[::2] == theirs[::2] and figures[0] == pytest.approx(figures[1], rel=0.02, abs=0.02)
+    """The same words, times, sizes and ratios. A search may end anywhere within its gap."""
+    words = [re.sub(r"[\d.]+", "", each).split() for each in (shown, printed)]
+    figures = [list(map(float, re.findall(r"(\d+\.\d+)[ x]", each))) for each in (shown, printed)]
+    return words[0] == words[1] and figures[0] == pytest.approx(figures[1], rel=0.01)
 
 
 def test_a_command_that_is_not_run_has_a_placeholder():

@@ -74,6 +74,8 @@ def test_the_config_that_peft_saves(tmp_path):
     with pytest.warns(Notice, match="are not modelled: lora_dropout.$"):
         plan = shardsat.estimate(GRAPH, path := tmp_path / "adapter_config.json", devices=1)
     assert plan.trainable_parameters == 2 * 4 * 2 * 4096
+    path.write_text(json.dumps({"peft_type": "LORA", "target_modules": ["q_proj"]}))
+    assert shardsat.estimate(GRAPH, path, devices=1).options.lora == peft.LoraConfig().r
     path.write_text(json.dumps({"peft_type": "IA3"}))
-    with pytest.raises(InputError, match="only LORA can be priced"):
+    with pytest.raises(InputError, match="only 'LORA' can be priced"):
         shardsat.estimate(GRAPH, path, devices=1)
