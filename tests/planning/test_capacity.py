@@ -1,5 +1,6 @@
 """The fewest devices, a run's days and dollars, and what would make room."""
 
+import gc
 import json
 import shlex
 
@@ -8,6 +9,7 @@ import pytest
 import shardsat
 from shardsat import Hardware, InputError, Plan
 from shardsat.planning.fewest import device_counts
+from shardsat.planning.job.job import Job
 
 JOB = ["llama3-8b", "--layers", "4", "--train", "--batch", "8", "--seq", "512"]
 GRAPH = shardsat.load_model("llama3-8b", train=True, layers=4, batch=8, seq=512)
@@ -115,3 +117,13 @@ def test_lists_of_counts(typed, counts):
     assert shardsat.base.units.parse_counts(typed) == counts
     with pytest.raises(InputError, match="one count or two"):
         shardsat.base.units.parse_counts("16,384")
+
+
+def test_a_finished_search_leaves_nothing_behind():
+    def jobs():
+        gc.collect()
+        return sum(type(each) is Job for each in gc.get_objects())
+
+    before = jobs()
+    shardsat.plan(GRAPH, devices=4, train=True, gap=0.2, threads=1)
+    assert jobs() == before

@@ -50,6 +50,7 @@ class Screen:
     def __init__(self, job: Job, usages: RecipeUsages, form: Form, bubbles: Sequence[Bubbles], known: Floats) -> None:
         """`known` has a bound for each count."""
         self._job, self._usages, self._form, self.bubbles, self._known = job, usages, form, bubbles, known
+        self._layers = functools.cache(self._find_layers)
         self.ranks, self.counts = bubbles[0].ranks, np.array([each.microbatches for each in bubbles])
         self._estimated_slopes = np.array([each.estimated_slopes.min() for each in bubbles])
         self._scales = functools.cache(self._scales_of)
@@ -175,8 +176,7 @@ class Screen:
         estimates = np.maximum(bounds, self._estimated_slopes * totals) * laid.overlay.optimism * laid.doubt**2
         return np.array([bounds, estimates, totals])
 
-    @functools.cache  # noqa: B019
-    def _layers(self, blocks: int, stand_ins: tuple[int, ...]) -> tuple[Floats, list[int]]:
+    def _find_layers(self, blocks: int, stand_ins: tuple[int, ...]) -> tuple[Floats, list[int]]:
         """By block, how many it stands for. And the inner blocks that are not light."""
         overlay = self._usages.unsplit(self._form, self._least, self.ranks > 1).overlay
         weights, inner = overlay.lasting((), np.ones((1, overlay.step.scaling.growths)))[0, 0], list(stand_ins[1:-1])
