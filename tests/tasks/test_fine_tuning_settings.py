@@ -79,3 +79,14 @@ def test_the_config_that_peft_saves(tmp_path):
     path.write_text(json.dumps({"peft_type": "IA3"}))
     with pytest.raises(InputError, match="only 'LORA' can be priced"):
         shardsat.estimate(GRAPH, path, devices=1)
+
+
+@pytest.mark.filterwarnings("ignore::shardsat.Notice")
+@pytest.mark.parametrize(
+    ("modules", "priced"), [("core_attn", "none"), ("moe_act", "cheap"), ("core_attn moe_act", "selective")]
+)
+def test_megatron_keeps_the_experts_activations_unless_they_are_named(modules, priced, tmp_path):
+    flags = "--bf16 --micro-batch-size 1 --num-experts 8 --moe-grouped-gemm --recompute-granularity selective"
+    (path := tmp_path / "flags.txt").write_text(f"{flags} --recompute-modules {modules}")
+    graph = shardsat.load_model("mixtral-8x7b", train=True, layers=1, batch=1, seq=128)
+    assert shardsat.estimate(graph, path, devices=1).options.recompute == priced
