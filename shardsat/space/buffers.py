@@ -85,7 +85,7 @@ def _layers_in_flight(schedule: Schedule, terms: Holdings) -> Iterator[Holding]:
             borders[schedule.chunks[target], schedule.stretch(phase, point)],
             program.types[name].item_bytes,
         )
-        at = min(max(0, bisect.bisect(own, point) - 1), len(own) - 2)
+        at = _block_with(point, own)
         start, end = own[max(0, at - 1)], own[min(at + 2, len(own) - 1)]
         if name in gradients:
             twin = ALWAYS if is_copied and name in program.trained else target
@@ -105,7 +105,7 @@ def _around_uses(schedule: Schedule, placed: Placed) -> Iterator[Holding]:
     def around(term: Holding, phase: Pass, point: int, before: int, after: int) -> Holding:
         """From so many blocks before that of the point, to so many after."""
         own = borders[schedule.chunks[term.port], schedule.stretch(phase, point)]
-        at = min(max(0, bisect.bisect(own, point) - 1), len(own) - 2)
+        at = _block_with(point, own)
         start, end = min(point, own[max(0, at - before)]), max(point + 1, own[min(at + 1 + after, len(own) - 1)])
         return term._replace(start=start, end=end, category="temporaries")
 
@@ -161,6 +161,11 @@ def _block_borders(schedule: Schedule) -> dict[tuple[int, Stretch], list[int]]:
     for first, last in zip(firsts.tolist(), highest(len(firsts), parts, point).tolist(), strict=True):
         borders.setdefault((chunk.item(first), STRETCHES[phase[first]]), [point.item(first) + 1]).append(last + 1)
     return {key: sorted(own) for key, own in borders.items()}
+
+
+def _block_with(point: int, borders: list[int]) -> int:
+    """A move before the first op, or after the last, counts for the nearest block."""
+    return min(max(0, bisect.bisect(borders, point) - 1), len(borders) - 2)
 
 
 def _copies(schedule: Schedule, updates_here: bool) -> Iterator[Holding]:

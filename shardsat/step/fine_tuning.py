@@ -153,9 +153,14 @@ def _add_adapters(graph: Graph, product: Node, given: str, module: str, rank: in
         graph.op("cast", total, dtype=tensor.dtype, name=name)
 
 
+def expansions(graph: Graph) -> dict[str, Node]:
+    """For each quantised weight, an op that expands it."""
+    return {node.inputs[0]: node for node in graph.nodes if node.has(Trait.EXPANDS)}
+
+
 def codes_of(graph: Graph) -> str | None:
     """Of its quantised weights."""
-    return next((node.attrs["codes"] for node in graph.nodes if node.has(Trait.EXPANDS)), None)
+    return next((node.attrs["codes"] for node in expansions(graph).values()), None)
 
 
 def with_quantised_base(graph: Graph, codes: str, train: bool, with_experts: bool) -> Graph:

@@ -108,6 +108,10 @@ class Program:
                 found.update(node.outputs)
         return found
 
+    def expanded(self) -> set[str]:
+        """The weights that are made from their quantised forms, anew for each use."""
+        return {node.outputs[0] for node, _, _ in self.steps if node.has(Trait.EXPANDS)}
+
     def locally_made(self) -> set[str]:
         """The forward tensors that any chunk of a pipeline can have without being sent them."""
         found = set(self.graph.inputs) - self.graph.requires_grad

@@ -29,8 +29,7 @@ class Remaker:
         self._views = program.views()
         self._chooses = recompute == "auto"
         # Like an unwritten tensor, an expanded weight is never saved, and each kernel that needs it makes its own.
-        expanded = {node.outputs[0] for node, _, _ in program.steps if node.has(Trait.EXPANDS)}
-        self._asked, self._unwritten = made_again(program, recompute, unwritten | expanded)
+        self._asked, self._unwritten = made_again(program, recompute, unwritten | program.expanded())
         wanted = self._asked | self._unwritten
         self._makers = self._views | {
             name: step for step in program.steps for name in step.node.outputs if name in wanted

@@ -9,7 +9,7 @@ from shardsat.rules.ops.definition import Trait
 from shardsat.step.adapters import Lora, lora_of
 from shardsat.step.batch import batch_size, batched_inputs
 from shardsat.step.cutting import readers
-from shardsat.step.fine_tuning import codes_of
+from shardsat.step.fine_tuning import codes_of, expansions
 from shardsat.step.layers import Blocks, likeness, pipeline_blocks
 from shardsat.step.program import Program, forward_program
 from shardsat.step.shortening import Shortened, shortened
@@ -39,7 +39,7 @@ class ModelStructure:
     @cached_property
     def dtype(self) -> str:
         """Of the largest weight, as ops read it."""
-        expanded = {node.inputs[0]: node.outputs[0] for node in self.graph.nodes if node.has(Trait.EXPANDS)}
+        expanded = {name: node.outputs[0] for name, node in expansions(self.graph).items()}
         weights = [self.graph.types[expanded.get(name, name)] for name in self.graph.parameters]
         return max(weights, key=lambda each: each.elements).dtype if weights else "bf16"
 
@@ -53,7 +53,7 @@ class ModelStructure:
 
     @cached_property
     def has_quantised_experts(self) -> bool:
-        return any(node.has(Trait.EXPANDS) and node.signature.results[0].rank > 2 for node in self.graph.nodes)
+        return any(node.signature.results[0].rank > 2 for node in expansions(self.graph).values())
 
     @cached_property
     def trains_narrow_weights(self) -> bool:

@@ -67,12 +67,6 @@ def _outside_the_matrices(program: Program) -> set[str]:
     return vectors | tables | WeightRoles(program).vocabularies
 
 
-def _frozen_weights(program: Program) -> set[str]:
-    """Quantised ones are left out: they have a linear layer of their own kind."""
-    expanded = {node.outputs[0] for node, _, _ in program.steps if node.has(Trait.EXPANDS)}
-    return program.weight_like() - program.needing_gradients() - expanded
-
-
 def _for_one_microbatch(graph: Graph, count: int, forward: Callable[[Graph], Program]) -> Program:
     small = microbatch_of(graph, count)
     return replace(
@@ -94,7 +88,10 @@ class _Tape:
         self._reduce_dtype = reduce_dtype
         self._parameters = set(program.graph.parameters)
         self._needing = program.needing_gradients()
-        self._saving_inputs = _frozen_weights(program) if program.software.saves_linear_inputs else set()
+        self._saving_inputs: set[str] = set()
+        """The frozen weights whose products still save their inputs. Quantised ones have a layer of their own."""
+        if program.software.saves_linear_inputs:
+            self._saving_inputs = program.weight_like() - self._needing - program.expanded()
         self._terms: dict[str, list[str]] = {}
         """For each tensor, the terms of its gradient that are yet to be added."""
         self._final_names: dict[str, str] = {}

@@ -78,6 +78,7 @@ def with_remedies(plan: Plan) -> Plan:
         return problem, found.price
 
     # Each trial takes as long as the estimate did, and a model that is too large for two gets none.
-    deadline = Deadline(_FOR_REMEDIES * (2 * plan.search_seconds < _FOR_REMEDIES))
+    has_time = 2 * plan.search_seconds < _FOR_REMEDIES
+    deadline = Deadline(_FOR_REMEDIES if has_time else 0)
     remedies = tried(of_options(plan.graph, plan.options, price), plan.peak_memory_bytes or 0, deadline)
     return replace(plan, reason=Reason([f"memory={plan.options.memory}"], remedies=remedies, minimal=True))

@@ -10,6 +10,7 @@ from shardsat.report.capacity import format_count
 from shardsat.report.folding import fold
 from shardsat.report.text import of_the_host
 from shardsat.rules.ops.definition import Trait
+from shardsat.step.fine_tuning import expansions
 from shardsat.step.program import Program
 from shardsat.step.structure import ModelStructure
 from shardsat.step.weights import WeightRoles
@@ -31,9 +32,9 @@ def job_facts(plan: Plan, structure: ModelStructure, program: Program) -> dict[s
 
 def _precision(plan: Plan, program: Program) -> Facts:
     graph, precision, counts = plan.graph, plan.options.precision, Counter[str]()
-    expansions = {node.inputs[0]: node for node in graph.nodes if node.has(Trait.EXPANDS)}
+    quantised = expansions(graph)
     for name in graph.parameters:
-        if node := expansions.get(name):
+        if node := quantised.get(name):
             counts[f"quantised to {node.attrs['codes']}"] += graph.types[node.outputs[0]].elements
         else:
             counts[f"in {graph.types[name].dtype}"] += graph.types[name].elements
