@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from shardsat.relaxation.blocks import Solved
-from shardsat.relaxation.kernels import FIRST_CLASS
+from shardsat.relaxation.kernels import FIRST_CLASS, IDLE
 from shardsat.relaxation.networks import Networks
 from shardsat.relaxation.scaling import Scale
 from shardsat.relaxation.skeleton import Form, Op
@@ -21,7 +21,7 @@ from shardsat.sharding.tensor import Shape
 
 # Padding makes no dim this many times as long.
 _MOST_GROWTH = 2
-# Of what one example passes from block to block.
+# Of what passes from block to block.
 _SMALL = 1 / 16
 _WHOLE, _PARTS = "whole sequences", "parts of sequences"
 
@@ -39,7 +39,8 @@ class RestrictedDomain:
             for vertex, _ in side
         )
         passed = max((math.prod(shape(each.tensor.shape)) for each in borders if each), default=0)
-        self._least_restricted = passed / scale.batch * _SMALL
+        self._least_large = passed * _SMALL
+        self._least_restricted = self._least_large / scale.batch
         """A table of positions has no batch, and its states say nothing of where a real plan puts the axes."""
         for solved in solutions:
             for kind, own in enumerate(solved):
@@ -68,6 +69,8 @@ class RestrictedDomain:
         for classes, states in known:
             own = [classes.state_of(each, mesh.splitting_axes) for each in layouts]
             states = self._with_stand_ins(classes, states, set(own))
+            if classes.has_tokens and math.prod(shape) < self._least_large:
+                states |= self._with_whole_features(classes, states)
             is_in_order = self._order_test(shape, classes, states, mesh) if strictly else bool
             found.update(
                 each for each, state in zip(layouts, own, strict=True) if state in states and is_in_order(each)
@@ -79,6 +82,12 @@ class RestrictedDomain:
         kinds = list(map(bytes, np.minimum(FIRST_CLASS, digits(classes.number, self._networks.axes))))
         lacking = {kinds[each] for each in states - possible}
         return states | {each for each in possible if kinds[each] in lacking}
+
+    def _with_whole_features(self, classes: Classes, states: set[int]) -> set[int]:
+        """The relaxation takes one kind of feature for another. A real plan may have to gather them instead."""
+        rows = digits(classes.number, self._networks.axes)[sorted(states)]
+        places = (FIRST_CLASS + classes.number) ** np.arange(self._networks.axes)
+        return set((np.where(rows > FIRST_CLASS, IDLE, rows)[(rows >= 0).all(axis=1)] @ places).tolist())
 
     def _order_test(self, shape: Shape, classes: Classes, states: set[int], mesh: Mesh) -> Callable[[Layout], bool]:
         """An axis that splits tokens always takes the same dim, the first that has room for it."""

@@ -117,7 +117,7 @@ class ScheduleLp:
             lp.add(lp.rows(sign * np.array(limits))[self._schedule.owners], self._counts, sign)
 
     def _least_by_chunk(self, known: Sequence[LeastCosts]) -> tuple[Floats, Floats]:
-        """For each of those, what a further block costs; and by chunk, the constant that goes with that."""
+        """For each of those and by chunk, what a further block costs, and the constant that goes with that."""
         slopes, constants = self._splits.least_sums(np.array([each.blocks for each in known]))
         starts, ends = np.array([each.cut for each in known]).T
         constants[:, 1:] += starts[:, None]
@@ -131,7 +131,7 @@ class ScheduleLp:
             chunks = slice(at > 1, None)
             rows = lp.rows(constants[at, chunks] / self._unit)
             lp.add(rows[:, None], self._passes[chunks, phases])
-            lp.add(rows, self._counts[chunks], -slopes[at] / self._unit)
+            lp.add(rows, self._counts[chunks], -slopes[at, chunks] / self._unit)
             if self._usage.spare and own.lacks_spare and (price := own.prices[resources.BACKWARD]):
                 lp.add(rows, self._again[chunks], -price)
             if at < 2:
@@ -151,7 +151,7 @@ class ScheduleLp:
         slopes, constants = self._least_by_chunk(known)
         rows = lp.rows(constants @ (group_of[:, None] == np.arange(len(groups))) / sizes)
         lp.add(rows[:, :, None], used, (prices / sizes)[:, None, :])
-        lp.add(rows[:, group_of], self._counts, -slopes[:, None] / sizes)
+        lp.add(rows[:, group_of], self._counts, -slopes / sizes)
         wholes = lp.rows(np.array([each.total(schedule.chunks) for each in known]) / sizes[:, 0])
         lp.add(wholes[:, None, None], used, (prices / sizes)[:, None, :])
         if self._usage.spare:
@@ -178,8 +178,10 @@ class ScheduleLp:
         prices = (np.array([each.prices for each in known]) * units)[:, [resources.BACKWARD, resources.STASH]]
         sizes, (slopes, constants) = prices.max(axis=1, keepdims=True), self._least_by_chunk(known)
         rows = lp.rows(constants / sizes)
-        lp.add(rows, self._counts, -slopes[:, None] / sizes)
-        lp.add(rows[:, :, None], np.column_stack([self._again, self._saved]), (prices / sizes)[:, None, :])
+        lp.add(rows, self._counts, -slopes / sizes)
+        wholes = lp.rows(np.array([[each.total()] for each in known]) / sizes)
+        for own in (rows, wholes):
+            lp.add(own[:, :, None], np.column_stack([self._again, self._saved]), (prices / sizes)[:, None, :])
 
     def _overlap(self, used: Ints, owners: Ints, overlap: Overlap) -> None:
         """The update has what the windows at the step's ends take beyond the others."""

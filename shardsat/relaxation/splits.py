@@ -11,8 +11,6 @@ from shardsat.pipeline.schedule import PipelineSchedule
 Split = tuple[int, ...]
 """Each chunk's number of blocks."""
 
-# With this share of equal blocks, they set the slope, and the others are exceptions.
-_MOST = 0.6
 _WHOLE = 1e-4
 
 
@@ -94,14 +92,19 @@ class Splits(NamedTuple):
         return tuple(split.tolist())
 
     def least_sums(self, values: Floats) -> tuple[Floats, Floats]:
-        """For each row of values by block, a slope; and by chunk, a constant. A chunk's sum is not below that line."""
+        """For each row of values by block, and by chunk, a slope and a constant. Its sum is not below that line.
+
+        The usual block's slope suits a model with a few odd layers, and the mean suits one in which they recur. Each
+        chunk gets the line that is higher at its likely number of blocks.
+        """
         inner = values[:, 1:-1] if self.blocks > 2 else values
-        median = np.median(inner, axis=1)
-        slopes = np.where((inner == median[:, None]).mean(axis=1) >= _MOST, median, inner.mean(axis=1))
-        rest = np.cumsum(np.hstack([np.zeros((len(values), 1)), values - slopes[:, None]]), axis=1)[:, None, :]
+        slopes = np.array([np.median(inner, axis=1), inner.mean(axis=1)])[:, :, None]
+        rest = np.cumsum(np.insert(values - slopes, 0, 0, axis=2), axis=2)[:, :, None, :]
         low, high = (np.cumsum([0, *each]) for each in (self.fewest, self.most))
         first, last = np.maximum(low, self.blocks - high[-1] + high), np.minimum(high, self.blocks - low[-1] + low)
         places = np.arange(self.blocks + 1)
         can_start = (first[:, None] <= places) & (places <= last[:, None])
-        before = np.maximum.accumulate(np.where(can_start[:-1], rest, -np.inf), axis=2)[:, :, :-1]
-        return slopes, np.where(can_start[1:, 1:], rest[:, :, 1:] - before, np.inf).min(axis=2)
+        before = np.maximum.accumulate(np.where(can_start[:-1], rest, -np.inf), axis=3)[..., :-1]
+        constants = np.where(can_start[1:, 1:], rest[..., 1:] - before, np.inf).min(axis=3)
+        usual, mean = slopes * np.clip(self.blocks / len(self.owners), self.fewest, self.most) + constants
+        return np.where(usual >= mean, *slopes), np.where(usual >= mean, *constants)

@@ -88,6 +88,8 @@ class Contender(Pipelined):
                 update = _rounded(share, 8) if (share := count * updates[rank] / weight) > 0.2 else 0
                 load = self.load(rank, round(solution.counts[owners == rank].sum()), Repeats(count, count, update))
                 in_flight, pending = (each and _rounded(each, 1.3) for each in (load.in_flight, load.pending))
+                # What is proved at a price of pending bytes says nothing of a chunk that has none.
+                pending *= any(crowd.pending[owners == rank].all() for crowd in self.schedule.crowds)
                 load = load._replace(in_flight=in_flight, pending=pending, has_first=load.has_first and not load.inner)
                 weights[load] = weights.get(load, 0) + weight + count * updates[rank]
         loads = sorted(weights, key=weights.__getitem__)[-_RANKS_A_LESSON:]
