@@ -71,7 +71,10 @@ class LinearProgram:
 
     def _solve(self, model: Any, deadline: Deadline, presolves: bool) -> Optimum:
         solver, most = solvers.ModelSolverHelper("glop"), _ITERATIONS_A_ROW * self._rows + _ITERATIONS_ANYWAY
-        solver.set_solver_specific_parameters(f"max_number_of_iterations: {most} use_preprocessing: {int(presolves)}")
+        # Our programs have more rows than variables, so their duals are quicker.
+        solver.set_solver_specific_parameters(
+            f"max_number_of_iterations: {most} use_preprocessing: {int(presolves)} solve_dual_problem: ALWAYS_DO"
+        )
         if deadline.remaining < math.inf:
             solver.set_time_limit_in_seconds(deadline.remaining)
         solver.solve(model)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from shardsat.relaxation.pricing import Tables
 from shardsat.relaxation.resources import Multipliers, Passes, Repeats
 from shardsat.relaxation.scaling import Scale
 from shardsat.relaxation.spare import Spare
-from shardsat.relaxation.usage import LeastCosts
+from shardsat.relaxation.usage import LeastCosts, Query
 from shardsat.space.options import Overlap
 
 FINEST = 1e-4
@@ -104,7 +104,6 @@ class Relaxation:
     """If its skeleton is rough, what that lacks."""
     multipliers: Multipliers | None = None
     """The latest best ones."""
-    is_reviewed: bool = False
     _seen: list[list[Solved]] = field(default_factory=list)
     _used: list[Floats] = field(default_factory=list)
     """By each of those solutions, by block."""
@@ -112,8 +111,7 @@ class Relaxation:
     """What its best evaluations proved."""
     rough: list[Priced] = field(default_factory=list)
     """What those for whole steps proved without the spare part, if that is apart."""
-    _at_points: dict[tuple[Load, Multipliers], LeastCosts] = field(default_factory=dict)
-    _alone: dict[bytes, LeastCosts] = field(default_factory=dict)
+    _answers: dict[Query, LeastCosts] = field(default_factory=dict)
     _studied: set[Load] = field(default_factory=set)
     _settled: dict[Load, Evaluated] = field(default_factory=dict)
 
@@ -190,17 +188,14 @@ class Relaxation:
         self._settled.pop(load, None)
         return self.maximise(load, enough, deadline, steps=steps)
 
-    def costs_at(self, points: Sequence[tuple[Load, Multipliers]]) -> list[LeastCosts]:
-        for load, at in (each for each in points if each not in self._at_points):
-            effort = self._effort(prices := self._prices(load, at), load.inner / load.chunks)
-            self._at_points[load, at] = self._for_a_schedule(self._solve(prices, effort._replace(rounds_off=False))[0])
-            self.kept.append(self._at_points[load, at])
-        return [self._at_points[each] for each in points]
-
-    def glance(self, lessons: Iterable[tuple[Load, Multipliers]]) -> None:
-        """One evaluation for each load, at the multipliers that were the best for it on another mesh."""
-        self.kept += [self._evaluate(load, at, math.inf).costs for load, at in lessons if load not in self._settled]
-        self.is_reviewed = True
+    def answer(self, query: Query) -> LeastCosts:
+        if query not in self._answers:
+            prices = np.array(query.prices)
+            is_one_pass = not (prices[resources.FORWARD] and prices[resources.BACKWARD])
+            effort = self._effort(prices, query.in_a_row)._replace(rounds_off=False, is_afresh=is_one_pass)
+            self._answers[query] = self._for_a_schedule(self._solve(prices, effort)[0])
+            self.kept += [self._answers[query]] * (not is_one_pass)
+        return self._answers[query]
 
     def domain(self, loads: Iterable[Load], deadline: Deadline) -> RestrictedDomain | None:
         """From the solutions that these loads would mix, also with a little less room: a real plan holds more.
@@ -252,9 +247,11 @@ class Relaxation:
 
     def alone(self, floors: Passes[LeastCosts], count: int) -> Passes[LeastCosts]:
         """The first so many of them, each solved by itself at its prices, with memory free."""
-        for prices in (each.prices for each in floors[:count] if each.prices.tobytes() not in self._alone):
-            self._alone[prices.tobytes()] = self._solve(prices, self._effort(prices, 1)._replace(is_afresh=True))[0]
-        return Passes(*(self._alone.get(each.prices.tobytes(), each) for each in floors))
+        solved = (self.answer(self._query(each.prices, 1)) for each in floors[:count])
+        return Passes(*solved, *floors[count:])
+
+    def _query(self, prices: Floats, in_a_row: float) -> Query:
+        return Query(tuple(prices.tolist()), in_a_row, self.spare is not None)
 
     def _effort(self, prices: Floats, in_a_row: float) -> Effort:
         return Effort(_ROUND_GAIN * self.setting.tolerance * float((self.least @ prices).mean()), in_a_row)
@@ -262,7 +259,8 @@ class Relaxation:
     def _solve(self, prices: Floats, effort: Effort) -> tuple[LeastCosts, list[Solved]]:
         solver = self.setting.solver
         solved = solver.solve(self.tables(), prices, effort)
-        return solver.least_costs(solved, self.tables(), prices)._replace(lacks_spare=bool(self.spare)), solved
+        costs = solver.least_costs(solved, self.tables(), prices)
+        return costs._replace(lacks_spare=bool(self.spare), query=self._query(prices, effort.in_a_row)), solved
 
     def _for_a_schedule(self, costs: LeastCosts) -> LeastCosts:
         """Its program bounds the spare part chunk by chunk, but for what is held once."""
@@ -296,6 +294,7 @@ class Relaxation:
         )
         if any(each.usage is None for each in solved):
             return found if value >= enough else self._evaluate(load, at, math.inf)
+        self._answers[self._query(priced, effort.in_a_row)] = found.costs
         if all(np.isfinite(each.usage).all() for each in solved):
             self._seen.append(solved)
             self._used.append(

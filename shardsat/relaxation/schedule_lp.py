@@ -18,13 +18,12 @@ from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.pipeline.simulation import Path, Times
 from shardsat.pipeline.waits import START, waits_of
 from shardsat.relaxation import resources
+from shardsat.relaxation.certificates import ROUNDOFF, Certificate, Term
 from shardsat.relaxation.resources import Passes, Repeats
 from shardsat.relaxation.splits import Splits
 from shardsat.relaxation.usage import KnownUsage, LeastCosts
 from shardsat.space.options import Overlap
 
-# Ten times the tolerances of the LP solver.
-_ROUNDOFF = 1e-6
 # Smaller factors trouble the solver. A higher price only weakens its row.
 _LEAST_PRICE = 1e-5
 
@@ -38,6 +37,18 @@ class Solution(NamedTuple):
     """The mean of paths that proves the bound."""
     slope: float = 0.0
     """By how much the bound grows with the `total`."""
+    certificate: Certificate | None = None
+
+
+class _Answered(NamedTuple):
+    """The rows that rest on one answer of a relaxation."""
+
+    costs: LeastCosts
+    size: float
+    """Their unit."""
+    rows: Ints
+    """By chunk, from the last one back for as many as have one."""
+    whole: Ints | None
 
 
 class ScheduleLp:
@@ -65,6 +76,7 @@ class ScheduleLp:
         lp.add(self._total, self._updates, 1 / schedule.microbatches)
         self._again, self._saved = lp.variables(2, schedule.chunks * bool(usage.spare))
         """By chunk, the time of the ops that need not run, and the share of the limit that a microbatch saves."""
+        self._answered: list[_Answered] = []
         self._count_blocks()
         for known in filter(None, (usage.passes, usage.waiting)):
             self._bound_passes(known)
@@ -76,13 +88,23 @@ class ScheduleLp:
     def solve(self, deadline: Deadline) -> Solution:
         slack = self._usage.rounding * (self._schedule.microbatches if self._schedule.interleave > 1 else 1)
         bound, values, duals = self._lp.minimise(self._step, deadline)
-        bound = max(0.0, bound * self._unit * (1 - _ROUNDOFF) - slack)
+        bound = max(0.0, bound * self._unit * (1 - ROUNDOFF) - slack)
         if values is None or duals is None:
             return Solution(bound)
         times = Times(self._unit * values[self._passes], self._unit * values[self._updates])
         weights = np.sum([duals[rows] @ counts for rows, counts in self._on_paths], axis=0)
         mean = Path(weights[: -self._schedule.ranks].reshape(self._passes.shape), weights[-self._schedule.ranks :])
-        return Solution(bound, values[self._counts], times, mean, float(duals[self._total]) * (1 - _ROUNDOFF))
+        slope = float(duals[self._total]) * (1 - ROUNDOFF)
+        return Solution(bound, values[self._counts], times, mean, slope, self._certificate(bound, duals))
+
+    def _certificate(self, bound: float, duals: Floats) -> Certificate:
+        terms = []
+        for costs, size, rows, whole in (each for each in self._answered if each.costs.query):
+            weights = np.full(self._schedule.chunks, 0.0 if whole is None else duals[whole])
+            weights[-len(rows) :] += duals[rows]
+            if weights.any():
+                terms.append(Term(costs, weights * self._unit / size))
+        return Certificate(bound, tuple(terms))
 
     def add_paths(self, paths: Sequence[Path]) -> None:
         counts = sparse.csr_array(np.array([np.append(each.passes, each.updates) for each in paths]))
@@ -134,8 +156,9 @@ class ScheduleLp:
             lp.add(rows, self._counts[chunks], -slopes[at, chunks] / self._unit)
             if self._usage.spare and own.lacks_spare and (price := own.prices[resources.BACKWARD]):
                 lp.add(rows, self._again[chunks], -price)
-            if at < 2:
-                lp.add(lp.rows(own.total(self._schedule.chunks) / self._unit), self._passes[:, phases])
+            if (whole := lp.rows(own.total(self._schedule.chunks) / self._unit) if at < 2 else None) is not None:
+                lp.add(whole, self._passes[:, phases])
+            self._answered.append(_Answered(own, self._unit, rows, whole))
 
     def _bound_resources(self, overlap: Overlap, limit: int | None) -> None:
         """The chunks of one rank that have as many microbatches in flight are taken together, as a group."""
@@ -154,6 +177,7 @@ class ScheduleLp:
         lp.add(rows[:, group_of], self._counts, -slopes / sizes)
         wholes = lp.rows(np.array([each.total(schedule.chunks) for each in known]) / sizes[:, 0])
         lp.add(wholes[:, None, None], used, (prices / sizes)[:, None, :])
+        self._answered += map(_Answered, known, sizes[:, 0], rows[:, group_of], wholes)
         if self._usage.spare:
             again = -(prices / sizes)[:, [resources.BACKWARD]] * [[each.lacks_spare] for each in known]
             lp.add(rows[:, group_of], self._again, again)
@@ -170,7 +194,7 @@ class ScheduleLp:
             has_a_layer = (np.arange(schedule.ranks) + schedule.interleave > 1) & (not schedule.splits_backward)
             has_a_layer[schedule.last_rank] = False  # The last block's own working memory is counted with it.
             for counts in np.hsplit(groups[:, 1:], len(schedule.crowds)):
-                rows = lp.rows((self._usage.working_bytes * has_a_layer - 1) / limit - 1 - _ROUNDOFF)
+                rows = lp.rows((self._usage.working_bytes * has_a_layer - 1) / limit - 1 - ROUNDOFF)
                 lp.add(rows[owners, None], used[:, resources.MEMORY], -np.insert(counts, 0, 1, axis=1))
 
     def _bound_spare(self, units: Floats) -> None:

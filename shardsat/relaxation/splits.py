@@ -1,5 +1,6 @@
 """Sets of ways to split a model's blocks into the chunks of a pipeline."""
 
+import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ class Splits(NamedTuple):
     ranks_most: tuple[int, ...]
 
     @staticmethod
+    @functools.lru_cache(maxsize=4096)
     def every(blocks: int, schedule: PipelineSchedule) -> "Splits":
         by_chunk, by_rank = (((1,) * count, (blocks,) * count) for count in (schedule.chunks, schedule.ranks))
         return Splits(blocks, tuple(schedule.owners.tolist()), *by_chunk, *by_rank).limited(0, 1, blocks)

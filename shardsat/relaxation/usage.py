@@ -10,6 +10,15 @@ from shardsat.relaxation.resources import Passes, pass_prices
 from shardsat.space.options import Overlap
 
 
+class Query(NamedTuple):
+    """What a mesh's relaxation was asked. That of any other mesh can answer it too."""
+
+    prices: tuple[float, ...]
+    in_a_row: float
+    """How many blocks are likely to lie between two cuts."""
+    is_rough: bool
+
+
 class LeastCosts(NamedTuple):
     """At these prices, no run of blocks in any plan costs less than its entries here, plus those of its two cuts."""
 
@@ -19,6 +28,8 @@ class LeastCosts(NamedTuple):
     """What a cut adds at the start of a chunk, and at its end."""
     lacks_spare: bool = False
     """Whether that holds even without the ops that need not run, and without what is saved."""
+    query: Query | None = None
+    """If it is one mesh's answer."""
 
     def total(self, chunks: int | Floats = 1) -> Floats:
         """For the whole model, in so many chunks."""

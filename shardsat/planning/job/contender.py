@@ -16,6 +16,7 @@ from shardsat.encodings.table import Narrowing
 from shardsat.planning.building import build_problem, router_for
 from shardsat.planning.job.bounds import Argument, Bound
 from shardsat.planning.job.candidates import Candidate
+from shardsat.planning.job.crew import Figure
 from shardsat.planning.job.job import Job, Planned
 from shardsat.planning.job.nodes import Effort, Node
 from shardsat.planning.job.split_nodes import Pipelined
@@ -45,18 +46,17 @@ _FEW_PORTS = 400
 _BEYOND = 1.1
 # A relaxation is resumed if it is short by at most this share of its bound, for as long as that makes up this much.
 _WITHIN_REACH, _MUCH = 0.03, 0.2
-_RANKS_A_LESSON, _LESSONS_REVIEWED = 3, 5
+_RANKS_A_LESSON = 3
 
 
 class Contender(Pipelined):
     def __init__(self, job: Job, candidate: Candidate, relaxations: Sequence[Relaxation] = ()) -> None:
-        """`relaxations` are none, or the rough one and the fine one."""
-        super().__init__(job, candidate.schedule)
+        super().__init__(job, candidate.schedule, relaxations)
         self.candidate = candidate
-        self.relaxations = relaxations
         self.relaxation = relaxations[-1] if relaxations else None
         self.rank_bounds: dict[tuple[int, Split], float] = {}
         """By rank, and by the numbers of blocks in the chunks that its problem depends on."""
+        self._has_details = False
         self.refusal: InputError | None = None
         """Why the pins do not suit its mesh or its microbatches."""
 
@@ -65,13 +65,16 @@ class Contender(Pipelined):
             return self.job.relaxations.floors(self.schedule.ranks, self.schedule.microbatches)
         rough, fine = self.relaxations
         known = self.job.relaxations.known_of_all(self.schedule.ranks, self.schedule.microbatches)
-        known = known._replace(others=(*known.others, *rough.kept, *fine.kept))
-        if not in_detail:
+        known = known._replace(others=(*known.others, *rough.kept))
+        # Until then it leaves out what would be dear to find again on the next mesh.
+        self._has_details |= in_detail
+        if not self._has_details:
             return known
-        # The second half has next to no moves.
-        solved = 2 + self.schedule.splits_backward
+        solved = 2 + self.schedule.splits_backward  # The second half has next to no moves.
         return known._replace(
-            passes=rough.alone(known.passes, solved), waiting=known.waiting and rough.alone(known.waiting, solved)
+            passes=rough.alone(known.passes, solved),
+            waiting=known.waiting and rough.alone(known.waiting, solved),
+            others=(*known.others, *fine.kept),
         )
 
     def node_for(self, split: Split, bound: Bound) -> Node:
@@ -101,13 +104,6 @@ class Contender(Pipelined):
             if new:
                 return True
         return False
-
-    def review(self) -> bool:
-        lessons = self.job.lessons[self.schedule.ranks, self.schedule.microbatches]
-        if not self.relaxations or self.relaxations[0].is_reviewed or not lessons:
-            return False
-        self.relaxations[0].glance(list(lessons.items())[-_LESSONS_REVIEWED:])
-        return True
 
     def load(self, rank: int, blocks: int, repeats: Repeats) -> Load:
         """At the moment when most microbatches are in flight."""
@@ -203,6 +199,7 @@ class OneSplit(Node):
         try:
             if self.bound.value < enough and not self._relaxes_further(enough, deadline):
                 is_shared = self._job.crew.size > 1
+                self._job.crew.post(Figure.PLANNING, self.bound.value if self.effort is Effort.PLAN else math.inf)
                 # Another process may find a plan meanwhile that rules this one out.
                 self._steps.popleft()[1](deadline.until(lambda: self._is_ruled_out) if is_shared else deadline)
         except OutOfTime:
@@ -212,6 +209,8 @@ class OneSplit(Node):
             if not self._job.options.pins:
                 raise
             self._contender.refusal = error
+        finally:
+            self._job.crew.post(Figure.PLANNING, math.inf)
         self._recall()
         self.effort = self._steps[0][0] if self._steps else Effort.SPENT
         # What a narrow search misses here, it would miss on the next mesh too.

@@ -1,4 +1,4 @@
-"""Processes that share one search. Each takes some of the meshes and recipes, and all see the best costs so far."""
+"""Processes that share one search. Each takes some of the pipelines and recipes, and all see the best costs so far."""
 
 import enum
 import math
@@ -16,6 +16,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from shardsat.base.deadline import Deadline
+from shardsat.base.jit import Floats
 
 # Each repeats some of the work, and holds its own tables.
 _MOST_PROCESSES = 4
@@ -29,18 +30,33 @@ class Figure(enum.IntEnum):
     RECIPE_COST = 1
     MESH_COST = 2
     """Of a plan on a mesh that is about as good as was expected."""
-    BOUND = 3
+    PLANNING = 3
+    """The bound of the candidate whose plan is being looked for."""
+    BOUND = 4
 
 
 class Crew:
-    def __init__(self, threads: int = 1) -> None:
+    def __init__(self, threads: int = 1, tasks: int = 0) -> None:
         """Only Linux can fork a process safely, and a worker of a pool may have no children."""
         can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
         self.size, self.number = min(threads, _MOST_PROCESSES) if can_fork else 1, 0
-        cells = self.size * len(Figure)
-        memory = memoryview(multiprocessing.RawArray("d", cells) if self.size > 1 else np.zeros(cells).data)
-        self._figures = np.frombuffer(memory).reshape(len(Figure), self.size)
+        self._figures = self._shared(len(Figure) * self.size).reshape(len(Figure), self.size)
         self._figures[: Figure.BOUND] = math.inf
+        self._owners = self._shared(tasks)
+        """Each is a process's number plus one."""
+
+    def _shared(self, cells: int) -> Floats:
+        return np.frombuffer(memoryview(multiprocessing.RawArray("d", cells))) if self.size > 1 else np.zeros(cells)
+
+    def is_taken(self, task: int) -> bool:
+        """By another process."""
+        return self._owners[task] not in (0, self.number + 1)
+
+    def claims(self, task: int) -> bool:
+        """Whether it falls to this process, as the first to ask. If two ask at once, both may get it."""
+        if is_free := not self.is_taken(task):
+            self._owners[task] = self.number + 1
+        return is_free
 
     def own(self, items: Iterable[Item]) -> list[Item]:
         """All processes must list them in the same order."""

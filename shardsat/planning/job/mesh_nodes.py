@@ -14,13 +14,13 @@ from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.planning.job.bounds import Argument, Bound, Covered, Estimate
 from shardsat.planning.job.candidates import Candidate
 from shardsat.planning.job.contender import Contender
-from shardsat.planning.job.envelope import Envelope
 from shardsat.planning.job.job import Job
 from shardsat.planning.job.nodes import Effort, Node
 from shardsat.planning.job.split_nodes import OpenSplits
 from shardsat.relaxation.bubbles import Bubbles
 from shardsat.relaxation.mesh import Relaxation
 from shardsat.relaxation.resources import Multipliers
+from shardsat.relaxation.splits import Splits
 
 # What is enough may rise, and coming back to a mesh takes longer than going a little further now.
 _MARGIN = 1.03
@@ -43,17 +43,18 @@ class AllMeshes(Node):
     def __init__(
         self,
         job: Job,
+        task: int,
         candidates: list[Candidate],
         schedules: tuple[PipelineSchedule, ...],
         contenders: list[Contender],
     ) -> None:
-        """`contenders` gets those that come out of it."""
+        """`contenders` gets those that come out of it. They share their proofs, so all fall to one process."""
         self.bound = Bound(0, Covered(candidates[0].ranks, (candidates[0].microbatches,)))
         self.job, self.schedules, self._contenders = job, schedules, contenders
         self.hints: dict[float, Multipliers] = {}
         """By the microbatches in flight, those of the latest mesh, as a start for the next."""
-        self.envelope: Envelope | None = None
-        self._candidates = candidates
+        self.has_contenders = False
+        self._task, self._candidates = task, candidates
         self._is_bounded = False
 
     def bound_by_compute(self, enough: float, deadline: Deadline) -> None:
@@ -67,9 +68,11 @@ class AllMeshes(Node):
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()
+        if self.job.crew.is_taken(self._task):
+            return
         self.bound_by_compute(enough, deadline)
         if self._is_bounded and self.bound.value < enough:
-            yield from self._meshes()
+            yield from self._meshes() if self.job.crew.claims(self._task) else ()
         else:
             self._is_bounded = True
             yield self
@@ -80,13 +83,13 @@ class AllMeshes(Node):
             distinct.setdefault(
                 each.mesh if self.job.options.pins else relaxations.likeness(each.mesh, each.axis), each
             )
-        own = self.job.crew.own(distinct.values())
-        for each in (each for each in own if not relaxations.can_relax(each)):
+        for each in (each for each in distinct.values() if not relaxations.can_relax(each)):
             yield from (self.contender(each.under(schedule), self.bound) for schedule in self.schedules)
-        for each in filter(relaxations.can_relax, own):
+        for each in filter(relaxations.can_relax, distinct.values()):
             yield RelaxedMesh(self, each)
 
     def contender(self, candidate: Candidate, bound: Bound, relaxations: Sequence[Relaxation] = ()) -> Node:
+        self.has_contenders = True
         self._contenders.append(contender := Contender(self.job, candidate, relaxations))
         bound = bound._replace(covers=bound.covers._replace(mesh=candidate.mesh, schedules=(candidate.schedule,)))
         if candidate.ranks == 1:
@@ -124,6 +127,7 @@ class RelaxedMesh(Node):
         least work of the busiest rank; and the bound."""
         self._ceiling = math.inf
         """The totals hold only for plans that are quicker than this."""
+        self._recalled: Hashable = None
         self._value = 0.0
         self._cut: float | None = None
         """What the latest evaluation gave for the load, and for one more cut of a microbatch."""
@@ -136,7 +140,7 @@ class RelaxedMesh(Node):
         self.handicap = 1 + _PLANNING_LOSS * (len(candidate.stage.splitting_axes) + 2 * (candidate.ranks > 1))
         self._guess: Floats | float = 0.0
         """At the totals, if all ranks had the usual number of microbatches in flight."""
-        self._by_envelope = np.zeros(len(group.schedules))
+        self._by_precedents = np.zeros(len(group.schedules))
 
     @functools.cached_property
     def _relaxations(self) -> list[Relaxation]:
@@ -168,7 +172,11 @@ class RelaxedMesh(Node):
             if own < count and count in relaxations.covers(ranks, own)
             for each in known[own]
         ]
-        work, self._busiest = relaxations.least_work(fewer[-_INHERITED:] + known.get(count, []), self._bubbles, ceiling)
+        priced = fewer[-_INHERITED:] + known.get(count, [])
+        if self._recalled == (asked := (ceiling, *map(id, priced))):
+            return
+        self._recalled = asked
+        work, self._busiest = relaxations.least_work(priced, self._bubbles, ceiling)
         if ranks == 1:
             self._totals = np.maximum(self._totals, work / count)
         else:
@@ -201,12 +209,12 @@ class RelaxedMesh(Node):
             self.bound = self._job.raised(self.bound, math.inf, Argument.RELAXATION)
         if relaxation.is_settled(load):
             self._stages.popleft()
-            self._stages = deque() if self._group.envelope else self._stages
+            self._stages = deque() if self._group.has_contenders and is_pipeline else self._stages
             self._value = 0
 
     def _update(self, enough: float, deadline: Deadline) -> None:
         totals = np.where(self._is_waiting, self._totals, math.inf)
-        known = np.maximum(self._busiest, self._by_envelope)
+        known = np.maximum(self._busiest, self._by_precedents)
         self._bounds = np.maximum(
             known, np.minimum(self._ceiling, self._bubbles.tighten(totals, known, enough, deadline))
         )
@@ -222,41 +230,26 @@ class RelaxedMesh(Node):
         return np.maximum(self._bounds, self._bubbles.estimated_slopes * totals)
 
     def _next_contender(self, enough: float, deadline: Deadline) -> Iterator[Node]:
-        """The most promising schedule that the envelope does not rule out."""
+        """The most promising schedule that no precedent rules out."""
         for at in np.argsort(self._estimates()).tolist():
-            if (
-                self._is_waiting[at]
-                and self._bounds[at] < enough
-                and self._bound_by_envelope(at, enough, deadline) < enough
-            ):
+            if self._is_waiting[at] and self._bounds[at] < enough and self._bound_by_precedent(at, enough) < enough:
                 yield self._contender(at)
                 break
         if self._is_waiting.any():
             self._update(0, deadline)
 
-    def _bound_by_envelope(self, at: int, enough: float, deadline: Deadline) -> float:
-        group, bubbles, schedule = self._group, self._bubbles, self._bubbles.schedules[at]
-        alone = np.where(np.arange(len(self._totals)) == at, self._totals, math.inf)
-        self._bounds[at] = max(
-            self._bounds[at], min(self._ceiling, bubbles.tighten(alone, self._busiest, enough, deadline)[at])
-        )
-        if self._bounds[at] >= enough or schedule.ranks == 1:
-            return float(self._bounds[at])
-        if group.envelope is None:
-            loads = [self._load._replace(in_flight=each) for each in (self._usual_in_flight, 1)]
-            group.envelope = Envelope(
-                self._job, [(each, self._relaxations[0].resume(each, math.inf, deadline).at) for each in loads]
-            )
-        if self._by_envelope[at] < enough:
-            group.envelope.admit(self._relaxations[0])
-            self._by_envelope[at] = max(self._by_envelope[at], group.envelope.bound(schedule, enough, deadline))
-        return float(max(self._bounds[at], self._by_envelope[at]))
+    def _bound_by_precedent(self, at: int, enough: float) -> float:
+        if (schedule := self._group.schedules[at]).ranks > 1 and not self._job.options.stages:
+            precedent = self._job.precedents[schedule, Splits.every(len(self._job.structure.blocks.starts), schedule)]
+            value = precedent.bound(self._relaxations, enough, is_rough=True)
+            self._by_precedents[at] = max(self._by_precedents[at], value)
+        return float(self._by_precedents[at])
 
     def _contender(self, at: int) -> Node:
         candidate = self._candidate.under(self._group.schedules[at])
         covers, value = (
             self.bound.covers._replace(schedules=(candidate.schedule,)),
-            max(self._bounds[at], self._by_envelope[at]),
+            max(self._bounds[at], self._by_precedents[at]),
         )
         node = self._group.contender(
             candidate, self._job.raised(self.bound, value, Argument.RELAXATION, covers), self._relaxations

@@ -118,6 +118,16 @@ class BestFirst:
             self.has_plan |= heavy.has_plan and (is_as_expected or self._heavy_steps >= _MOST_TRIES)
         return bool(node or heavy)
 
+    def enough_for(self, bound: float) -> float:
+        """The cutoff that a plan is expected to bring whose node has this bound."""
+        return bound * self._worth_a_look
+
+    def step_lightly(self, enough: float, deadline: Deadline) -> bool:
+        """Refine one light node, if there is one whose bound is not enough."""
+        if node := self._next_light(enough):
+            self._refine(node, enough, deadline)
+        return node is not None
+
     @contextmanager
     def only(self, chosen: Collection[Node]) -> Iterator[None]:
         """All other light nodes wait meanwhile."""
@@ -155,8 +165,13 @@ class BestFirst:
         return heapq.heappop(self._light)[-1] if is_due else None
 
     def _refine(self, node: Node, enough: float, deadline: Deadline) -> None:
-        """If time runs out on the way, the node still counts in the bound."""
-        parts = list(node.refined(enough, deadline))
+        """If time runs out on the way, the node still counts in the bound.
+
+        Once there is a plan, a light node goes on while its tables are at hand.
+        """
+        goes_on, parts = self.has_plan and node.effort is Effort.BOUND, list(node.refined(enough, deadline))
+        while goes_on and parts == [node] and node.effort is Effort.BOUND and node.bound.value < enough:
+            parts = list(node.refined(enough, deadline))
         del self.nodes[node]
         self._add(parts)
 

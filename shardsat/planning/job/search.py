@@ -106,7 +106,8 @@ class JobSearch:
         relaxations = Relaxations(structure, hardware, options, devices)
         is_free = not (self._mesh or options.pins or plain_axes)
         is_long = options.objective == "time" and deadline.seconds > 0 and self._candidates.count >= _MANY_CANDIDATES
-        crew = Crew(settings.threads if is_free and is_long and not (self._target or audit) else 1)
+        is_shared = is_free and is_long and not (self._target or audit)
+        crew = Crew(settings.threads if is_shared else 1, len(self._candidates.schedules))
         self._job = job = Job(
             structure,
             devices,
@@ -120,7 +121,9 @@ class JobSearch:
             ceiling,
         )
         self._contenders: list[Contender] = []
-        self._roots = [AllMeshes(job, *group, self._contenders) for group in self._candidates.groups()]
+        self._roots = [
+            AllMeshes(job, task, *group, self._contenders) for task, group in enumerate(self._candidates.groups())
+        ]
         self._meshes = BestFirst(self._roots, job.cutoff, settings.gap, _EXPECTED_LOSS)
         self._recipes = RecipeSearch(job, self._target)
         self._open_recipes = BestFirst([], self._recipes.cutoff, BEST_RECIPE_GAP)
@@ -215,7 +218,7 @@ class JobSearch:
         is_late = self._job.crew.size > 1 and not self._job.crew.number
         dives = list(_DIVES[is_late:] if nodes is self._meshes else ())
         try:
-            while deadline.remaining and nodes.step(deadline, most=most):
+            while deadline.remaining and (self._meanwhile(nodes, beside, deadline) or nodes.step(deadline, most=most)):
                 if dives and self._is_past(dives[0]):
                     dives.pop(0)
                     nodes.dive(deadline)
@@ -232,6 +235,13 @@ class JobSearch:
             warnings.warn(f"{refusal}, so the search ends early. Merge some axes of the mesh.", Notice, stacklevel=4)
         except OutOfTime:
             pass
+
+    def _meanwhile(self, nodes: BestFirst, beside: BestFirst | None, deadline: Deadline) -> bool:
+        """While another process looks for a plan, bounds are raised to what that is expected to need."""
+        if beside is None or (planning := self._job.crew.least(Figure.PLANNING)) == math.inf:
+            return False
+        enough = min(self._job.cutoff(), nodes.enough_for(planning))
+        return beside.step_lightly(enough, deadline) or nodes.step_lightly(enough, deadline)
 
     def _first_recipe(self) -> None:
         """One that fits is priced before all else, unless several in a row turn out not to."""
@@ -263,7 +273,7 @@ class JobSearch:
         """Until one fits. Unless it `is_patient`, it gives up when the recipes' share of the time is gone."""
         recipes, nodes = self._recipes, self._open_recipes
         while not recipes.has_plan and recipes.priced < _MOST_MISFITS and deadline.remaining:
-            is_late = self._is_past(_RECIPES_SHARE)
+            is_late = self._is_past(_RECIPES_SHARE / self._job.crew.size)
             if (is_late and not is_patient) or not nodes.step(deadline, is_late or not nodes.promises(_CLEARLY_BETTER)):
                 break
 

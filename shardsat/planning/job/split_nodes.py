@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -13,12 +13,17 @@ from shardsat.pipeline.simulation import Path, Times
 from shardsat.planning.job.bounds import Argument, Bound, Estimate
 from shardsat.planning.job.job import Job
 from shardsat.planning.job.nodes import Effort, Node
+from shardsat.planning.job.precedents import Precedent
+from shardsat.relaxation.certificates import Certificate
+from shardsat.relaxation.mesh import Relaxation
 from shardsat.relaxation.schedule_lp import Solution
 from shardsat.relaxation.splits import Split, Splits
 from shardsat.relaxation.usage import KnownUsage
 from shardsat.step.partition import chunk_blocks, layers_by_rank, stages_of
 
 _MOST_LESSONS = 4
+# Branching takes over from lessons that make up less than this share of what is lacking, or of that share of a bound.
+_WORTH_A_LESSON, _WITHIN_REACH = 0.3, 0.02
 _MOST_PATHS = 3
 # A set looks better by this share for each branching behind it, so that the search soon gets down to a single split.
 _PLUNGE = 0.002
@@ -30,8 +35,10 @@ _SAME = 1e-3
 class Pipelined(ABC):
     """Plans that share a schedule, and what is known of their blocks."""
 
-    def __init__(self, job: Job, schedule: PipelineSchedule) -> None:
+    def __init__(self, job: Job, schedule: PipelineSchedule, relaxations: Sequence[Relaxation] = ()) -> None:
+        """`relaxations` are none, or a mesh's rough one and its fine one."""
         self.job = job
+        self.relaxations = relaxations
         self.schedule = schedule
         self.opened: set[Split] = set()
         """The splits that have nodes of their own."""
@@ -43,10 +50,6 @@ class Pipelined(ABC):
 
     @abstractmethod
     def node_for(self, split: Split, bound: Bound) -> Node: ...
-
-    def review(self) -> bool:
-        """More about the blocks, where that helped with similar plans. Returns whether there was any more."""
-        return False
 
     def learn(self, solution: Solution, deadline: Deadline) -> bool:
         """More about the blocks, where this solution leans on them. Returns whether there was any more."""
@@ -75,6 +78,9 @@ class OpenSplits(Node):
         self.bound, self.estimate = bound._replace(covers=bound.covers._replace(splits=splits)), Estimate(bound.value)
         self._plans, self._job, self._splits, self.effort = plans, plans.job, splits, effort
         self._is_timed = self._job.options.objective == "time"
+        self._precedent = self._job.precedents[plans.schedule, splits] if plans.relaxations else Precedent()
+        self._proof: Certificate | None = None
+        """The best that it has made itself."""
         self._counts: Floats | None = None
         """Those of the solution on which it is to branch."""
 
@@ -86,6 +92,12 @@ class OpenSplits(Node):
         deadline.check()
         if self._counts is not None:
             yield from self._branch(self._counts)
+            return
+        if self._follow_precedent(enough, is_rough=True):
+            yield self
+            return
+        if self._precedent.halves and self._job.least_cost < math.inf:
+            yield from self._children(self._precedent.halves)
             return
         solution = self._relax(enough, deadline) if self._is_timed else Solution(0)
         counts = self._even_counts() if solution.counts is None else solution.counts
@@ -99,6 +111,7 @@ class OpenSplits(Node):
                 opened = list(self._open(self._likely(counts, solution.times), enough, deadline))
                 self.estimate = max(self.estimate, Estimate(min(each.bound.value for each in opened)))
                 yield from opened
+            self._precedent.halves = halves
             yield from self._children(halves)
         else:
             yield from self._open(self._likely(counts, solution.times), enough, deadline)
@@ -115,22 +128,36 @@ class OpenSplits(Node):
     def _solve(self, in_detail: bool, deadline: Deadline) -> Solution:
         usage = self._plans.usage(in_detail)
         solution = self._job.solve_schedule(self._plans.schedule, self._splits, usage, in_detail, deadline)
+        if solution.certificate and solution.bound > self.bound.value:
+            self._proof = solution.certificate
         self.bound = self._job.raised(self.bound, solution.bound, Argument.SCHEDULE)
         self.estimate = max(self.estimate, Estimate(self.bound.value))
         return solution
 
+    def _follow_precedent(self, enough: float, is_rough: bool) -> bool:
+        """Returns whether that is enough."""
+        value = self._precedent.bound(self._plans.relaxations, enough, is_rough)
+        self.bound = self._job.raised(self.bound, value, Argument.SCHEDULE)
+        self.estimate = max(self.estimate, Estimate(self.bound.value))
+        return self.bound.value >= enough
+
     def _relax(self, enough: float, deadline: Deadline) -> Solution:
         """By a few paths, and if those are not enough, by the schedule's. Each solution may teach us more."""
         solution = self._solve(False, deadline)
-        if self.bound.value < enough and self._plans.review():
-            self._solve(False, deadline)
+        if self.bound.value < enough:
+            self._follow_precedent(enough, is_rough=False)
         for _ in range(_MOST_LESSONS):
             if self.bound.value >= enough:
                 break
             solution = self._solve(True, deadline)
-            if self.bound.value >= enough or not self._plans.learn(solution, deadline):
+            if (known := self.bound.value) >= enough or not self._plans.learn(solution, deadline):
                 break
-            self._solve(False, deadline)
+            gain = self._solve(False, deadline).bound - known
+            can_branch = solution.counts is not None and self._splits.halves_by_rank(solution.counts)
+            if can_branch and gain < _WORTH_A_LESSON * min(enough - known, _WITHIN_REACH * known):
+                break
+        if self._proof:
+            self._precedent.add(self._proof)
         return solution
 
     def _even_counts(self) -> Floats:
@@ -189,6 +216,7 @@ class OpenSplits(Node):
     def _branch(self, counts: Floats) -> Iterator[Node]:
         """On a fraction if there is one. If not, the split is set apart, with all that are known to be as dear."""
         if halves := self._splits.halves(counts):
+            self._precedent.halves = halves
             yield from self._children(halves)
             return
         value, chunks = self._plans.dearest_part(split := self._splits.nearest(counts))
