@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from shardsat.relaxation.blocks import Solved
-from shardsat.relaxation.kernels import FIRST_CLASS, IDLE
+from shardsat.relaxation.kernels import FIRST_CLASS, IDLE, PARTIAL
 from shardsat.relaxation.networks import Networks
 from shardsat.relaxation.scaling import Scale
 from shardsat.relaxation.skeleton import Form, Op
@@ -84,10 +84,11 @@ class RestrictedDomain:
         return states | {each for each in possible if kinds[each] in lacking}
 
     def _with_whole_features(self, classes: Classes, states: set[int]) -> set[int]:
-        """The relaxation takes one kind of feature for another. A real plan may have to gather them instead."""
+        """The relaxation takes one kind of feature for another. A real plan may have to gather or sum them instead."""
         rows = digits(classes.number, self._networks.axes)[sorted(states)]
         places = (FIRST_CLASS + classes.number) ** np.arange(self._networks.axes)
-        return set((np.where(rows > FIRST_CLASS, IDLE, rows)[(rows >= 0).all(axis=1)] @ places).tolist())
+        rows = rows[(rows >= 0).all(axis=1)]
+        return {int(np.where(row > FIRST_CLASS, instead, row) @ places) for row in rows for instead in (IDLE, PARTIAL)}
 
     def _order_test(self, shape: Shape, classes: Classes, states: set[int], mesh: Mesh) -> Callable[[Layout], bool]:
         """An axis that splits tokens always takes the same dim, the first that has room for it."""
@@ -109,7 +110,9 @@ class RestrictedDomain:
                 any(axes == tuple(axis for axis in order if axis in axes) for order in orders)
                 for dim, axes in enumerate(layout.dims)
                 if axes
-                for orders in [[homes[dim]] if dim in homes else [for_others, own_orders[classes.of_dims[dim]]]]
+                for orders in [
+                    [homes[dim]] if dim in homes else [for_others, for_tokens, own_orders[classes.of_dims[dim]]]
+                ]
             )
 
         return is_in_order

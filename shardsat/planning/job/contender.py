@@ -16,7 +16,6 @@ from shardsat.encodings.table import Narrowing
 from shardsat.planning.building import build_problem, router_for
 from shardsat.planning.job.bounds import Argument, Bound
 from shardsat.planning.job.candidates import Candidate
-from shardsat.planning.job.crew import Figure
 from shardsat.planning.job.job import Job, Planned
 from shardsat.planning.job.nodes import Effort, Node
 from shardsat.planning.job.split_nodes import Pipelined
@@ -199,7 +198,6 @@ class OneSplit(Node):
         try:
             if self.bound.value < enough and not self._relaxes_further(enough, deadline):
                 is_shared = self._job.crew.size > 1
-                self._job.crew.post(Figure.PLANNING, self.bound.value if self.effort is Effort.PLAN else math.inf)
                 # Another process may find a plan meanwhile that rules this one out.
                 self._steps.popleft()[1](deadline.until(lambda: self._is_ruled_out) if is_shared else deadline)
         except OutOfTime:
@@ -209,8 +207,6 @@ class OneSplit(Node):
             if not self._job.options.pins:
                 raise
             self._contender.refusal = error
-        finally:
-            self._job.crew.post(Figure.PLANNING, math.inf)
         self._recall()
         self.effort = self._steps[0][0] if self._steps else Effort.SPENT
         # What a narrow search misses here, it would miss on the next mesh too.

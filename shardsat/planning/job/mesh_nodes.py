@@ -43,18 +43,17 @@ class AllMeshes(Node):
     def __init__(
         self,
         job: Job,
-        task: int,
         candidates: list[Candidate],
         schedules: tuple[PipelineSchedule, ...],
         contenders: list[Contender],
     ) -> None:
-        """`contenders` gets those that come out of it. They share their proofs, so all fall to one process."""
+        """`contenders` gets those that come out of it."""
         self.bound = Bound(0, Covered(candidates[0].ranks, (candidates[0].microbatches,)))
         self.job, self.schedules, self._contenders = job, schedules, contenders
         self.hints: dict[float, Multipliers] = {}
         """By the microbatches in flight, those of the latest mesh, as a start for the next."""
         self.has_contenders = False
-        self._task, self._candidates = task, candidates
+        self._candidates = candidates
         self._is_bounded = False
 
     def bound_by_compute(self, enough: float, deadline: Deadline) -> None:
@@ -62,17 +61,14 @@ class AllMeshes(Node):
         value, estimate = compute_bound(self.job, self.schedules, enough, deadline)
         self.bound = self.job.raised(self.bound, value, Argument.COMPUTE)
         # Among near equals fewer microbatches go first, since their bounds hold for more too.
-        # A pipeline waits a band longer, since its first ranks will need more memory than an even share.
-        band = np.floor(math.log(max(1, estimate.guess), _BAND)) + (ranks > 1)
-        self.estimate = Estimate(_BAND**band + count)
+        band = np.floor(math.log(max(1, estimate.guess), _BAND))
+        self.estimate = Estimate(_BAND**band + count + ranks / 2)
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()
-        if self.job.crew.is_taken(self._task):
-            return
         self.bound_by_compute(enough, deadline)
         if self._is_bounded and self.bound.value < enough:
-            yield from self._meshes() if self.job.crew.claims(self._task) else ()
+            yield from self._meshes()
         else:
             self._is_bounded = True
             yield self
@@ -111,7 +107,8 @@ def compute_bound(
     ceiling = min(job.cutoff(), enough * _MARGIN or math.inf)
     work, busiest = relaxations.least_work((), bubbles, ceiling)
     bounds = bubbles.tighten(work / count, busiest, enough, deadline)
-    return min(ceiling, bounds.min()), Estimate(np.maximum(bounds, bubbles.estimated_slopes * work / count).min())
+    likely = np.maximum(work, relaxations.likely_work(ranks, count)) / count
+    return min(ceiling, bounds.min()), Estimate(np.maximum(bounds, bubbles.estimated_slopes * likely).min())
 
 
 class RelaxedMesh(Node):

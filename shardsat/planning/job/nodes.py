@@ -68,7 +68,9 @@ class BestFirst:
         """Whether it has one that is about as good as was expected, or has tried for long enough."""
         self.may_run_out = False
         """Whether time may not suffice to bring all bounds to the cutoff."""
-        self._expected, self._heavy_steps = math.inf, 0
+        self.expected = math.inf
+        """The least estimate that can be trusted."""
+        self._heavy_steps = 0
         self._least_planned = math.inf
         """Of the bounds of the nodes that have plans."""
         self._add(roots)
@@ -104,7 +106,7 @@ class BestFirst:
                 enough = min(
                     enough,
                     max(
-                        self._expected * self._worth_a_look, node.estimate.guess * _AHEAD, node.bound.value * _AHEAD + 1
+                        self.expected * self._worth_a_look, node.estimate.guess * _AHEAD, node.bound.value * _AHEAD + 1
                     ),
                 )
             elif self.may_run_out and node.bound.value < cutoff * _FIRST_GOAL - 1:
@@ -161,8 +163,14 @@ class BestFirst:
             if node.bound.value < enough and not self.has_plan:
                 return node
             heapq.heappush(self._light, (node.bound.value, serial, node))
-        is_due = self._light and self._light[0][0] < enough and not is_first
-        return heapq.heappop(self._light)[-1] if is_due else None
+        if not is_first:
+            return heapq.heappop(self._light)[-1] if self._light and self._light[0][0] < enough else None
+        # Less may have been enough when these were put aside.
+        for entry in (each for each in self._light if max(each[0], each[-1].estimate.guess) < enough):
+            self._light.remove(entry)
+            heapq.heapify(self._light)
+            return entry[-1]
+        return None
 
     def _refine(self, node: Node, enough: float, deadline: Deadline) -> None:
         """If time runs out on the way, the node still counts in the bound.
@@ -178,7 +186,7 @@ class BestFirst:
     def _add(self, nodes: Iterable[Node]) -> None:
         for node in (each for each in nodes if each.bound.value < math.inf):
             self.nodes[node] = None
-            self._expected = min(self._expected, node.estimate.guess if node.is_well_estimated else math.inf)
+            self.expected = min(self.expected, node.estimate.guess if node.is_well_estimated else math.inf)
             if node.effort is Effort.BOUND:
                 heapq.heappush(self._promising, (node.estimate, next(self._serials), node))
             elif node.effort is not Effort.SPENT:

@@ -106,8 +106,7 @@ class JobSearch:
         relaxations = Relaxations(structure, hardware, options, devices)
         is_free = not (self._mesh or options.pins or plain_axes)
         is_long = options.objective == "time" and deadline.seconds > 0 and self._candidates.count >= _MANY_CANDIDATES
-        is_shared = is_free and is_long and not (self._target or audit)
-        crew = Crew(settings.threads if is_shared else 1, len(self._candidates.schedules))
+        crew = Crew(settings.threads if is_free and is_long and not (self._target or audit) else 1)
         self._job = job = Job(
             structure,
             devices,
@@ -121,9 +120,7 @@ class JobSearch:
             ceiling,
         )
         self._contenders: list[Contender] = []
-        self._roots = [
-            AllMeshes(job, task, *group, self._contenders) for task, group in enumerate(self._candidates.groups())
-        ]
+        self._roots = [AllMeshes(job, *group, self._contenders) for group in self._candidates.groups()]
         self._meshes = BestFirst(self._roots, job.cutoff, settings.gap, _EXPECTED_LOSS)
         self._recipes = RecipeSearch(job, self._target)
         self._open_recipes = BestFirst([], self._recipes.cutoff, BEST_RECIPE_GAP)
@@ -158,7 +155,10 @@ class JobSearch:
         """This process's share."""
         if self._job.settings.gap >= 1:  # Any plan will do.
             deadline = deadline.until(lambda: self._job.least_cost < math.inf)
-        self._deadline = deadline
+        self._deadline, job = deadline, self._job
+        # The meshes of one pipeline share their proofs, so they all go to one process.
+        self._roots = job.crew.own(self._roots)
+        self._meshes = BestFirst(self._roots, job.cutoff, job.settings.gap, _EXPECTED_LOSS)
         self._first_recipe()
         if not self._target:
             self._run(self._meshes, self._deadline, self._open_recipes)
@@ -214,20 +214,19 @@ class JobSearch:
         self, nodes: BestFirst, deadline: Deadline, beside: BestFirst | None = None, most: Effort = Effort.LONG_PROOF
     ) -> None:
         """The nodes `beside` them get as much work as keeps their bound from being the lower one."""
-        # The first process comes late to the meshes, since it prices the first recipe. Its helpers have dived by then.
-        is_late = self._job.crew.size > 1 and not self._job.crew.number
-        dives = list(_DIVES[is_late:] if nodes is self._meshes else ())
+        crew = self._job.crew
+        dives = [each / crew.size**2 for each in _DIVES[:1]] + [*_DIVES[1:]] if nodes is self._meshes else []
         try:
             while deadline.remaining and (self._meanwhile(nodes, beside, deadline) or nodes.step(deadline, most=most)):
-                if dives and self._is_past(dives[0]):
+                if dives and self._is_past(dives[0]) and crew.least(Figure.EXPECTED_BOUND) >= nodes.expected:
                     dives.pop(0)
                     nodes.dive(deadline)
                     nodes.has_plan |= self._job.least_cost < math.inf and not dives  # The rest is for the bound.
                 if nodes is self._meshes:
                     nodes.may_run_out = self._is_past(_DIVES[0])
                     if nodes.has_plan:
-                        self._job.crew.post(Figure.MESH_COST, self._job.least_cost)
-                    nodes.has_plan |= self._job.crew.least(Figure.MESH_COST) < math.inf
+                        crew.post(Figure.MESH_COST, self._job.least_cost)
+                    nodes.has_plan |= crew.least(Figure.MESH_COST) < math.inf
                 while beside and nodes.has_plan and beside.lowest < nodes.lowest and beside.step(deadline):
                     pass
                 self._report()
@@ -235,12 +234,17 @@ class JobSearch:
             warnings.warn(f"{refusal}, so the search ends early. Merge some axes of the mesh.", Notice, stacklevel=4)
         except OutOfTime:
             pass
+        crew.post(Figure.EXPECTED_BOUND, math.inf)
 
     def _meanwhile(self, nodes: BestFirst, beside: BestFirst | None, deadline: Deadline) -> bool:
-        """While another process looks for a plan, bounds are raised to what that is expected to need."""
-        if beside is None or (planning := self._job.crew.least(Figure.PLANNING)) == math.inf:
+        """While another process expects a better first plan, bounds are raised to what that one would need."""
+        crew, own = self._job.crew, math.inf if nodes.has_plan else nodes.expected
+        if beside is None:
             return False
-        enough = min(self._job.cutoff(), nodes.enough_for(planning))
+        crew.post(Figure.EXPECTED_BOUND, own)
+        if (expected := crew.least(Figure.EXPECTED_BOUND)) >= own:
+            return False
+        enough = min(self._job.cutoff(), nodes.enough_for(expected))
         return beside.step_lightly(enough, deadline) or nodes.step_lightly(enough, deadline)
 
     def _first_recipe(self) -> None:
