@@ -1,7 +1,8 @@
 """A bound, with the plans that it holds for and the argument that it rests on. docs/search.md gives each."""
 
 import enum
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardsat.pipeline.schedule import PipelineSchedule
@@ -48,4 +49,6 @@ class Bound(NamedTuple):
 class Estimate:
     """A guess at a cost. It orders the work, and never rules anything out."""
 
+    turn: float = field(default=math.inf, kw_only=True)
+    """Those that have one go first, whatever the guess."""
     guess: float = 0.0

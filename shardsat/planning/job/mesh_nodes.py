@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -28,8 +29,8 @@ _MARGIN = 1.03
 _OF_AN_AXIS, _BAND = 0.05, 1.1
 # A bound loses about this share to the last ranks, which have fewer microbatches in flight. A rough one loses that.
 _IN_FLIGHT_LOSS, _ROUGH_LOSS = 0.03, 0.015
-# For each axis, a plan tends to end this share further above its estimate. A pipeline counts as two.
-_PLANNING_LOSS = 0.02
+# A plan tends to end this share further above its estimate for each axis, and that share with a pipeline.
+_LOSS_OF_AN_AXIS, _LOSS_OF_A_PIPELINE = 0.003, 0.04
 # Interleaved chunks wait for the longest. A step loses about this share of that one's excess over the mean.
 _UNEVEN_LOSS = 0.1
 # Of a mesh's evaluations under fewer microbatches, the latest so many are consulted.
@@ -55,14 +56,16 @@ class AllMeshes(Node):
         self.has_contenders = False
         self._candidates = candidates
         self._is_bounded = False
+        # With no pipeline, bounds are quick and plans are close to them. So those show first what is enough.
+        self.estimate = Estimate(turn=candidates[0].microbatches if candidates[0].ranks == 1 else math.inf)
 
     def bound_by_compute(self, enough: float, deadline: Deadline) -> None:
         ranks, count = self._candidates[0].ranks, self._candidates[0].microbatches
         value, estimate = compute_bound(self.job, self.schedules, enough, deadline)
         self.bound = self.job.raised(self.bound, value, Argument.COMPUTE)
         # Among near equals fewer microbatches go first, since their bounds hold for more too.
-        band = np.floor(math.log(max(1, estimate.guess), _BAND))
-        self.estimate = Estimate(_BAND**band + count + ranks / 2)
+        band = np.floor(math.log(max(1, estimate.guess), _BAND)) + (ranks > 1)
+        self.estimate = replace(self.estimate, guess=_BAND**band + count)
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()
@@ -71,6 +74,7 @@ class AllMeshes(Node):
             yield from self._meshes()
         else:
             self._is_bounded = True
+            self.estimate = self.estimate if self.bound.value < enough else Estimate(self.estimate.guess)
             yield self
 
     def _meshes(self) -> Iterator[Node]:
@@ -107,8 +111,7 @@ def compute_bound(
     ceiling = min(job.cutoff(), enough * _MARGIN or math.inf)
     work, busiest = relaxations.least_work((), bubbles, ceiling)
     bounds = bubbles.tighten(work / count, busiest, enough, deadline)
-    likely = np.maximum(work, relaxations.likely_work(ranks, count)) / count
-    return min(ceiling, bounds.min()), Estimate(np.maximum(bounds, bubbles.estimated_slopes * likely).min())
+    return min(ceiling, bounds.min()), Estimate(np.maximum(bounds, bubbles.estimated_slopes * work / count).min())
 
 
 class RelaxedMesh(Node):
@@ -133,8 +136,9 @@ class RelaxedMesh(Node):
         """For each unsettled search for multipliers: whether it is rough, and the microbatches in flight."""
         self.bound = group.bound._replace(covers=group.bound.covers._replace(mesh=candidate.mesh))
         # Fewer axes are far quicker, and show what is enough.
-        self.estimate = Estimate(group.estimate.guess * (1 + _OF_AN_AXIS * len(candidate.stage.splitting_axes)))
-        self.handicap = 1 + _PLANNING_LOSS * (len(candidate.stage.splitting_axes) + 2 * (candidate.ranks > 1))
+        axes = len(candidate.stage.splitting_axes)
+        self.estimate = replace(group.estimate, guess=group.estimate.guess * (1 + _OF_AN_AXIS * axes))
+        self.handicap = 1 + _LOSS_OF_AN_AXIS * axes + _LOSS_OF_A_PIPELINE * (candidate.ranks > 1)
         self._guess: Floats | float = 0.0
         """At the totals, if all ranks had the usual number of microbatches in flight."""
         self._by_precedents = np.zeros(len(group.schedules))

@@ -86,6 +86,10 @@ class BestFirst:
         self._next_light(0)
         return self._light[0][0] if self._light else math.inf
 
+    @property
+    def is_scouting(self) -> bool:
+        return bool(self._promising) and self._promising[0][0].turn < math.inf
+
     def promises(self, share: float) -> bool:
         """Whether some node's estimate is below this share of the bound of the one that would be planned now."""
         return bool(self._promising and self._heavy) and self._promising[0][0].guess < share * self._heavy[0][1]
@@ -102,7 +106,9 @@ class BestFirst:
             # Planning is dear, so it waits until nothing promises to beat the plan that it is expected to get.
             enough = -math.inf if is_late and not self.has_plan else min(cutoff, heavy.bound.value * self._worth_a_look)
         if node := self._next_light(enough, is_waited_for=heavy is not None):
-            if not self.has_plan:  # No more is proved than the plan that is expected would need.
+            if not self.has_plan and node.estimate.turn < math.inf:
+                enough = min(enough, self.enough_for(self.expected))
+            elif not self.has_plan:  # No more is proved than the plan that is expected would need.
                 enough = min(
                     enough,
                     max(
@@ -149,7 +155,7 @@ class BestFirst:
         with self.only(sorted(known, key=lambda each: each.estimate.guess * each.handicap)[:1]):
             while not self.has_plan and self._least_estimate() < hope and self.step(deadline, most=Effort.PLAN):
                 pass
-        self.has_plan, self._heavy_steps = had_plan, 0
+        self.has_plan, self._heavy_steps = had_plan or self.has_plan, 0
 
     def _least_estimate(self) -> float:
         plannable = [each.bound.value for *_, each in self._heavy[:1] if each.effort is Effort.PLAN]
@@ -158,7 +164,7 @@ class BestFirst:
     def _next_light(self, enough: float, is_waited_for: bool = False) -> Node | None:
         """The first plan waits only for those whose estimates are below what is enough, and later ones for all."""
         is_first = is_waited_for and not self.has_plan
-        while self._promising and not (is_first and self._promising[0][0].guess >= enough):
+        while self._promising and (self.is_scouting or not (is_first and self._promising[0][0].guess >= enough)):
             _, serial, node = heapq.heappop(self._promising)
             if node.bound.value < enough and not self.has_plan:
                 return node

@@ -175,14 +175,6 @@ class Relaxations:
             [*evenly, *known], spare, evenly[0].blocks, bubbles, self._options.memory or 0, min(ceiling, _NEVER)
         )
 
-    def likely_work(self, ranks: int, count: int) -> float:
-        """An estimate of the same with no traffic, if all ranks had the usual number of microbatches in flight."""
-        spare, room = self._spare_costs(ranks, count), ranks * (self._options.memory or 0)
-        return max(
-            float((each.blocks + spare(each.memory, each.backward, min(ranks, count))).sum()) - each.memory * room
-            for each in self._priced_evenly(ranks, count)
-        )
-
     def _spare_costs_of(self, ranks: int, count: int) -> SpareCosts:
         @functools.lru_cache(maxsize=256)
         def costs(memory: float, backward: float, in_flight: float) -> Floats:

@@ -157,7 +157,9 @@ class JobSearch:
             deadline = deadline.until(lambda: self._job.least_cost < math.inf)
         self._deadline, job = deadline, self._job
         # The meshes of one pipeline share their proofs, so they all go to one process.
-        self._roots = job.crew.own(self._roots)
+        plain = [each for each in self._roots if each.bound.covers.ranks == 1]
+        shares = job.crew.own([plain, *([each] for each in self._roots if each.bound.covers.ranks != 1)])
+        self._roots = list(itertools.chain(*shares))
         self._meshes = BestFirst(self._roots, job.cutoff, job.settings.gap, _EXPECTED_LOSS)
         self._first_recipe()
         if not self._target:
@@ -218,7 +220,8 @@ class JobSearch:
         dives = [each / crew.size**2 for each in _DIVES[:1]] + [*_DIVES[1:]] if nodes is self._meshes else []
         try:
             while deadline.remaining and (self._meanwhile(nodes, beside, deadline) or nodes.step(deadline, most=most)):
-                if dives and self._is_past(dives[0]) and crew.least(Figure.EXPECTED_BOUND) >= nodes.expected:
+                is_ready = not nodes.is_scouting and crew.least(Figure.EXPECTED_BOUND) >= nodes.expected
+                if dives and self._is_past(dives[0]) and is_ready:
                     dives.pop(0)
                     nodes.dive(deadline)
                     nodes.has_plan |= self._job.least_cost < math.inf and not dives  # The rest is for the bound.
