@@ -39,6 +39,7 @@ def whole_bytes(size: float) -> int:
     return int(size / SHAVED)
 
 
+@functools.lru_cache(maxsize=256)
 def groups_of(names: Axes) -> list[Axes]:
     """By mask, from 1 on."""
     return [tuple(axis for at, axis in enumerate(names) if mask >> at & 1) for mask in range(1, 1 << len(names))]

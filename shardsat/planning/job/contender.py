@@ -17,7 +17,7 @@ from shardsat.planning.building import build_problem, router_for
 from shardsat.planning.job.bounds import Argument, Bound
 from shardsat.planning.job.candidates import Candidate
 from shardsat.planning.job.job import Job, Planned
-from shardsat.planning.job.nodes import Effort, Node
+from shardsat.planning.job.nodes import USUAL_LOSS, Effort, Node
 from shardsat.planning.job.split_nodes import Pipelined
 from shardsat.planning.mesh.by_ranks import plan_by_ranks, solve_rank
 from shardsat.planning.mesh.domains import restricted
@@ -210,10 +210,8 @@ class OneSplit(Node):
         self._recall()
         self.effort = self._steps[0][0] if self._steps else Effort.SPENT
         # What a narrow search misses here, it would miss on the next mesh too.
-        if (
-            self.effort is Effort.PLAN_WIDELY
-            and sum(each.recipe is None for each in self._job.offers) <= _MOST_WIDENED_AT_ONCE
-        ):
+        is_early = sum(each.recipe is None for each in self._job.offers) <= _MOST_WIDENED_AT_ONCE
+        if self.effort is Effort.PLAN_WIDELY and is_early and self._job.cutoff() > self.bound.value * USUAL_LOSS:
             self.effort = Effort.PLAN
         yield self
 

@@ -16,6 +16,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from shardsat.base.deadline import Deadline
+from shardsat.base.jit import Floats
 
 # Each repeats some of the work, and holds its own tables.
 _MOST_PROCESSES = 4
@@ -35,18 +36,31 @@ class Figure(enum.IntEnum):
 
 
 class Crew:
-    def __init__(self, threads: int = 1) -> None:
+    def __init__(self, threads: int = 1, tasks: int = 0) -> None:
         """Only Linux can fork a process safely, and a worker of a pool may have no children."""
         can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
         self.size, self.number = min(threads, _MOST_PROCESSES) if can_fork else 1, 0
-        cells = self.size * len(Figure)
-        memory = memoryview(multiprocessing.RawArray("d", cells) if self.size > 1 else np.zeros(cells).data)
-        self._figures = np.frombuffer(memory).reshape(len(Figure), self.size)
+        self._figures = self._shared(len(Figure) * self.size).reshape(len(Figure), self.size)
         self._figures[: Figure.BOUND] = math.inf
+        self._owners = self._shared(tasks)
+        """Each is a process's number plus one."""
+
+    def _shared(self, cells: int) -> Floats:
+        return np.frombuffer(memoryview(multiprocessing.RawArray("d", cells))) if self.size > 1 else np.zeros(cells)
+
+    def is_taken(self, task: int) -> bool:
+        """By another process."""
+        return self._owners[task] not in (0, self.number + 1)
+
+    def claims(self, task: int) -> bool:
+        """Whether it falls to this process, as the first to ask. If two ask at once, both may get it."""
+        if is_free := not self.is_taken(task):
+            self._owners[task] = self.number + 1
+        return is_free
 
     def own(self, items: Iterable[Item]) -> list[Item]:
-        """All processes must list them in the same order. The first process starts late, so it comes last."""
-        return list(items)[(self.number - 1) % self.size :: self.size]
+        """Every other process gets a share, so that the rest can start on tasks. All must list them in one order."""
+        return [] if self.number % 2 else list(items)[self.number // 2 :: (self.size + 1) // 2]
 
     def post(self, figure: Figure, value: float) -> None:
         self._figures[figure, self.number] = value

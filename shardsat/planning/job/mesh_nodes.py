@@ -44,17 +44,18 @@ class AllMeshes(Node):
     def __init__(
         self,
         job: Job,
+        task: int,
         candidates: list[Candidate],
         schedules: tuple[PipelineSchedule, ...],
         contenders: list[Contender],
     ) -> None:
-        """`contenders` gets those that come out of it."""
+        """`contenders` gets those that come out of it. They share their proofs, so all fall to one process."""
         self.bound = Bound(0, Covered(candidates[0].ranks, (candidates[0].microbatches,)))
         self.job, self.schedules, self._contenders = job, schedules, contenders
         self.hints: dict[float, Multipliers] = {}
         """By the microbatches in flight, those of the latest mesh, as a start for the next."""
         self.has_contenders = False
-        self._candidates = candidates
+        self._task, self._candidates = task, candidates
         self._is_bounded = False
         # With no pipeline, bounds are quick and plans are close to them. So those show first what is enough.
         self.estimate = Estimate(turn=candidates[0].microbatches if candidates[0].ranks == 1 else math.inf)
@@ -69,9 +70,11 @@ class AllMeshes(Node):
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()
+        if self.job.crew.is_taken(self._task):
+            return
         self.bound_by_compute(enough, deadline)
         if self._is_bounded and self.bound.value < enough:
-            yield from self._meshes()
+            yield from self._meshes() if self.job.crew.claims(self._task) else ()
         else:
             self._is_bounded = True
             self.estimate = self.estimate if self.bound.value < enough else Estimate(self.estimate.guess)

@@ -14,6 +14,8 @@ from shardsat.planning.job.bounds import Bound, Estimate
 # The most promising node is followed until its bound is this many times its estimate.
 _AHEAD = 1.02
 _MOST_TRIES = 4
+USUAL_LOSS = 1.035
+"""A plan is as good as was expected if its cutoff is at most this many times its node's bound."""
 # Plans lose about alike to their bounds. So one that is not expected below this multiple of a planned bound can wait.
 _AS_PROMISING = 1.003
 # The last few percent are the dearest to prove. If time is short, all bounds reach this share of the cutoff first.
@@ -117,12 +119,12 @@ class BestFirst:
                 )
             elif self.may_run_out and node.bound.value < cutoff * _FIRST_GOAL - 1:
                 enough = min(enough, cutoff * _FIRST_GOAL)
-            self._refine(node, enough, deadline)
+            self._refine(node, enough, deadline, goes_on=self.has_plan)
         elif heavy:
             self._refine(heapq.heappop(self._heavy)[-1], cutoff, deadline)
             self._heavy_steps += 1
             self._least_planned = min(self._least_planned, heavy.bound.value if heavy.has_plan else math.inf)
-            is_as_expected = self._cutoff() * self._worth_a_look <= heavy.bound.value
+            is_as_expected = self._cutoff() <= heavy.bound.value * USUAL_LOSS
             self.has_plan |= heavy.has_plan and (is_as_expected or self._heavy_steps >= _MOST_TRIES)
         return bool(node or heavy)
 
@@ -131,10 +133,13 @@ class BestFirst:
         return bound * self._worth_a_look
 
     def step_lightly(self, enough: float, deadline: Deadline) -> bool:
-        """Refine one light node, if there is one whose bound is not enough."""
-        if node := self._next_light(enough):
-            self._refine(node, enough, deadline)
-        return node is not None
+        """Bring the lowest light node up to what is enough, if it is below."""
+        while self._promising:
+            _, serial, node = heapq.heappop(self._promising)
+            heapq.heappush(self._light, (node.bound.value, serial, node))
+        if is_due := bool(self._light) and self._light[0][0] < enough:
+            self._refine(heapq.heappop(self._light)[-1], enough, deadline, goes_on=True)
+        return is_due
 
     @contextmanager
     def only(self, chosen: Collection[Node]) -> Iterator[None]:
@@ -178,12 +183,12 @@ class BestFirst:
             return entry[-1]
         return None
 
-    def _refine(self, node: Node, enough: float, deadline: Deadline) -> None:
+    def _refine(self, node: Node, enough: float, deadline: Deadline, goes_on: bool = False) -> None:
         """If time runs out on the way, the node still counts in the bound.
 
-        Once there is a plan, a light node goes on while its tables are at hand.
+        It `goes_on` while its tables are at hand, unless it had no bound by which to wait for its turn.
         """
-        goes_on, parts = self.has_plan and node.effort is Effort.BOUND, list(node.refined(enough, deadline))
+        goes_on, parts = goes_on and node.bound.value > 0, list(node.refined(enough, deadline))
         while goes_on and parts == [node] and node.effort is Effort.BOUND and node.bound.value < enough:
             parts = list(node.refined(enough, deadline))
         del self.nodes[node]

@@ -170,7 +170,7 @@ class Screen:
         busiest = np.where(
             most > layers, math.inf, np.minimum(most, layers) * resources.busy_time(layer, self.counts, overlap)
         )
-        lines = [each.bounds(totals[..., at, None]).min(axis=-1) for at, each in enumerate(self.bubbles)]
+        lines = [each.least_bounds(totals[..., at]) for at, each in enumerate(self.bubbles)]
         bounds = np.maximum(np.maximum(np.stack(lines, axis=-1), busiest), self._known)
         bounds = np.where(self._job.structure.batch // self.counts % recipe.dp, math.inf, bounds)
         estimates = np.maximum(bounds, self._estimated_slopes * totals) * laid.overlay.optimism * laid.doubt**2

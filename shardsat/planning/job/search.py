@@ -106,7 +106,8 @@ class JobSearch:
         relaxations = Relaxations(structure, hardware, options, devices)
         is_free = not (self._mesh or options.pins or plain_axes)
         is_long = options.objective == "time" and deadline.seconds > 0 and self._candidates.count >= _MANY_CANDIDATES
-        crew = Crew(settings.threads if is_free and is_long and not (self._target or audit) else 1)
+        is_shared = is_free and is_long and not (self._target or audit)
+        crew = Crew(settings.threads if is_shared else 1, len(self._candidates.schedules))
         self._job = job = Job(
             structure,
             devices,
@@ -120,7 +121,10 @@ class JobSearch:
             ceiling,
         )
         self._contenders: list[Contender] = []
-        self._roots = [AllMeshes(job, *group, self._contenders) for group in self._candidates.groups()]
+        self._roots = [  # Those with no pipeline are one task, since each leans on those with fewer microbatches.
+            AllMeshes(job, task * (candidates[0].ranks > 1), candidates, schedules, self._contenders)
+            for task, (candidates, schedules) in enumerate(self._candidates.groups())
+        ]
         self._meshes = BestFirst(self._roots, job.cutoff, settings.gap, _EXPECTED_LOSS)
         self._recipes = RecipeSearch(job, self._target)
         self._open_recipes = BestFirst([], self._recipes.cutoff, BEST_RECIPE_GAP)
@@ -155,12 +159,7 @@ class JobSearch:
         """This process's share."""
         if self._job.settings.gap >= 1:  # Any plan will do.
             deadline = deadline.until(lambda: self._job.least_cost < math.inf)
-        self._deadline, job = deadline, self._job
-        # The meshes of one pipeline share their proofs, so they all go to one process.
-        plain = [each for each in self._roots if each.bound.covers.ranks == 1]
-        shares = job.crew.own([plain, *([each] for each in self._roots if each.bound.covers.ranks != 1)])
-        self._roots = list(itertools.chain(*shares))
-        self._meshes = BestFirst(self._roots, job.cutoff, job.settings.gap, _EXPECTED_LOSS)
+        self._deadline = deadline
         self._first_recipe()
         if not self._target:
             self._run(self._meshes, self._deadline, self._open_recipes)
@@ -230,14 +229,18 @@ class JobSearch:
                     if nodes.has_plan:
                         crew.post(Figure.MESH_COST, self._job.least_cost)
                     nodes.has_plan |= crew.least(Figure.MESH_COST) < math.inf
-                while beside and nodes.has_plan and beside.lowest < nodes.lowest and beside.step(deadline):
-                    pass
+                while beside and nodes.has_plan and beside.lowest < self._goal_of_recipes() and beside.step(deadline):
+                    self._report()
                 self._report()
         except TooLarge as refusal:
             warnings.warn(f"{refusal}, so the search ends early. Merge some axes of the mesh.", Notice, stacklevel=4)
         except OutOfTime:
             pass
         crew.post(Figure.EXPECTED_BOUND, math.inf)
+
+    def _goal_of_recipes(self) -> float:
+        """Other processes can take over meshes, but not recipes. So those go first."""
+        return self._meshes.lowest if self._job.crew.size == 1 else self._job.cutoff()
 
     def _meanwhile(self, nodes: BestFirst, beside: BestFirst | None, deadline: Deadline) -> bool:
         """While another process expects a better first plan, bounds are raised to what that one would need."""
@@ -255,7 +258,7 @@ class JobSearch:
         job, recipes = self._job, self._recipes
         if self._mesh or not job.structure.has_batch:
             return
-        if job.options.objective != "time" or job.options.pins:
+        if job.options.objective != "time" or job.options.pins or not job.crew.own(range(job.crew.size)):
             return
         self._open_recipes = BestFirst(
             recipe_roots(recipes, self._candidates.schedules), recipes.cutoff, BEST_RECIPE_GAP
