@@ -5,6 +5,7 @@ import math
 from collections import Counter
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,6 +19,7 @@ from shardsat.relaxation import resources
 from shardsat.relaxation.bubbles import Bubbles
 from shardsat.relaxation.schedule_lp import ScheduleLp
 from shardsat.relaxation.splits import Splits
+from shardsat.relaxation.usage import LeastCosts, Query
 from tests.oracles import schedules
 
 SCHEDULES = st.sampled_from(
@@ -115,6 +117,56 @@ def test_no_split_that_fits_is_below_any_bound(schedule, random):
         *usage.blocks[:, [resources.RESIDENT, resources.STASH]].T, np.full(schedule.ranks, limit)
     )
     assert bubbles.busiest(usage.blocks @ prices, tuple(usage.cut @ prices), most)[0] <= min(fitting.values())
+
+
+def as_a_meshs_answers(known):
+    def asked(costs):
+        return costs._replace(query=Query(tuple(costs.prices), 1, True))
+
+    passes, waiting = (each and each._make(map(asked, each)) for each in known[:2])
+    return known._replace(passes=passes, waiting=waiting, others=tuple(map(asked, known.others)))
+
+
+def answers_of(usage):
+    def answer(query):
+        return LeastCosts(query.prices, usage.blocks @ query.prices, tuple(usage.cut @ query.prices))
+
+    return answer
+
+
+@given(SCHEDULES, st.randoms(use_true_random=False), st.sampled_from([0.02, 0.5]))
+def test_a_certificate_bounds_every_split_on_another_mesh(schedule, random, spread):
+    usage = random_usage(random, blocks := schedule.chunks + random.randint(0, 3))
+    draw = np.random.default_rng(random.randrange(2**32))
+    other = Usage(*(own * draw.uniform(1 - spread, 1 + spread, own.shape) for own in usage))
+    other.blocks[:, resources.PENDING] = other.blocks[:, [resources.PENDING, resources.STASH]].min(axis=1)
+    priced = [step_and_peak(schedule, split, other) for split in every_split(blocks, schedule.chunks)]
+    limit = int(random.choice(priced)[1]) + 1
+    known = as_a_meshs_answers(usage.known("auto", rounding=0))
+    lp = ScheduleLp(schedule, Splits.every(blocks, schedule), known, "auto", limit)
+    lp.follow_schedule(schedule.landmarks)
+    if certificate := lp.solve(Deadline()).certificate:
+        assert certificate.bound_by(answers_of(other)) <= min(time for time, peak in priced if peak <= limit)
+        assert certificate.bound_by(answers_of(usage)) == pytest.approx(certificate.bound)
+
+
+@pytest.mark.parametrize("factor", [0.9, 1.1])
+def test_a_certificate_is_exact_where_all_costs_change_alike(factor):
+    schedule, blocks = OneFOneB(2, 2, 4), np.zeros((8, resources.COUNT))
+    blocks[:, [resources.FORWARD, resources.BACKWARD, resources.UPDATE]] = 1000, 2000, 500
+    usage = Usage(blocks, np.zeros((2, resources.COUNT)), np.zeros(8))
+    lp = ScheduleLp(schedule, Splits.every(8, schedule), as_a_meshs_answers(usage.known("auto", rounding=0)), "auto")
+    found = lp.solve(Deadline())
+    carried = found.certificate.bound_by(answers_of(usage._replace(blocks=factor * blocks)))
+    assert carried == pytest.approx(factor * found.bound, rel=0.01)
+
+
+@pytest.mark.parametrize(("layers", "most_loss"), [([8, 8, 8, 6] * 12, 1.5), ([2] * 3 + [8] * 45, 0)])
+def test_a_chunk_loses_little_to_layers_of_another_kind(layers, most_loss):
+    values = np.array([[0, *layers, 20]], dtype=float)
+    slopes, constants = Splits.every(50, OneFOneB(4, 4, 4)).least_sums(values)
+    least = min(sum(layers[start : start + 3]) for start in range(7, 40))
+    assert least - most_loss <= 3 * slopes[0, 8] + constants[0, 8] <= least
 
 
 def test_the_bound_of_one_split_is_its_step_where_nothing_overlaps():

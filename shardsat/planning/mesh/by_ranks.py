@@ -21,7 +21,7 @@ from shardsat.space.price import Price, RankPrice, price_rank
 from shardsat.space.problem import Problem, Tie
 from shardsat.space.ranks import Rank
 
-# A rank that waits for a dearer one adds little to the step, so its gap may be this many times as wide.
+# A rank that is hardly dearer than another adds little to the step, so its gap may be this many times as wide.
 _SLACK = 4
 
 
@@ -89,11 +89,11 @@ class _Planner:
 
     def _solve(self, rank: Rank, narrowing: Narrowing) -> _Solution | None:
         encoding = TableEncoding(self._problem, self._deadline, [rank], narrowing)
-        latest = [Progress(None, 0)]
+        latest, slack = [Progress(None, 0)], _SLACK * self._settings.gap
 
         def is_good_enough() -> bool:
             cost, bound = latest[-1]
-            return cost is not None and cost <= self._dearest and bound >= cost * (1 - _SLACK * self._settings.gap)
+            return cost is not None and cost <= self._dearest * (1 + slack) and bound >= cost * (1 - slack)
 
         settings, deadline = self._settings._replace(report=latest.append), self._deadline.until(is_good_enough)
         solution = search_readably(self._problem, encoding, settings, deadline).solution
