@@ -30,24 +30,27 @@ def sharing_any_search(monkeypatch):
 
 
 def run(work, deadline=None):
-    crew = Crew(3, tasks=3)
+    crew = Crew(3)
     return crew, crew.run(lambda own: work(crew, own), deadline or Deadline(), lambda: None)
 
 
 def test_each_item_goes_to_one_process_and_all_see_what_is_posted():
     crew, shares = run(lambda crew, _: crew.post(Figure.COST, 9 - crew.number) or crew.own(range(7)))
-    assert shares == [[0, 2, 4, 6], [], [1, 3, 5]] and crew.least(Figure.COST) == 7
+    assert shares == [[0, 3, 6], [1, 4], [2, 5]] and crew.least(Figure.COST) == 7
 
 
-def test_a_task_goes_to_the_process_that_asks_first():
+def test_each_process_hears_once_what_the_others_tell():
     def work(crew, _):
-        crew.claims(crew.number)
+        for turn in range(50):
+            crew.tell((crew.number, turn, bytes(20_000)))
         crew.post(Figure.BOUND, 1)
+        heard = []
         while not crew.least(Figure.BOUND):
-            time.sleep(0.01)
-        return [task for task in range(3) if crew.claims(task)]
+            heard += crew.news()
+        return sorted(each[:2] for each in (*heard, *crew.news()))
 
-    assert run(work)[1] == [[0], [1], [2]]
+    for number, heard in enumerate(run(work)[1]):
+        assert heard == [(other, turn) for other in range(3) if other != number for turn in range(50)]
 
 
 def test_an_error_of_a_helper_reaches_the_caller():

@@ -1,26 +1,28 @@
-"""Processes that share one search. Each takes some of the pipelines and recipes, and all see the best costs so far."""
+"""Processes that share one search. Each takes some of the meshes and recipes, and all see the best costs so far."""
 
 import enum
 import math
 import multiprocessing
 import os
+import pickle
 import signal
+import struct
 import sys
 import warnings
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from shardsat.base.deadline import Deadline
-from shardsat.base.jit import Floats
 
 # Each repeats some of the work, and holds its own tables.
 _MOST_PROCESSES = 4
 _BETWEEN_LOOKS = 0.05
+_HEADER = struct.Struct("qq")
 
 Item = TypeVar("Item")
 
@@ -36,37 +38,43 @@ class Figure(enum.IntEnum):
 
 
 class Crew:
-    def __init__(self, threads: int = 1, tasks: int = 0) -> None:
+    def __init__(self, threads: int = 1) -> None:
         """Only Linux can fork a process safely, and a worker of a pool may have no children."""
         can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
         self.size, self.number = min(threads, _MOST_PROCESSES) if can_fork else 1, 0
-        self._figures = self._shared(len(Figure) * self.size).reshape(len(Figure), self.size)
+        cells = self.size * len(Figure)
+        memory = memoryview(multiprocessing.RawArray("d", cells) if self.size > 1 else np.zeros(cells).data)
+        self._figures = np.frombuffer(memory).reshape(len(Figure), self.size)
         self._figures[: Figure.BOUND] = math.inf
-        self._owners = self._shared(tasks)
-        """Each is a process's number plus one."""
-
-    def _shared(self, cells: int) -> Floats:
-        return np.frombuffer(memoryview(multiprocessing.RawArray("d", cells))) if self.size > 1 else np.zeros(cells)
-
-    def is_taken(self, task: int) -> bool:
-        """By another process."""
-        return self._owners[task] not in (0, self.number + 1)
-
-    def claims(self, task: int) -> bool:
-        """Whether it falls to this process, as the first to ask. If two ask at once, both may get it."""
-        if is_free := not self.is_taken(task):
-            self._owners[task] = self.number + 1
-        return is_free
+        self._journal: int | None = None
+        """The descriptor of a file in memory, to which all append. A pipe would block while its reader is busy."""
+        self._read = 0
 
     def own(self, items: Iterable[Item]) -> list[Item]:
-        """Every other process gets a share, so that the rest can start on tasks. All must list them in one order."""
-        return [] if self.number % 2 else list(items)[self.number // 2 :: (self.size + 1) // 2]
+        """All processes must list them in the same order."""
+        return list(items)[self.number :: self.size]
 
     def post(self, figure: Figure, value: float) -> None:
         self._figures[figure, self.number] = value
 
     def least(self, figure: Figure) -> float:
         return float(min(self._figures[figure].tolist()))
+
+    def tell(self, item: object) -> None:
+        if self._journal is not None:
+            pickled = pickle.dumps(item)
+            os.write(self._journal, _HEADER.pack(self.number, len(pickled)) + pickled)
+
+    def news(self) -> Iterator[Any]:
+        """What the other processes have told since it last asked."""
+        size = 0 if self._journal is None else os.fstat(self._journal).st_size
+        while self._journal is not None and (start := self._read + _HEADER.size) <= size:
+            teller, length = _HEADER.unpack(os.pread(self._journal, _HEADER.size, self._read))
+            if start + length > size:
+                return
+            self._read = start + length
+            if teller != self.number:
+                yield pickle.loads(os.pread(self._journal, length, start))
 
     def run(
         self, work: Callable[[Deadline], Item], deadline: Deadline, meanwhile: Callable[[], None]
@@ -76,6 +84,7 @@ class Crew:
             warnings.filterwarnings("ignore", r".*fork\(\)")  # The helpers use none of the libraries that have threads.
             if self.size > 1:  # BLAS's idle threads would spin on the other processes' cores.
                 stack.enter_context(threadpool_limits(1))
+                stack.enter_context(self._with_journal())
             helpers = []
             for number in range(1, self.size):
                 answers, sender = multiprocessing.Pipe(duplex=False)
@@ -95,6 +104,18 @@ class Crew:
                     meanwhile()
                 found.append(_answer(answers))
             return found
+
+    @contextmanager
+    def _with_journal(self) -> Iterator[None]:
+        import fcntl  # Windows has none.
+
+        self._journal = journal = os.memfd_create("shardsat")
+        try:
+            fcntl.fcntl(journal, fcntl.F_SETFL, os.O_APPEND)
+            yield
+        finally:
+            self._journal = None
+            os.close(journal)
 
     def _help(
         self, number: int, work: Callable[[Deadline], object], deadline: Deadline, sender: Connection, parent: int

@@ -15,7 +15,7 @@ from shardsat.planning.building import Steps
 from shardsat.planning.job.bounds import Argument, Bound, Covered
 from shardsat.planning.job.candidates import Candidate
 from shardsat.planning.job.crew import Crew, Figure
-from shardsat.planning.job.precedents import Precedent
+from shardsat.planning.job.precedents import Precedents
 from shardsat.planning.job.relaxations import Relaxations
 from shardsat.planning.mesh.solving import Found
 from shardsat.relaxation.in_flight import Priced
@@ -78,7 +78,6 @@ class Job:
         default_factory=lambda: defaultdict(lambda: deque(maxlen=_KEPT_PATHS))
     )
     """The latest that proved bounds. They hold on any mesh, and often prove one there too."""
-    precedents: dict[tuple[PipelineSchedule, Splits], Precedent] = field(default_factory=lambda: defaultdict(Precedent))
     lessons: dict[tuple[int, int], dict[Load, Multipliers]] = field(default_factory=lambda: defaultdict(dict))
     """By ranks and microbatches, the loads that counted most on the latest meshes, with their best multipliers."""
     rough: dict[Mesh, dict[int, list[Priced]]] = field(default_factory=lambda: defaultdict(dict))
@@ -89,6 +88,10 @@ class Job:
     @functools.cached_property
     def steps(self) -> Steps:
         return Steps(self.structure.graph)
+
+    @functools.cached_property
+    def precedents(self) -> Precedents:
+        return Precedents(self.crew)
 
     def offer(self, planned: Planned) -> None:
         problem, options, found, recipe = planned

@@ -44,18 +44,17 @@ class AllMeshes(Node):
     def __init__(
         self,
         job: Job,
-        task: int,
         candidates: list[Candidate],
         schedules: tuple[PipelineSchedule, ...],
         contenders: list[Contender],
     ) -> None:
-        """`contenders` gets those that come out of it. They share their proofs, so all fall to one process."""
+        """`contenders` gets those that come out of it."""
         self.bound = Bound(0, Covered(candidates[0].ranks, (candidates[0].microbatches,)))
         self.job, self.schedules, self._contenders = job, schedules, contenders
         self.hints: dict[float, Multipliers] = {}
         """By the microbatches in flight, those of the latest mesh, as a start for the next."""
         self.has_contenders = False
-        self._task, self._candidates = task, candidates
+        self._candidates = candidates
         self._is_bounded = False
         # With no pipeline, bounds are quick and plans are close to them. So those show first what is enough.
         self.estimate = Estimate(turn=candidates[0].microbatches if candidates[0].ranks == 1 else math.inf)
@@ -70,11 +69,9 @@ class AllMeshes(Node):
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()
-        if self.job.crew.is_taken(self._task):
-            return
         self.bound_by_compute(enough, deadline)
         if self._is_bounded and self.bound.value < enough:
-            yield from self._meshes() if self.job.crew.claims(self._task) else ()
+            yield from self._meshes()
         else:
             self._is_bounded = True
             self.estimate = self.estimate if self.bound.value < enough else Estimate(self.estimate.guess)
@@ -86,9 +83,10 @@ class AllMeshes(Node):
             distinct.setdefault(
                 each.mesh if self.job.options.pins else relaxations.likeness(each.mesh, each.axis), each
             )
-        for each in (each for each in distinct.values() if not relaxations.can_relax(each)):
+        own = self.job.crew.own(distinct.values())
+        for each in (each for each in own if not relaxations.can_relax(each)):
             yield from (self.contender(each.under(schedule), self.bound) for schedule in self.schedules)
-        for each in filter(relaxations.can_relax, distinct.values()):
+        for each in filter(relaxations.can_relax, own):
             yield RelaxedMesh(self, each)
 
     def contender(self, candidate: Candidate, bound: Bound, relaxations: Sequence[Relaxation] = ()) -> Node:
@@ -244,7 +242,9 @@ class RelaxedMesh(Node):
 
     def _bound_by_precedent(self, at: int, enough: float) -> float:
         if (schedule := self._group.schedules[at]).ranks > 1 and not self._job.options.stages:
-            precedent = self._job.precedents[schedule, Splits.every(len(self._job.structure.blocks.starts), schedule)]
+            precedent = self._job.precedents.of(
+                schedule, Splits.every(len(self._job.structure.blocks.starts), schedule)
+            )
             value = precedent.bound(self._relaxations, enough, is_rough=True)
             self._by_precedents[at] = max(self._by_precedents[at], value)
         return float(self._by_precedents[at])

@@ -50,6 +50,8 @@ from shardsat.step.partition import chunk_blocks
 
 # When this share of the time is gone, the best recipe so far is priced. At those, the best mesh so far is planned.
 _RECIPES_SHARE, _DIVES = 0.2, (0.35, 0.7)
+# One helper plans sooner, since the others go on with the bounds meanwhile.
+_EARLY_DIVE = 0.08
 # The first recipe is priced as soon as no other promises to take less than this share of its time.
 _CLEARLY_BETTER = 0.99
 # A mesh's plan is expected to lie above its bound by this share of the gap.
@@ -106,8 +108,7 @@ class JobSearch:
         relaxations = Relaxations(structure, hardware, options, devices)
         is_free = not (self._mesh or options.pins or plain_axes)
         is_long = options.objective == "time" and deadline.seconds > 0 and self._candidates.count >= _MANY_CANDIDATES
-        is_shared = is_free and is_long and not (self._target or audit)
-        crew = Crew(settings.threads if is_shared else 1, len(self._candidates.schedules))
+        crew = Crew(settings.threads if is_free and is_long and not (self._target or audit) else 1)
         self._job = job = Job(
             structure,
             devices,
@@ -121,10 +122,7 @@ class JobSearch:
             ceiling,
         )
         self._contenders: list[Contender] = []
-        self._roots = [  # Those with no pipeline are one task, since each leans on those with fewer microbatches.
-            AllMeshes(job, task * (candidates[0].ranks > 1), candidates, schedules, self._contenders)
-            for task, (candidates, schedules) in enumerate(self._candidates.groups())
-        ]
+        self._roots = [AllMeshes(job, *group, self._contenders) for group in self._candidates.groups()]
         self._meshes = BestFirst(self._roots, job.cutoff, settings.gap, _EXPECTED_LOSS)
         self._recipes = RecipeSearch(job, self._target)
         self._open_recipes = BestFirst([], self._recipes.cutoff, BEST_RECIPE_GAP)
@@ -216,20 +214,19 @@ class JobSearch:
     ) -> None:
         """The nodes `beside` them get as much work as keeps their bound from being the lower one."""
         crew = self._job.crew
-        dives = [each / crew.size**2 for each in _DIVES[:1]] + [*_DIVES[1:]] if nodes is self._meshes else []
+        dives = [*[_EARLY_DIVE] * (crew.size > 1), *_DIVES] if nodes is self._meshes else []
         try:
             while deadline.remaining and (self._meanwhile(nodes, beside, deadline) or nodes.step(deadline, most=most)):
-                is_ready = not nodes.is_scouting and crew.least(Figure.EXPECTED_BOUND) >= nodes.expected
-                if dives and self._is_past(dives[0]) and is_ready:
-                    dives.pop(0)
-                    nodes.dive(deadline)
+                if dives and self._is_past(dives[0]) and not nodes.is_scouting:
+                    if dives.pop(0) > _EARLY_DIVE or crew.number == 1:
+                        nodes.dive(deadline)
                     nodes.has_plan |= self._job.least_cost < math.inf and not dives  # The rest is for the bound.
                 if nodes is self._meshes:
                     nodes.may_run_out = self._is_past(_DIVES[0])
                     if nodes.has_plan:
                         crew.post(Figure.MESH_COST, self._job.least_cost)
                     nodes.has_plan |= crew.least(Figure.MESH_COST) < math.inf
-                while beside and nodes.has_plan and beside.lowest < self._goal_of_recipes() and beside.step(deadline):
+                while beside and nodes.has_plan and beside.lowest < nodes.lowest and beside.step(deadline):
                     self._report()
                 self._report()
         except TooLarge as refusal:
@@ -237,10 +234,6 @@ class JobSearch:
         except OutOfTime:
             pass
         crew.post(Figure.EXPECTED_BOUND, math.inf)
-
-    def _goal_of_recipes(self) -> float:
-        """Other processes can take over meshes, but not recipes. So those go first."""
-        return self._meshes.lowest if self._job.crew.size == 1 else self._job.cutoff()
 
     def _meanwhile(self, nodes: BestFirst, beside: BestFirst | None, deadline: Deadline) -> bool:
         """While another process expects a better first plan, bounds are raised to what that one would need."""
@@ -258,7 +251,7 @@ class JobSearch:
         job, recipes = self._job, self._recipes
         if self._mesh or not job.structure.has_batch:
             return
-        if job.options.objective != "time" or job.options.pins or not job.crew.own(range(job.crew.size)):
+        if job.options.objective != "time" or job.options.pins:
             return
         self._open_recipes = BestFirst(
             recipe_roots(recipes, self._candidates.schedules), recipes.cutoff, BEST_RECIPE_GAP

@@ -13,7 +13,7 @@ from shardsat.pipeline.simulation import Path, Times
 from shardsat.planning.job.bounds import Argument, Bound, Estimate
 from shardsat.planning.job.job import Job
 from shardsat.planning.job.nodes import Effort, Node
-from shardsat.planning.job.precedents import Precedent
+from shardsat.planning.job.precedents import Precedent, Step
 from shardsat.relaxation.certificates import Certificate
 from shardsat.relaxation.mesh import Relaxation
 from shardsat.relaxation.schedule_lp import Solution
@@ -78,15 +78,23 @@ class OpenSplits(Node):
         self.bound, self.estimate = bound._replace(covers=bound.covers._replace(splits=splits)), Estimate(bound.value)
         self._plans, self._job, self._splits, self.effort = plans, plans.job, splits, effort
         self._is_timed = self._job.options.objective == "time"
-        self._precedent = self._job.precedents[plans.schedule, splits] if plans.relaxations else Precedent()
         self._proof: Certificate | None = None
-        """The best that it has made itself."""
+        """The best that it has made, and not yet passed on."""
         self._counts: Floats | None = None
         """Those of the solution on which it is to branch."""
 
     @property
     def has_plan(self) -> bool:  # type: ignore[override]
         return self._plans.has_plan
+
+    @property
+    def _precedent(self) -> Precedent:
+        """Recipes have none, since their costs are no answers of a relaxation."""
+        return self._job.precedents.of(self._plans.schedule, self._splits) if self._plans.relaxations else Precedent()
+
+    def _set_precedent(self, step: Step) -> None:
+        if self._plans.relaxations:
+            self._job.precedents.add(self._plans.schedule, self._splits, step)
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()
@@ -111,7 +119,7 @@ class OpenSplits(Node):
                 opened = list(self._open(self._likely(counts, solution.times), enough, deadline))
                 self.estimate = max(self.estimate, Estimate(min(each.bound.value for each in opened)))
                 yield from opened
-            self._precedent.halves = halves
+            self._set_precedent(halves)
             yield from self._children(halves)
         else:
             yield from self._open(self._likely(counts, solution.times), enough, deadline)
@@ -157,7 +165,8 @@ class OpenSplits(Node):
             if can_branch and gain < _WORTH_A_LESSON * min(enough - known, _WITHIN_REACH * known):
                 break
         if self._proof:
-            self._precedent.add(self._proof)
+            self._set_precedent(self._proof)
+            self._proof = None
         return solution
 
     def _even_counts(self) -> Floats:
@@ -216,7 +225,7 @@ class OpenSplits(Node):
     def _branch(self, counts: Floats) -> Iterator[Node]:
         """On a fraction if there is one. If not, the split is set apart, with all that are known to be as dear."""
         if halves := self._splits.halves(counts):
-            self._precedent.halves = halves
+            self._set_precedent(halves)
             yield from self._children(halves)
             return
         value, chunks = self._plans.dearest_part(split := self._splits.nearest(counts))
