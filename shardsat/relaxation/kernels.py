@@ -19,42 +19,54 @@ TERM_NODE, TERM_STATES, TERM_VALUES, TERM_RESOURCE = range(4)
 @kernel
 def shortest_moves(hops: Ints, digits: Ints, sizes: Ints, prices: Floats, permute: int, out: Floats) -> None:
     """Fills `out` with the table of moves, and then its transpose. `prices` is by collective, group and splits."""
-    count, axes = digits.shape
-    table = out[: count * count].reshape(count, count)
-    table[:] = np.inf
+    count, present = len(digits), len(digits) - 1
+    stride = (present + LANES - 1) // LANES * LANES
+    cells = np.full(present * stride + LANES, np.inf)
+    cells = cells[
+        -np.int64(cells.ctypes.data // np.uint64(8)) % LANES :
+    ]  # No load then straddles two lines of the cache.
     for source, target, collective, group, before in hops:
-        table[source, target] = min(table[source, target], prices[collective, group, before])
-    blocks = np.ones((count, 4), dtype=np.int64)
-    for state in range(count):
+        cells[source * stride + target] = min(cells[source * stride + target], prices[collective, group, before])
+    _add_permutes(digits, sizes, prices[permute], cells, stride)
+    for middle in range(present):
+        for source in range(present):
+            first = cells[np.uint64(source * stride + middle)]
+            if first < np.inf:
+                for at in range(0, stride, LANES):
+                    through = load(cells, middle * stride + at) + first
+                    store(cells, source * stride + at, lesser(through, load(cells, source * stride + at)))
+    both = out[: 2 * count * count].reshape(2, count, count)
+    table, turned = both[0], both[1]
+    for source in range(present):
+        row = cells[source * stride :]
+        for target in range(np.uint64(present)):
+            table[source, target] = turned[target, source] = row[target]
+    table[present] = turned[:, present] = np.inf
+    table[:, present] = turned[present] = 0.0
+
+
+@kernel
+def _add_permutes(digits: Ints, sizes: Ints, prices: Floats, cells: Floats, stride: int) -> None:
+    """Between states that cut each class into as many blocks, and are partial on the same axes."""
+    present, axes = len(digits) - 1, digits.shape[1]
+    blocks = np.ones((present, 4), dtype=np.int64)
+    for state in range(present):
         for axis in range(axes):
             if digits[state, axis] >= FIRST_CLASS:
                 blocks[state, digits[state, axis] - FIRST_CLASS] *= sizes[axis]
             elif digits[state, axis] == PARTIAL:
                 blocks[state, 3] += 1 << axis
-    for source in range(count - 1):
-        for target in range(count - 1):
-            one, other = blocks[source], blocks[target]
-            if one[0] == other[0] and one[1] == other[1] and one[2] == other[2] and one[3] == other[3]:
+    for source in range(present):
+        first, second, third, partial = blocks[source]
+        for target in range(np.uint64(present)):
+            other = blocks[target]
+            if (other[3] == partial) & (other[0] == first) & (other[1] == second) & (other[2] == third):
                 group = before = 0
                 for axis in range(axes):
                     group += int(digits[source, axis] != digits[target, axis]) << axis
                     before += int(digits[source, axis] >= FIRST_CLASS) << axis
-                table[source, target] = min(table[source, target], prices[permute, group, before]) if group else 0.0
-    stride = (count + LANES - 1) // LANES * LANES
-    padded = np.full((count, stride), np.inf)
-    padded[:, :count] = table
-    cells = padded.reshape(-1)
-    for middle in range(count - 1):
-        for source in range(count - 1):
-            first = cells[source * stride + middle]
-            if first < np.inf:
-                for at in range(0, stride, LANES):
-                    through = load(cells, middle * stride + at) + first
-                    store(cells, source * stride + at, lesser(through, load(cells, source * stride + at)))
-    for source in range(count):
-        for target in range(count):
-            least = padded[source, target] if target < count - 1 else 0.0
-            out[source * count + target] = out[(count + target) * count + source] = least
+                at = source * stride + np.int64(target)
+                cells[at] = min(cells[at], prices[group, before]) if group else 0.0
 
 
 @kernel

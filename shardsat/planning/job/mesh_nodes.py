@@ -16,15 +16,15 @@ from shardsat.planning.job.bounds import Argument, Bound, Covered, Estimate
 from shardsat.planning.job.candidates import Candidate
 from shardsat.planning.job.contender import Contender
 from shardsat.planning.job.job import Job
-from shardsat.planning.job.nodes import Effort, Node
+from shardsat.planning.job.nodes import FIRST_GOAL, Effort, Node
 from shardsat.planning.job.split_nodes import OpenSplits
 from shardsat.relaxation.bubbles import Bubbles
 from shardsat.relaxation.mesh import Relaxation
 from shardsat.relaxation.resources import Multipliers
 from shardsat.relaxation.splits import Splits
 
-# What is enough may rise, and coming back to a mesh takes longer than going a little further now.
-_MARGIN = 1.03
+# What is enough may rise, and coming back to a mesh takes longer than going on to the cutoff now.
+_MARGIN = 1.001 / FIRST_GOAL
 # Each axis delays a mesh's turn as this share of its estimate would. Estimates within the band count as equal.
 _OF_AN_AXIS, _BAND = 0.05, 1.1
 # A bound loses about this share to the last ranks, which have fewer microbatches in flight. A rough one loses that.

@@ -18,8 +18,8 @@ USUAL_LOSS = 1.035
 """A plan is as good as was expected if its cutoff is at most this many times its node's bound."""
 # Plans lose about alike to their bounds. So one that is not expected below this multiple of a planned bound can wait.
 _AS_PROMISING = 1.003
-# The last few percent are the dearest to prove. If time is short, all bounds reach this share of the cutoff first.
-_FIRST_GOAL = 0.97
+FIRST_GOAL = 0.97
+"""The last few percent are the dearest to prove. If time is short, all bounds reach this share of the cutoff first."""
 
 
 class Effort(enum.IntEnum):
@@ -117,8 +117,8 @@ class BestFirst:
                         self.expected * self._worth_a_look, node.estimate.guess * _AHEAD, node.bound.value * _AHEAD + 1
                     ),
                 )
-            elif self.may_run_out and node.bound.value < cutoff * _FIRST_GOAL - 1:
-                enough = min(enough, cutoff * _FIRST_GOAL)
+            elif self.may_run_out and node.bound.value < cutoff * FIRST_GOAL - 1:
+                enough = min(enough, cutoff * FIRST_GOAL)
             self._refine(node, enough, deadline, goes_on=self.has_plan)
         elif heavy:
             self._refine(heapq.heappop(self._heavy)[-1], cutoff, deadline)

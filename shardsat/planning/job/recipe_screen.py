@@ -4,6 +4,7 @@ Usages are for one microbatch, by block of the shortened model and by resource. 
 """
 
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -57,6 +58,14 @@ class Screen:
         self._evenly = functools.cache(self._split_evenly)
         self._of_weights = functools.cache(self._weights_usage)
         self._in_splits: dict[Recipe, Floats] = {}
+        self.dividing = functools.cache(self._dividing)
+
+    def _dividing(self, dp: int) -> "Screen":
+        """For the counts whose microbatches so many devices can share."""
+        kept = self._job.structure.batch // self.counts % dp == 0
+        return Screen(
+            self._job, self._usages, self._form, list(itertools.compress(self.bubbles, kept)), self._known[kept]
+        )
 
     def of_splits(self, splits: Sequence[Recipe]) -> Screened:
         """By split of the tokens, whatever the experts do and however the weights are stored."""

@@ -133,7 +133,7 @@ class Family(Node):
     """The recipes that run the ops alike, and differ in how they store the weights and in what they recompute."""
 
     def __init__(self, search: RecipeSearch, screen: Screen, widest: Recipe, bound: Bound) -> None:
-        self._search, self._screen, self._widest, self.bound = search, screen, widest, bound
+        self._search, self._screen, self._widest, self.bound = search, screen.dividing(widest.dp), widest, bound
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         search, screen, job, known = self._search, self._screen, self._search.job, self.bound
