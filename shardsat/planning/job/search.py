@@ -217,9 +217,10 @@ class JobSearch:
         dives = [*[_EARLY_DIVE] * (crew.size > 1), *_DIVES] if nodes is self._meshes else []
         try:
             while deadline.remaining and (self._meanwhile(nodes, beside, deadline) or nodes.step(deadline, most=most)):
-                if dives and self._is_past(dives[0]) and not nodes.is_scouting:
-                    if dives.pop(0) > _EARLY_DIVE or crew.number == 1:
-                        nodes.dive(deadline)
+                is_its_turn = crew.number == 1 or nodes.has_plan or self._is_past(_DIVES[0])
+                if dives and self._is_past(dives[0]) and is_its_turn and not nodes.is_scouting:
+                    dives.pop(0)
+                    nodes.dive(deadline)
                     nodes.has_plan |= self._job.least_cost < math.inf and not dives  # The rest is for the bound.
                 if nodes is self._meshes:
                     nodes.may_run_out = self._is_past(_DIVES[0])
