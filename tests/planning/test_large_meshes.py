@@ -8,11 +8,12 @@ from hypothesis import given, reject
 from hypothesis import strategies as st
 
 import shardsat
-from shardsat import Mesh
+from shardsat import Hardware, Mesh
 from shardsat.base.deadline import Deadline
 from shardsat.cost.routes import Cargo
 from shardsat.cost.symmetry import Symmetry
 from shardsat.encodings.table import TableEncoding
+from shardsat.planning.building import build_problem
 from shardsat.planning.mesh.joining import plan_joined
 from shardsat.planning.mesh.search import even_compute, solve_again
 from shardsat.sharding.tensor import TensorType
@@ -109,3 +110,11 @@ def test_a_warm_start_keeps_the_optimum_within_its_bound(share, monkeypatch):
     started = plan_of(graph, "2x2x2", **job)
     assert started.lower_bound <= plain.cost and plain.lower_bound <= started.cost
     assert started.fits and started.gap <= started.options.gap
+
+
+@pytest.mark.parametrize("options", [{}, {"microbatches": 2}, {"overlap": 0}, {"kernels": "eager"}], ids=str)
+def test_the_compute_bound_knows_that_small_kernels_wait_for_the_host(options):
+    graph, hardware = small_model("gpt2", layers=1), Hardware.load("h100")
+    plan = plan_of(graph, "a=2", train=True, hardware=hardware, **options)
+    bound = even_compute(build_problem(graph, plan.mesh, hardware, plan.options))
+    assert plan.host_seconds and 0.8 * plan.cost < bound / 1e9 <= plan.cost

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -14,8 +15,10 @@ from shardsat.planning.mesh.joining import plan_joined
 from shardsat.planning.mesh.solving import Found, Hints, Solved, best_of, search_table, solve_table
 from shardsat.solver.search import search
 from shardsat.solver.settings import Progress, Settings, within_gap
+from shardsat.space.overlap import WINDOWED_SHARE
 from shardsat.space.paths import TimedPath
 from shardsat.space.problem import Problem
+from shardsat.step.program import Pass
 
 # With fewer cells than this, the whole tables are about as quick.
 _MANY_CELLS = 1_000_000
@@ -76,11 +79,17 @@ def early_start(problem: Problem, settings: Settings, deadline: Deadline) -> Sol
 
 
 def even_compute(problem: Problem) -> int:
-    """A bound on the objective: every op that must run is split over all devices, and nothing moves."""
-    program, costs = problem.schedule.program, problem.costs
-    needed = (step for step in program.steps if step.node.outputs[0] not in program.optional)
+    """A bound on the objective: every op that must run is split over all devices, and nothing moves.
+
+    A pass of small kernels still waits for the host to launch them.
+    """
+    program, compute, launches = problem.schedule.program, Counter[Pass](), Counter[Pass]()
+    for node, phase, _ in (step for step in program.steps if step.node.outputs[0] not in program.optional):
+        compute[phase] += problem.costs.even_time(node.signature, problem.mesh.devices)
+        launches[phase] += node.signature.launches * (phase != "update")
     total = sum(
-        costs.even_time(node.signature, problem.mesh.devices) * program.repeats(phase) for node, phase, _ in needed
+        max(time, int(time * (1 - WINDOWED_SHARE)) + launches[phase] * problem.launch_time) * program.repeats(phase)
+        for phase, time in compute.items()
     )
     return total * problem.weights[0] // len(problem.ranks)
 
