@@ -23,6 +23,8 @@ from shardsat.sharding.tensor import Shape
 _MOST_GROWTH = 2
 # Of what passes from block to block.
 _SMALL = 1 / 16
+# The first solution is that of most layers, so the order of the axes must suit it above all.
+_WEIGHT_OF_THE_FIRST = 100
 _WHOLE, _PARTS = "whole sequences", "parts of sequences"
 
 
@@ -30,8 +32,7 @@ class RestrictedDomain:
     def __init__(self, networks: Networks, scale: Scale, solutions: list[list[Solved]]) -> None:
         self._networks = networks
         self._first = solutions[0]
-        self._states: dict[tuple[Shape, bool], dict[Classes, set[int]]] = defaultdict(lambda: defaultdict(set))
-        shape = functools.cache(scale.shape)
+        self._shape = shape = functools.cache(scale.shape)
         borders = (
             kind.vertices[vertex].form
             for kind in networks.skeleton.kinds
@@ -42,11 +43,17 @@ class RestrictedDomain:
         self._least_large = passed * _SMALL
         self._least_restricted = self._least_large / scale.batch
         """A table of positions has no batch, and its states say nothing of where a real plan puts the axes."""
+        self._states = self._states_in(solutions)
+
+    def _states_in(self, solutions: list[list[Solved]]) -> dict[tuple[Shape, bool], dict[Classes, set[int]]]:
+        """By a tensor's shape, and by whether it is a weight."""
+        found: dict[tuple[Shape, bool], dict[Classes, set[int]]] = defaultdict(lambda: defaultdict(set))
         for solved in solutions:
             for kind, own in enumerate(solved):
                 for _, forms, states in self._choices(kind, own):
                     for form, state in zip(forms, states, strict=True):
-                        self._states[shape(form.tensor.shape), form.is_weight][form.classes].add(state)
+                        found[self._shape(form.tensor.shape), form.is_weight][form.classes].add(state)
+        return found
 
     def _choices(self, kind: int, solved: Solved) -> Iterator[tuple[Op | None, tuple[Form, ...], list[int]]]:
         network, vertices = self._networks.by_kind[kind], self._networks.skeleton.kinds[kind].vertices
@@ -134,11 +141,12 @@ class RestrictedDomain:
     def _orders(self) -> tuple[Sequence[int], Sequence[int]]:
         """Of the axes, major first: on tokens, where those that leave sequences whole come first, and on other dims."""
         wishes = (defaultdict[tuple[int, int], float](float), defaultdict[tuple[int, int], float](float))
-        for (shape, _), by_classes in self._states.items():
-            for classes, states in by_classes.items():
-                for own in range(classes.number):
-                    for pair, count in self._nestings(classes, own, states).items():
-                        wishes[not (own == 0 and classes.has_tokens)][pair] += count * math.prod(shape)
+        for found, weight in ((self._states_in([self._first]), _WEIGHT_OF_THE_FIRST), (self._states, 1)):
+            for (shape, _), by_classes in found.items():
+                for classes, states in by_classes.items():
+                    for own in range(classes.number):
+                        for pair, count in self._nestings(classes, own, states).items():
+                            wishes[not (own == 0 and classes.has_tokens)][pair] += weight * count * math.prod(shape)
         for_tokens, for_others = (self._best_order(each, range(self._networks.axes)) for each in wishes)
         return sorted(for_tokens, key=lambda axis: self._votes[axis][_PARTS] > self._votes[axis][_WHOLE]), for_others
 

@@ -21,6 +21,7 @@ from shardsat.step.partition import check_depth
 from shardsat.step.structure import ModelStructure
 
 PIPELINE_AXIS = "pp"
+_LOSS_OF_AN_AXIS, _LOSS_OF_A_PIPELINE = 0.003, 0.08
 
 Schedules = dict[tuple[int, int], tuple[PipelineSchedule, ...]]
 """For each depth of pipeline and count of microbatches, those that can be run."""
@@ -54,6 +55,11 @@ class Candidate(NamedTuple):
     @property
     def stage(self) -> Mesh:
         return self.mesh.without(self.pipeline)
+
+    @property
+    def handicap(self) -> float:
+        """How many times its bound a plan tends to cost."""
+        return 1 + _LOSS_OF_AN_AXIS * len(self.stage.splitting_axes) + _LOSS_OF_A_PIPELINE * (self.ranks > 1)
 
     def __str__(self) -> str:
         counts = {"microbatches": self.microbatches, "chunks a rank": self.interleave}

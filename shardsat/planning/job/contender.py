@@ -37,8 +37,8 @@ from shardsat.space.problem import Problem
 # A search for a plan, as against a bound, may lose this share of the gap, and no more than that of its cost.
 _SHARE_OF_GAP, _MOST_LOSS = 0.15, 0.0006
 _MOST_SPLITS_PLANNED_EARLY, _MOST_WIDENED_AT_ONCE = 3, 3
-# A mesh with fewer axes is planned first, unless its bound is higher by this share of the gap for each.
-_OF_AN_AXIS = 0.25
+# A relaxation does not count what a layer holds while it runs. Where nothing then fits, it is given this much room.
+_LEAN_ROOM = 0.85
 # Up to this many ports, a pipeline's ranks are searched all at once from the start.
 _FEW_PORTS = 400
 # A rank that alone takes this many times the cutoff needs no closer look.
@@ -51,7 +51,7 @@ _RANKS_A_LESSON = 3
 class Contender(Pipelined):
     def __init__(self, job: Job, candidate: Candidate, relaxations: Sequence[Relaxation] = ()) -> None:
         super().__init__(job, candidate.schedule, relaxations)
-        self.candidate = candidate
+        self.candidate, self.handicap = candidate, candidate.handicap
         self.relaxation = relaxations[-1] if relaxations else None
         self.rank_bounds: dict[tuple[int, Split], float] = {}
         """By rank, and by the numbers of blocks in the chunks that its problem depends on."""
@@ -185,7 +185,7 @@ class OneSplit(Node):
             steps += [(Effort.PLAN_WIDELY, self._plan_freely)] * (
                 len(contender.candidate.stage.splitting_axes) < MOST_AXES
             )
-            self.handicap = 1 + _OF_AN_AXIS * self._job.settings.gap * len(contender.candidate.stage.splitting_axes)
+            self.handicap = contender.handicap
         elif is_early:
             steps += [(Effort.PLAN, self._plan_freely if ranks > 1 else self._offer_baseline)]
         steps = [(effort if is_early else Effort.SHORT_PROOF, step) for effort, step in steps]
@@ -247,8 +247,8 @@ class OneSplit(Node):
     def _offer_baseline(self, deadline: Deadline) -> None:
         self._offer(best_baseline(self._problem, deadline))
 
-    def _domain(self, deadline: Deadline) -> RestrictedDomain | None:
-        """For the first rank, the first of the fullest ones, and the last."""
+    def _domain(self, deadline: Deadline, rooms: Sequence[float] = (1,)) -> RestrictedDomain | None:
+        """For the first rank, the first of the fullest ones, and the last, with these shares of their memory."""
         contender, schedule = self._contender, self._contender.schedule
         assert contender.relaxation is not None
         if schedule.ranks == 1:
@@ -257,6 +257,7 @@ class OneSplit(Node):
             blocks, count = np.bincount(schedule.owners, self._split).astype(int), schedule.microbatches
             ranks = dict.fromkeys([int(blocks.argmax()), 0, schedule.ranks - 1])
             loads = [contender.load(rank, int(blocks[rank]), Repeats(count, count, 1)) for rank in ranks]
+        loads = [each._replace(limit=each.limit and int(each.limit * room)) for room in rooms for each in loads]
         contender.relaxation.multipliers = contender.relaxation.multipliers or contender.relaxations[0].multipliers
         domain = self._known_domain = self._known_domain or contender.relaxation.domain(loads, deadline)
         if domain and self._job.names_axes:
@@ -264,8 +265,12 @@ class OneSplit(Node):
         return domain
 
     def _plan_strictly(self, deadline: Deadline) -> None:
-        if domain := self._domain(deadline):
-            self._plan(restricted(self._contender.problem(self._split, deadline), domain, strictly=True), deadline)
+        for rooms in ((1,), (1, _LEAN_ROOM)):
+            self._known_domain = None
+            if domain := self._domain(deadline, rooms):
+                self._plan(restricted(self._contender.problem(self._split, deadline), domain, strictly=True), deadline)
+            if self._known or not domain:
+                return
 
     def _plan_loosely(self, deadline: Deadline) -> None:
         if domain := self._domain(deadline):

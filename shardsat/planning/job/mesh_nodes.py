@@ -29,8 +29,6 @@ _MARGIN = 1.001 / FIRST_GOAL
 _OF_AN_AXIS, _BAND = 0.05, 1.1
 # A bound loses about this share to the last ranks, which have fewer microbatches in flight. A rough one loses that.
 _IN_FLIGHT_LOSS, _ROUGH_LOSS = 0.03, 0.015
-# A plan tends to end this share further above its estimate for each axis, and that share with a pipeline.
-_LOSS_OF_AN_AXIS, _LOSS_OF_A_PIPELINE = 0.003, 0.08
 # Interleaved chunks wait for the longest. A step loses about this share of that one's excess over the mean.
 _UNEVEN_LOSS = 0.1
 # Of a mesh's evaluations under fewer microbatches, the latest so many are consulted.
@@ -139,7 +137,7 @@ class RelaxedMesh(Node):
         # Fewer axes are far quicker, and show what is enough.
         axes = len(candidate.stage.splitting_axes)
         self.estimate = replace(group.estimate, guess=group.estimate.guess * (1 + _OF_AN_AXIS * axes))
-        self.handicap = 1 + _LOSS_OF_AN_AXIS * axes + _LOSS_OF_A_PIPELINE * (candidate.ranks > 1)
+        self.handicap = candidate.handicap
         self._guess: Floats | float = 0.0
         """At the totals, if all ranks had the usual number of microbatches in flight."""
         self._by_precedents = np.zeros(len(group.schedules))

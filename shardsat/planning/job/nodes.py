@@ -41,7 +41,7 @@ class Node(ABC):
     is_well_estimated = False
     """Whether its best plan is expected to cost about its estimate, and not merely no less."""
     handicap = 1.0
-    """A factor on its bound or estimate when nodes compete to be planned. Some take longer, or end further above."""
+    """A factor on its bound or estimate when nodes compete to be planned, since some plans end further above."""
     has_plan = False
     """Whether its candidate has one."""
 
@@ -143,21 +143,23 @@ class BestFirst:
 
     @contextmanager
     def only(self, chosen: Collection[Node]) -> Iterator[None]:
-        """All other light nodes wait meanwhile."""
-        light = [each for *_, each in (*self._promising, *self._light)]
-        self._promising, self._light = [], []
-        self._add(each for each in light if each in chosen)
+        """All other nodes wait meanwhile."""
+        queued = [each for *_, each in (*self._promising, *self._light)] + [each for *_, each in self._heavy]
+        self._promising, self._light, self._heavy = [], [], []
+        self._add(each for each in queued if each in chosen)
         try:
             yield
         finally:
-            self._add(each for each in light if each not in chosen)
+            self._add(each for each in queued if each not in chosen)
 
     def dive(self, deadline: Deadline) -> None:
         """In case time runs out before the first plan's turn, follow the best well-estimated node to a plan now."""
         hope = min(self._cutoff() * self._worth_a_look, self._least_planned * _AS_PROMISING)
-        known = [each for each in self.nodes if each.is_well_estimated and each.estimate.guess < hope]
+        guesses = {each: each.estimate.guess for each in self.nodes if each.is_well_estimated}
+        guesses |= {each: each.bound.value for each in self.nodes if each.effort is Effort.PLAN}
+        known = [each for each, guess in guesses.items() if guess < hope]
         had_plan, self.has_plan, self._heavy_steps = self.has_plan, False, 0
-        with self.only(sorted(known, key=lambda each: each.estimate.guess * each.handicap)[:1]):
+        with self.only(sorted(known, key=lambda each: guesses[each] * each.handicap)[:1]):
             while not self.has_plan and self._least_estimate() < hope and self.step(deadline, most=Effort.PLAN):
                 pass
         self.has_plan, self._heavy_steps = had_plan or self.has_plan, 0
