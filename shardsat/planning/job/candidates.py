@@ -21,7 +21,7 @@ from shardsat.step.partition import check_depth
 from shardsat.step.structure import ModelStructure
 
 PIPELINE_AXIS = "pp"
-_LOSS_OF_AN_AXIS, _LOSS_OF_A_PIPELINE = 0.003, 0.08
+_LOSS_OF_AN_AXIS = 0.003
 
 Schedules = dict[tuple[int, int], tuple[PipelineSchedule, ...]]
 """For each depth of pipeline and count of microbatches, those that can be run."""
@@ -58,8 +58,8 @@ class Candidate(NamedTuple):
 
     @property
     def handicap(self) -> float:
-        """How many times its bound a plan tends to cost."""
-        return 1 + _LOSS_OF_AN_AXIS * len(self.stage.splitting_axes) + _LOSS_OF_A_PIPELINE * (self.ranks > 1)
+        """Plans on more axes take longer to find, and tend to end further above their bounds."""
+        return 1 + _LOSS_OF_AN_AXIS * len(self.stage.splitting_axes)
 
     def __str__(self) -> str:
         counts = {"microbatches": self.microbatches, "chunks a rank": self.interleave}

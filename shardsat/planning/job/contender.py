@@ -51,7 +51,7 @@ _RANKS_A_LESSON = 3
 class Contender(Pipelined):
     def __init__(self, job: Job, candidate: Candidate, relaxations: Sequence[Relaxation] = ()) -> None:
         super().__init__(job, candidate.schedule, relaxations)
-        self.candidate, self.handicap = candidate, candidate.handicap
+        self.candidate = candidate
         self.relaxation = relaxations[-1] if relaxations else None
         self.rank_bounds: dict[tuple[int, Split], float] = {}
         """By rank, and by the numbers of blocks in the chunks that its problem depends on."""
@@ -185,7 +185,7 @@ class OneSplit(Node):
             steps += [(Effort.PLAN_WIDELY, self._plan_freely)] * (
                 len(contender.candidate.stage.splitting_axes) < MOST_AXES
             )
-            self.handicap = contender.handicap
+            self.handicap = contender.candidate.handicap
         elif is_early:
             steps += [(Effort.PLAN, self._plan_freely if ranks > 1 else self._offer_baseline)]
         steps = [(effort if is_early else Effort.SHORT_PROOF, step) for effort, step in steps]

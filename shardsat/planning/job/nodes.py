@@ -14,6 +14,8 @@ from shardsat.planning.job.bounds import Bound, Estimate
 # The most promising node is followed until its bound is this many times its estimate.
 _AHEAD = 1.02
 _MOST_TRIES = 4
+# A pipeline's plan tends to cost this many times its estimate.
+_PIPELINES_LOSS = 1.08
 USUAL_LOSS = 1.035
 """A plan is as good as was expected if its cutoff is at most this many times its node's bound."""
 # Plans lose about alike to their bounds. So one that is not expected below this multiple of a planned bound can wait.
@@ -157,9 +159,13 @@ class BestFirst:
         hope = min(self._cutoff() * self._worth_a_look, self._least_planned * _AS_PROMISING)
         guesses = {each: each.estimate.guess for each in self.nodes if each.is_well_estimated}
         guesses |= {each: each.bound.value for each in self.nodes if each.effort is Effort.PLAN}
-        known = [each for each, guess in guesses.items() if guess < hope]
+        likely = {
+            each: guess * each.handicap * (_PIPELINES_LOSS if each.bound.covers.ranks != 1 else 1)
+            for each, guess in guesses.items()
+            if guess < hope
+        }
         had_plan, self.has_plan, self._heavy_steps = self.has_plan, False, 0
-        with self.only(sorted(known, key=lambda each: guesses[each] * each.handicap)[:1]):
+        with self.only(sorted(likely, key=likely.__getitem__)[:1]):
             while not self.has_plan and self._least_estimate() < hope and self.step(deadline, most=Effort.PLAN):
                 pass
         self.has_plan, self._heavy_steps = had_plan or self.has_plan, 0

@@ -50,8 +50,9 @@ from shardsat.step.partition import chunk_blocks
 
 # When this share of the time is gone, the best recipe so far is priced. At those, the best mesh so far is planned.
 _RECIPES_SHARE, _DIVES = 0.2, (0.35, 0.7)
-# One helper plans sooner, since the others go on with the bounds meanwhile.
-_EARLY_DIVE = 0.08
+# One helper plans sooner, since the others go on with the bounds meanwhile. It does not if a step with no pipeline
+# takes more than this many times its compute, since a pipeline is then likely to spare much of that traffic.
+_EARLY_DIVE, _MUCH_TRAFFIC = 0.08, 1.25
 # The first recipe is priced as soon as no other promises to take less than this share of its time.
 _CLEARLY_BETTER = 0.99
 # A mesh's plan is expected to lie above its bound by this share of the gap.
@@ -219,8 +220,8 @@ class JobSearch:
             while deadline.remaining and (self._meanwhile(nodes, beside, deadline) or nodes.step(deadline, most=most)):
                 is_its_turn = crew.number == 1 or nodes.has_plan or self._is_past(_DIVES[0])
                 if dives and self._is_past(dives[0]) and is_its_turn and not nodes.is_scouting:
-                    dives.pop(0)
-                    nodes.dive(deadline)
+                    if dives.pop(0) > _EARLY_DIVE or nodes.has_plan or self._has_little_traffic():
+                        nodes.dive(deadline)
                     nodes.has_plan |= self._job.least_cost < math.inf and not dives  # The rest is for the bound.
                 if nodes is self._meshes:
                     nodes.may_run_out = self._is_past(_DIVES[0])
@@ -235,6 +236,11 @@ class JobSearch:
         except OutOfTime:
             pass
         crew.post(Figure.EXPECTED_BOUND, math.inf)
+
+    def _has_little_traffic(self) -> bool:
+        plain = (each for each in self._meshes.nodes if each.is_well_estimated and each.bound.covers.ranks == 1)
+        likely = min((each.estimate.guess for each in plain), default=math.inf)
+        return likely < _MUCH_TRAFFIC * self._roots[0].bound.value
 
     def _meanwhile(self, nodes: BestFirst, beside: BestFirst | None, deadline: Deadline) -> bool:
         """While another process expects a better first plan, bounds are raised to what that one would need."""

@@ -43,7 +43,6 @@ class Pipelined(ABC):
         self.opened: set[Split] = set()
         """The splits that have nodes of their own."""
         self.has_plan = False
-        self.handicap = 1.0
 
     @abstractmethod
     def usage(self, in_detail: bool) -> KnownUsage:
@@ -78,7 +77,6 @@ class OpenSplits(Node):
     def __init__(self, plans: Pipelined, splits: Splits, bound: Bound, effort: Effort = Effort.BOUND) -> None:
         self.bound, self.estimate = bound._replace(covers=bound.covers._replace(splits=splits)), Estimate(bound.value)
         self._plans, self._job, self._splits, self.effort = plans, plans.job, splits, effort
-        self.handicap = plans.handicap
         self._is_timed = self._job.options.objective == "time"
         self._proof: Certificate | None = None
         """The best that it has made, and not yet passed on."""
