@@ -22,7 +22,7 @@ from shardsat import InputError, Notice
 from shardsat.torch import parallelize, shard_optimizer
 from tests.support.plans import plan_of
 from tests.torch.job import Recorder, from_module, llama, tiny
-from tests.torch.ranks import DEVICE, MESH, Scenarios
+from tests.torch.ranks import MESH, Scenarios
 
 scenario = Scenarios()
 SPLIT = {"up.weight": "[tp, -]", "down.weight": "[-, tp]", "x": "[dp, -]"}
@@ -42,7 +42,7 @@ class Net(nn.Module):
 
 
 def batch(seed=0, size=8, dtype=torch.float32):
-    generator = torch.Generator(torch.get_default_device()).manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)
     return torch.randn(size, 4, generator=generator).to(dtype), torch.randint(4, (size,), generator=generator)
 
 
@@ -51,7 +51,7 @@ def planned(model, mesh=MESH, size=8, **options):
 
 
 def follower(model, plan, **options):
-    device_mesh = init_device_mesh(DEVICE, plan.mesh.sizes, mesh_dim_names=plan.mesh.names)
+    device_mesh = init_device_mesh("cpu", plan.mesh.sizes, mesh_dim_names=plan.mesh.names)
     with warnings.catch_warnings(action="ignore", category=Notice):
         return parallelize(copy.deepcopy(model), plan, device_mesh, **options)
 
@@ -286,13 +286,11 @@ def a_llama_trains_under_the_trainer_of_transformers():
 
     def run(_):
         rank = str(distributed.get_rank())
-        local = rank if DEVICE == "cpu" else "0"
-        os.environ.update(RANK=rank, LOCAL_RANK=local, WORLD_SIZE="4", LOCAL_WORLD_SIZE="4", OMP_NUM_THREADS="1")
+        os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="4", LOCAL_WORLD_SIZE="4", OMP_NUM_THREADS="1")
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
         ours, plain = follower(model, plan, own_share=True), copy.deepcopy(model)
         settings = transformers.TrainingArguments(
-            f"{sys.argv[1]}/trainer", use_cpu=DEVICE == "cpu", ddp_backend=distributed.get_backend(),
-            per_device_train_batch_size=1, report_to=[], dataloader_pin_memory=False,
+            f"{sys.argv[1]}/trainer", use_cpu=True, ddp_backend="gloo", per_device_train_batch_size=1, report_to=[],
             gradient_accumulation_steps=2, max_steps=3, lr_scheduler_type="constant", max_grad_norm=0.1,
             save_only_model=True, per_device_eval_batch_size=1, disable_tqdm=True,
         )  # fmt: skip

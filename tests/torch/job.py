@@ -21,7 +21,7 @@ from shardsat.torch import parallelize, shard_optimizer
 from tests.oracles import blocks, costs
 from tests.support.plans import plan_of
 from tests.support.tiny_models import TINY
-from tests.torch.ranks import DEVICE, MESH, Scenarios
+from tests.torch.ranks import MESH, Scenarios
 
 scenario = Scenarios()
 
@@ -158,7 +158,7 @@ def a_loss_outside_the_plan_reaches_tied_weights_and_inputs():
         ours, own_x = copy.deepcopy(model), x.detach().clone().requires_grad_()
         ours.first.weight.data += distributed.get_rank()  # The first rank's values count.
         # The ranks transposed, so that a block's number and its rank's differ.
-        ours = parallelize(ours, plan, DeviceMesh(DEVICE, [[0, 2], [1, 3]]))
+        ours = parallelize(ours, plan, DeviceMesh("cpu", [[0, 2], [1, 3]]))
         assert ours.first.weight is ours.second.weight
         (model(x)[0] ** 2).sum().backward()
         (ours(own_x)[0] ** 2).sum().backward()
@@ -170,7 +170,7 @@ def a_loss_outside_the_plan_reaches_tied_weights_and_inputs():
         with pytest.raises(InputError, match="unexpected keyword argument 'mask'"):
             ours(own_x, mask=own_x)
         with pytest.raises(InputError, match="init_device_mesh"):
-            parallelize(Tied(), plan, init_device_mesh(DEVICE, (4,)))
+            parallelize(Tied(), plan, init_device_mesh("cpu", (4,)))
         with pytest.raises(InputError, match=r"no parameter 'first\.weight'"):
             parallelize(torch.nn.Linear(4, 4), plan, device_mesh)
         with pytest.warns(Notice, match="wider than planned"):
@@ -232,7 +232,7 @@ def train_in_stages(model, batches, mesh, sharded_state, verified=False, **optio
     assert not verified or shardsat.verify(plan).failure is None
 
     def run(_):
-        device_mesh = init_device_mesh(DEVICE, plan.mesh.sizes, mesh_dim_names=plan.mesh.names)
+        device_mesh = init_device_mesh("cpu", plan.mesh.sizes, mesh_dim_names=plan.mesh.names)
         with warnings.catch_warnings(action="ignore", category=Notice):
             plain, ours = copy.deepcopy(model), parallelize(copy.deepcopy(model), plan, device_mesh)
         theirs = torch.optim.SGD(plain.parameters(), lr=0.5)
@@ -362,7 +362,7 @@ def the_dtensor_export_gives_each_rank_its_block():
         for name, entries in json.loads(shardsat.export(plan, "dtensor"))["parameters"].items():
             placements = exported["PARAMETERS"][name]
             assert placements == [exported[each.pop("type")](**each) for each in entries]
-            local = distribute_tensor(torch.tensor(whole), exported["make_mesh"](DEVICE), placements).to_local()
-            np.testing.assert_array_equal(local.cpu(), whole[blocks.region((4, 8), pins[name], MESH, device)])
+            local = distribute_tensor(torch.tensor(whole), exported["make_mesh"]("cpu"), placements).to_local()
+            np.testing.assert_array_equal(local, whole[blocks.region((4, 8), pins[name], MESH, device)])
 
     return run

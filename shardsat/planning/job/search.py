@@ -60,6 +60,8 @@ _EXPECTED_LOSS = 0.4
 # Finding the least bound takes longer as nodes pile up, so reports get rarer.
 _BETWEEN_REPORTS, _RARER = 0.1, 1.02
 _MOST_MISFITS = 6
+# A recipe that takes this many times the least bound of all is unlikely to be a fair baseline.
+_POOR_RECIPE = 2
 # Under a time limit, the best recipe may prolong a search by this factor, or by so many seconds.
 _FOR_THE_BEST_RECIPE, _AT_LEAST_FOR_IT = 1.1, 5
 # A search with fewer is over before further processes would pay.
@@ -277,7 +279,21 @@ class JobSearch:
             for root in self._roots:  # The recipes have done the work for it, and time may be up.
                 deadline.check()
                 root.bound_by_compute(0, deadline)
+            self._improve_poor_recipe(self._deadline.until(lambda: self._is_past(_DIVES[0])))
         self._report()
+
+    def _improve_poor_recipe(self, deadline: Deadline) -> None:
+        """The plan is set beside the best recipe found, and the bounds may never get far enough to price another."""
+        nodes, least = self._open_recipes, self._open_recipes.bound
+        if self._job.crew.size == 1:
+            return
+        try:
+            while self._job.crew.least(Figure.RECIPE_COST) > _POOR_RECIPE * least and deadline.remaining:
+                nodes.has_plan = False
+                if not nodes.step(deadline, is_late=not nodes.promises(_CLEARLY_BETTER)):
+                    break
+        finally:
+            nodes.has_plan = self._recipes.has_plan
 
     def _seek_recipe(self, deadline: Deadline, is_patient: bool = True) -> None:
         """Until one fits. Unless it `is_patient`, it gives up when the recipes' share of the time is gone."""
