@@ -22,9 +22,8 @@ def shortest_moves(hops: Ints, digits: Ints, sizes: Ints, prices: Floats, permut
     count, present = len(digits), len(digits) - 1
     stride = (present + LANES - 1) // LANES * LANES
     cells = np.full(present * stride + LANES, np.inf)
-    cells = cells[
-        -np.int64(cells.ctypes.data // np.uint64(8)) % LANES :
-    ]  # No load then straddles two lines of the cache.
+    # From the start of a cache line, so that no load straddles two.
+    cells = cells[-np.int64(cells.ctypes.data // np.uint64(8)) % LANES :]
     for source, target, collective, group, before in hops:
         cells[source * stride + target] = min(cells[source * stride + target], prices[collective, group, before])
     _add_permutes(digits, sizes, prices[permute], cells, stride)

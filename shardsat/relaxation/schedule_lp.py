@@ -156,7 +156,9 @@ class ScheduleLp:
             lp.add(rows, self._counts[chunks], -slopes[at, chunks] / self._unit)
             if self._usage.spare and own.lacks_spare and (price := own.prices[resources.BACKWARD]):
                 lp.add(rows, self._again[chunks], -price)
-            if (whole := lp.rows(own.total(self._schedule.chunks) / self._unit) if at < 2 else None) is not None:
+            whole = None
+            if at < 2:
+                whole = lp.rows(own.total(self._schedule.chunks) / self._unit)
                 lp.add(whole, self._passes[:, phases])
             self._answered.append(_Answered(own, self._unit, rows, whole))
 

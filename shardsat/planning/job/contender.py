@@ -99,7 +99,7 @@ class Contender(Pipelined):
         for relaxation in self.relaxations:
             new = [load for load in loads if not relaxation.has_studied(load)]
             for load in new:
-                lessons[load] = relaxation.study(load, self.job.cutoff() * _BEYOND, deadline, lessons.pop(load, None))
+                lessons[load] = relaxation.study(load, self.job.cutoff() * _BEYOND, deadline, lessons.get(load))
             if new:
                 return True
         return False
@@ -259,21 +259,20 @@ class OneSplit(Node):
             loads = [contender.load(rank, int(blocks[rank]), Repeats(count, count, 1)) for rank in ranks]
         loads = [each._replace(limit=each.limit and int(each.limit * room)) for room in rooms for each in loads]
         contender.relaxation.multipliers = contender.relaxation.multipliers or contender.relaxations[0].multipliers
-        domain = self._known_domain = self._known_domain or contender.relaxation.domain(loads, deadline)
+        domain = self._known_domain = contender.relaxation.domain(loads, deadline)
         if domain and self._job.names_axes:
             contender.name_axes(domain.axis_names())
         return domain
 
     def _plan_strictly(self, deadline: Deadline) -> None:
         for rooms in ((1,), (1, _LEAN_ROOM)):
-            self._known_domain = None
             if domain := self._domain(deadline, rooms):
                 self._plan(restricted(self._contender.problem(self._split, deadline), domain, strictly=True), deadline)
             if self._known or not domain:
                 return
 
     def _plan_loosely(self, deadline: Deadline) -> None:
-        if domain := self._domain(deadline):
+        if domain := self._known_domain or self._domain(deadline):
             self._plan(restricted(self._contender.problem(self._split, deadline), domain, strictly=False), deadline)
 
     def _plan_freely(self, deadline: Deadline) -> None:

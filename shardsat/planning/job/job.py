@@ -79,7 +79,7 @@ class Job:
     )
     """The latest that proved bounds. They hold on any mesh, and often prove one there too."""
     lessons: dict[tuple[int, int], dict[Load, Multipliers]] = field(default_factory=lambda: defaultdict(dict))
-    """By ranks and microbatches, the loads that counted most on the latest meshes, with their best multipliers."""
+    """By ranks and microbatches, the loads that were studied, with their best multipliers on the latest mesh."""
     rough: dict[Mesh, dict[int, list[Priced]]] = field(default_factory=lambda: defaultdict(dict))
     """By mesh and count of microbatches, what the rough relaxation has proved."""
     latest: tuple[Hashable, Problem] | None = None

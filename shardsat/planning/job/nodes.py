@@ -86,7 +86,7 @@ class BestFirst:
 
     @property
     def lowest(self) -> float:
-        """Of the light nodes' bounds, once there is a plan."""
+        """Of the light nodes' bounds. They all lose their places by estimate."""
         self._next_light(0)
         return self._light[0][0] if self._light else math.inf
 
@@ -108,16 +108,14 @@ class BestFirst:
             enough, heavy = min(cutoff, *(each[-1].bound.value for each in self._heavy)), None
         elif heavy and heavy.effort is Effort.PLAN:
             # Planning is dear, so it waits until nothing promises to beat the plan that it is expected to get.
-            enough = -math.inf if is_late and not self.has_plan else min(cutoff, heavy.bound.value * self._worth_a_look)
+            enough = -math.inf if is_late and not self.has_plan else min(cutoff, self.enough_for(heavy.bound.value))
         if node := self._next_light(enough, is_waited_for=heavy is not None):
             if not self.has_plan and node.estimate.turn < math.inf:
                 enough = min(enough, self.enough_for(self.expected))
             elif not self.has_plan:  # No more is proved than the plan that is expected would need.
                 enough = min(
                     enough,
-                    max(
-                        self.expected * self._worth_a_look, node.estimate.guess * _AHEAD, node.bound.value * _AHEAD + 1
-                    ),
+                    max(self.enough_for(self.expected), node.estimate.guess * _AHEAD, node.bound.value * _AHEAD + 1),
                 )
             elif self.may_run_out and node.bound.value < cutoff * FIRST_GOAL - 1:
                 enough = min(enough, cutoff * FIRST_GOAL)
@@ -136,10 +134,7 @@ class BestFirst:
 
     def step_lightly(self, enough: float, deadline: Deadline) -> bool:
         """Bring the lowest light node up to what is enough, if it is below."""
-        while self._promising:
-            _, serial, node = heapq.heappop(self._promising)
-            heapq.heappush(self._light, (node.bound.value, serial, node))
-        if is_due := bool(self._light) and self._light[0][0] < enough:
+        if is_due := self.lowest < enough:
             self._refine(heapq.heappop(self._light)[-1], enough, deadline, goes_on=True)
         return is_due
 

@@ -284,9 +284,9 @@ class JobSearch:
 
     def _improve_poor_recipe(self, deadline: Deadline) -> None:
         """The plan is set beside the best recipe found, and the bounds may never get far enough to price another."""
-        nodes, least = self._open_recipes, self._open_recipes.bound
         if self._job.crew.size == 1:
             return
+        nodes, least = self._open_recipes, self._open_recipes.bound
         try:
             while self._job.crew.least(Figure.RECIPE_COST) > _POOR_RECIPE * least and deadline.remaining:
                 nodes.has_plan = False
