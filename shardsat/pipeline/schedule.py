@@ -1,6 +1,7 @@
 """What every schedule has: who owns a chunk, each rank's actions in order, and what is then in flight."""
 
 import functools
+import itertools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple, get_args
@@ -15,6 +16,7 @@ Phase = Literal["forward", "backward", "weight"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
 
 _USUAL_PASSES, _USUAL_HALVES, _A_LITTLE = (1, 2), (1, 1.15, 0.85), 0.05
+_FEW_TURNS = 4
 
 
 class Action(NamedTuple):
@@ -116,9 +118,8 @@ class PipelineSchedule(ABC):
 
     @functools.cached_property
     def crowds(self) -> list[Crowd]:
-        """At the first backward pass. If that is split, also where most are in flight, and where most are pending."""
-        first = Crowd(self.in_flight, 0 * self.in_flight)
-        return [first, *_later_crowds(self.shortest_alike())] if self.splits_backward else [first]
+        """Moments at which memory may peak. The first is at the first backward pass, and the second has most of all."""
+        return [Crowd(self.in_flight, 0 * self.in_flight), *_later_crowds(self.shortest_alike())]
 
     @functools.cached_property
     def own_work(self) -> list[Path]:
@@ -173,18 +174,30 @@ def _counts_before(schedule: PipelineSchedule, rank: int) -> tuple[Ints, Ints, I
 
 @functools.lru_cache(maxsize=256)
 def _later_crowds(schedule: PipelineSchedule) -> list[Crowd]:
-    """Right after a first half. On the last rank, right before one of the last chunk, whose loss takes room too."""
-    found = [Crowd(*np.zeros((2, schedule.chunks))) for _ in range(2)]
-    for rank in range(schedule.ranks):
-        (rows, saved, pending), is_last = _counts_before(schedule, rank), rank == schedule.last_rank
-        if rank == 0:  # The first chunk does all its work in the second half.
-            saved[:, 0], pending[:, 0] = saved[:, 0] + pending[:, 0], 0
-        places = np.flatnonzero((rows[:, 1] == BACKWARD) & (rows[:, 0] >= is_last * (schedule.chunks - 1)))
-        saved, pending = saved[places + 1 - is_last], pending[places + 1 - is_last]
-        keys = pending.sum(axis=1), (saved + pending).sum(axis=1)
-        for crowd, at in zip(found, (np.lexsort(keys)[-1], np.lexsort(keys[::-1])[-1]), strict=True):
-            crowd.saved[schedule.owners == rank], crowd.pending[schedule.owners == rank] = saved[at], pending[at]
-    return found[:1] if np.array_equal(found[0], found[1]) else found
+    """With many chunks, only where most are in flight and where most are pending."""
+    by_rank = [_counts_at_backward_passes(schedule, rank) for rank in range(schedule.ranks)]
+    if schedule.interleave > _FEW_TURNS:
+        ends = ((own[0], max(own, key=lambda each: sum(each[schedule.interleave :]))) for own in by_rank)
+        by_rank = [list(dict.fromkeys(each))[: 2 * schedule.splits_backward] for each in ends]
+    found = [Crowd(*np.zeros((2, schedule.chunks))) for _ in range(max(map(len, by_rank)))]
+    for rank, own in enumerate(by_rank):
+        for crowd, counts in zip(found, itertools.cycle(own)):
+            crowd.saved[schedule.owners == rank], crowd.pending[schedule.owners == rank] = np.reshape(counts, (2, -1))
+    return found
+
+
+def _counts_at_backward_passes(schedule: PipelineSchedule, rank: int) -> list[tuple[int, ...]]:
+    """Of saved and then of pending microbatches, the most first. They are taken before a pass, or after its first half.
+
+    On the last rank they are taken before a pass of the last chunk, whose loss takes room too.
+    """
+    (rows, saved, pending), is_last = _counts_before(schedule, rank), rank == schedule.last_rank
+    if rank == 0:  # The first chunk does all its work in the second half.
+        saved[:, 0], pending[:, 0] = saved[:, 0] + pending[:, 0], 0
+    first = schedule.chunks - 1 if is_last else int(schedule.interleave > 1)  # The very first may have no layer.
+    places = np.flatnonzero((rows[:, 1] == BACKWARD) & (rows[:, 0] >= first)) + (schedule.splits_backward > is_last)
+    counts = _extreme(list(dict.fromkeys(map(tuple, np.hstack([saved, pending])[places].tolist()))))
+    return sorted(counts, key=lambda each: (sum(each), sum(each[schedule.interleave :]), each), reverse=True)
 
 
 @functools.lru_cache(maxsize=1024)

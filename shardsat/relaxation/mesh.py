@@ -69,6 +69,8 @@ class Load(NamedTuple):
     in_flight: float
     limit: int | None
     pending: float = 0
+    by_chunk: tuple[tuple[float, float], ...] = ()
+    """The distinct pairs of which `in_flight` and `pending` are the means."""
 
     @property
     def held(self) -> Floats:
@@ -128,7 +130,15 @@ class Relaxation:
 
     def study(self, load: Load, enough: float, deadline: Deadline, hint: Multipliers | None) -> Multipliers:
         self._studied.add(load._replace(chunks=1))
-        return self.maximise(load, enough, deadline, hint, _STEPS_OF_A_STUDY[self.spare is None]).at
+        at = self.maximise(load, enough, deadline, hint, _STEPS_OF_A_STUDY[self.spare is None]).at
+        for in_flight, pending in load.by_chunk if self.spare is None else ():
+            prices = self._prices(load._replace(in_flight=in_flight, pending=pending), at)
+            self.answer(self._query(prices, load.inner / load.chunks))
+        return at
+
+    def saved_and_pending(self) -> Floats:
+        """The bytes of a microbatch in the latest solution."""
+        return self._used[-1][:, [resources.STASH, resources.PENDING]].sum(axis=0) if self._used else np.ones(2)
 
     def maximise(
         self,

@@ -11,6 +11,7 @@ import numpy as np
 
 from shardsat.base.deadline import NEVER, Deadline, OutOfTime
 from shardsat.base.errors import InputError, Notice
+from shardsat.base.jit import Floats
 from shardsat.cost.routes import Router
 from shardsat.encodings.table import Narrowing
 from shardsat.planning.building import build_problem, router_for
@@ -88,10 +89,8 @@ class Contender(Pipelined):
         for rank in range(self.schedule.ranks):
             if weight := passes[owners == rank].mean():
                 update = _rounded(share, 8) if (share := count * updates[rank] / weight) > 0.2 else 0
-                load = self.load(rank, round(solution.counts[owners == rank].sum()), Repeats(count, count, update))
-                in_flight, pending = (each and _rounded(each, 1.3) for each in (load.in_flight, load.pending))
-                # What is proved at a price of pending bytes says nothing of a chunk that has none.
-                pending *= any(crowd.pending[owners == rank].all() for crowd in self.schedule.crowds)
+                load = self.load(rank, solution.counts, Repeats(count, count, update))
+                in_flight, pending = (each and _rounded(each, 1.15) for each in (load.in_flight, load.pending))
                 load = load._replace(in_flight=in_flight, pending=pending, has_first=load.has_first and not load.inner)
                 weights[load] = weights.get(load, 0) + weight + count * updates[rank]
         loads = sorted(weights, key=weights.__getitem__)[-_RANKS_A_LESSON:]
@@ -104,16 +103,16 @@ class Contender(Pipelined):
                 return True
         return False
 
-    def load(self, rank: int, blocks: int, repeats: Repeats) -> Load:
-        """At the moment when most microbatches are in flight."""
-        schedule, limit = self.schedule, self.job.options.memory
-        is_first, is_last, own = rank == 0, rank == schedule.last_rank, schedule.owners == rank
-        saved, pending = schedule.crowds[schedule.splits_backward]
-        in_flight = float(np.median(saved[own]))
-        inner = max(0, blocks - is_first - is_last)
-        return Load(
-            inner, is_first, is_last, schedule.interleave, repeats, in_flight, limit, float(pending[own].mean())
-        )
+    def load(self, rank: int, counts: Floats, repeats: Repeats) -> Load:
+        """At the moment that is likely to take most memory, if the chunks have so many blocks."""
+        schedule, own = self.schedule, self.schedule.owners == rank
+        is_first, is_last = rank == 0, rank == schedule.last_rank
+        crowds = np.array(schedule.crowds)[:, :, own]
+        means = crowds @ counts[own] / counts[own].sum()
+        at = (means @ self.relaxations[-1].saved_and_pending()).argmax()
+        inner, limit = max(0, round(counts[own].sum()) - is_first - is_last), self.job.options.memory
+        by_chunk = sorted(set(zip(*crowds[at].tolist(), strict=True)))
+        return Load(inner, is_first, is_last, schedule.interleave, repeats, means[at, 0], limit, means[at, 1], tuple(by_chunk))
 
     def chunks_that_matter(self, rank: int) -> list[int]:
         """Those whose numbers of blocks decide the rank's problem."""
@@ -256,7 +255,7 @@ class OneSplit(Node):
         else:
             blocks, count = np.bincount(schedule.owners, self._split).astype(int), schedule.microbatches
             ranks = dict.fromkeys([int(blocks.argmax()), 0, schedule.ranks - 1])
-            loads = [contender.load(rank, int(blocks[rank]), Repeats(count, count, 1)) for rank in ranks]
+            loads = [contender.load(rank, np.array(self._split), Repeats(count, count, 1)) for rank in ranks]
         loads = [each._replace(limit=each.limit and int(each.limit * room)) for room in rooms for each in loads]
         contender.relaxation.multipliers = contender.relaxation.multipliers or contender.relaxations[0].multipliers
         domain = self._known_domain = contender.relaxation.domain(loads, deadline)
