@@ -73,7 +73,8 @@ class LinearProgram:
         solver, most = solvers.ModelSolverHelper("glop"), _ITERATIONS_A_ROW * self._rows + _ITERATIONS_ANYWAY
         # Our programs have more rows than variables, so their duals are quicker.
         solver.set_solver_specific_parameters(
-            f"max_number_of_iterations: {most} use_preprocessing: {int(presolves)} solve_dual_problem: ALWAYS_DO"
+            f"max_number_of_iterations: {most} use_preprocessing: {int(presolves)} "
+            "solve_dual_problem: ALWAYS_DO initial_basis: NONE"
         )
         if deadline.remaining < math.inf:
             solver.set_time_limit_in_seconds(deadline.remaining)

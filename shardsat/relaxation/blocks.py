@@ -23,6 +23,8 @@ _IMPOSSIBLE = 100
 _MOST_SWEEPS, _CALM = 36, 2
 # Messages drift the same way for many sweeps. Each carries on by this share of its last change, until that does harm.
 _MOMENTUM = 0.9
+# A push that loses this share of a block's cost is taken back, since to mend it would take all sweeps.
+_SETBACK = 0.05
 # A rarer kind may lose this share of what all blocks of the most frequent one may.
 _OF_RARER_KINDS = 0.3
 _STEERED = [resources.FORWARD, resources.BACKWARD]
@@ -197,19 +199,22 @@ class _Block(NamedTuple):
     def _pass_messages(self, effort: Effort, floor: float) -> tuple[float, float]:
         """The bounds without the borders and with them."""
         messages, levels = self.memory.messages, [-math.inf] * 2
-        before = messages.copy()
+        before, was_pushed = messages.copy(), False
         for left in reversed(range(_MOST_SWEEPS)):
             bound, level = kernels.pass_messages(
                 *self._shared, self.prices, self.own, messages, self.network.inner, self.most
             )
+            if was_pushed and level < levels[-1] - _SETBACK * floor:
+                messages[:], was_pushed = before, False
+                continue
             is_level = max(level, *levels[-2:]) - min(level, *levels[-2:]) <= effort.tolerance
             if level >= effort.enough or is_level or not left:
                 break
             change, before = messages - before, messages.copy()
-            if level < floor and len(levels) == 2:  # The old messages are worse than none.
-                messages[:] = 0
-            elif level > levels[-1] + effort.tolerance / 2 > -math.inf and left > _CALM:
+            if was_pushed := level > levels[-1] + effort.tolerance / 2 > -math.inf and left > _CALM:
                 messages += _MOMENTUM * change
+            elif level < floor and len(levels) == 2:  # The old messages are worse than none.
+                messages[:] = 0
             levels.append(level)
         return bound, level
 

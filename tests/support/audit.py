@@ -34,6 +34,10 @@ def audited(graph, where, hardware, time_limit=10, **keywords):
         )
 
 
+def sizes_of(mesh):
+    return [size for size in mesh.sizes if size > 1]
+
+
 def covers(covered, plan, blocks):
     pipeline = plan.pipeline
     ranks, *order = (pipeline.ranks, pipeline.interleave, pipeline.schedule) if pipeline else (1, 1, "1f1b")
@@ -45,9 +49,7 @@ def covers(covered, plan, blocks):
         first, *between, last = plan.options.stages
         if not covered.splits.holds((first + blocks.opens, *between, last + blocks.closes)):
             return False
-    if covered.mesh and [size for size in covered.mesh.sizes if size > 1] != [
-        size for size in plan.mesh.sizes if size > 1
-    ]:
+    if covered.mesh and sizes_of(plan.mesh) not in map(sizes_of, (covered.mesh, *covered.joined)):
         return False
     if covered.recipes is None:
         return True

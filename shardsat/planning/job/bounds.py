@@ -35,6 +35,8 @@ class Covered(NamedTuple):
     chunk is shorter than their `recompute_layers`."""
     left_open: tuple[str, ...] = ()
     """Further keys of theirs that may be anything. An open `recompute_layers` may be more."""
+    joined: tuple[Mesh, ...] = ()
+    """Further meshes, made by joining neighbouring axes of the `mesh`. What relaxes that relaxes these too."""
 
 
 class Bound(NamedTuple):

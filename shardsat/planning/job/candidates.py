@@ -1,6 +1,8 @@
 """What the outer search chooses among: a pipeline's depth, a stage's mesh, the microbatches and the schedule."""
 
+import itertools
 import math
+import operator
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -55,6 +57,11 @@ class Candidate(NamedTuple):
     @property
     def stage(self) -> Mesh:
         return self.mesh.without(self.pipeline)
+
+    @property
+    def borders(self) -> frozenset[int]:
+        """Between the mesh's axes, as counts of devices. To join two axes takes one away."""
+        return frozenset(itertools.accumulate(self.mesh.sizes, operator.mul))
 
     @property
     def handicap(self) -> float:

@@ -52,6 +52,7 @@ _RANKS_A_LESSON = 3
 class Contender(Pipelined):
     def __init__(self, job: Job, candidate: Candidate, relaxations: Sequence[Relaxation] = ()) -> None:
         super().__init__(job, candidate.schedule, relaxations)
+        self._likes: dict[Mesh, Contender] = {}
         self.candidate = candidate
         self.relaxation = relaxations[-1] if relaxations else None
         self.rank_bounds: dict[tuple[int, Split], float] = {}
@@ -76,6 +77,12 @@ class Contender(Pipelined):
             waiting=known.waiting and rough.alone(known.waiting, solved),
             others=(*known.others, *fine.kept),
         )
+
+    def on(self, mesh: Mesh) -> "Contender":
+        if mesh not in self._likes:
+            like = self.candidate._replace(mesh=mesh)
+            self._likes[mesh] = Contender(self.job, like, self.job.relaxations.both(like))
+        return self._likes[mesh]
 
     def node_for(self, split: Split, bound: Bound) -> Node:
         return OneSplit(self, split, bound)
@@ -112,7 +119,9 @@ class Contender(Pipelined):
         at = (means @ self.relaxations[-1].saved_and_pending()).argmax()
         inner, limit = max(0, round(counts[own].sum()) - is_first - is_last), self.job.options.memory
         by_chunk = sorted(set(zip(*crowds[at].tolist(), strict=True)))
-        return Load(inner, is_first, is_last, schedule.interleave, repeats, means[at, 0], limit, means[at, 1], tuple(by_chunk))
+        return Load(
+            inner, is_first, is_last, schedule.interleave, repeats, means[at, 0], limit, means[at, 1], tuple(by_chunk)
+        )
 
     def chunks_that_matter(self, rank: int) -> list[int]:
         """Those whose numbers of blocks decide the rank's problem."""

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
@@ -15,6 +15,7 @@ from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.planning.job.bounds import Argument, Bound, Covered, Estimate
 from shardsat.planning.job.candidates import Candidate
 from shardsat.planning.job.contender import Contender
+from shardsat.planning.job.crew import Figure
 from shardsat.planning.job.job import Job
 from shardsat.planning.job.nodes import FIRST_GOAL, Effort, Node
 from shardsat.planning.job.split_nodes import OpenSplits
@@ -22,6 +23,7 @@ from shardsat.relaxation.bubbles import Bubbles
 from shardsat.relaxation.mesh import Relaxation
 from shardsat.relaxation.resources import Multipliers
 from shardsat.relaxation.splits import Splits
+from shardsat.sharding.mesh import Mesh
 
 # What is enough may rise, and coming back to a mesh takes longer than going on to the cutoff now.
 _MARGIN = 1.001 / FIRST_GOAL
@@ -76,16 +78,35 @@ class AllMeshes(Node):
             yield self
 
     def _meshes(self) -> Iterator[Node]:
-        relaxations, distinct = self.job.relaxations, dict[Hashable, Candidate]()
-        for each in self._candidates:  # A pin names its axes, so with one their order matters.
-            distinct.setdefault(
-                each.mesh if self.job.options.pins else relaxations.likeness(each.mesh, each.axis), each
-            )
-        own = self.job.crew.own(distinct.values())
-        for each in (each for each in own if not relaxations.can_relax(each)):
-            yield from (self.contender(each.under(schedule), self.bound) for schedule in self.schedules)
-        for each in filter(relaxations.can_relax, own):
-            yield RelaxedMesh(self, each)
+        """Until there is a plan to beat, meshes with fewer axes have nodes of their own, since they are far quicker."""
+        job, has_plan = self.job, self.job.crew.least(Figure.MESH_COST) < math.inf
+        for finest, *joined in job.crew.own(self._families()):
+            if not job.relaxations.can_relax(finest):
+                yield from (self.contender(finest.under(schedule), self.bound) for schedule in self.schedules)
+            elif has_plan:
+                yield RelaxedMesh(self, finest, tuple(each.mesh for each in joined))
+            else:
+                yield from (RelaxedMesh(self, each) for each in (*joined, finest))
+
+    def _families(self) -> list[list[Candidate]]:
+        """One of all meshes that are alike. Each comes with some that are made by joining its axes."""
+        relaxations, first = self.job.relaxations, self._candidates[0]
+        if self.job.options.pins:  # A pin names its axes, so their order matters.
+            return [[each] for each in self._candidates]
+        alike = defaultdict[Hashable, list[Candidate]](list)
+        for each in self._candidates:
+            alike[relaxations.likeness(each.mesh, each.axis)].append(each)
+        if not (first.ranks > 1 and relaxations.can_relax(first) and relaxations.covers_joined_axes):
+            return [own[:1] for own in alike.values()]
+        families: list[list[Candidate]] = []
+        by_borders: dict[frozenset[int], list[Candidate]] = {}
+        for own in reversed(alike.values()):
+            family = next((each for borders, each in by_borders.items() if own[0].borders < borders), None)
+            if family is None:
+                families.append(family := [])
+                by_borders |= {each.borders: family for each in own}
+            family.append(own[0])
+        return families[::-1]
 
     def contender(self, candidate: Candidate, bound: Bound, relaxations: Sequence[Relaxation] = ()) -> Node:
         self.has_contenders = True
@@ -116,7 +137,7 @@ def compute_bound(
 class RelaxedMesh(Node):
     """One mesh, under the schedules that have no nodes of their own yet."""
 
-    def __init__(self, group: AllMeshes, candidate: Candidate) -> None:
+    def __init__(self, group: AllMeshes, candidate: Candidate, joined: tuple[Mesh, ...] = ()) -> None:
         self._group, self._job, self._candidate = group, group.job, candidate
         self._bubbles: Bubbles = self._job.relaxations.bubbles(group.schedules)
         self._load = self._job.relaxations.whole_load(candidate)
@@ -133,7 +154,7 @@ class RelaxedMesh(Node):
         self._usual_in_flight = usual = min(candidate.microbatches, candidate.ranks)
         self._stages = deque([(True, 1.0), (False, 1.0)] if candidate.ranks == 1 else [(True, usual), (True, 1.0)])
         """For each unsettled search for multipliers: whether it is rough, and the microbatches in flight."""
-        self.bound = group.bound._replace(covers=group.bound.covers._replace(mesh=candidate.mesh))
+        self.bound = group.bound._replace(covers=group.bound.covers._replace(mesh=candidate.mesh, joined=joined))
         # Fewer axes are far quicker, and show what is enough.
         axes = len(candidate.stage.splitting_axes)
         self.estimate = replace(group.estimate, guess=group.estimate.guess * (1 + _OF_AN_AXIS * axes))
@@ -143,8 +164,8 @@ class RelaxedMesh(Node):
         self._by_precedents = np.zeros(len(group.schedules))
 
     @functools.cached_property
-    def _relaxations(self) -> list[Relaxation]:
-        return [self._job.relaxations.rough(self._candidate), self._job.relaxations.of(self._candidate)]
+    def _relaxations(self) -> Sequence[Relaxation]:
+        return self._job.relaxations.both(self._candidate)
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()

@@ -47,6 +47,7 @@ class Relaxations:
         self.moves = MoveTimes(self._hops)
         self._rough = functools.cache(lambda form: roughened(steps.skeleton(form)))
         self._solver = functools.cache(self._build_solver)
+        self._both = functools.cache(self._build_both)
         self._op_times = functools.cache(OpTimes)
         self._even_times = functools.cache(lambda form: EvenTimes.of_kinds(steps.skeleton(form)))
         self._even_usage = functools.cache(self._evenly)
@@ -61,6 +62,8 @@ class Relaxations:
         self.covers = functools.cache(self._covers)
         self.floors = functools.cache(self._even_passes)
         self.bubbles = functools.cache(self._build_bubbles)
+        self.covers_joined_axes = COST_MODELS[options.costs].merges_axes
+        """Whether two axes that act as one cost what a single axis in their place does."""
         self.likeness = functools.cache(self._likeness)
         self.costs_on = functools.cache(lambda mesh, axis: COST_MODELS[options.costs](mesh, hardware, axis))
 
@@ -114,13 +117,15 @@ class Relaxations:
             inner, True, True, ranks * candidate.interleave, Repeats(count, count, 1), 1, limit and limit * ranks
         )
 
-    def of(self, candidate: Candidate) -> Relaxation:
-        return self._relaxation(candidate, [candidate.microbatches], None)
+    def both(self, candidate: Candidate) -> tuple[Relaxation, Relaxation]:
+        """The rough one and the fine one, which all schedules share."""
+        return self._both(Candidate(candidate.mesh, candidate.pipeline, candidate.microbatches))
 
-    def rough(self, candidate: Candidate) -> Relaxation:
-        """But for its spare part, what it proves of a whole step also holds for all counts that it `covers`."""
+    def _build_both(self, candidate: Candidate) -> tuple[Relaxation, Relaxation]:
+        """But for its spare part, what the rough one proves of a whole step holds for all counts that it `covers`."""
         ranks, count = candidate.ranks, candidate.microbatches
-        return self._relaxation(candidate, self.covers(ranks, count), self._spare_shares(ranks, count))
+        rough = self._relaxation(candidate, self.covers(ranks, count), self._spare_shares(ranks, count))
+        return rough, self._relaxation(candidate, [count], None)
 
     def _covers(self, ranks: int, count: int) -> tuple[int, ...]:
         """Smaller microbatches only add launches, latencies and weights' traffic, unless they divide in new ways."""

@@ -29,10 +29,10 @@ def least_by_mesh(bounds: Iterable[Bound], meshes: Meshes, likeness: Callable[[M
     """The `bounds` together cover all plans that may fit. Of meshes that are alike, only one has any."""
     least: dict[Hashable, float] = defaultdict(lambda: math.inf)
     told_apart = set()
-    for value, (ranks, _, mesh, *_), _ in bounds:
-        key = likeness(mesh) if mesh else ranks
-        least[key] = min(least[key], value)
-        told_apart |= {ranks} if mesh else set()
+    for value, covers, _ in bounds:
+        for key in map(likeness, (covers.mesh, *covers.joined)) if covers.mesh else [covers.ranks]:
+            least[key] = min(least[key], value)
+        told_apart |= {covers.ranks} if covers.mesh else set()
     return {
         mesh: min(least[ranks], least[likeness(mesh)] if ranks in told_apart else math.inf)
         for ranks, own in meshes.items()

@@ -368,7 +368,7 @@ class JobSearch:
             self._bound,
             self._open_recipes.bound if self._recipes.trusts_templates else 0,
             job.offers,
-            sum(each.has_plan for each in self._contenders),
+            len({each.candidate for each in job.offers if each.recipe is None}),
             {} if self._target else self._rivals.bounded(bounds, self._likeness),
         )
 

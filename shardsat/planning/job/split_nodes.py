@@ -19,6 +19,7 @@ from shardsat.relaxation.mesh import Relaxation
 from shardsat.relaxation.schedule_lp import Solution
 from shardsat.relaxation.splits import Split, Splits
 from shardsat.relaxation.usage import KnownUsage
+from shardsat.sharding.mesh import Mesh
 from shardsat.step.partition import chunk_blocks, layers_by_rank, stages_of
 
 _MOST_LESSONS = 4
@@ -50,6 +51,10 @@ class Pipelined(ABC):
 
     @abstractmethod
     def node_for(self, split: Split, bound: Bound) -> Node: ...
+
+    def on(self, mesh: Mesh) -> "Pipelined":
+        """Its like on one of the meshes that its bounds cover too."""
+        raise NotImplementedError
 
     def learn(self, solution: Solution, deadline: Deadline) -> bool:
         """More about the blocks, where this solution leans on them. Returns whether there was any more."""
@@ -112,6 +117,7 @@ class OpenSplits(Node):
         if self.bound.value >= enough:
             yield self
         elif self._splits.is_single:
+            yield from self._leave_joined_meshes()
             yield from self._open([self._splits.fewest], enough, deadline)
         elif solution.counts is not None and (halves := self._splits.halves_by_rank(counts)):
             # The first plan need not wait for the branching, unless that is about to rule it out.
@@ -122,10 +128,22 @@ class OpenSplits(Node):
             self._set_precedent(halves)
             yield from self._children(halves)
         else:
+            yield from self._leave_joined_meshes()
             yield from self._open(self._likely(counts, solution.times), enough, deadline)
             self._counts = np.array(self._splits.nearest(counts)) if solution.counts is None else counts
             self.effort = Effort.SHORT_PROOF if self._is_timed else Effort.ENUMERATE
             yield self
+
+    def _on_joined_meshes(self, splits: Splits, bound: Bound) -> Iterator[Node]:
+        for mesh in self.bound.covers.joined:
+            yield OpenSplits(
+                self._plans.on(mesh), splits, bound._replace(covers=bound.covers._replace(mesh=mesh, joined=()))
+            )
+
+    def _leave_joined_meshes(self) -> Iterator[Node]:
+        """Only the relaxation holds for them. The real problems may be padded in other ways."""
+        yield from self._on_joined_meshes(self._splits, self.bound)
+        self.bound = self.bound._replace(covers=self.bound.covers._replace(joined=()))
 
     def _children(self, parts: list[Splits]) -> Iterator[Node]:
         for each in (each for each in parts if not each.is_empty):
@@ -199,11 +217,12 @@ class OpenSplits(Node):
     def _open(self, splits: list[Split], enough: float, deadline: Deadline) -> Iterator[Node]:
         """Nodes for them, up to the first whose bound is not enough."""
         for split in (each for each in splits if each not in self._plans.opened):
-            covers = self.bound.covers._replace(splits=self._splits.only(split))
-            value = self._bound_of(self._splits.only(split), deadline) if self._is_timed else 0
+            covers = self.bound.covers._replace(splits=(only := self._splits.only(split)), joined=())
+            value = self._bound_of(only, deadline) if self._is_timed else 0
             self._plans.opened.add(split)
             yield self._plans.node_for(split, bound := self._job.raised(self.bound, value, Argument.SCHEDULE, covers))
             if bound.value < enough:
+                yield from self._on_joined_meshes(only, bound)  # Fewer axes are quicker to plan, and to read.
                 return
 
     def _bound_of(self, only: Splits, deadline: Deadline) -> float:
