@@ -14,6 +14,8 @@ IDLE, PARTIAL, FIRST_CLASS = range(3)
 OWN, CHOICES, LINKS, LATER_LINKS, LINKS_END = range(5)
 NEIGHBOUR, STATES, THEIR_STATES, TABLE, WIDTH, RESOURCE, INCOMING, OUTGOING = range(8)
 TERM_NODE, TERM_STATES, TERM_VALUES, TERM_RESOURCE = range(4)
+STRIP = 3 * LANES
+"""So many cells of a table's row are read at a time, so the pool needs as many to spare."""
 
 
 @kernel
@@ -100,7 +102,7 @@ def pass_messages(
     from the others. An edge among them only guides the messages. No entry counts for more than `most`.
     """
     widest = max(nodes[:, CHOICES].max(), links[:, WIDTH].max() if len(links) else 0) + LANES
-    belief, gathered = np.empty(widest), np.empty(widest)
+    belief, gathered, rows = np.empty(widest), np.empty(widest), np.empty(widest, dtype=np.int64)
     total = outer = 0.0
     for upward in (False, True):
         total = outer = 0.0
@@ -114,7 +116,7 @@ def pass_messages(
             gained = (1.0 - share * (high - low)) * _believe(belief, own, nodes, node, links, states, messages)
             for link in range(low, high):
                 _gather(gathered, belief, choices, share, links, link, states, messages)
-                gained += _send(gathered, links, link, tables, prices[links[link, RESOURCE]], most, messages)
+                gained += _send(gathered, rows, links, link, tables, prices[links[link, RESOURCE]], most, messages)
             total += gained
             outer += gained * (node >= inner)
     return total - outer, total
@@ -152,11 +154,11 @@ def _gather(
 
 @kernel
 def _send(
-    gathered: Floats, links: Ints, link: int, tables: Floats, price: float, most: float, messages: Floats
+    gathered: Floats, rows: Ints, links: Ints, link: int, tables: Floats, price: float, most: float, messages: Floats
 ) -> float:
-    """A state that an earlier one reaches for no more than its own cost can be passed over. The best goes first."""
+    """A state that the best one reaches for no more than its own cost can be passed over. `rows` is scratch space."""
     width, table, out = links[link, WIDTH], links[link, TABLE], links[link, OUTGOING]
-    best, least = 0, np.inf
+    best, least, count = 0, np.inf, 0
     for state in range(width):
         if gathered[np.uint64(state)] < least:
             best, least = state, gathered[np.uint64(state)]
@@ -164,10 +166,20 @@ def _send(
         store(messages, out + state, lesser(load(tables, table + best * width + state) * price, filled(most)))
     for row in range(width):
         extra = gathered[np.uint64(row)] - least
-        if extra < messages[np.uint64(out + row)]:
-            for state in range(0, width, LANES):
-                through = load(tables, table + row * width + state) * price + extra
-                store(messages, out + state, lesser(through, load(messages, out + state)))
+        gathered[np.uint64(count)], rows[np.uint64(count)] = extra, table + row * width
+        count += extra < messages[np.uint64(out + row)]
+    # Three sets of lanes stay in registers for all rows. Those beyond the width land in the message's spare cells.
+    for state in range(0, width, STRIP):
+        places = out + state, out + min(state + LANES, width), out + min(state + 2 * LANES, width)
+        first, second, third = load(messages, places[0]), load(messages, places[1]), load(messages, places[2])
+        for at in range(np.uint64(count)):
+            start, extra = rows[at] + state, gathered[at]
+            first = lesser(load(tables, start) * price + extra, first)
+            second = lesser(load(tables, start + LANES) * price + extra, second)
+            third = lesser(load(tables, start + 2 * LANES) * price + extra, third)
+        store(messages, places[0], first)
+        store(messages, places[1], second)
+        store(messages, places[2], third)
     return least
 
 
@@ -189,7 +201,7 @@ def improve(
 ) -> None:  # fmt: skip
     """The best choices for a forest's nodes, given all others. Its rows are nodes, top down, with their links up."""
     widest = max(nodes[:, CHOICES].max(), links[:, WIDTH].max() if len(links) else 0) + LANES
-    belief, gathered = np.empty(widest), np.empty(widest)
+    belief, gathered, rows = np.empty(widest), np.empty(widest), np.empty(widest, dtype=np.int64)
     given, is_free = np.zeros_like(messages), np.zeros(len(nodes), dtype=np.bool_)
     is_free[forest[:, 0]] = True
     for node in range(len(nodes)):
@@ -199,7 +211,7 @@ def improve(
         if up >= 0:
             _believe(belief, own, nodes, node, links, states, given)
             _gather(gathered, belief, nodes[node, CHOICES], 1.0, links, up, states, given)
-            _send(gathered, links, up, tables, prices[links[up, RESOURCE]], most, given)
+            _send(gathered, rows, links, up, tables, prices[links[up, RESOURCE]], most, given)
     for node in forest[:, 0]:
         _choose(belief, nodes, links, states, tables, prices, own, given, node, most, solution)
 

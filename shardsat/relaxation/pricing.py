@@ -20,7 +20,6 @@ from shardsat.relaxation.skeleton import Kind
 from shardsat.relaxation.states import COLLECTIVES, digits, hops, mask_of
 from shardsat.sharding.layout import Axes
 from shardsat.sharding.moves import Collective
-from shardsat.solver.dual.simd import LANES
 
 _PERMUTE = COLLECTIVES.index(Collective.PERMUTE)
 
@@ -126,7 +125,7 @@ class Tables:
         names = costs.mesh.splitting_axes
         self._sizes = np.array([costs.mesh.size(axis) for axis in names], dtype=np.int64)
         self._pieces = subset_sizes([self._sizes.tolist()])
-        cells = max((place.stop for place in networks.tables.values()), default=0) + LANES
+        cells = max((place.stop for place in networks.tables.values()), default=0) + kernels.STRIP
         self.pool = np.zeros(cells) if pool is None else pool
         self.values = np.zeros(max((place.stop for place in networks.values.values()), default=0))
         ops.fill(self.values, costs, self._pieces[0], sizes)
