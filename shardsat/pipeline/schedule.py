@@ -118,7 +118,7 @@ class PipelineSchedule(ABC):
 
     @functools.cached_property
     def crowds(self) -> list[Crowd]:
-        """Moments at which memory may peak. The first is at the first backward pass, and the second has most of all."""
+        """Moments at which memory may peak. Each has one of every rank, and the first is its first backward pass."""
         return [Crowd(self.in_flight, 0 * self.in_flight), *_later_crowds(self.shortest_alike())]
 
     @functools.cached_property
@@ -174,11 +174,9 @@ def _counts_before(schedule: PipelineSchedule, rank: int) -> tuple[Ints, Ints, I
 
 @functools.lru_cache(maxsize=256)
 def _later_crowds(schedule: PipelineSchedule) -> list[Crowd]:
-    """With many chunks, only where most are in flight and where most are pending."""
+    if schedule.interleave > _FEW_TURNS and not schedule.splits_backward:
+        return []
     by_rank = [_counts_at_backward_passes(schedule, rank) for rank in range(schedule.ranks)]
-    if schedule.interleave > _FEW_TURNS:
-        ends = ((own[0], max(own, key=lambda each: sum(each[schedule.interleave :]))) for own in by_rank)
-        by_rank = [list(dict.fromkeys(each))[: 2 * schedule.splits_backward] for each in ends]
     found = [Crowd(*np.zeros((2, schedule.chunks))) for _ in range(max(map(len, by_rank)))]
     for rank, own in enumerate(by_rank):
         for crowd, counts in zip(found, itertools.cycle(own)):
@@ -187,17 +185,22 @@ def _later_crowds(schedule: PipelineSchedule) -> list[Crowd]:
 
 
 def _counts_at_backward_passes(schedule: PipelineSchedule, rank: int) -> list[tuple[int, ...]]:
-    """Of saved and then of pending microbatches, the most first. They are taken before a pass, or after its first half.
+    """Of saved and then of pending microbatches. They are taken before a pass, or after its first half.
 
-    On the last rank they are taken before a pass of the last chunk, whose loss takes room too.
+    On the last rank they are taken before a pass of the last chunk, whose loss takes room too. With many chunks, they
+    are only those with most in flight and with most pending.
     """
     (rows, saved, pending), is_last = _counts_before(schedule, rank), rank == schedule.last_rank
     if rank == 0:  # The first chunk does all its work in the second half.
         saved[:, 0], pending[:, 0] = saved[:, 0] + pending[:, 0], 0
     first = schedule.chunks - 1 if is_last else int(schedule.interleave > 1)  # The very first may have no layer.
     places = np.flatnonzero((rows[:, 1] == BACKWARD) & (rows[:, 0] >= first)) + (schedule.splits_backward > is_last)
-    counts = _extreme(list(dict.fromkeys(map(tuple, np.hstack([saved, pending])[places].tolist()))))
-    return sorted(counts, key=lambda each: (sum(each), sum(each[schedule.interleave :]), each), reverse=True)
+    saved, pending = saved[places], pending[places]
+    counts = list(map(tuple, np.hstack([saved, pending]).tolist()))
+    if schedule.interleave <= _FEW_TURNS:
+        return sorted(_extreme(list(dict.fromkeys(counts))))
+    keys = pending.sum(axis=1), (saved + pending).sum(axis=1)
+    return sorted({counts[np.lexsort(each)[-1]] for each in (keys, keys[::-1])})
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -14,6 +14,7 @@ from shardsat.base.errors import InputError, Notice
 from shardsat.base.jit import Floats
 from shardsat.cost.routes import Router
 from shardsat.encodings.table import Narrowing
+from shardsat.pipeline.simulation import Path
 from shardsat.planning.building import build_problem, router_for
 from shardsat.planning.job.bounds import Argument, Bound
 from shardsat.planning.job.candidates import Candidate
@@ -28,9 +29,9 @@ from shardsat.relaxation.domains import RestrictedDomain
 from shardsat.relaxation.mesh import Load, Relaxation
 from shardsat.relaxation.resources import Repeats
 from shardsat.relaxation.schedule_lp import Solution
-from shardsat.relaxation.splits import Split
+from shardsat.relaxation.splits import Split, Splits
 from shardsat.relaxation.states import MOST_AXES
-from shardsat.relaxation.usage import KnownUsage
+from shardsat.relaxation.usage import KnownUsage, Query
 from shardsat.sharding.mesh import Mesh
 from shardsat.space.options import Options
 from shardsat.space.problem import Problem
@@ -47,6 +48,8 @@ _BEYOND = 1.1
 # A relaxation is resumed if it is short by at most this share of its bound, for as long as that makes up this much.
 _WITHIN_REACH, _MUCH = 0.03, 0.2
 _RANKS_A_LESSON = 3
+# Most answers suit other schedules, and only slow this one's programs. They are left out after so many.
+_MOST_IDLE = 2
 
 
 class Contender(Pipelined):
@@ -58,6 +61,8 @@ class Contender(Pipelined):
         self.rank_bounds: dict[tuple[int, Split], float] = {}
         """By rank, and by the numbers of blocks in the chunks that its problem depends on."""
         self._has_details = False
+        self._idle = Counter[Query | None]()
+        """For each answer of the relaxations, how many programs have been solved since it last counted."""
         self.refusal: InputError | None = None
         """Why the pins do not suit its mesh or its microbatches."""
 
@@ -75,8 +80,16 @@ class Contender(Pipelined):
         return known._replace(
             passes=rough.alone(known.passes, solved),
             waiting=known.waiting and rough.alone(known.waiting, solved),
-            others=(*known.others, *fine.kept),
+            others=tuple(each for each in (*known.others, *fine.kept) if self._idle[each.query] < _MOST_IDLE),
         )
+
+    def solve(self, splits: Splits, in_detail: bool, deadline: Deadline, paths: Sequence[Path] = ()) -> Solution:
+        solution = super().solve(splits, in_detail, deadline, paths)
+        if in_detail and solution.certificate:
+            self._idle.update({each.query for own in self.relaxations for each in own.kept})
+            for term in solution.certificate.terms:
+                del self._idle[term.costs.query]
+        return solution
 
     def on(self, mesh: Mesh) -> "Contender":
         if mesh not in self._likes:

@@ -3,11 +3,10 @@
 import functools
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shardsat.base.deadline import Deadline
 from shardsat.cost.hardware import Hardware
 from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.pipeline.simulation import Path
@@ -21,9 +20,6 @@ from shardsat.planning.mesh.solving import Found
 from shardsat.relaxation.in_flight import Priced
 from shardsat.relaxation.mesh import Load
 from shardsat.relaxation.resources import Multipliers
-from shardsat.relaxation.schedule_lp import ScheduleLp, Solution
-from shardsat.relaxation.splits import Splits
-from shardsat.relaxation.usage import KnownUsage
 from shardsat.sharding.mesh import Mesh
 from shardsat.solver.settings import Settings, within_gap
 from shardsat.space.options import Options
@@ -107,28 +103,6 @@ class Job:
     @property
     def least_cost(self) -> float:
         return self.best.cost if self.best and self.crew.size == 1 else self.crew.least(Figure.COST)
-
-    def solve_schedule(
-        self,
-        schedule: PipelineSchedule,
-        splits: Splits,
-        usage: KnownUsage,
-        in_detail: bool,
-        deadline: Deadline,
-        paths: Sequence[Path] = (),
-    ) -> Solution:
-        """By the schedule's own paths if `in_detail`, or else by a few. Those that are given come on top."""
-        lp = ScheduleLp(schedule, splits, usage, self.options.overlap, self.options.memory)
-        if in_detail:
-            lp.follow_schedule(schedule.landmarks)
-        else:
-            paths = [*paths, *schedule.usual_paths, *self.mean_paths[schedule]]
-        if paths:
-            lp.add_paths(paths)
-        solution = lp.solve(deadline)
-        if in_detail and solution.weights and not splits.is_single:
-            self.mean_paths[schedule].append(solution.weights)
-        return solution
 
     def cutoff(self) -> float:
         """A node whose bound is this high can be left."""

@@ -16,7 +16,7 @@ from shardsat.planning.job.nodes import Effort, Node
 from shardsat.planning.job.precedents import Precedent, Step
 from shardsat.relaxation.certificates import Certificate
 from shardsat.relaxation.mesh import Relaxation
-from shardsat.relaxation.schedule_lp import Solution
+from shardsat.relaxation.schedule_lp import ScheduleLp, Solution
 from shardsat.relaxation.splits import Split, Splits
 from shardsat.relaxation.usage import KnownUsage
 from shardsat.sharding.mesh import Mesh
@@ -51,6 +51,21 @@ class Pipelined(ABC):
 
     @abstractmethod
     def node_for(self, split: Split, bound: Bound) -> Node: ...
+
+    def solve(self, splits: Splits, in_detail: bool, deadline: Deadline, paths: Sequence[Path] = ()) -> Solution:
+        """By the schedule's own paths if `in_detail`, or else by a few. Those that are given come on top."""
+        schedule, options, mean_paths = self.schedule, self.job.options, self.job.mean_paths[self.schedule]
+        lp = ScheduleLp(schedule, splits, self.usage(in_detail), options.overlap, options.memory)
+        if in_detail:
+            lp.follow_schedule(schedule.landmarks)
+        else:
+            paths = [*paths, *schedule.usual_paths, *mean_paths]
+        if paths:
+            lp.add_paths(paths)
+        solution = lp.solve(deadline)
+        if in_detail and solution.weights and not splits.is_single:
+            mean_paths.append(solution.weights)
+        return solution
 
     def on(self, mesh: Mesh) -> "Pipelined":
         """Its like on one of the meshes that its bounds cover too."""
@@ -152,8 +167,7 @@ class OpenSplits(Node):
             yield child
 
     def _solve(self, in_detail: bool, deadline: Deadline) -> Solution:
-        usage = self._plans.usage(in_detail)
-        solution = self._job.solve_schedule(self._plans.schedule, self._splits, usage, in_detail, deadline)
+        solution = self._plans.solve(self._splits, in_detail, deadline)
         if solution.certificate and solution.bound > self.bound.value:
             self._proof = solution.certificate
         self.bound = self._job.raised(self.bound, solution.bound, Argument.SCHEDULE)
@@ -229,9 +243,7 @@ class OpenSplits(Node):
         """Each solution is simulated, and its critical path added. Planning is dear, so it learns all that it can."""
         paths: list[Path] = []
         while True:
-            solution = self._job.solve_schedule(
-                self._plans.schedule, only, self._plans.usage(True), True, deadline, paths
-            )
+            solution = self._plans.solve(only, True, deadline, paths)
             value, _, times, *_ = solution
             if times is None or value >= self._job.cutoff():
                 return value
