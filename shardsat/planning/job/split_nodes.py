@@ -132,7 +132,6 @@ class OpenSplits(Node):
         if self.bound.value >= enough:
             yield self
         elif self._splits.is_single:
-            yield from self._leave_joined_meshes()
             yield from self._open([self._splits.fewest], enough, deadline)
         elif solution.counts is not None and (halves := self._splits.halves_by_rank(counts)):
             # The first plan need not wait for the branching, unless that is about to rule it out.
@@ -143,22 +142,17 @@ class OpenSplits(Node):
             self._set_precedent(halves)
             yield from self._children(halves)
         else:
-            yield from self._leave_joined_meshes()
             yield from self._open(self._likely(counts, solution.times), enough, deadline)
             self._counts = np.array(self._splits.nearest(counts)) if solution.counts is None else counts
             self.effort = Effort.SHORT_PROOF if self._is_timed else Effort.ENUMERATE
             yield self
 
     def _on_joined_meshes(self, splits: Splits, bound: Bound) -> Iterator[Node]:
+        """They part company where more than a relaxation is solved, since each mesh pads the model in its own way."""
         for mesh in self.bound.covers.joined:
             yield OpenSplits(
                 self._plans.on(mesh), splits, bound._replace(covers=bound.covers._replace(mesh=mesh, joined=()))
             )
-
-    def _leave_joined_meshes(self) -> Iterator[Node]:
-        """Only the relaxation holds for them. The real problems may be padded in other ways."""
-        yield from self._on_joined_meshes(self._splits, self.bound)
-        self.bound = self.bound._replace(covers=self.bound.covers._replace(joined=()))
 
     def _children(self, parts: list[Splits]) -> Iterator[Node]:
         for each in (each for each in parts if not each.is_empty):
@@ -235,8 +229,8 @@ class OpenSplits(Node):
             value = self._bound_of(only, deadline) if self._is_timed else 0
             self._plans.opened.add(split)
             yield self._plans.node_for(split, bound := self._job.raised(self.bound, value, Argument.SCHEDULE, covers))
+            yield from self._on_joined_meshes(only, bound)
             if bound.value < enough:
-                yield from self._on_joined_meshes(only, bound)  # Fewer axes are quicker to plan, and to read.
                 return
 
     def _bound_of(self, only: Splits, deadline: Deadline) -> float:
@@ -264,5 +258,8 @@ class OpenSplits(Node):
         agreeing, others = self._splits.parted(split, chunks if is_known else range(len(split)))
         yield from self._children(others)
         if not agreeing.is_empty:
-            bound = self._job.raised(self.bound, value, Argument.RANK, self.bound.covers._replace(splits=agreeing))
-            yield OpenSplits(self._plans, agreeing, bound, self.effort)
+            covers = self.bound.covers._replace(splits=agreeing, joined=())
+            yield OpenSplits(
+                self._plans, agreeing, self._job.raised(self.bound, value, Argument.RANK, covers), self.effort
+            )
+            yield from self._on_joined_meshes(agreeing, self.bound)
