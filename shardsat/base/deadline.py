@@ -57,6 +57,9 @@ class Deadline:
     def remaining(self) -> float:
         return 0.0 if self.interrupted or self._ended() else max(0.0, self.seconds - self.elapsed)
 
+    def is_past(self, share: float) -> bool:
+        return self.elapsed > share * self.seconds
+
     @property
     def is_overdue(self) -> bool:
         """Whether even work that gives the first plan should stop. A limit of 0 asks for just that work, all of it."""

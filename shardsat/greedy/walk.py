@@ -103,9 +103,12 @@ class Walker:
         schedule, (layouts, seen) = self._schedule, self._sources(start)
         read, made = schedule.wiring.operands.tensor, schedule.wiring.results.tensor
         by_step, by_operand, by_result = self._traits(start, layouts)
-        repairs = nanoseconds = 0
+        repairs, nanoseconds, seed_tie = 0, 0, self._problem.seed_tie
         for stretch in self._stretches:
             steps, operands, results = stretch
+            if seed_tie and schedule.wiring.phase[steps.start] == BACKWARD:
+                output, seed = schedule.port.tensor[list(seed_tie)]
+                seen[seed] = seen[seed if seed_tie[1] in self._pinned else output]
             around = seen[read[operands]], layouts[self._mirrors[operands]], layouts[self._likes[steps]]
             key = (
                 start.fused,

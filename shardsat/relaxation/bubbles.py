@@ -42,7 +42,6 @@ class Bubbles:
         self._ends = np.eye(self.ranks)[0], self.is_last
         self.estimated_slopes: Floats = self._plain_slope + _USUAL_BUBBLE * self._bubbles
         self._slopes, self._offsets = np.zeros((2, len(schedules)))
-        self._has_all_lines = False
         self._is_final: Flags = (self._bubbles == 0) | (self.chunks > _MOST_TURNS * self.ranks)
 
     def bounds(self, totals: Floats) -> Floats:
@@ -52,7 +51,7 @@ class Bubbles:
 
     def least_bounds(self, totals: Floats) -> Floats:
         """For each total, of any schedule."""
-        return self.bounds(totals[..., None]).min(axis=-1) if self._has_all_lines else self._plain_slope * totals
+        return self.bounds(totals[..., None]).min(axis=-1) if self._is_final.all() else self._plain_slope * totals
 
     def tighten(self, totals: Floats, known: Floats | float, enough: float, deadline: Deadline) -> Floats:
         """The bounds, with lines drawn for as long as they may still make all of them enough."""
@@ -126,4 +125,3 @@ class Bubbles:
         lp.follow_schedule(frozenset([0]))
         found = lp.solve(deadline)
         self._slopes[at], self._offsets[at], self._is_final[at] = found.slope, found.bound - found.slope * total, True
-        self._has_all_lines = bool(self._slopes.all())

@@ -64,7 +64,7 @@ def bounds_of_all_recipes(name, patch):
         kept = {key: tuple(filter(used.__contains__, own)) for key, own in schedules.items()}
         return recipe_roots(search, {key: own for key, own in kept.items() if own})
 
-    patch.setattr("shardsat.planning.job.search.recipe_roots", roots_of_those)
+    patch.setattr("shardsat.planning.job.recipe_queue.recipe_roots", roots_of_those)
     return audit.audited(graph, devices, time_limit=None, **options).bounds, recipes
 
 
@@ -234,6 +234,6 @@ def test_a_recipe_that_fits_is_found_at_once_where_templates_count_too_little_me
     lean = shardsat.estimate(graph, "dp=2,recompute=block", train=True)
     for name, counted in (("lasting", Overlay.lasting), ("working", Overlay.working)):
         monkeypatch.setattr(Overlay, name, lambda *given, counted=counted: 0 * counted(*given))
-    monkeypatch.setattr("shardsat.planning.job.search._MOST_MISFITS", 1)
+    monkeypatch.setattr("shardsat.planning.job.recipe_queue._MOST_MISFITS", 1)
     found = shardsat.plan(graph, devices=2, train=True, pipeline=1, memory=lean.peak_memory_bytes, time_limit=0)
     assert found.fits and found.options.recompute != "none"

@@ -14,12 +14,8 @@ from shardsat.planning.job.bounds import Bound, Estimate
 # The most promising node is followed until its bound is this many times its estimate.
 _AHEAD = 1.02
 _MOST_TRIES = 4
-# A pipeline's plan tends to cost this many times its estimate.
-_PIPELINES_LOSS = 1.08
 USUAL_LOSS = 1.035
 """A plan is as good as was expected if its cutoff is at most this many times its node's bound."""
-# Plans lose about alike to their bounds. So one that is not expected below this multiple of a planned bound can wait.
-_AS_PROMISING = 1.003
 FIRST_GOAL = 0.97
 """The last few percent are the dearest to prove. If time is short, all bounds reach this share of the cutoff first."""
 
@@ -138,36 +134,24 @@ class BestFirst:
             self._refine(heapq.heappop(self._light)[-1], enough, deadline, goes_on=True)
         return is_due
 
+    def rank_by_estimates(self) -> None:
+        """Again, as before there was a plan."""
+        self._add(self._taken_out())
+
     @contextmanager
     def only(self, chosen: Collection[Node]) -> Iterator[None]:
         """All other nodes wait meanwhile."""
-        queued = [each for *_, each in (*self._promising, *self._light)] + [each for *_, each in self._heavy]
-        self._promising, self._light, self._heavy = [], [], []
+        queued = self._taken_out()
         self._add(each for each in queued if each in chosen)
         try:
             yield
         finally:
             self._add(each for each in queued if each not in chosen)
 
-    def dive(self, deadline: Deadline) -> None:
-        """In case time runs out before the first plan's turn, follow the best well-estimated node to a plan now."""
-        hope = min(self._cutoff() * self._worth_a_look, self._least_planned * _AS_PROMISING)
-        guesses = {each: each.estimate.guess for each in self.nodes if each.is_well_estimated}
-        guesses |= {each: each.bound.value for each in self.nodes if each.effort is Effort.PLAN}
-        likely = {
-            each: guess * each.handicap * (_PIPELINES_LOSS if each.bound.covers.ranks != 1 else 1)
-            for each, guess in guesses.items()
-            if guess < hope
-        }
-        had_plan, self.has_plan, self._heavy_steps = self.has_plan, False, 0
-        with self.only(sorted(likely, key=likely.__getitem__)[:1]):
-            while not self.has_plan and self._least_estimate() < hope and self.step(deadline, most=Effort.PLAN):
-                pass
-        self.has_plan, self._heavy_steps = had_plan or self.has_plan, 0
-
-    def _least_estimate(self) -> float:
-        plannable = [each.bound.value for *_, each in self._heavy[:1] if each.effort is Effort.PLAN]
-        return min([*plannable, *(estimate.guess for estimate, *_ in self._promising[:1])], default=math.inf)
+    def _taken_out(self) -> list[Node]:
+        queued = [each for *_, each in (*self._promising, *self._light)] + [each for *_, each in self._heavy]
+        self._promising, self._light, self._heavy = [], [], []
+        return queued
 
     def _next_light(self, enough: float, is_waited_for: bool = False) -> Node | None:
         """The first plan waits only for those whose estimates are below what is enough, and later ones for all."""

@@ -1,5 +1,6 @@
 """The search over recipes, from one recipe on: its schedules, its splits of the layers, and its price."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterator
@@ -60,7 +61,7 @@ class ScreenedRecipe(Node):
         for recipe in recipes:
             usage = search.usages.of(recipe)
             most_blocks = _most_blocks(search, bubbles, usage)
-            if ((most_blocks.min(axis=1) >= 0) & (most_blocks.sum(axis=1) >= len(usage.blocks) - 2)).any():
+            if _has_room(most_blocks, usage):
                 yield self._node_of(recipe, usage, most_blocks)
                 break
         if following := next(recipes, None):
@@ -72,10 +73,16 @@ class ScreenedRecipe(Node):
             yield self
 
     def _with_more_layers(self) -> Iterator[Recipe]:
-        most = (self._search.job.structure.blocks.layers - 1) // self._recipe.pp
-        return (
-            self._recipe.changed(recompute_layers=each) for each in range(self._recipe.recompute_layers or 1, most + 1)
-        )
+        """From the first that might fit."""
+        search, recipe = self._search, self._recipe
+        counts = range(recipe.recompute_layers or 1, (search.job.structure.blocks.layers - 1) // recipe.pp + 1)
+        least = search.usages.with_any_layers(recipe)
+
+        def might_fit(count: int) -> bool:
+            return _has_room(_most_blocks(search, self._bubbles, usage := least(count)), usage)
+
+        first = bisect.bisect_left(counts, True, key=might_fit) if counts and might_fit(counts[-1]) else len(counts)
+        return (recipe.changed(recompute_layers=each) for each in counts[first:])
 
     def _node_of(self, recipe: Recipe, usage: Usage, most_blocks: Floats) -> Node:
         search, covers = self._search, self.bound.covers._replace(recipes=(recipe,), mesh=recipe.mesh, left_open=())
@@ -104,6 +111,11 @@ def _most_blocks(search: RecipeSearch, bubbles: Bubbles, usage: Usage) -> Floats
         return np.full((len(bubbles.schedules), bubbles.ranks), math.inf if fits else -1)
     at_cuts = bubbles.held_at_cuts(usage.cut[:, resources.RESIDENT], usage.cut[0, resources.STASH])
     return bubbles.most_blocks(resident, saved, room - at_cuts - usage.working[-1] * bubbles.is_last)
+
+
+def _has_room(most_blocks: Floats, usage: Usage) -> bool:
+    """Under some schedule."""
+    return bool(((most_blocks.min(axis=1) >= 0) & (most_blocks.sum(axis=1) >= len(usage.blocks) - 2)).any())
 
 
 def _busiest(search: RecipeSearch, bubbles: Bubbles, usage: Usage, most_blocks: Floats | None = None) -> Floats:
@@ -195,7 +207,7 @@ class OneRecipe(Node):
         # Templates may count too little memory, and then the next best recipes tend not to fit either.
         for way in _LEANER[self._recipe.recompute] if job.options.recompute == "auto" else ():
             leaner = self._recipe.changed(recompute=way, recompute_layers=None)
-            if not search.has_plan and leaner != self._recipe and search.allows(leaner):
+            if search.is_poor(self.bound.value) and leaner != self._recipe and search.allows(leaner):
                 search.price(leaner, deadline)
         self.has_plan = search.has_plan
         self.bound, self.effort = job.raised(self.bound._replace(value=0), cost, Argument.PRICE), Effort.SPENT

@@ -21,6 +21,7 @@ from shardsat.space.options import without_speed_ups
 
 BEST_RECIPE_GAP = 0.005
 """No recipe is faster by more than this share than the one that is called the best."""
+_POOR = 1.2
 
 
 @dataclass
@@ -28,6 +29,8 @@ class RecipeSearch:
     job: Job
     target: TargetFilter | None = None
     priced: int = 0
+    own_cost: float = math.inf
+    """Of the best one that fits, of those that this process has priced."""
     trusts_templates: bool = True
     """Not once a recipe's price was seen to be below its bound."""
     usages: RecipeUsages = field(init=False)
@@ -36,8 +39,16 @@ class RecipeSearch:
         self.usages = RecipeUsages(self.job)
 
     @property
+    def least_cost(self) -> float:
+        return self.job.crew.least(Figure.RECIPE_COST)
+
+    @property
     def has_plan(self) -> bool:
-        return self.job.crew.least(Figure.RECIPE_COST) < math.inf
+        return self.least_cost < math.inf
+
+    def is_poor(self, bound: float) -> bool:
+        """Whether the best so far is unlikely to be a fair baseline, given a bound on some others."""
+        return self.least_cost > _POOR * bound
 
     def allows(self, recipe: Recipe, experts_anyhow: bool = False) -> bool:
         """Whether it may be run. With `experts_anyhow`, whether one may that differs in its experts alone."""
@@ -45,7 +56,7 @@ class RecipeSearch:
 
     def cutoff(self) -> float:
         """Enough both for the name of the best recipe, and for the plan's gap."""
-        cost = min(self.job.ceiling, self.job.crew.least(Figure.RECIPE_COST))
+        cost = min(self.job.ceiling, self.least_cost)
         return max(within_gap(int(cost), BEST_RECIPE_GAP), self.job.cutoff()) if cost < math.inf else math.inf
 
     def splits(self, ranks: int, counts: Iterable[int]) -> list[Recipe]:
@@ -89,6 +100,7 @@ class RecipeSearch:
             job.offer(planned := Planned(problem, options, found, str(recipe)))
             self.priced += 1
             if found.fits(problem):
-                job.crew.post(Figure.RECIPE_COST, min(planned.cost, job.crew.least(Figure.RECIPE_COST)))
+                self.own_cost = min(self.own_cost, planned.cost)
+                job.crew.post(Figure.RECIPE_COST, self.own_cost)
                 return planned.cost
         return math.inf

@@ -1,6 +1,7 @@
 """The least that a recipe's blocks use, from the templates of its axes."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -112,21 +113,30 @@ class RecipeUsages:
     def of(self, recipe: Recipe) -> Usage:
         if not (count := recipe.recompute_layers):
             return self._of_all_layers(recipe)
-        none, whole = (
-            self._of_all_layers(recipe.changed(recompute=each, recompute_layers=None)) for each in (None, "block")
-        )
-        structure, blocks = self._job.structure.blocks, none.blocks.copy()
-        layers = slice(int(structure.opens), len(blocks) - structure.closes)
-        if recipe.pp == 1:
-            first, working = slice(layers.start, layers.start + count), none.working.copy()
-            blocks[first], working[first] = whole.blocks[first], whole.working[first]
-            return Usage(blocks, none.cut, working)
-        # Which layers they are depends on the stages. Each counts as the usual one, and any that adds less makes up.
+        if recipe.pp > 1:  # Which layers they are depends on the stages.
+            return self.with_any_layers(recipe)(count)
+        (none, whole), start = self._extremes(recipe), int(self._job.structure.blocks.opens)
+        first, blocks, working = slice(start, start + count), none.blocks.copy(), none.working.copy()
+        blocks[first], working[first] = whole.blocks[first], whole.working[first]
+        return Usage(blocks, none.cut, working)
+
+    def with_any_layers(self, recipe: Recipe) -> Callable[[int], Usage]:
+        """The least, by how many layers of each chunk are recomputed. Its memory never rises with that number.
+
+        Each counts as the usual one, and any that adds less makes up.
+        """
+        (none, whole), structure = self._extremes(recipe), self._job.structure.blocks
+        blocks, layers = none.blocks.copy(), slice(int(structure.opens), len(none.blocks) - structure.closes)
         changes = (whole.blocks - none.blocks)[layers]
         usual = np.median(changes, axis=0)
+        usual[..., resources.MEMORY] = usual[..., resources.MEMORY].clip(max=0)
         blocks[layers] += np.minimum(0, changes - usual)
         usual[resources.STASH] /= ROUNDED_DOWN**2
-        return Usage(blocks, none.cut, np.minimum(none.working, whole.working)).plus_for_each_chunk(count * usual)
+        least = Usage(blocks, none.cut, np.minimum(none.working, whole.working))
+        return lambda count: least.plus_for_each_chunk(count * usual)
+
+    def _extremes(self, recipe: Recipe) -> list[Usage]:
+        return [self._of_all_layers(recipe.changed(recompute=each, recompute_layers=None)) for each in (None, "block")]
 
     def _whole_usage(self, recipe: Recipe) -> Usage:
         """Where a size does not divide, a tensor is larger than the templates have it."""

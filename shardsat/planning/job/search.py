@@ -26,10 +26,11 @@ from shardsat.planning.job.contender import Contender
 from shardsat.planning.job.crew import Crew, Figure
 from shardsat.planning.job.job import Job, Offer, Planned
 from shardsat.planning.job.mesh_nodes import AllMeshes
-from shardsat.planning.job.nodes import BestFirst, Effort
+from shardsat.planning.job.mesh_queue import MeshQueue
+from shardsat.planning.job.nodes import Effort
 from shardsat.planning.job.outcome import Outcome, Written, searched_by
-from shardsat.planning.job.recipe_search import BEST_RECIPE_GAP, RecipeSearch
-from shardsat.planning.job.recipe_sets import recipe_roots
+from shardsat.planning.job.recipe_queue import RecipeQueue
+from shardsat.planning.job.recipe_search import RecipeSearch
 from shardsat.planning.job.relaxations import Relaxations
 from shardsat.planning.job.rivals import Rivals, least_by_mesh
 from shardsat.planning.job.target import TargetFilter
@@ -48,20 +49,10 @@ from shardsat.space.options import Options
 from shardsat.space.problem import Problem
 from shardsat.step.partition import chunk_blocks
 
-# When this share of the time is gone, the best recipe so far is priced. At those, the best mesh so far is planned.
-_RECIPES_SHARE, _DIVES = 0.2, (0.35, 0.7)
-# One helper plans sooner, since the others go on with the bounds meanwhile. It does not if a step with no pipeline
-# takes more than this many times its compute, since a pipeline is then likely to spare much of that traffic.
-_EARLY_DIVE, _MUCH_TRAFFIC = 0.08, 1.25
-# The first recipe is priced as soon as no other promises to take less than this share of its time.
-_CLEARLY_BETTER = 0.99
-# A mesh's plan is expected to lie above its bound by this share of the gap.
-_EXPECTED_LOSS = 0.4
 # Finding the least bound takes longer as nodes pile up, so reports get rarer.
 _BETWEEN_REPORTS, _RARER = 0.1, 1.02
-_MOST_MISFITS = 6
-# A recipe that takes this many times the least bound of all is unlikely to be a fair baseline.
-_POOR_RECIPE = 2
+# Once this share of the time is gone, a poor best recipe is improved on.
+_FOR_A_FAIR_RECIPE = 0.5
 # Under a time limit, the best recipe may prolong a search by this factor, or by so many seconds.
 _FOR_THE_BEST_RECIPE, _AT_LEAST_FOR_IT = 1.1, 5
 # A search with fewer is over before further processes would pay.
@@ -125,10 +116,15 @@ class JobSearch:
             ceiling,
         )
         self._contenders: list[Contender] = []
-        self._roots = [AllMeshes(job, *group, self._contenders) for group in self._candidates.groups()]
-        self._meshes = BestFirst(self._roots, job.cutoff, settings.gap, _EXPECTED_LOSS)
+        self._meshes = MeshQueue(job, [AllMeshes(job, *group, self._contenders) for group in self._candidates.groups()])
         self._recipes = RecipeSearch(job, self._target)
-        self._open_recipes = BestFirst([], self._recipes.cutoff, BEST_RECIPE_GAP)
+        has_recipes = structure.has_batch and options.objective == "time" and not (self._mesh or options.pins)
+        schedules = self._candidates.schedules if has_recipes else {}
+        if self._target and has_recipes and not self._recipes.allows_any(schedules):
+            raise self._target.refusal(devices)
+        self._open_recipes = RecipeQueue(self._recipes, schedules, deadline.seconds)
+        self._floor = 0.0
+        """A bound by the compute alone, which holds for the shares of all processes."""
         self._next_report, self._cost_reported = 0.0, math.inf
 
     def plan(self) -> Plan:
@@ -140,7 +136,7 @@ class JobSearch:
         self._report()
         outcomes = [each for each in shares if each]
         is_whole, devices = len(outcomes) == len(shares), None if self._mesh else self._devices
-        bound = min(each.bound for each in outcomes) if is_whole else job.crew.least(Figure.BOUND)
+        bound = max(self._floor, min(each.bound for each in outcomes) if is_whole else job.crew.least(Figure.BOUND))
         searched = searched_by(job, self._rivals, outcomes, is_whole, self._candidates.count, devices)
         if self._target:
             priced, unrestricted = self._recipes.priced, self._unrestricted_bound()
@@ -161,14 +157,11 @@ class JobSearch:
         if self._job.settings.gap >= 1:  # Any plan will do.
             deadline = deadline.until(lambda: self._job.least_cost < math.inf)
         self._deadline = deadline
-        self._first_recipe()
+        if self._open_recipes.nodes and not self._job.crew.number:  # One process is enough for that.
+            self._first_recipe()
         if not self._target:
-            self._run(self._meshes, self._deadline, self._open_recipes)
-        # Once the gap is met, all that is left to prove is which recipe is the best.
-        end = max(deadline.elapsed * _FOR_THE_BEST_RECIPE, deadline.elapsed + _AT_LEAST_FOR_IT)
-        end = min(end, deadline.seconds / _FOR_THE_BEST_RECIPE)
-        is_hurried = deadline.seconds < math.inf and not self._target and self._bound >= self._job.cutoff()
-        self._run(self._open_recipes, deadline.until(lambda: is_hurried and deadline.elapsed > end))
+            self._search_meshes(Effort.LONG_PROOF)
+        self._search_recipes()
         refusals = [each.refusal for each in self._contenders]
         if refusals and all(refusals) and refusals[0]:
             raise refusals[0]
@@ -183,7 +176,7 @@ class JobSearch:
         """On one mesh with no pipeline: the relaxation's bound, and the best plan among the layouts that it used."""
         self._job.latest = (self._candidates.leanest(), ()), problem
         self._job.best = baseline and Planned(problem, self._job.options, baseline)
-        self._run(self._meshes, self._deadline, most=Effort.PLAN)
+        self._search_meshes(Effort.PLAN)
         bound, best = self._bound, self._job.best
         return Solved(best and best.found, 0 if bound == math.inf else int(bound), bound == math.inf)
 
@@ -209,108 +202,54 @@ class JobSearch:
             else (mesh.size(axis) if axis else 1, self._job.relaxations.likeness(mesh, axis))
         )
 
-    def _is_past(self, share: float) -> bool:
-        return self._deadline.elapsed > share * self._deadline.seconds
+    def _first_recipe(self) -> None:
+        deadline = self._deadline.with_grace()
+        with contextlib.suppress(OutOfTime):
+            self._open_recipes.find_first(deadline)
+            for root in self._meshes.roots:  # Time may be up, and there is no bound without these.
+                deadline.check()
+                root.bound_by_compute(0, deadline)
+            self._floor = self._meshes.bound
+        self._report()
 
-    def _run(
-        self, nodes: BestFirst, deadline: Deadline, beside: BestFirst | None = None, most: Effort = Effort.LONG_PROOF
-    ) -> None:
-        """The nodes `beside` them get as much work as keeps their bound from being the lower one."""
-        crew = self._job.crew
-        dives = [*[_EARLY_DIVE] * (crew.size > 1), *_DIVES] if nodes is self._meshes else []
+    def _search_meshes(self, most: Effort) -> None:
+        """The recipes get as much work as keeps their bound from being the lower one."""
+        meshes, recipes, deadline = self._meshes, self._open_recipes, self._deadline
+        # The plan is set beside the best recipe found, and the bounds may never get far enough to price another.
+        may_hunt = not self._job.crew.number
         try:
-            while deadline.remaining and (self._meanwhile(nodes, beside, deadline) or nodes.step(deadline, most=most)):
-                is_its_turn = crew.number == 1 or nodes.has_plan or self._is_past(_DIVES[0])
-                if dives and self._is_past(dives[0]) and is_its_turn and not nodes.is_scouting:
-                    if dives.pop(0) > _EARLY_DIVE or nodes.has_plan or self._has_little_traffic():
-                        nodes.dive(deadline)
-                    nodes.has_plan |= self._job.least_cost < math.inf and not dives  # The rest is for the bound.
-                if nodes is self._meshes:
-                    nodes.may_run_out = self._is_past(_DIVES[0])
-                    if nodes.has_plan:
-                        crew.post(Figure.MESH_COST, self._job.least_cost)
-                    nodes.has_plan |= crew.least(Figure.MESH_COST) < math.inf
-                while beside and nodes.has_plan and beside.lowest < nodes.lowest and beside.step(deadline):
+            while deadline.remaining and meshes.advance(recipes, deadline, most):
+                if may_hunt and deadline.is_past(_FOR_A_FAIR_RECIPE):
+                    may_hunt = False
+                    recipes.improve_if_poor(meshes.bound, deadline)
+                while meshes.has_plan and recipes.lowest < meshes.lowest and recipes.step(deadline):
                     self._report()
                 self._report()
         except TooLarge as refusal:
             warnings.warn(f"{refusal}, so the search ends early. Merge some axes of the mesh.", Notice, stacklevel=4)
         except OutOfTime:
             pass
-        crew.post(Figure.EXPECTED_BOUND, math.inf)
+        self._job.crew.post(Figure.EXPECTED_BOUND, math.inf)
 
-    def _has_little_traffic(self) -> bool:
-        plain = (each for each in self._meshes.nodes if each.is_well_estimated and each.bound.covers.ranks == 1)
-        likely = min((each.estimate.guess for each in plain), default=math.inf)
-        return likely < _MUCH_TRAFFIC * self._roots[0].bound.value
-
-    def _meanwhile(self, nodes: BestFirst, beside: BestFirst | None, deadline: Deadline) -> bool:
-        """While another process expects a better first plan, bounds are raised to what that one would need."""
-        crew, own = self._job.crew, math.inf if nodes.has_plan else nodes.expected
-        if beside is None:
-            return False
-        crew.post(Figure.EXPECTED_BOUND, own)
-        if (expected := crew.least(Figure.EXPECTED_BOUND)) >= own:
-            return False
-        enough = min(self._job.cutoff(), nodes.enough_for(expected))
-        return beside.step_lightly(enough, deadline) or nodes.step_lightly(enough, deadline)
-
-    def _first_recipe(self) -> None:
-        """One that fits is priced before all else, unless several in a row turn out not to."""
-        job, recipes = self._job, self._recipes
-        if self._mesh or not job.structure.has_batch:
-            return
-        if job.options.objective != "time" or job.options.pins:
-            return
-        self._open_recipes = BestFirst(
-            recipe_roots(recipes, self._candidates.schedules), recipes.cutoff, BEST_RECIPE_GAP
-        )
-        if self._target and not recipes.allows_any(self._candidates.schedules):
-            raise self._target.refusal(self._devices)
-        if job.crew.number:  # One process is enough for that.
-            return
-        deadline = self._deadline.with_grace()
+    def _search_recipes(self) -> None:
+        """Once the gap is met, all that is left to prove is which recipe is the best."""
+        recipes, whole = self._open_recipes, self._deadline
         with contextlib.suppress(OutOfTime):
-            self._seek_recipe(deadline, is_patient=not self._deadline.seconds)
-            # Without a pipeline, a recipe is only a few steps from its price.
-            with self._open_recipes.only({each for each in self._open_recipes.nodes if each.bound.covers.ranks == 1}):
-                self._seek_recipe(deadline)
-            self._seek_recipe(deadline)
-            for root in self._roots:  # The recipes have done the work for it, and time may be up.
-                deadline.check()
-                root.bound_by_compute(0, deadline)
-            self._improve_poor_recipe(self._deadline.until(lambda: self._is_past(_DIVES[0])))
-        self._report()
-
-    def _improve_poor_recipe(self, deadline: Deadline) -> None:
-        """The plan is set beside the best recipe found, and the bounds may never get far enough to price another."""
-        if self._job.crew.size == 1:
-            return
-        nodes, least = self._open_recipes, self._open_recipes.bound
-        try:
-            while self._job.crew.least(Figure.RECIPE_COST) > _POOR_RECIPE * least and deadline.remaining:
-                nodes.has_plan = False
-                if not nodes.step(deadline, is_late=not nodes.promises(_CLEARLY_BETTER)):
-                    break
-        finally:
-            nodes.has_plan = self._recipes.has_plan
-
-    def _seek_recipe(self, deadline: Deadline, is_patient: bool = True) -> None:
-        """Until one fits. Unless it `is_patient`, it gives up when the recipes' share of the time is gone."""
-        recipes, nodes = self._recipes, self._open_recipes
-        while not recipes.has_plan and recipes.priced < _MOST_MISFITS and deadline.remaining:
-            is_late = self._is_past(_RECIPES_SHARE / self._job.crew.size)
-            if (is_late and not is_patient) or not nodes.step(deadline, is_late or not nodes.promises(_CLEARLY_BETTER)):
-                break
+            while whole.remaining and recipes.lowest < self._job.cutoff() and recipes.step(whole):
+                self._report()
+            end = max(whole.elapsed * _FOR_THE_BEST_RECIPE, whole.elapsed + _AT_LEAST_FOR_IT)
+            end = min(end, whole.seconds / _FOR_THE_BEST_RECIPE)
+            is_hurried = whole.seconds < math.inf and not self._target and self._bound >= self._job.cutoff()
+            for _ in recipes.proving(self._bound, whole.until(lambda: is_hurried and whole.elapsed > end)):
+                self._report()
 
     @property
     def _bound(self) -> float:
         """The meshes that are searched have up to three axes, and a recipe's may have more."""
         job = self._job
         of_recipes = self._open_recipes.bound if self._recipes.trusts_templates else self.even_bound()
-        return min(
-            of_recipes, math.inf if self._target else self._meshes.bound, job.best.cost if job.best else math.inf
-        )
+        least = max(self._floor, min(of_recipes, math.inf if self._target else self._meshes.bound))
+        return min(least, job.best.cost if job.best else math.inf)
 
     def even_bound(self) -> float:
         """For any mesh and any recipe."""
@@ -323,7 +262,7 @@ class JobSearch:
         if is_due and (job.settings.report or job.crew.size > 1):
             self._next_report, self._cost_reported = self._deadline.elapsed * _RARER + _BETWEEN_REPORTS, cost
             job.crew.post(Figure.BOUND, bound := self._bound)
-            bound = min(bound, job.crew.least(Figure.BOUND))
+            bound = min(bound, max(self._floor, job.crew.least(Figure.BOUND)))
             if job.settings.report and not job.crew.number and bound < math.inf:
                 job.settings.report(Progress(int(cost) if cost < math.inf else None, int(bound)))
 

@@ -1,0 +1,79 @@
+"""In which order meshes are looked at, and when one is planned ahead of its turn."""
+
+import math
+from collections.abc import Sequence
+
+from shardsat.base.deadline import Deadline
+from shardsat.planning.job.crew import Figure
+from shardsat.planning.job.job import Job
+from shardsat.planning.job.mesh_nodes import AllMeshes
+from shardsat.planning.job.nodes import BestFirst, Effort
+
+# At these shares of the time, the best mesh so far is planned.
+_DIVES = (0.35, 0.7)
+# One helper plans sooner, since the others go on with the bounds meanwhile. It does not if a step with no pipeline
+# takes more than this many times its compute, since a pipeline is then likely to spare much of that traffic.
+_EARLY_DIVE, _MUCH_TRAFFIC = 0.08, 1.25
+# A mesh's plan is expected to lie above its bound by this share of the gap.
+_EXPECTED_LOSS = 0.4
+# A pipeline's plan tends to cost this many times its estimate.
+_PIPELINES_LOSS = 1.08
+# Plans lose about alike to their bounds. So one that is not expected below this multiple of a planned bound can wait.
+_AS_PROMISING = 1.003
+
+
+class MeshQueue(BestFirst):
+    def __init__(self, job: Job, roots: Sequence[AllMeshes]) -> None:
+        super().__init__(roots, job.cutoff, job.settings.gap, _EXPECTED_LOSS)
+        self.roots, self._job = roots, job
+        self._dives = [*[_EARLY_DIVE] * (job.crew.size > 1), *_DIVES]
+
+    def advance(self, recipes: BestFirst, deadline: Deadline, most: Effort) -> bool:
+        """One step, and a dive if one is due. Returns whether there was anything left to do."""
+        if not (self._step_while_waiting(recipes, deadline) or self.step(deadline, most=most)):
+            return False
+        job, dives = self._job, self._dives
+        self.may_run_out = deadline.is_past(_DIVES[0])
+        is_its_turn = job.crew.number == 1 or self.has_plan or self.may_run_out
+        if dives and deadline.is_past(dives[0]) and is_its_turn and not self.is_scouting:
+            if dives.pop(0) > _EARLY_DIVE or self.has_plan or self._has_little_traffic():
+                self._dive(deadline)
+            self.has_plan |= job.least_cost < math.inf and not dives  # The rest is for the bound.
+        if self.has_plan:
+            job.crew.post(Figure.MESH_COST, job.least_cost)
+        self.has_plan |= job.crew.least(Figure.MESH_COST) < math.inf
+        return True
+
+    def _step_while_waiting(self, recipes: BestFirst, deadline: Deadline) -> bool:
+        """While another process expects a better first plan, bounds are raised to what that one would need."""
+        crew, own = self._job.crew, math.inf if self.has_plan else self.expected
+        crew.post(Figure.EXPECTED_BOUND, own)
+        if (expected := crew.least(Figure.EXPECTED_BOUND)) >= own:
+            return False
+        enough = min(self._job.cutoff(), self.enough_for(expected))
+        return recipes.step_lightly(enough, deadline) or self.step_lightly(enough, deadline)
+
+    def _has_little_traffic(self) -> bool:
+        plain = (each for each in self.nodes if each.is_well_estimated and each.bound.covers.ranks == 1)
+        likely = min((each.estimate.guess for each in plain), default=math.inf)
+        return likely < _MUCH_TRAFFIC * self.roots[0].bound.value
+
+    def _dive(self, deadline: Deadline) -> None:
+        """In case time runs out before the first plan's turn, follow the best well-estimated node to a plan now."""
+        hope = min(self.enough_for(self._job.cutoff()), self._least_planned * _AS_PROMISING)
+        guesses = {each: each.estimate.guess for each in self.nodes if each.is_well_estimated}
+        guesses |= {each: each.bound.value for each in self.nodes if each.effort is Effort.PLAN}
+        likely = {
+            each: guess * each.handicap * (_PIPELINES_LOSS if each.bound.covers.ranks != 1 else 1)
+            for each, guess in guesses.items()
+            if guess < hope
+        }
+        had_plan, self.has_plan, self._heavy_steps = self.has_plan, False, 0
+        with self.only(sorted(likely, key=likely.__getitem__)[:1]):
+            while not self.has_plan and self._least_estimate() < hope and self.step(deadline, most=Effort.PLAN):
+                pass
+        self.has_plan, self._heavy_steps = had_plan or self.has_plan, 0
+
+    def _least_estimate(self) -> float:
+        plannable = [each.bound.value for *_, each in self._heavy[:1] if each.effort is Effort.PLAN]
+        return min([*plannable, *(estimate.guess for estimate, *_ in self._promising[:1])], default=math.inf)
