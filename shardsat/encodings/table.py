@@ -26,7 +26,7 @@ from shardsat.space.overlap import Charge, Stream
 from shardsat.space.paths import Part
 from shardsat.space.problem import Problem, Tie
 from shardsat.space.ranks import Rank
-from shardsat.space.timeline import HELD, Move
+from shardsat.space.timeline import Move
 from shardsat.step.program import Pass, Stretch
 from shardsat.step.wiring import STRETCHES
 
@@ -423,15 +423,10 @@ class TableEncoding:
     @cached_property
     def _move_kinds(self) -> list[tuple[list[Move], Ints]]:
         """For each rank, a move of each kind, and the kinds of all."""
-        schedule, found = self._problem.schedule, []
+        problem, found = self._problem, []
         for rank in self._ranks:
-            source, target, phase, point = (each[rank.moves] for each in schedule.move)
-            cargo, returns = self._problem.cargo_kinds[schedule.port.tensor[target]], schedule.port.role[target] == HELD
-            ends = self._options_at[source], self._options_at[target]
-            firsts, kinds = kinds_of(
-                *ends, cargo, schedule.stretches(phase, point), returns, schedule.port_chunks[target]
-            )
-            found.append((schedule.moves_at(rank.moves[firsts]), kinds))
+            firsts, kinds = problem.move_kinds(rank.moves, self._options_at)
+            found.append((problem.schedule.moves_at(rank.moves[firsts]), kinds))
         return found
 
     def _add_moves(self) -> None:

@@ -1,10 +1,11 @@
 """1F1B and interleaved 1F1B, as in Megatron-LM and PyTorch."""
 
+import functools
 from dataclasses import replace
 
 import numpy as np
 
-from shardsat.base.jit import Ints
+from shardsat.base.jit import Floats, Ints
 from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.pipeline.simulation import BACKWARD, FORWARD, WEIGHT
 
@@ -29,8 +30,9 @@ class OneFOneB(PipelineSchedule):
             return None
         return f"interleaving needs a multiple of pp={self.ranks} microbatches, and there are {self.microbatches}"
 
-    def owner(self, chunk: int) -> int:
-        return chunk % self.ranks
+    @functools.cached_property
+    def owners(self) -> Ints:
+        return np.arange(self.chunks) % self.ranks
 
     @property
     def round(self) -> int:
@@ -41,6 +43,17 @@ class OneFOneB(PipelineSchedule):
         """By phase. Its pass number n comes right after the forward pass number n plus this."""
         later = self.ranks - 1 - rank
         return 0, later if self.interleave == 1 else (self.interleave - 1) * self.round + 2 * later
+
+    @functools.cached_property
+    def in_flight(self) -> Floats:
+        """Without the order, since a deep model has many such schedules."""
+        lags = np.array([self.lags(rank)[BACKWARD] for rank in range(self.ranks)])
+        rounds, rest = np.divmod(
+            np.minimum(lags + 1, self.microbatches * self.interleave), self.round * self.interleave
+        )
+        in_the_last = (rest - self.round * np.arange(self.interleave)[:, None]).clip(0, self.round)
+        counts: Floats = (rounds * self.round + in_the_last).ravel().astype(np.float64)
+        return counts
 
     def order(self, rank: int) -> Ints:
         numbers, lags = np.arange(self.microbatches * self.interleave), self.lags(rank)

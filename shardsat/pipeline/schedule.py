@@ -73,8 +73,10 @@ class PipelineSchedule(ABC):
     def fault(self) -> str | None:
         """Why it cannot be run with these numbers."""
 
+    @property
     @abstractmethod
-    def owner(self, chunk: int) -> int: ...
+    def owners(self) -> Ints:
+        """By chunk, its rank."""
 
     @abstractmethod
     def order(self, rank: int) -> Ints:
@@ -89,9 +91,8 @@ class PipelineSchedule(ABC):
     def landmarks(self) -> frozenset[int]:
         """The few microbatches with which the longest paths tend to change ranks."""
 
-    @functools.cached_property
-    def owners(self) -> Ints:
-        return np.array([self.owner(chunk) for chunk in range(self.chunks)])
+    def owner(self, chunk: int) -> int:
+        return self.owners.item(chunk)
 
     @property
     def last_rank(self) -> int:

@@ -51,7 +51,7 @@ class PassGraph(NamedTuple):
         rows, starts = np.vstack(orders), np.cumsum([0, *map(len, orders)])
         shapes = (len(rows), 3), len(rows), (len(rows), 2), len(orders)
         graph = PassGraph(*(np.full(shape, _NOTHING) for shape in shapes))
-        if _sort_passes(rows, starts, chunks, *graph) < len(rows):
+        if _sort_passes(rows, starts, np.full((chunks, 2, rows[:, 2].max() + 1), _NOTHING), *graph) < len(rows):
             raise RuntimeError(f"a schedule of {len(orders)} ranks and {chunks} chunks is stuck")
         return graph
 
@@ -106,9 +106,11 @@ class Simulation:
 
 
 @kernel
-def _sort_passes(rows: Ints, starts: Ints, chunks: int, actions: Ints, ranks: Ints, awaited: Ints, last: Ints) -> int:
-    """Fills the graph's arrays. Returns how many passes could be run."""
-    places = np.full((chunks, 2, rows[:, 2].max() + 1), _NOTHING)
+def _sort_passes(rows: Ints, starts: Ints, places: Ints, actions: Ints, ranks: Ints, awaited: Ints, last: Ints) -> int:
+    """Fills the graph's arrays. Returns how many passes could be run.
+
+    `places` gets, by chunk, direction and microbatch, the pass that sends its result on.
+    """
     heads, done, earlier = starts[:-1].copy(), 0, -1
     while done > earlier:
         earlier = done
@@ -117,7 +119,7 @@ def _sort_passes(rows: Ints, starts: Ints, chunks: int, actions: Ints, ranks: In
                 chunk, phase, microbatch = rows[heads[rank], 0], rows[heads[rank], 1], rows[heads[rank], 2]
                 side = min(phase, BACKWARD)
                 source = chunk + 2 * side - 1
-                has_source = 0 <= source < chunks and phase != WEIGHT
+                has_source = 0 <= source < len(places) and phase != WEIGHT
                 maker = places[source, side, microbatch] if has_source else _NOTHING
                 if has_source and maker == _NOTHING:
                     break

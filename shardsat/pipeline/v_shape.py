@@ -1,5 +1,6 @@
 """What the schedules share whose chunks go down the ranks and back up, so that the first rank has both ends."""
 
+import functools
 from abc import abstractmethod
 from dataclasses import replace
 from typing import NamedTuple
@@ -41,8 +42,9 @@ class VShaped(PipelineSchedule):
     def fault(self) -> str | None:
         return None if self.interleave == 2 else f"{self.name} gives each rank 2 chunks, not {self.interleave}"
 
-    def owner(self, chunk: int) -> int:
-        return min(chunk, self.chunks - 1 - chunk)
+    @functools.cached_property
+    def owners(self) -> Ints:
+        return np.minimum(np.arange(self.chunks), np.arange(self.chunks)[::-1])
 
     def order(self, rank: int) -> Ints:
         stretches = self.stretches(rank, *map(Chunk.numbered, self.chunks_of(rank)))

@@ -3,14 +3,14 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, get_args
 
 import numpy as np
 
-from shardsat.base.arrays import NONE, borders_of, ints, kinds_of, kinds_of_stretches, numbered, picked, spans
+from shardsat.base.arrays import NONE, Kinds, borders_of, ints, kinds_of, kinds_of_stretches, numbered, picked, spans
 from shardsat.base.jit import Ints
 from shardsat.cost.model import PLAIN, Strategy, Traffic
 from shardsat.cost.routes import Hop, Route
@@ -49,8 +49,9 @@ class RankPrice:
     waiting: int
     """The part of that for which kernels wait for the host."""
     waiting_passes: frozenset[Part]
-    hops: list[tuple[Move, Hop]]
-    """Every collective, in order, with its traffic over all microbatches, less what compute hides. No slices."""
+    moved: Traffic
+    """By all moves over all microbatches, less the time that compute hides."""
+    listed_hops: Callable[[], Iterator[tuple[Move, Hop]]] = field(compare=False)
     exchanges: list[Exchange]
     hidden: int
     """The communication time that is taken to overlap compute."""
@@ -73,8 +74,13 @@ class RankPrice:
         return [(each.port, *each[2:5], size) for each, size in zip(holdings, sizes.tolist(), strict=True)]
 
     @cached_property
+    def hops(self) -> list[tuple[Move, Hop]]:
+        """Every collective of the moves, in order, with its part of what is `moved`. No slices."""
+        return list(self.listed_hops())
+
+    @cached_property
     def communication(self) -> int:
-        return sum(each.traffic.nanoseconds for each in self._transfers) + self.offloading
+        return self.moved.nanoseconds + sum(each.traffic.nanoseconds for each in self.exchanges) + self.offloading
 
     @property
     def busy(self) -> int:
@@ -82,7 +88,7 @@ class RankPrice:
 
     @cached_property
     def bytes_sent(self) -> int:
-        return sum(each.traffic.bytes_sent for each in self._transfers)
+        return self.moved.bytes_sent + sum(each.traffic.bytes_sent for each in self.exchanges)
 
     @cached_property
     def peak(self) -> int:
@@ -107,10 +113,6 @@ class RankPrice:
             (f"{name.removesuffix(':grad')}:optimizer" if category == "optimizer" else name, category, size)
             for name, category, size in self.at_peak
         ]
-
-    @property
-    def _transfers(self) -> list[Hop | Exchange]:
-        return [*(hop for _, hop in self.hops), *self.exchanges]
 
     def weighed(self, problem: Problem) -> int:
         per_nanosecond, per_byte = problem.weights
@@ -209,14 +211,14 @@ Spent = Counter[tuple[Part, Charge, int]]
 
 
 class _Pricer:
-    """Equal ops on equal layouts are priced once, and so are equal tensors. Times add up in Python's whole numbers."""
+    """Equal ops on equal layouts are priced once, and so are equal moves and tensors. Sums are exact."""
 
     def __init__(self, problem: Problem, rank: Rank, lying: _Lying, variants: Mapping[int, str]) -> None:
         self._problem, self._schedule, self._rank = problem, problem.schedule, rank
         self._layouts, self._at = lying
         self._is_present = np.array([not each.is_absent for each in self._layouts], dtype=np.bool_)
         self._strategies, self._chosen = self._choose_strategies(variants)
-        self._routes = self._find_routes()
+        self._moves, self._move_kinds, self._routes = self._find_routes()
 
     def price(self) -> RankPrice:
         problem, rank, program = self._problem, self._rank, self._schedule.program
@@ -226,40 +228,41 @@ class _Pricer:
             for (_, charge, time), count in spent.items()
             if charge.stream is not Stream.HOST
         )
-        for move, route in self._routes:
-            spent[problem.part_of(move), problem.charge(move), route.nanoseconds] += 1
+        moving, bytes_moved = Spent(), 0
+        for (move, route), count in zip(self._routes, self._move_kinds.counts.tolist(), strict=True):
+            moving[problem.part_of(move), charge := problem.charge(move), route.nanoseconds] += count
+            bytes_moved += route.bytes_sent * charge.repeats * count
         for _, part, traffic in sent:
             spent[part, problem.exposed_charge(part.phase), traffic.nanoseconds] += 1
-        offloading = self._spent_on_offloading()
-        streams = _Streams(problem, spent + offloading)
-        hops = [
-            (move, hop)
-            for move, route in self._routes
-            for hop in streams.charged(move, route)
-            if hop.collective is not Collective.SLICE
-        ]
-        moving = sum(route.nanoseconds * program.repeats(move.phase) for move, route in self._routes)
-        moving += sum(time * count * charge.repeats for (_, charge, time), count in offloading.items())
-        held, for_the_host = self._held(), streams.not_hidden(offloading)
+        offloading, held = self._spent_on_offloading(), self._held()
+        streams, hideable = _Streams(problem, spent + moving + offloading), moving + offloading
+        for_moves, not_hidden = streams.not_hidden(moving), streams.not_hidden(hideable)
         return RankPrice(
             strategies=dict(zip(rank.steps.tolist(), picked(self._strategies, self._chosen), strict=True)),
             compute=compute + (waiting := streams.waits.total() * program.microbatches),
             waiting=waiting,
             waiting_passes=frozenset(streams.waits),
-            hops=hops,
+            moved=Traffic(for_moves, bytes_moved),
+            listed_hops=partial(self._hops, streams),
             exchanges=[
                 Exchange(step, Traffic(*(each * program.repeats(part.phase) for each in traffic)))
                 for step, part, traffic in sent
             ],
-            hidden=moving - sum(hop.traffic.nanoseconds for _, hop in hops) - for_the_host,
+            hidden=sum(time * count * charge.repeats for (_, charge, time), count in hideable.items()) - not_hidden,
             passes=streams.passes(problem.pipeline.chunks_of(rank.number)),
             update=streams.update,
             leads=streams.leads,
             at_peak=self._at_peak(*held),
             held=held,
             on_host=sum(each.size(self._elements(each.port)) for each in rank.on_host),
-            offloading=for_the_host,
+            offloading=not_hidden - for_moves,
         )
+
+    def _hops(self, streams: "_Streams") -> Iterator[tuple[Move, Hop]]:
+        routes = [(route, self._problem.charge(move)) for move, route in self._routes]
+        charged = streams.charged(picked(routes, self._move_kinds.of))
+        for move, hops in zip(self._schedule.moves_at(self._moves), charged, strict=True):
+            yield from ((move, hop) for hop in hops if hop.collective is not Collective.SLICE)
 
     def _choose_strategies(self, variants: Mapping[int, str]) -> tuple[list[Strategy], Ints]:
         """The distinct ones, and that of each of the rank's steps."""
@@ -278,15 +281,20 @@ class _Pricer:
         ]
         return strategies, chosen
 
-    def _find_routes(self) -> list[tuple[Move, Route]]:
+    def _find_routes(self) -> tuple[Ints, Kinds, list[tuple[Move, Route]]]:
+        """The moves that change a layout, their kinds, and one of each kind with its route."""
         problem, schedule, moves = self._problem, self._schedule, self._rank.moves
-        before, after = self._at[schedule.move.source[moves]], self._at[schedule.move.target[moves]]
-        moving = (before != after) & self._is_present[after]
-        ends = zip(picked(self._layouts, before[moving]), picked(self._layouts, after[moving]), strict=True)
-        return [
-            (move, problem.router.route(problem.cargo_at(move.target), *layouts))
-            for move, layouts in zip(schedule.moves_at(moves[moving]), ends, strict=True)
+        after = self._at[schedule.move.target[moves]]
+        moves = moves[(self._at[schedule.move.source[moves]] != after) & self._is_present[after]]
+        kinds = problem.move_kinds(moves, self._at)
+        routes = [
+            (
+                move,
+                problem.router.route(problem.cargo_at(move.target), *picked(self._layouts, self._at[list(move[:2])])),
+            )
+            for move in schedule.moves_at(moves[kinds.firsts])
         ]
+        return moves, kinds, routes
 
     def _sent_between_stages(self) -> list[tuple[int, Part, Traffic]]:
         """By step, for one microbatch. The bytes count for the rank that they leave."""
@@ -350,10 +358,10 @@ class _Pricer:
                 ports.tolist(), picked(STRETCHES, phases), schedule.points[steps].tolist(), sizes.tolist(), strict=True
             )
         ]
+        sizes = ints(route.scratch for _, route in self._routes)[self._move_kinds.of]
         needs += [
-            (move.target, schedule.stretch(move.phase, move.point), move.point, route.scratch)
-            for move, route in self._routes
-            if route.scratch
+            (move.target, schedule.stretch(move.phase, move.point), move.point, size)
+            for move, size in zip(schedule.moves_at(self._moves[sizes > 0]), sizes[sizes > 0].tolist(), strict=True)
         ]
         for port, phase, point, size in needs:
             for at in self._rank.places(schedule.chunks[port], phase, point):
@@ -408,7 +416,6 @@ class _Streams:
             for phase, repeats, is_at_an_end in problem.windows
         ]
         self._excess = [repeats * excess(phase, is_at_an_end) for phase, repeats, is_at_an_end in problem.windows]
-        self._passed = [0] * len(problem.windows)
 
     def passes(self, chunks: list[int]) -> dict[tuple[int, Stretch], int]:
         """Traffic runs on from one chunk's pass to the next, so all of a rank's chunks bear its excess alike."""
@@ -417,27 +424,32 @@ class _Streams:
             passes[chunk, phase] += (beyond + turn) // len(chunks)
         return dict(passes)
 
-    def charged(self, move: Move, route: Route) -> list[Hop]:
-        """A move's time is rounded once, so each hop gets the growth of the rounded running total."""
-        charge, hops = self._problem.charge(move), []
-        if charge == Charge():
-            return route.hops
-        elapsed = itertools.accumulate((hop.traffic.nanoseconds for hop in route.hops), initial=0)
-        for hop, (before, after) in zip(route.hops, itertools.pairwise(elapsed), strict=True):
-            time, beside = charge.exposed(after) - charge.exposed(before), charge.beside(after) - charge.beside(before)
-            time += sum(self._beyond_compute(window, beside * repeats) for window, repeats in charge.windows)
-            hops.append(hop._replace(traffic=Traffic(time, hop.traffic.bytes_sent * charge.repeats)))
-        return hops
-
     def not_hidden(self, spent: Spent) -> int:
         """Over the whole step."""
-        return sum(
-            charge.exposed(time) * count
-            + sum(self._beyond_compute(at, load * count) for at, load in charge.loads(time))
-            for (_, charge, time), count in spent.items()
-        )
+        exposed, loads = 0, Counter[int]()
+        for (_, charge, time), count in spent.items():
+            exposed += charge.exposed(time) * count
+            loads.update({window: load * count for window, load in charge.loads(time)})
+        return exposed + sum(itertools.starmap(self._beyond_compute, loads.items()))
+
+    def charged(self, routes: Iterable[tuple[Route, Charge]]) -> Iterator[list[Hop]]:
+        """What is not hidden is rounded once, so each hop gets the growth of the rounded running total."""
+        loads = Counter[int]()
+        for route, charge in routes:
+            hops, before = [], 0
+            for hop in route.hops:
+                after = before + hop.traffic.nanoseconds
+                time, beside = (
+                    charge.exposed(after) - charge.exposed(before),
+                    charge.beside(after) - charge.beside(before),
+                )
+                for window, repeats in charge.windows:
+                    time -= self._beyond_compute(window, loads[window])
+                    loads[window] += beside * repeats
+                    time += self._beyond_compute(window, loads[window])
+                hops.append(hop._replace(traffic=Traffic(time, hop.traffic.bytes_sent * charge.repeats)))
+                before = after
+            yield hops
 
     def _beyond_compute(self, window: int, load: int) -> int:
-        excess, traffic, before = self._excess[window], self._traffic[window], self._passed[window]
-        self._passed[window] += load
-        return (before + load) * excess // traffic - before * excess // traffic if excess else 0
+        return self._excess[window] and load * self._excess[window] // self._traffic[window]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsat.base.arrays import NONE, ints, kinds_of, numbered
+from shardsat.base.arrays import NONE, Kinds, ints, kinds_of, numbered
 from shardsat.base.deadline import Deadline
 from shardsat.base.errors import InputError
 from shardsat.base.jit import Flags, Ints
@@ -336,9 +336,17 @@ class Problem:
         reductions = numbered(map(self.reductions.__getitem__, wiring.names))[1]
         return kinds_of(wiring.types[1][tensor], reductions[tensor], self._may_lack, special).of
 
+    def move_kinds(self, moves: Ints, lying: Ints) -> Kinds:
+        """Equal for those that take as long and count alike. `lying` is by port, and equal for equal layouts."""
+        schedule = self.schedule
+        source, target, phase, point = (each[moves] for each in schedule.move)
+        cargo, returns = self.cargo_kinds[schedule.port.tensor[target]], schedule.port.role[target] == HELD
+        when = schedule.stretches(phase, point), schedule.port_chunks[target]
+        return kinds_of(lying[source], lying[target], cargo, returns, *when)
+
     @cached_property
     def cargo_kinds(self) -> Ints:
-        """By tensor. Equal for those whose moves take as long, and count alike."""
+        """By tensor. Equal for those whose moves take as long."""
         wiring, unwritten = self.schedule.wiring, self.schedule.program.unwritten
         purposes = self.schedule.purposes if any(self._hidden) else wiring.among(self.weights_and_gradients)
         return kinds_of(wiring.types[1], purposes, wiring.among(unwritten)).of
