@@ -54,7 +54,7 @@ _MAX_HISTORY = 200
 _WITH_NO_GAP_GIVEN = 1 / 6
 # With this much time for so many ports, a quick search goes first. Its plan rules out most baselines, and a proof all.
 _AMPLE_SECONDS, _FEW_PORTS = 8, 20_000
-_MANY_PORTS = 2000
+_MANY_PORTS, _MANY_BLOCKS = 2000, 128
 
 
 def plan(
@@ -265,7 +265,7 @@ def _from_baseline(problem: Problem, blank: Plan, settings: Settings, deadline: 
         if found := baseline():
             yield found.layouts
 
-    has_time = deadline.remaining > _AMPLE_SECONDS * max(1, len(problem.schedule.ports) / _FEW_PORTS)
+    has_time = deadline.remaining > _AMPLE_SECONDS * max(1, len(problem.schedule.names) / _FEW_PORTS)
     if direct:
         solved = solve_direct(problem, settings, deadline, baseline())
     elif not settings.without and _needs_warm_start(problem):
@@ -292,9 +292,12 @@ def _from_baseline(problem: Problem, blank: Plan, settings: Settings, deadline: 
 
 
 def _needs_warm_start(problem: Problem) -> bool:
-    """Its whole tables take long to build. The relaxation knows nothing of pins and ties."""
-    is_large = len(problem.mesh.splitting_axes) == MOST_AXES and len(problem.schedule.ports) >= _MANY_PORTS
-    return is_large and problem.co_shard and problem.objective == "time" and not (problem.fixed or problem.tie_layers)
+    """Its whole tables take long to build, or its layers long to search. The relaxation knows no pins and no ties."""
+    axes, schedule = len(problem.mesh.splitting_axes), problem.schedule
+    is_large = axes == MOST_AXES and len(schedule.names) >= _MANY_PORTS
+    is_deep = 1 < axes <= MOST_AXES and schedule.blocks.max(initial=0) >= _MANY_BLOCKS
+    is_relaxed = problem.co_shard and problem.objective == "time" and not (problem.fixed or problem.tie_layers)
+    return is_relaxed and (is_large or bool(is_deep))
 
 
 def _reason(problem: Problem, blank: Plan, settings: Settings, deadline: Deadline) -> Reason:

@@ -38,7 +38,7 @@ def plan_by_ranks(problem: Problem, narrowing: Narrowing, settings: Settings, de
         if (priced := planner.plan(rank)) is None:
             return None
         prices[rank.number] = priced
-    layouts = [planner.layouts[port] for port in range(len(problem.schedule.ports))]
+    layouts = [planner.layouts[port] for port in range(len(problem.schedule.names))]
     return Found(layouts, Price([prices[number] for number in sorted(prices)], problem.pipeline))
 
 
