@@ -94,12 +94,15 @@ class BestFirst:
         """Whether some node's estimate is below this share of the bound of the one that would be planned now."""
         return bool(self._promising and self._heavy) and self._promising[0][0].guess < share * self._heavy[0][1]
 
-    def step(self, deadline: Deadline, is_late: bool = False, most: Effort = Effort.LONG_PROOF) -> bool:
-        """Refine one node, if there is one that needs at most that effort. If it `is_late`, getting a plan is first."""
+    def step(
+        self, deadline: Deadline, is_late: bool = False, most: Effort = Effort.LONG_PROOF, ceiling: float = math.inf
+    ) -> bool:
+        """Refine one node, if one below the ceiling needs at most that effort. If it `is_late`, a plan comes first."""
         cutoff = self._cutoff()
         while self._heavy and self._heavy[0][-1].bound.value >= cutoff:
             heapq.heappop(self._heavy)
-        heavy, enough = self._heavy[0][-1] if self._heavy else None, cutoff
+        enough = cutoff = min(cutoff, ceiling)
+        heavy = self._heavy[0][-1] if self._heavy and self._heavy[0][-1].bound.value < cutoff else None
         if heavy and heavy.effort > most:
             enough, heavy = min(cutoff, *(each[-1].bound.value for each in self._heavy)), None
         elif heavy and heavy.effort is Effort.PLAN:

@@ -34,6 +34,10 @@ class RecipeQueue(BestFirst):
         if self._search.is_poor(bound):
             self._hunt(deadline)
 
+    def step_for_the_gap(self, deadline: Deadline) -> bool:
+        """It proves no more than the plan needs."""
+        return self.step(deadline, ceiling=self._search.job.cutoff())
+
     def proving(self, bound: float, deadline: Deadline) -> Iterator[None]:
         """Step by step, until no recipe can beat the best. The quick part comes first, in case time runs out."""
         with self._without_pipelines():

@@ -221,8 +221,8 @@ class JobSearch:
             while deadline.remaining and meshes.advance(recipes, deadline, most):
                 if may_hunt and deadline.is_past(_FOR_A_FAIR_RECIPE):
                     may_hunt = False
-                    recipes.improve_if_poor(meshes.bound, deadline)
-                while meshes.has_plan and recipes.lowest < meshes.lowest and recipes.step(deadline):
+                    recipes.improve_if_poor(self._job.cutoff() if meshes.has_plan else meshes.bound, deadline)
+                while meshes.has_plan and recipes.lowest < meshes.lowest and recipes.step_for_the_gap(deadline):
                     self._report()
                 self._report()
         except TooLarge as refusal:
@@ -235,7 +235,7 @@ class JobSearch:
         """Once the gap is met, all that is left to prove is which recipe is the best."""
         recipes, whole = self._open_recipes, self._deadline
         with contextlib.suppress(OutOfTime):
-            while whole.remaining and recipes.lowest < self._job.cutoff() and recipes.step(whole):
+            while whole.remaining and recipes.step_for_the_gap(whole):
                 self._report()
             end = max(whole.elapsed * _FOR_THE_BEST_RECIPE, whole.elapsed + _AT_LEAST_FOR_IT)
             end = min(end, whole.seconds / _FOR_THE_BEST_RECIPE)
