@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardsat.rules.ops.definition import Node, Trait
+from shardsat.step.experts import queue_sources
 from shardsat.step.program import Program
 
 # A shorter repeat is part of a layer, like the projections of keys and values.
@@ -177,8 +178,8 @@ def pipeline_blocks(program: Program) -> Blocks:
     # The backward pass starts in the last chunk.
     loss = next((at for at, node in enumerate(nodes) if program.outputs[0] in node.outputs), 0)
     # The experts' queues have no fixed length, so none crosses a cut.
-    queued = list(itertools.accumulate(((node.op == "dispatch") - (node.op == "collect") for node in nodes), initial=0))
-    kept = sorted(at for at in starts if at <= loss and queued[at] <= 0)
+    queued = _crossing(program, nodes, program.types.keys() - queue_sources(program.graph).keys())
+    kept = sorted(at for at in starts if at <= loss and not queued[at])
     opens = bool(spans) and kept[1:2] == [spans[0].start]
     return Blocks(kept, opens, closes=bool(spans) and kept[-1] == spans[-1].stop)
 
