@@ -14,6 +14,8 @@ _DIVES = (0.35, 0.7)
 # One helper plans sooner, since the others go on with the bounds meanwhile. It does not if a step with no pipeline
 # takes more than this many times its compute, since a pipeline is then likely to spare much of that traffic.
 _EARLY_DIVE, _MUCH_TRAFFIC = 0.08, 1.25
+# Once plans have taken this share of the time, the bounds have their turn, however poor the best plan is.
+_FOR_PLANS = 0.25
 # A mesh's plan is expected to lie above its bound by this share of the gap.
 _EXPECTED_LOSS = 0.4
 # A pipeline's plan tends to cost this many times its estimate.
@@ -35,14 +37,17 @@ class MeshQueue(BestFirst):
         job, dives = self._job, self._dives
         self.may_run_out = deadline.is_past(_DIVES[0])
         is_its_turn = job.crew.number == 1 or self.has_plan or self.may_run_out
-        if dives and deadline.is_past(dives[0]) and is_its_turn and not self.is_scouting:
-            if dives.pop(0) > _EARLY_DIVE or self.has_plan or self._has_little_traffic():
-                self._dive(deadline)
-            self.has_plan |= job.least_cost < math.inf and not dives  # The rest is for the bound.
+        is_due = dives and deadline.is_past(dives[0]) and is_its_turn and not self.is_scouting
+        if is_due and (dives.pop(0) > _EARLY_DIVE or self.has_plan or self._has_little_traffic()):
+            self._dive(deadline)
+        self.has_plan |= (job.least_cost < math.inf and not dives) or self._has_planned_enough(deadline)
         if self.has_plan:
             job.crew.post(Figure.MESH_COST, job.least_cost)
         self.has_plan |= job.crew.least(Figure.MESH_COST) < math.inf
         return True
+
+    def _has_planned_enough(self, deadline: Deadline) -> bool:
+        return self._job.least_cost < math.inf and self._heavy_seconds > _FOR_PLANS * deadline.seconds
 
     def _step_while_waiting(self, recipes: BestFirst, deadline: Deadline) -> bool:
         """While another process expects a better first plan, bounds are raised to what that one would need."""
@@ -70,8 +75,9 @@ class MeshQueue(BestFirst):
         }
         had_plan, self.has_plan, self._heavy_steps = self.has_plan, False, 0
         with self.only(sorted(likely, key=likely.__getitem__)[:1]):
-            while not self.has_plan and self._least_estimate() < hope and self.step(deadline, most=Effort.PLAN):
-                pass
+            while not (self.has_plan or self._has_planned_enough(deadline)) and self._least_estimate() < hope:
+                if not self.step(deadline, most=Effort.PLAN):
+                    break
         self.has_plan, self._heavy_steps = had_plan or self.has_plan, 0
 
     def _least_estimate(self) -> float:

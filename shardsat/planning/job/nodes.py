@@ -70,7 +70,7 @@ class BestFirst:
         """Whether time may not suffice to bring all bounds to the cutoff."""
         self.expected = math.inf
         """The least estimate that can be trusted."""
-        self._heavy_steps = 0
+        self._heavy_steps, self._heavy_seconds = 0, 0.0
         self._least_planned = math.inf
         """Of the bounds of the nodes that have plans."""
         self._add(roots)
@@ -120,8 +120,10 @@ class BestFirst:
                 enough = min(enough, cutoff * FIRST_GOAL)
             self._refine(node, enough, deadline, goes_on=self.has_plan)
         elif heavy:
+            start = deadline.elapsed
             self._refine(heapq.heappop(self._heavy)[-1], cutoff, deadline)
             self._heavy_steps += 1
+            self._heavy_seconds += deadline.elapsed - start
             self._least_planned = min(self._least_planned, heavy.bound.value if heavy.has_plan else math.inf)
             is_as_expected = self._cutoff() <= heavy.bound.value * USUAL_LOSS
             self.has_plan |= heavy.has_plan and (is_as_expected or self._heavy_steps >= _MOST_TRIES)

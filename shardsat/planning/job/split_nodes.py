@@ -68,8 +68,8 @@ class Pipelined(ABC):
         return solution
 
     def on(self, mesh: Mesh) -> "Pipelined":
-        """Its like on one of the meshes that its bounds cover too."""
-        raise NotImplementedError
+        """Its like on one of the meshes that its bounds cover too. A recipe's cover only its own."""
+        return self
 
     def learn(self, solution: Solution, deadline: Deadline) -> bool:
         """More about the blocks, where this solution leans on them. Returns whether there was any more."""
