@@ -194,3 +194,11 @@ def test_a_pin_that_is_partial_is_met():
     problem = problem_of(graph, Mesh(tp=4), hardware=H100, pins={"y": "[-, -, -] sum(tp)"})
     assert baselines_of(problem)["pins"].repairs == 1
     assert best_baseline(problem, Deadline()).price.bytes_sent == 0
+
+
+def test_a_gradient_from_outside_is_never_gathered_where_the_output_is_a_copy():
+    graph = Graph()
+    product = graph.op("matmul", graph.input("x", [8, 16]), graph.parameter("w", [16, 16]))
+    graph.output(graph.op("identity", product, name="y"))
+    plan = shardsat.estimate(graph, "dp=4", train=True)
+    assert {each.tensor for each in plan.collectives} == {"w:grad"}

@@ -122,3 +122,17 @@ def test_memory_peaks_at_one_of_the_moments(schedule, random):
             saved[own] @ each.saved + pending[own] @ each.pending + working[each.phase][each.chunk]
             for each in schedule.moments(rank)
         )
+
+
+@given(ANY)
+def test_every_crowd_is_really_in_flight_at_some_time(schedule):
+    for rank in range(schedule.ranks):
+        counts, seen, own = np.zeros((2, schedule.chunks)), [], schedule.chunks_of(rank)
+        for chunk, phase, _, _ in schedules.passes(schedule, rank):
+            if chunk == 0 and schedule.splits_backward:  # It keeps all that it saved until the second half.
+                counts[0, 0] += (phase == "forward") - (phase == "weight")
+            else:
+                counts[0, chunk] += (phase == "forward") - (phase == "backward")
+                counts[1, chunk] += ((phase == "backward") - (phase == "weight")) * schedule.splits_backward
+            seen.append(counts[:, own].tolist())
+        assert all(np.array(crowd)[:, own].tolist() in seen for crowd in schedule.crowds)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import json
+import math
 import random
 import warnings
 
@@ -12,7 +13,9 @@ import pytest
 import shardsat
 from shardsat import InputError, Mesh
 from shardsat.planning.job.bounds import Argument
+from shardsat.planning.job.crew import Crew, Figure
 from shardsat.planning.job.job import Job
+from shardsat.planning.job.recipe_screen import Way
 from shardsat.planning.job.recipe_search import RecipeSearch
 from shardsat.planning.job.recipe_sets import recipe_roots
 from shardsat.recipes.space import storages
@@ -91,6 +94,29 @@ def test_a_recipe_that_just_fits_is_found_where_a_model_flattens_its_tokens(kind
     monkeypatch.setattr("shardsat.planning.job.search.AllMeshes.refined", lambda *_: [])
     found, bounds = audit.audited(graph, 4, "h100", memory=priced.peak_memory_bytes, microbatches=1, pipeline=1)
     assert found.cost == priced.cost and Argument.TEMPLATES in audit.check(bounds, [priced])
+
+
+@pytest.mark.parametrize("recipe", ["dp=2,recompute_layers=5", "pp=2,micro_batch=1,recompute_layers=3"])
+def test_a_recipe_that_just_fits_is_found_whatever_number_of_layers_it_recomputes(recipe, monkeypatch):
+    graph = shardsat.load_model("llama3-8b", train=True, layers=8, batch=2, seq=2048, dims=NARROW)
+    with warnings.catch_warnings(action="ignore"):
+        priced = shardsat.estimate(graph, f"{recipe},recompute=block", train=True)
+    wanted = shardsat.Recipe(priced.recipe).changed(micro_batch=None, recompute=None, recompute_layers=None)
+    monkeypatch.setattr("shardsat.planning.job.recipe_search.storages", keeping({wanted}))
+    monkeypatch.setattr("shardsat.planning.job.recipe_sets._FURTHER_WAYS", [Way("block", 1)])
+    monkeypatch.setattr("shardsat.planning.job.search.AllMeshes.refined", lambda *_: [])
+    asked = {"microbatches": priced.options.microbatches, "pipeline": wanted.pp, "schedule": "1f1b", "interleave": 1}
+    found = audit.audited(graph, 2, "h100", memory=priced.peak_memory_bytes, gap=0, **asked).plan
+    assert found.fits and found.cost <= priced.cost
+
+
+def test_a_pipelines_bound_holds_on_the_meshes_made_by_joining_its_axes(monkeypatch):
+    graph = shardsat.load_model("llama3-8b", train=True, layers=2, batch=8, seq=1024, dims=NARROW)
+    asked = {"microbatches": 2, "schedule": "1f1b", "interleave": 1, "recompute": "none"}
+    plan = plan_of(graph, "pp=2,a=4", hardware="h100", train=True, co_shard=True, pad=True, gap=0.01, **asked)
+    monkeypatch.setattr(Crew, "least", lambda _, figure: 0 if figure is Figure.MESH_COST else math.inf)
+    bounds = audit.audited(graph, 8, "h100", pipeline=2, gap=0.2, **asked).bounds
+    assert Argument.SCHEDULE in audit.check([each for each in bounds if each.covers.joined], [plan])
 
 
 def test_templates_stay_tight_where_weights_are_stored_padded(monkeypatch):

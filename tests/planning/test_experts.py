@@ -84,3 +84,11 @@ def test_queues_at_a_real_batch_are_verified_at_a_small_one(recipe):
     graph = shardsat.load_model("mixtral-8x7b", train=True, layers=1, batch=4096, seq=4096, dims={"experts": 128})
     verdict = shardsat.verify(estimate(graph, recipe, memory=None))
     assert verdict.passed and not any("too large even" in line for line in verdict.not_checked)
+
+
+@pytest.mark.parametrize("kind", ["llama4_text", "gpt_oss"])
+def test_a_pipeline_can_cut_between_any_layers_with_experts(kind, tmp_path):
+    graph = imported(kind, tmp_path, num_hidden_layers=4)
+    with warnings.catch_warnings(action="ignore"):
+        plan = shardsat.estimate(graph, "pp=4,micro_batch=1", train=True)
+    assert [stage.layers for stage in plan.pipeline.stages] == [1] * 4

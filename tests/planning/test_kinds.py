@@ -20,6 +20,7 @@ from shardsat.solver.search import search
 from shardsat.solver.settings import Settings
 from shardsat.space.options import Options
 from shardsat.space.price import price, price_rank
+from shardsat.space.problem import Problem
 from shardsat.step import fusion
 from tests.support.patterns import patterned
 from tests.support.plans import small_model
@@ -66,6 +67,18 @@ def test_equal_blocks_are_fused_and_walked_as_each_would_be(model, software, mon
     monkeypatch.setattr(fusion, "kinds_of_stretches", all_distinct)
     monkeypatch.setattr(Walker, "_moves_alike", lambda *_: False)
     assert outcome() == once
+
+
+@pytest.mark.parametrize(("model", "software"), CASES)
+def test_equal_moves_are_priced_as_each_would_be(model, software, monkeypatch):
+    problem = problem_for(model, software)
+    plans = list(itertools.islice(Baselines(problem, Deadline(0)).unaided(), 0, 12, 2))
+    once = [own for each in plans for own in price(problem, each.layouts).ranks]
+    monkeypatch.setattr(Problem, "move_kinds", lambda _, moves, __: all_distinct(np.append(moves, 0), None))
+    for own, alone in zip(once, (own for each in plans for own in price(problem, each.layouts).ranks), strict=True):
+        assert own == alone and own.hops == alone.hops
+        assert own.moved == tuple(sum(hop.traffic[at] for _, hop in own.hops) for at in range(2))
+    assert any(each.hops for each in once)
 
 
 @pytest.mark.parametrize(("model", "software"), CASES)

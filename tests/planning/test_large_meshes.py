@@ -100,14 +100,15 @@ def test_tables_that_would_not_fit_narrow_the_space_and_keep_a_true_bound(monkey
     assert shardsat.verify(narrowed)
 
 
-@pytest.mark.parametrize("share", [1, 0.8])
-def test_a_warm_start_keeps_the_optimum_within_its_bound(share, monkeypatch):
+@pytest.mark.parametrize(("mesh", "share"), [("2x2x2", 1), ("2x2x2", 0.8), ("2x4", 0.8)])
+def test_a_warm_start_keeps_the_optimum_within_its_bound(mesh, share, monkeypatch):
     graph, job = small_model("mlp", layers=1), {"train": True, "co_shard": True, "overlap": 0}
-    least, most = (plan_of(graph, "2x2x2", objective=each, **job).peak_memory_bytes for each in ("memory", "time"))
+    least, most = (plan_of(graph, mesh, objective=each, **job).peak_memory_bytes for each in ("memory", "time"))
     job["memory"] = int(least + share * (most - least))
-    plain = plan_of(graph, "2x2x2", **job)
+    plain = plan_of(graph, mesh, **job)
     monkeypatch.setattr("shardsat.planning.planner._MANY_PORTS", 0)
-    started = plan_of(graph, "2x2x2", **job)
+    monkeypatch.setattr("shardsat.planning.planner._MANY_BLOCKS", 0)
+    started = plan_of(graph, mesh, **job)
     assert started.lower_bound <= plain.cost and plain.lower_bound <= started.cost
     assert started.fits and started.gap <= started.options.gap
 

@@ -238,3 +238,14 @@ def test_the_bound_lets_padding_split_an_update():
     graph.output(graph.op("mean", x))
     padded = plan_of(graph, "a=3", train=True, gap=0, pad=True)
     assert plan_of(graph, devices=3, train=True, gap=0, recompute="none").lower_bound <= padded.cost
+
+
+def test_meshes_are_searched_where_the_first_recipe_takes_too_long(monkeypatch):
+    monkeypatch.setattr("shardsat.planning.job.recipe_queue._AT_LEAST", 0)
+    monkeypatch.setattr("shardsat.planning.job.recipe_queue._PATIENCE", 0.001)
+    monkeypatch.setattr(
+        "shardsat.planning.job.recipe_nodes.ScreenedRecipe.refined",
+        lambda node, _, deadline: deadline.check() or [node],
+    )
+    found = plan_of(small_model("mlp"), devices=2, train=True, gap=1)
+    assert found.fits and found.recipe is None and found.lower_bound > 0
