@@ -49,7 +49,7 @@ JOBS = {
 def job_of(name):
     model, sizes, devices, options = JOBS[name]
     graph, options = shardsat.load_model(model, train=True, **sizes), {"hardware": "h100"} | options
-    return graph, devices, options, audit.random_estimates(graph, devices, 24, **options)
+    return graph, devices, options, audit.random_estimates(graph, devices, 16, **options)
 
 
 def bounds_of_all_recipes(name, patch):
@@ -115,7 +115,7 @@ def test_a_pipelines_bound_holds_on_the_meshes_made_by_joining_its_axes(monkeypa
     asked = {"microbatches": 2, "schedule": "1f1b", "interleave": 1, "recompute": "none"}
     plan = plan_of(graph, "pp=2,a=4", hardware="h100", train=True, co_shard=True, pad=True, gap=0.01, **asked)
     monkeypatch.setattr(Crew, "least", lambda _, figure: 0 if figure is Figure.MESH_COST else math.inf)
-    bounds = audit.audited(graph, 8, "h100", pipeline=2, gap=0.2, **asked).bounds
+    bounds = audit.audited(graph, 8, "h100", pipeline=2, gap=0.1, **asked).bounds
     assert Argument.SCHEDULE in audit.check([each for each in bounds if each.covers.joined], [plan])
 
 

@@ -89,4 +89,5 @@ def test_what_a_killed_helper_left_open_counts_in_the_bound(alone, monkeypatch):
         JobSearch, "_search", lambda *given: search(*given) if os.getpid() == parent else os.kill(os.getpid(), 9)
     )
     found = plan_of(alone[0], threads=2, **JOB)
-    assert (found.status, found.lower_bound, found.searched.best_recipe.proved) == ("feasible", 0, False)
+    by_compute = plan_of(alone[0], **JOB | {"time_limit": 0}).lower_bound
+    assert (found.status, found.lower_bound, found.searched.best_recipe.proved) == ("feasible", by_compute, False)

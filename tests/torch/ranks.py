@@ -38,6 +38,9 @@ def rank_main(rank, folder, runs):
         except BaseException:
             outcomes[name] = traceback.format_exc()
     (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+    # No rank may close its connections while another's threads still use them.
+    distributed.barrier()
+    distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
