@@ -157,21 +157,21 @@ class Screen:
         repeats, inner = np.bincount(laid.stand_ins), sorted(set(laid.stand_ins[1:-1])) or [0]
         held = usage[..., [resources.RESIDENT, resources.STASH]].sum(axis=-1) @ repeats
         excess = held - (self._job.options.memory or math.inf) * self.ranks
-        needed = excess / np.maximum(1, usage[..., resources.STASH].max(axis=-1)) - 2
+        needed = excess / np.maximum(1, usage[..., resources.STASH].max(axis=-1))
+        if limit := self._job.options.memory:
+            layer, layers = self._least_layer(usage * ROUNDED_DOWN, laid)
+            needed = np.maximum(needed, layers - self._room(layer, limit + 1).sum(axis=-1))
         # Which rank does the work is left open, so it counts only in the total.
-        usage[..., 0, resources.BACKWARD] += np.maximum(self.ranks - 2, needed).clip(0) * added[:, inner].min(axis=1)
+        usage[..., 0, resources.BACKWARD] += (np.maximum(self.ranks, needed) - 2).clip(0) * added[:, inner].min(axis=1)
         usage[..., resources.STASH] = 0
         return usage
 
     def _bounded(self, usage: Floats, laid: Laid, recipe: Recipe, counts_memory: bool = False) -> Floats:
         """Three arrays, as in `Screened`."""
         usage, overlap = usage * ROUNDED_DOWN, self._job.options.overlap
-        repeats, heavy = self._layers(laid.overlay.step.blocks, tuple(laid.stand_ins))
-        whole, layer = (
-            repeats @ usage,
-            usage[..., heavy, :].min(axis=-2, initial=math.inf) if heavy else 0 * usage[..., 0, :],
-        )
-        totals, layers = resources.busy_time(whole, self.counts, overlap) / self.counts, int(repeats[heavy].sum())
+        whole = self._layers(laid.overlay.step.blocks, tuple(laid.stand_ins))[0] @ usage
+        totals = resources.busy_time(whole, self.counts, overlap) / self.counts
+        layer, layers = self._least_layer(usage, laid)
         most: Floats | int = -(-layers // self.ranks)
         if counts_memory and (limit := self._job.options.memory):
             fits = whole[..., resources.RESIDENT] + whole[..., resources.STASH] <= (limit + 1) * self.ranks
@@ -185,14 +185,17 @@ class Screen:
         estimates = np.maximum(bounds, self._estimated_slopes * totals) * laid.overlay.optimism * laid.doubt**2
         return np.array([bounds, estimates, totals])
 
+    def _least_layer(self, usage: Floats, laid: Laid) -> tuple[Floats, int]:
+        """The least that any of the heavy ones uses, and how many they are."""
+        repeats, heavy = self._layers(laid.overlay.step.blocks, tuple(laid.stand_ins))
+        return usage[..., heavy, :].min(axis=-2) if heavy else 0 * usage[..., 0, :], int(repeats[heavy].sum())
+
     def _find_layers(self, blocks: int, stand_ins: tuple[int, ...]) -> tuple[Floats, list[int]]:
         """By block, how many it stands for. And the inner blocks that are not light."""
         overlay = self._usages.unsplit(self._form, self._least, self.ranks > 1).overlay
         weights, inner = overlay.lasting((), np.ones((1, overlay.step.scaling.growths)))[0, 0], list(stand_ins[1:-1])
-        heavy = sorted(
-            {each for each in inner if weights[each] >= _LIGHT * np.median(weights[inner])}
-            - {stand_ins[0], stand_ins[-1]}
-        )
+        least = _LIGHT * np.median(weights[inner]) if inner else 0
+        heavy = sorted({each for each in inner if weights[each] >= least} - {stand_ins[0], stand_ins[-1]})
         return np.bincount(stand_ins, minlength=blocks).astype(np.float64), heavy
 
     @property
@@ -201,11 +204,16 @@ class Screen:
 
     def _fullest(self, layer: Floats, layers: int, limit: int) -> Floats:
         """The most layers that some rank must take, since those before it have no room for more."""
-        each = layer[..., resources.RESIDENT, None] + layer[..., resources.STASH, None] * self._in_flight
-        room = np.minimum(layers, limit // np.maximum(1, each))
+        room = np.minimum(layers, self._room(layer, limit))
         left = layers - (room.cumsum(axis=-1) - room)
         most: Floats = np.ceil(left / np.arange(self.ranks, 0, -1)).max(axis=-1)
         return np.where(room.sum(axis=-1) < layers, layers + 1, most)
+
+    def _room(self, layer: Floats, limit: int) -> Floats:
+        """By rank, for how many such layers."""
+        each = layer[..., resources.RESIDENT, None] + layer[..., resources.STASH, None] * self._in_flight
+        room: Floats = limit // np.maximum(1, each)
+        return room
 
     @functools.cached_property
     def _in_flight(self) -> Floats:

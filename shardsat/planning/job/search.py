@@ -132,8 +132,7 @@ class JobSearch:
         if not self._mesh and job.structure.has_batch:
             note_uneven_batch(job.structure.batch, self._devices)
         shares = job.crew.run(self._search, self._deadline, self._report)
-        self._next_report = 0
-        self._report()
+        self._report(is_due=True)
         outcomes = [each for each in shares if each]
         is_whole, devices = len(outcomes) == len(shares), None if self._mesh else self._devices
         bound = max(self._floor, min(each.bound for each in outcomes) if is_whole else job.crew.least(Figure.BOUND))
@@ -168,8 +167,7 @@ class JobSearch:
         if self._job.best is None and self._mesh and self._bound < math.inf:
             contender, split = self._leanest()
             contender.offer(split, best_baseline(contender.problem(split), self._deadline))
-        self._next_report = 0
-        self._report()
+        self._report(is_due=True)
         return self._outcome()
 
     def warm_start(self, problem: Problem, baseline: Found | None) -> Solved:
@@ -237,6 +235,7 @@ class JobSearch:
         with contextlib.suppress(OutOfTime):
             while whole.remaining and recipes.step_for_the_gap(whole):
                 self._report()
+            self._report(is_due=True)
             end = max(whole.elapsed * _FOR_THE_BEST_RECIPE, whole.elapsed + _AT_LEAST_FOR_IT)
             end = min(end, whole.seconds / _FOR_THE_BEST_RECIPE)
             is_hurried = whole.seconds < math.inf and not self._target and self._bound >= self._job.cutoff()
@@ -256,9 +255,9 @@ class JobSearch:
         floors = self._job.relaxations.floors
         return min(count / ranks * floors(ranks, count).total for ranks, count in self._candidates.schedules) // 1
 
-    def _report(self) -> None:
+    def _report(self, is_due: bool = False) -> None:
         job, cost = self._job, self._job.least_cost
-        is_due = self._deadline.elapsed > self._next_report or cost != self._cost_reported
+        is_due |= self._deadline.elapsed > self._next_report or cost != self._cost_reported
         if is_due and (job.settings.report or job.crew.size > 1):
             self._next_report, self._cost_reported = self._deadline.elapsed * _RARER + _BETWEEN_REPORTS, cost
             job.crew.post(Figure.BOUND, bound := self._bound)
