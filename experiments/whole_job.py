@@ -13,9 +13,10 @@ from measuring import print_heading
 
 import shardsat
 
-# Each a model, its devices, its batch and its sequence's length.
+# Each a model, its devices, its batch and its sequence's length, and then further options.
 JOBS = [
     ("llama3-8b", 64, 64, 8192),
+    ("llama3-8b", 64, 64, 8192, "--layers", "320", "--memory", "720GiB"),
     ("llama3-8b", 64, 256, 4096),
     ("llama3-8b", 96, 192, 8192),
     ("llama3-70b", 512, 512, 8192),
@@ -25,11 +26,11 @@ JOBS = [
 TINY = ("mlp", 4, 8, 512)
 
 
-def row_of(model: str, devices: int, batch: int, seq: int) -> str:
+def row_of(model: str, devices: int, batch: int, seq: int, *flags: str) -> str:
     """The whole command, in a fresh process."""
     with tempfile.TemporaryDirectory() as folder:
         path, start = Path(folder, "plan.json"), time.monotonic()
-        job = [model, "--train", "--devices", devices, "--batch", batch, "--seq", seq, "-o", path]
+        job = [model, "--train", "--devices", devices, "--batch", batch, "--seq", seq, *flags, "-o", path]
         process = subprocess.Popen(
             [sys.executable, "-m", "shardsat", "plan", *map(str, job)], stdout=subprocess.DEVNULL
         )
@@ -38,8 +39,9 @@ def row_of(model: str, devices: int, batch: int, seq: int) -> str:
         plan = json.loads(path.read_text())
     searched, options = plan["searched"], plan["options"]
     cells = [
-        model, devices, f"{batch} x {seq}", f"{searched['candidates']:,}", f"{plan['search_seconds']:.1f}",
-        f"{seconds:.1f}", usage.ru_maxrss // 1024, f"{plan['gap']:.2%}", f"{plan['step_seconds']:.3f}",
+        " ".join([model, *flags]), devices, f"{batch} x {seq}", f"{searched['candidates']:,}",
+        f"{plan['search_seconds']:.1f}", f"{seconds:.1f}",
+        usage.ru_maxrss // 1024, f"{plan['gap']:.2%}", f"{plan['step_seconds']:.3f}",
         f"`{shardsat.Mesh(plan['mesh'])}`", options["microbatches"], options["interleave"],
         f"{searched['best_recipe']['step_seconds'] / plan['step_seconds']:.2f}x",
     ]  # fmt: skip

@@ -12,6 +12,7 @@ from shardsat.base.errors import InputError, Notice
 from shardsat.cost.hardware import Hardware
 from shardsat.graph.graph import Graph
 from shardsat.planning.building import structure_of
+from shardsat.planning.job.crew import Crew
 from shardsat.planning.job.relaxations import Relaxations
 from shardsat.planning.offloading import choices
 from shardsat.planning.summary import from_units, with_bound
@@ -72,7 +73,7 @@ def _lasting_bytes(graph: Graph, hardware: Hardware, options: Options) -> list[t
     found = []
     for kinds in choices(options):
         own = replace(options, offload=kinds, pipeline=None, microbatches=1, recompute="none")
-        found.append(Relaxations(structure_of(graph, 1, own), hardware, own, 1).even_memory(1, 1))
+        found.append(Relaxations(structure_of(graph, 1, own), hardware, own, 1, Crew()).even_memory(1, 1))
     return found
 
 

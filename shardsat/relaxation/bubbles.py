@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import astuple
 
 import numpy as np
 
@@ -21,6 +22,11 @@ _USUAL_BUBBLE, _MOST_BUBBLE = 0.6, 0.7
 _MOST_TURNS = 8
 _ROUNDOFF = 1e-12
 
+Line = tuple[float, float]
+"""Its slope and its offset."""
+Once = Callable[[Hashable, Callable[[], Line]], Line]
+"""Draws a line, unless one is known under that key."""
+
 
 class Bubbles:
     """For schedules with the same ranks and microbatches. Arrays are by schedule.
@@ -29,10 +35,15 @@ class Bubbles:
     line in that total, which all meshes and recipes share.
     """
 
-    def __init__(self, schedules: Sequence[PipelineSchedule], floors: Callable[[], KnownUsage]) -> None:
+    def __init__(
+        self,
+        schedules: Sequence[PipelineSchedule],
+        floors: Callable[[], KnownUsage],
+        once: Once = lambda _, draw: draw(),
+    ) -> None:
         self.schedules = schedules
         self.chunks = np.array([each.chunks for each in schedules], dtype=np.float64)
-        self._floors = floors
+        self._floors, self._once = floors, once
         self.ranks, self.microbatches = schedules[0].ranks, schedules[0].microbatches
         self._plain_slope = self.microbatches / self.ranks * (1 - _ROUNDOFF)
         """Some rank has at least an even share of the work."""
@@ -118,10 +129,15 @@ class Bubbles:
         )
 
     def _draw(self, at: int, deadline: Deadline) -> None:
-        """The LP's optimum is convex in the total, so it lies above its tangent."""
-        schedule, floors = self.schedules[at], self._floors()
+        schedule = self.schedules[at]
+        line = self._once((schedule.name, *astuple(schedule)), functools.partial(self._tangent, schedule, deadline))
+        (self._slopes[at], self._offsets[at]), self._is_final[at] = line, True
+
+    def _tangent(self, schedule: PipelineSchedule, deadline: Deadline) -> Line:
+        """The LP's optimum is convex in the total, so it lies above this."""
+        floors = self._floors()
         total = _USUAL_EXCESS * floors.total
         lp = ScheduleLp(schedule, Splits.every(len(floors.passes[0].blocks), schedule), floors, total=total)
         lp.follow_schedule(frozenset([0]))
         found = lp.solve(deadline)
-        self._slopes[at], self._offsets[at], self._is_final[at] = found.slope, found.bound - found.slope * total, True
+        return found.slope, found.bound - found.slope * total

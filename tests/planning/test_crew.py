@@ -53,6 +53,21 @@ def test_each_process_hears_once_what_the_others_tell():
         assert heard == [(other, turn) for other in range(3) if other != number for turn in range(50)]
 
 
+def test_the_planner_gets_half_a_share():
+    assert run(lambda crew, _: crew.own(range(7), spares_planner=True))[1] == [[0, 3, 5], [1, 6], [2, 4]]
+
+
+def test_work_that_one_process_has_finished_is_not_done_again():
+    def work(crew, _):
+        while crew.number and crew.least(Figure.COST):
+            pass
+        found = crew.once("line", lambda: crew.number + 7), crew.once(crew.number, lambda: crew.number)
+        crew.post(Figure.COST, 0)
+        return *found, list(crew.news())
+
+    assert run(work)[1] == [(7, number, []) for number in range(3)]
+
+
 def test_an_error_of_a_helper_reaches_the_caller():
     def work(crew, _):
         if crew.number == 2:

@@ -1,6 +1,7 @@
 """Processes that share one search. Each takes some of the meshes and recipes, and all see the best costs so far."""
 
 import enum
+import itertools
 import math
 import multiprocessing
 import os
@@ -9,7 +10,8 @@ import signal
 import struct
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
@@ -19,6 +21,8 @@ from threadpoolctl import threadpool_limits
 
 from shardsat.base.deadline import Deadline
 
+PLANNER = 1
+"""The number of the process that plans a mesh early, while the others raise bounds."""
 # Each repeats some of the work, and holds its own tables.
 _MOST_PROCESSES = 4
 _BETWEEN_LOOKS = 0.05
@@ -49,10 +53,13 @@ class Crew:
         self._journal: int | None = None
         """The descriptor of a file in memory, to which all append. A pipe would block while its reader is busy."""
         self._read = 0
+        self._news: deque[Any] = deque()
+        self._done: dict[Hashable, Any] = {}
 
-    def own(self, items: Iterable[Item]) -> list[Item]:
-        """All processes must list them in the same order."""
-        return list(items)[self.number :: self.size]
+    def own(self, items: Iterable[Item], spares_planner: bool = False) -> list[Item]:
+        """All processes must list them in the same order. The planner may get half a share."""
+        turns = [*range(self.size), *(each for each in range(self.size) if spares_planner and each != PLANNER)]
+        return [item for item, turn in zip(items, itertools.cycle(turns)) if turn == self.number]
 
     def post(self, figure: Figure, value: float) -> None:
         self._figures[figure, self.number] = value
@@ -61,12 +68,29 @@ class Crew:
         return float(min(self._figures[figure].tolist()))
 
     def tell(self, item: object) -> None:
-        if self._journal is not None:
-            pickled = pickle.dumps(item)
-            os.write(self._journal, _HEADER.pack(self.number, len(pickled)) + pickled)
+        self._write(None, item)
 
     def news(self) -> Iterator[Any]:
         """What the other processes have told since it last asked."""
+        self._catch_up()
+        while self._news:
+            yield self._news.popleft()
+
+    def once(self, key: Hashable, work: Callable[[], Item]) -> Item:
+        """What the work gives. It is left undone if some process has finished it already."""
+        self._catch_up()
+        if key not in self._done:
+            self._done[key] = work()
+            self._write(key, self._done[key])
+        done: Item = self._done[key]
+        return done
+
+    def _write(self, key: Hashable, item: object) -> None:
+        if self._journal is not None:
+            pickled = pickle.dumps((key, item))
+            os.write(self._journal, _HEADER.pack(self.number, len(pickled)) + pickled)
+
+    def _catch_up(self) -> None:
         size = 0 if self._journal is None else os.fstat(self._journal).st_size
         while self._journal is not None and (start := self._read + _HEADER.size) <= size:
             teller, length = _HEADER.unpack(os.pread(self._journal, _HEADER.size, self._read))
@@ -74,7 +98,11 @@ class Crew:
                 return
             self._read = start + length
             if teller != self.number:
-                yield pickle.loads(os.pread(self._journal, length, start))
+                key, item = pickle.loads(os.pread(self._journal, length, start))
+                if key is None:
+                    self._news.append(item)
+                else:
+                    self._done[key] = item
 
     def run(
         self, work: Callable[[Deadline], Item], deadline: Deadline, meanwhile: Callable[[], None]

@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 
 from shardsat.base.deadline import Deadline
-from shardsat.planning.job.crew import Figure
+from shardsat.planning.job.crew import PLANNER, Figure
 from shardsat.planning.job.job import Job
 from shardsat.planning.job.mesh_nodes import AllMeshes
 from shardsat.planning.job.nodes import BestFirst, Effort
 
 # At these shares of the time, the best mesh so far is planned.
 _DIVES = (0.35, 0.7)
-# One helper plans sooner, since the others go on with the bounds meanwhile. It does not if a step with no pipeline
-# takes more than this many times its compute, since a pipeline is then likely to spare much of that traffic.
+# The planner does so sooner, unless a step with no pipeline takes more than this many times its compute.
+# A pipeline is then likely to spare much of that traffic.
 _EARLY_DIVE, _MUCH_TRAFFIC = 0.08, 1.25
 # Once plans have taken this share of the time, the bounds have their turn, however poor the best plan is.
 _FOR_PLANS = 0.25
@@ -36,7 +36,7 @@ class MeshQueue(BestFirst):
             return False
         job, dives = self._job, self._dives
         self.may_run_out = deadline.is_past(_DIVES[0])
-        is_its_turn = job.crew.number == 1 or self.has_plan or self.may_run_out
+        is_its_turn = job.crew.number == PLANNER or self.has_plan or self.may_run_out
         is_due = dives and deadline.is_past(dives[0]) and is_its_turn and not self.is_scouting
         if is_due and (dives.pop(0) > _EARLY_DIVE or self.has_plan or self._has_little_traffic()):
             self._dive(deadline)

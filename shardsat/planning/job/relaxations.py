@@ -13,6 +13,7 @@ from shardsat.cost.model import CostModel
 from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.planning.building import COST_MODELS
 from shardsat.planning.job.candidates import Candidate
+from shardsat.planning.job.crew import Crew
 from shardsat.planning.job.short_steps import Form, ShortSteps
 from shardsat.relaxation import resources
 from shardsat.relaxation.blocks import BlockSolver
@@ -40,8 +41,10 @@ _NEVER = 1e30
 
 
 class Relaxations:
-    def __init__(self, structure: ModelStructure, hardware: Hardware, options: Options, devices: int) -> None:
-        self._batch, self._options, self._devices = structure.batch, options, devices
+    def __init__(
+        self, structure: ModelStructure, hardware: Hardware, options: Options, devices: int, crew: Crew
+    ) -> None:
+        self._batch, self._options, self._devices, self._crew = structure.batch, options, devices, crew
         self.steps = steps = ShortSteps(structure, hardware, options, devices)
         self._hops = HopPrices()
         self.moves = MoveTimes(self._hops)
@@ -104,7 +107,8 @@ class Relaxations:
         return known_passes(usage, self._options.overlap, lambda each: LeastCosts(each, usage @ each, lacks_spare=True))
 
     def _build_bubbles(self, schedules: tuple[PipelineSchedule, ...]) -> Bubbles:
-        return Bubbles(schedules, functools.partial(self.floors, schedules[0].ranks, schedules[0].microbatches))
+        floors = functools.partial(self.floors, schedules[0].ranks, schedules[0].microbatches)
+        return Bubbles(schedules, floors, self._crew.once)
 
     def can_relax(self, candidate: Candidate) -> bool:
         return self._options.objective == "time" and len(candidate.stage.splitting_axes) <= MOST_AXES

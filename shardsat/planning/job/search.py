@@ -99,7 +99,6 @@ class JobSearch:
         self._mesh, self._devices, self._deadline = where if isinstance(where, Mesh) else None, devices, deadline
         self._candidates = Candidates(structure, where, options, plain_axes or MOST_AXES)
         self._rivals = Rivals(self._candidates, self._mesh is None, options.objective)
-        relaxations = Relaxations(structure, hardware, options, devices)
         is_free = not (self._mesh or options.pins or plain_axes)
         is_long = options.objective == "time" and deadline.seconds > 0 and self._candidates.count >= _MANY_CANDIDATES
         crew = Crew(settings.threads if is_free and is_long and not (self._target or audit) else 1)
@@ -109,7 +108,7 @@ class JobSearch:
             hardware,
             options,
             settings._replace(threads=settings.threads // crew.size),
-            relaxations,
+            Relaxations(structure, hardware, options, devices, crew),
             is_free,
             audit or (lambda _: None),
             crew,
