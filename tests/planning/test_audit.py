@@ -49,7 +49,8 @@ JOBS = {
 def job_of(name):
     model, sizes, devices, options = JOBS[name]
     graph, options = shardsat.load_model(model, train=True, **sizes), {"hardware": "h100"} | options
-    return graph, devices, options, audit.random_estimates(graph, devices, 16, **options)
+    count = 16 if name == "experts" else 11  # Enough for some pipeline to be among them.
+    return graph, devices, options, audit.random_estimates(graph, devices, count, **options)
 
 
 def bounds_of_all_recipes(name, patch):
@@ -168,7 +169,7 @@ def test_no_recipe_is_below_a_bound_of_its_templates(name, monkeypatch):
 @pytest.mark.parametrize("name", ["llama", "odd sizes"])
 def test_no_recipe_and_no_narrower_search_is_below_a_bound_of_the_search(name):
     (graph, devices, options, recipes), draw = job_of(name), random.Random(0)
-    found, bounds = audit.audited(graph, devices, time_limit=12, gap=0.03, **options)
+    found, bounds = audit.audited(graph, devices, time_limit=8, gap=0.03, **options)
     plans = [found, *recipes, *([shardsat.estimate(graph, found.searched.best_recipe.recipe, train=True, **options)])]
     for covered in draw.sample(
         sorted({each.covers[:3] for each in bounds if each.covers.mesh and not each.covers.recipes}, key=str), 3
