@@ -34,7 +34,11 @@ def test_a_conflict_is_infeasible_and_feasible_without_any_one_member(question, 
     assert plan.reason.minimal and status(conflict) == "infeasible"
     assert "infeasible" not in [status([each for each in conflict if each != member]) for member in conflict]
     if f"memory={limit}" in conflict:
-        assert plan.reason.least_memory_bytes == plan.reason.least_memory_bound == free.cost
+        least, members = plan.reason.least_memory_bytes, [*plan.options.pins, "memory="]
+        assert least == plan.reason.least_memory_bound
+        assert status(members, least) != "infeasible" == status(members, least - 1)
+        # Moves that send least can take other routes, with other temporaries.
+        assert least == free.cost or options["objective"] == "bytes"
 
 
 def test_cp_sats_core_leaves_out_an_unrelated_pin():
