@@ -75,6 +75,9 @@ class Walker:
         self._schedule = schedule = problem.schedule
         program, wiring = schedule.program, schedule.wiring
         self._pinned = {port: fixed.layout for port, fixed in problem.fixed.items()}
+        tie = problem.seed_tie
+        self._seed_follows = schedule.port.tensor[list(tie)].tolist() if tie and tie[1] not in self._pinned else None
+        """The output and its gradient from outside, which is seen as the output is unless it is pinned."""
         self._reduced = {*program.outputs, *program.trained}
         self._held = schedule.free[HELD, wiring.results.tensor]
         self._mirrors, self._likes = _mirrors(schedule), _likes(schedule)
@@ -103,12 +106,12 @@ class Walker:
         schedule, (layouts, seen) = self._schedule, self._sources(start)
         read, made = schedule.wiring.operands.tensor, schedule.wiring.results.tensor
         by_step, by_operand, by_result = self._traits(start, layouts)
-        repairs, nanoseconds, seed_tie = 0, 0, self._problem.seed_tie
+        repairs = nanoseconds = 0
         for stretch in self._stretches:
             steps, operands, results = stretch
-            if seed_tie and schedule.wiring.phase[steps.start] == BACKWARD:
-                output, seed = schedule.port.tensor[list(seed_tie)]
-                seen[seed] = seen[seed if seed_tie[1] in self._pinned else output]
+            if self._seed_follows:
+                output, seed = self._seed_follows
+                seen[seed] = seen[output]
             around = seen[read[operands]], layouts[self._mirrors[operands]], layouts[self._likes[steps]]
             key = (
                 start.fused,

@@ -51,7 +51,9 @@ class PassGraph(NamedTuple):
         rows, starts = np.vstack(orders), np.cumsum([0, *map(len, orders)])
         shapes = (len(rows), 3), len(rows), (len(rows), 2), len(orders)
         graph = PassGraph(*(np.full(shape, _NOTHING) for shape in shapes))
-        if _sort_passes(rows, starts, np.full((chunks, 2, rows[:, 2].max() + 1), _NOTHING), *graph) < len(rows):
+        # Made out here, since a kernel that calls `max` makes numba import SciPy's linear algebra.
+        places = np.full((chunks, 2, rows[:, 2].max() + 1), _NOTHING)
+        if _sort_passes(rows, starts, places, *graph) < len(rows):
             raise RuntimeError(f"a schedule of {len(orders)} ranks and {chunks} chunks is stuck")
         return graph
 

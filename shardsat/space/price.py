@@ -234,8 +234,8 @@ class _Pricer:
             bytes_moved += route.bytes_sent * charge.repeats * count
         for _, part, traffic in sent:
             spent[part, problem.exposed_charge(part.phase), traffic.nanoseconds] += 1
-        offloading, held = self._spent_on_offloading(), self._held()
-        streams, hideable = _Streams(problem, spent + moving + offloading), moving + offloading
+        hideable, held = moving + self._spent_on_offloading(), self._held()
+        streams = _Streams(problem, spent + hideable)
         for_moves, not_hidden = streams.not_hidden(moving), streams.not_hidden(hideable)
         return RankPrice(
             strategies=dict(zip(rank.steps.tolist(), picked(self._strategies, self._chosen), strict=True)),
@@ -287,14 +287,11 @@ class _Pricer:
         after = self._at[schedule.move.target[moves]]
         moves = moves[(self._at[schedule.move.source[moves]] != after) & self._is_present[after]]
         kinds = problem.move_kinds(moves, self._at)
-        routes = [
-            (
-                move,
-                problem.router.route(problem.cargo_at(move.target), *picked(self._layouts, self._at[list(move[:2])])),
-            )
-            for move in schedule.moves_at(moves[kinds.firsts])
-        ]
-        return moves, kinds, routes
+        return moves, kinds, [(move, self._route(move)) for move in schedule.moves_at(moves[kinds.firsts])]
+
+    def _route(self, move: Move) -> Route:
+        before, after = self._layouts[self._at[move.source]], self._layouts[self._at[move.target]]
+        return self._problem.router.route(self._problem.cargo_at(move.target), before, after)
 
     def _sent_between_stages(self) -> list[tuple[int, Part, Traffic]]:
         """By step, for one microbatch. The bytes count for the rank that they leave."""
