@@ -53,7 +53,8 @@ class LinearProgram:
         """Terms to those rows' sums. The three are broadcast together."""
         self._cells.append([each.ravel() for each in np.broadcast_arrays(rows, variables, factors)])
 
-    def minimise(self, variable: Ints, deadline: Deadline) -> Optimum:
+    def minimise(self, variables: ArrayLike, deadline: Deadline) -> Optimum:
+        """Their sum."""
         deadline.check()
         rows, columns, factors = map(np.concatenate, zip(*self._cells, strict=True))
         matrix = sparse.csr_matrix((factors.astype(np.float64), (rows, columns)), shape=(self._rows, self._columns))
@@ -61,7 +62,7 @@ class LinearProgram:
         matrix.eliminate_zeros()
         low, high = np.vstack(self._limits).astype(np.float64).T.copy()
         costs, model = np.zeros(self._columns), solvers.ModelBuilderHelper()
-        costs[variable] = 1
+        costs[np.asarray(variables)] = 1
         model.fill_model_from_sparse_data(
             low, high, costs, np.concatenate(self._constants), np.full(self._rows, math.inf), matrix
         )

@@ -14,12 +14,22 @@ from shardsat.relaxation.usage import LeastCosts, Query
 
 # Ten times the tolerances of the LP solver.
 ROUNDOFF = 1e-6
+# A mesh seldom gains more than this share on the one that a certificate was made for.
+_MOST_GAIN = 0.01
 
 
 class Term(NamedTuple):
+    query: Query
     costs: LeastCosts
     weights: Floats
     """By chunk, what a nanosecond more of its costs adds to the bound."""
+
+    def lack_of(self, other: LeastCosts) -> float:
+        """About how much of the bound is lost with those costs."""
+        return max(0.0, float(self.weights.mean() * (self.costs.blocks - other.blocks).sum()))
+
+
+Answer = Callable[[Query], LeastCosts]
 
 
 class Certificate(NamedTuple):
@@ -31,11 +41,25 @@ class Certificate(NamedTuple):
     def is_rough(self) -> bool:
         return all(each.costs.lacks_spare for each in self.terms)
 
-    def bound_by(self, answer: Callable[[Query], LeastCosts]) -> float:
-        """For the mesh that gives these answers. Each block may lie in the chunk where its difference counts least."""
+    def bound_by(self, answer: Answer) -> float:
+        """For the mesh that gives these answers."""
+        return self._moved([answer(each.query) for each in self.terms])
+
+    def bound_up_to(self, enough: float, at_hand: Answer, answer: Answer) -> float:
+        """The same, with as few answers as it needs. The others are replaced by the lower ones that are at hand."""
+        known = [at_hand(each.query) for each in self.terms]
+        lacking = [each.lack_of(own) for each, own in zip(self.terms, known, strict=True)]
+        for at in np.argsort(lacking)[::-1].tolist():
+            if not (value := self._moved(known)) < enough <= value + sum(lacking) + _MOST_GAIN * self.bound:
+                return value
+            known[at], lacking[at] = answer(self.terms[at].query), 0
+        return self._moved(known)
+
+    def _moved(self, answers: list[LeastCosts]) -> float:
+        """Each block may lie in the chunk where its difference counts least."""
         if not self.terms:
             return self.bound
-        pairs = [(answer(costs.query), costs) for costs, _ in self.terms if costs.query]
+        pairs = [(own, each.costs) for own, each in zip(answers, self.terms, strict=True)]
         weights = np.array([each.weights for each in self.terms]).T
         blocks = weights @ [own.blocks - known.blocks for own, known in pairs]
         starts, ends = (weights @ [np.subtract(own.cut, known.cut) for own, known in pairs]).T

@@ -198,6 +198,13 @@ class Relaxation:
         self._settled.pop(load, None)
         return self.maximise(load, enough, deadline, steps=steps)
 
+    def at_hand(self, query: Query) -> LeastCosts:
+        """The answer if it is known, or else what holds on any mesh."""
+        return self._answers.get(query) or self.on_any_mesh(query)
+
+    def on_any_mesh(self, query: Query) -> LeastCosts:
+        return LeastCosts(prices := np.array(query.prices), self.least @ prices)
+
     def answer(self, query: Query) -> LeastCosts:
         if query not in self._answers:
             prices = np.array(query.prices)

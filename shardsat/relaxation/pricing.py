@@ -50,14 +50,6 @@ def _shares(classes: int, axes: int, pieces: Ints) -> Floats:
     return shares
 
 
-def even_memory(kind: Kind, devices: int) -> float:
-    """Of the weights, their gradients and the optimizer's state, if all devices share them."""
-    held = (
-        form.tensor.elements * size for _, form, size, resource in kind.held if form.is_weight and resource == RESIDENT
-    )
-    return sum(held) / devices
-
-
 class HopPrices:
     """The times of collectives, remembered from one mesh to the next."""
 

@@ -5,6 +5,7 @@ for every plan, so the optimum is a lower bound. docs/search.md gives the argume
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,8 @@ from shardsat.space.options import Overlap
 
 # Smaller factors trouble the solver. A higher price only weakens its row.
 _LEAST_PRICE = 1e-5
+# To exceed the limit by some share costs this many times that share of a step.
+_OVERFLOW = 50
 
 
 class Solution(NamedTuple):
@@ -60,12 +63,16 @@ class ScheduleLp:
         overlap: Overlap = 0,
         limit: int | None = None,
         total: float = 0,
+        may_overflow: bool = False,
     ) -> None:
-        """All ranks together are busy for at least `total` a microbatch. The first paths are each rank's own work."""
+        """All ranks together are busy for at least `total` a microbatch. The first paths are each rank's own work.
+
+        If memory `may_overflow`, that has a high price. So a program in which nothing fits has a certificate too.
+        """
         self._schedule, self._splits, self._usage = schedule, splits, usage
         self._unit = max(1.0, usage.total / schedule.ranks)
         self._lp = lp = LinearProgram()
-        self._step = lp.variables()
+        self._step, self._fine = lp.variables(), lp.variables(high=math.inf if may_overflow else 0)
         self._counts = lp.variables(schedule.chunks, low=splits.fewest, high=splits.most)
         self._passes = lp.variables(schedule.chunks, len(schedule.phases))
         self._phases = [[0], [1, 2], [1], [2]] if schedule.splits_backward else [[0], [1]]
@@ -87,7 +94,7 @@ class ScheduleLp:
 
     def solve(self, deadline: Deadline) -> Solution:
         slack = self._usage.rounding * (self._schedule.microbatches if self._schedule.interleave > 1 else 1)
-        bound, values, duals = self._lp.minimise(self._step, deadline)
+        bound, values, duals = self._lp.minimise([self._step, self._fine], deadline)
         bound = max(0.0, bound * self._unit * (1 - ROUNDOFF) - slack)
         if values is None or duals is None:
             return Solution(bound)
@@ -99,11 +106,11 @@ class ScheduleLp:
 
     def _certificate(self, bound: float, duals: Floats) -> Certificate:
         terms = []
-        for costs, size, rows, whole in (each for each in self._answered if each.costs.query):
+        for costs, size, rows, whole in self._answered:
             weights = np.full(self._schedule.chunks, 0.0 if whole is None else duals[whole])
             weights[-len(rows) :] += duals[rows]
-            if weights.any():
-                terms.append(Term(costs, weights * self._unit / size))
+            if costs.query and weights.any():
+                terms.append(Term(costs.query, costs, weights * self._unit / size))
         return Certificate(bound, tuple(terms))
 
     def add_paths(self, paths: Sequence[Path]) -> None:
@@ -198,6 +205,7 @@ class ScheduleLp:
             for counts in np.hsplit(groups[:, 1:], len(schedule.crowds)):
                 rows = lp.rows((self._usage.working_bytes * has_a_layer - 1) / limit - 1 - ROUNDOFF)
                 lp.add(rows[owners, None], used[:, resources.MEMORY], -np.insert(counts, 0, 1, axis=1))
+                lp.add(rows, self._fine, 1 / (_OVERFLOW * schedule.microbatches))
 
     def _bound_spare(self, units: Floats) -> None:
         lp, known = self._lp, self._usage.spare

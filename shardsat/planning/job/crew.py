@@ -1,7 +1,6 @@
 """Processes that share one search. Each takes some of the meshes and recipes, and all see the best costs so far."""
 
 import enum
-import itertools
 import math
 import multiprocessing
 import os
@@ -56,10 +55,13 @@ class Crew:
         self._news: deque[Any] = deque()
         self._done: dict[Hashable, Any] = {}
 
-    def own(self, items: Iterable[Item], spares_planner: bool = False) -> list[Item]:
-        """All processes must list them in the same order. The planner may get half a share."""
-        turns = [*range(self.size), *(each for each in range(self.size) if spares_planner and each != PLANNER)]
-        return [item for item, turn in zip(items, itertools.cycle(turns)) if turn == self.number]
+    def own(self, items: Iterable[Item]) -> list[Item]:
+        """All processes must list them in the same order."""
+        return list(items)[self.number :: self.size]
+
+    def claims(self, key: Hashable) -> bool:
+        """Whether this process is the first to."""
+        return self.once(("claim", key), lambda: self.number) == self.number
 
     def post(self, figure: Figure, value: float) -> None:
         self._figures[figure, self.number] = value
@@ -77,11 +79,12 @@ class Crew:
             yield self._news.popleft()
 
     def once(self, key: Hashable, work: Callable[[], Item]) -> Item:
-        """What the work gives. It is left undone if some process has finished it already."""
+        """What the work gave in the first process to finish it. It is left undone if one has already."""
         self._catch_up()
         if key not in self._done:
-            self._done[key] = work()
-            self._write(key, self._done[key])
+            self._write(key, own := work())
+            self._catch_up()
+            self._done.setdefault(key, own)
         done: Item = self._done[key]
         return done
 
@@ -97,12 +100,11 @@ class Crew:
             if start + length > size:
                 return
             self._read = start + length
-            if teller != self.number:
-                key, item = pickle.loads(os.pread(self._journal, length, start))
-                if key is None:
-                    self._news.append(item)
-                else:
-                    self._done[key] = item
+            key, item = pickle.loads(os.pread(self._journal, length, start))
+            if key is not None:
+                self._done.setdefault(key, item)
+            elif teller != self.number:
+                self._news.append(item)
 
     def run(
         self, work: Callable[[Deadline], Item], deadline: Deadline, meanwhile: Callable[[], None]

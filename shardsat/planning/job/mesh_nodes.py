@@ -18,6 +18,7 @@ from shardsat.planning.job.contender import Contender
 from shardsat.planning.job.crew import Figure
 from shardsat.planning.job.job import Job
 from shardsat.planning.job.nodes import FIRST_GOAL, Effort, Node
+from shardsat.planning.job.precedents import Precedent
 from shardsat.planning.job.split_nodes import OpenSplits
 from shardsat.relaxation.bubbles import Bubbles
 from shardsat.relaxation.mesh import Relaxation
@@ -169,8 +170,12 @@ class RelaxedMesh(Node):
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()
+        self.is_warm = True
         wanted = min(self._job.cutoff(), enough * _MARGIN)
         self._recall(wanted)
+        if self._group.has_contenders:
+            floors = [self._precedent(each).floor for each in self._group.schedules]
+            self._by_precedents = np.maximum(self._by_precedents, floors)
         self._update(enough, deadline)
         if self.bound.value >= enough:
             pass
@@ -259,13 +264,12 @@ class RelaxedMesh(Node):
         if self._is_waiting.any():
             self._update(0, deadline)
 
+    def _precedent(self, schedule: PipelineSchedule) -> Precedent:
+        return self._job.precedents.of(schedule, Splits.every(len(self._job.structure.blocks.starts), schedule))
+
     def _bound_by_precedent(self, at: int, enough: float) -> float:
-        if (schedule := self._group.schedules[at]).ranks > 1 and not self._job.options.stages:
-            precedent = self._job.precedents.of(
-                schedule, Splits.every(len(self._job.structure.blocks.starts), schedule)
-            )
-            value = precedent.bound(self._relaxations, enough, is_rough=True)
-            self._by_precedents[at] = max(self._by_precedents[at], value)
+        value = self._precedent(self._group.schedules[at]).bound(self._relaxations, enough, is_rough=True)
+        self._by_precedents[at] = max(self._by_precedents[at], value)
         return float(self._by_precedents[at])
 
     def _contender(self, at: int) -> Node:
@@ -278,5 +282,5 @@ class RelaxedMesh(Node):
             candidate, self._job.raised(self.bound, value, Argument.RELAXATION, covers), self._relaxations
         )
         node.estimate, self._is_waiting[at] = Estimate(max(value, self._estimates()[at])), False
-        node.is_well_estimated = node.effort is Effort.BOUND
+        node.is_well_estimated = node.is_warm = node.effort is Effort.BOUND
         return node

@@ -42,6 +42,8 @@ class Node(ABC):
     """A factor on its bound or estimate when nodes compete to be planned, since some plans end further above."""
     has_plan = False
     """Whether its candidate has one."""
+    is_warm = False
+    """Whether its next step is a short one that needs the tables of the last."""
 
     @abstractmethod
     def refined(self, enough: float, deadline: Deadline) -> Iterable["Node"]:
@@ -180,11 +182,17 @@ class BestFirst:
 
         It `goes_on` while its tables are at hand, unless it had no bound by which to wait for its turn.
         """
-        goes_on, parts = goes_on and node.bound.value > 0, list(node.refined(enough, deadline))
-        while goes_on and parts == [node] and node.effort is Effort.BOUND and node.bound.value < enough:
-            parts = list(node.refined(enough, deadline))
-        del self.nodes[node]
-        self._add(parts)
+        goes_on, first, going = goes_on and node.bound.value > 0, node, [node]
+        while going:
+            parts = list((node := going.pop()).refined(enough, deadline))
+            del self.nodes[node]
+            for part in parts:
+                is_short = part.effort is Effort.BOUND and part.bound.value < enough
+                if goes_on and is_short and (part.is_warm or parts == [first]):
+                    self.nodes[part] = None
+                    going.append(part)
+                else:
+                    self._add([part])
 
     def _add(self, nodes: Iterable[Node]) -> None:
         for node in (each for each in nodes if each.bound.value < math.inf):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 
 from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.planning.job.crew import Crew
@@ -10,8 +10,6 @@ from shardsat.relaxation.certificates import Certificate
 from shardsat.relaxation.mesh import Relaxation
 from shardsat.relaxation.splits import Splits
 
-# A mesh seldom gains more than this factor on the one that a certificate was made for.
-_MOST_GAIN = 1.01
 _KEPT = 3
 
 Step = Certificate | list[Splits]
@@ -24,12 +22,20 @@ class Precedent:
     """The latest first."""
     halves: list[Splits] = field(default_factory=list)
 
+    floor: float = 0
+    """What the certificates prove of any mesh."""
+
     def bound(self, relaxations: Sequence[Relaxation], enough: float, is_rough: bool) -> float:
         """On the mesh of these two, the rough one and the fine one, by the certificates that are rough or not."""
-        best = 0.0
+        best = self.floor
         for each in self.certificates:
-            if best < enough <= each.bound * _MOST_GAIN and each.is_rough == is_rough:
-                best = max(best, each.bound_by(lambda query: relaxations[not query.is_rough].answer(query)))
+            if best < enough and each.is_rough == is_rough:
+                value = each.bound_up_to(
+                    enough,
+                    lambda query: relaxations[not query.is_rough].at_hand(query),
+                    lambda query: relaxations[not query.is_rough].answer(query),
+                )
+                best = max(best, value)
         return best
 
 
@@ -45,13 +51,16 @@ class Precedents:
             self._keep(kind(*sizes), *told)
         return self._known[schedule, splits]
 
-    def add(self, schedule: PipelineSchedule, splits: Splits, step: Step) -> None:
-        self._keep(schedule, splits, step)
+    def add(self, schedule: PipelineSchedule, splits: Splits, step: Step, relaxation: Relaxation) -> None:
+        floor = step.bound_by(relaxation.on_any_mesh) if isinstance(step, Certificate) else 0
+        self._keep(schedule, splits, step, floor)
         # The schedule itself would take along all that it has cached.
-        self._crew.tell((type(schedule), (schedule.ranks, schedule.interleave, schedule.microbatches), splits, step))
+        self._crew.tell((type(schedule), astuple(schedule), splits, step, floor))
 
-    def _keep(self, schedule: PipelineSchedule, splits: Splits, step: Step) -> None:
+    def _keep(self, schedule: PipelineSchedule, splits: Splits, step: Step, floor: float) -> None:
+        known = self._known[schedule, splits]
+        known.floor = max(known.floor, floor)
         if isinstance(step, Certificate):
-            self._known[schedule, splits].certificates.appendleft(step)
+            known.certificates.appendleft(step)
         else:
-            self._known[schedule, splits].halves = step
+            known.halves = step

@@ -62,7 +62,7 @@ class RecipeSearch:
     def splits(self, ranks: int, counts: Iterable[int]) -> list[Recipe]:
         """Of the tokens."""
         job, counts = self.job, list(counts)
-        found = job.crew.own(token_splits(job.structure, job.devices, ranks, job.options), spares_planner=True)
+        found = token_splits(job.structure, job.devices, ranks, job.options)
         return [each for each in found if any(self.storages(each, counts, experts_anyhow=True))]
 
     def storages(self, family: Recipe, counts: list[int], experts_anyhow: bool = False) -> Iterator[Recipe]:

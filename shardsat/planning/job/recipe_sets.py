@@ -72,6 +72,8 @@ class AllRecipes(Node):
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         search, job, is_new = self._search, self._search.job, self.estimate == Estimate()
+        if not (is_new or job.crew.claims((self._ranks, self._form))):
+            return
         found = {}
         for count, own in self._schedules.items():
             deadline.check()

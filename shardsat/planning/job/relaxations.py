@@ -23,7 +23,7 @@ from shardsat.relaxation.mesh import FINEST, Load, Relaxation, Setting
 from shardsat.relaxation.moves import MoveTimes, fastest_rate
 from shardsat.relaxation.networks import Networks
 from shardsat.relaxation.op_times import EvenTimes, OpTimes
-from shardsat.relaxation.pricing import HopPrices, Tables, even_memory
+from shardsat.relaxation.pricing import HopPrices, Tables
 from shardsat.relaxation.resources import Repeats
 from shardsat.relaxation.rough import roughened
 from shardsat.relaxation.scaling import Scale, Sizes
@@ -54,7 +54,6 @@ class Relaxations:
         self._op_times = functools.cache(OpTimes)
         self._even_times = functools.cache(lambda form: EvenTimes.of_kinds(steps.skeleton(form)))
         self._even_usage = functools.cache(self._evenly)
-        self._even_memory = functools.cache(self._shared_evenly)
         self._latest: dict[Networks, tuple[Hashable, Tables]] = {}
         self._sizes = functools.cache(self._sizes_below)
         self._spare = functools.cache(self._build_spare)
@@ -76,12 +75,8 @@ class Relaxations:
 
     def even_memory(self, ranks: int, microbatches: int) -> tuple[float, float]:
         """Of the weights, gradients and state, if all devices share them: on each device, and on its host."""
-        form = self.steps.form(ranks, microbatches)
-        return float(self._even_memory(form).sum()), self.steps.skeleton(form).on_host / self._devices
-
-    def _shared_evenly(self, form: Form) -> Floats:
-        skeleton = self.steps.skeleton(form)
-        return np.array([even_memory(kind, self._devices) for kind in skeleton.kinds])[skeleton.blocks]
+        on_host = self.steps.skeleton(self.steps.form(ranks, microbatches)).on_host
+        return self._split_evenly(ranks, microbatches)[:, resources.RESIDENT].sum() / ranks, on_host / self._devices
 
     def _scale(self, ranks: int, microbatches: int) -> Scale:
         scaling = self.steps.skeleton(self.steps.form(ranks, microbatches)).scaling
@@ -92,9 +87,9 @@ class Relaxations:
         by_kind = self._even_times(form).at(costs, self._devices // ranks, ratios).reshape(-1, resources.COUNT)
         by_kind[:, resources.HOSTS] = np.array([each.launches for each in skeleton.kinds]) * skeleton.launch_time
         for usage, kind in zip(by_kind, skeleton.kinds, strict=True):
-            for _, held, nanoseconds, resource in kind.held:
-                if held.is_weight and resource not in resources.MEMORY:
-                    usage[resource] += held.tensor.elements * nanoseconds * ranks / self._devices
+            for _, held, amount, resource in kind.held:
+                if held.is_weight and resource not in (resources.STASH, resources.PENDING):
+                    usage[resource] += held.tensor.elements * amount * ranks / self._devices
         return by_kind[skeleton.blocks]
 
     def _split_evenly(self, ranks: int, microbatches: int) -> Floats:
@@ -204,7 +199,7 @@ class Relaxations:
         )
         times, backward = usage @ of_time, of_time[resources.BACKWARD] / count
         prices = [0.0, *(each * times.sum() / ranks / limit for each in _WORTHS_OF_MEMORY if limit)]
-        return [Priced(times + each * self._even_memory(form) * ranks, (0, 0), each, backward) for each in prices]
+        return [Priced(times + each * usage[:, resources.RESIDENT], (0, 0), each, backward) for each in prices]
 
     def _build_solver(self, form: Form, axes: int, is_rough: bool) -> BlockSolver:
         return BlockSolver(Networks((self._rough if is_rough else self.steps.skeleton)(form), axes))

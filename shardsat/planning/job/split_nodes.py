@@ -55,7 +55,7 @@ class Pipelined(ABC):
     def solve(self, splits: Splits, in_detail: bool, deadline: Deadline, paths: Sequence[Path] = ()) -> Solution:
         """By the schedule's own paths if `in_detail`, or else by a few. Those that are given come on top."""
         schedule, options, mean_paths = self.schedule, self.job.options, self.job.mean_paths[self.schedule]
-        lp = ScheduleLp(schedule, splits, self.usage(in_detail), options.overlap, options.memory)
+        lp = ScheduleLp(schedule, splits, self.usage(in_detail), options.overlap, options.memory, may_overflow=not in_detail)
         if in_detail:
             lp.follow_schedule(schedule.landmarks)
         else:
@@ -114,7 +114,7 @@ class OpenSplits(Node):
 
     def _set_precedent(self, step: Step) -> None:
         if self._plans.relaxations:
-            self._job.precedents.add(self._plans.schedule, self._splits, step)
+            self._job.precedents.add(self._plans.schedule, self._splits, step, self._plans.relaxations[-1])
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()
@@ -125,7 +125,9 @@ class OpenSplits(Node):
             yield self
             return
         if self._precedent.halves and self._job.least_cost < math.inf:
-            yield from self._children(self._precedent.halves)
+            for child in self._children(self._precedent.halves):
+                child.is_warm = True
+                yield child
             return
         solution = self._relax(enough, deadline) if self._is_timed else Solution(0)
         counts = self._even_counts() if solution.counts is None else solution.counts
