@@ -162,7 +162,7 @@ class RelaxedMesh(Node):
         self.handicap = candidate.handicap
         self._guess: Floats | float = 0.0
         """At the totals, if all ranks had the usual number of microbatches in flight."""
-        self._by_precedents = np.zeros(len(group.schedules))
+        self._by_precedents, self._has_asked = np.zeros(len(group.schedules)), False
 
     @functools.cached_property
     def _relaxations(self) -> Sequence[Relaxation]:
@@ -179,6 +179,9 @@ class RelaxedMesh(Node):
         self._update(enough, deadline)
         if self.bound.value >= enough:
             pass
+        elif self._cut is not None and not self._has_asked and self._group.has_contenders:
+            self._ask_precedents(enough)
+            self._update(enough, deadline)
         elif self._stages:
             self._relax(wanted, deadline)
             self._recall(wanted)
@@ -263,6 +266,12 @@ class RelaxedMesh(Node):
                 break
         if self._is_waiting.any():
             self._update(0, deadline)
+
+    def _ask_precedents(self, enough: float) -> None:
+        """They are for the hardest schedules, and take fewer evaluations than a search for multipliers would."""
+        self._has_asked = True
+        for at in np.flatnonzero(self._is_waiting & (self._bounds < enough)).tolist():
+            self._bound_by_precedent(at, enough)
 
     def _precedent(self, schedule: PipelineSchedule) -> Precedent:
         return self._job.precedents.of(schedule, Splits.every(len(self._job.structure.blocks.starts), schedule))
