@@ -34,12 +34,13 @@ class LinearProgram:
     def __init__(self) -> None:
         self._limits: list[Floats] = []
         self._constants: list[Floats] = []
-        self._cells: list[list[Any]] = []
+        self._cells: list[Floats] = []
         self._columns = self._rows = 0
 
     def variables(self, *shape: int, low: ArrayLike = 0, high: ArrayLike = math.inf) -> Ints:
-        numbers = self._columns + np.arange(math.prod(shape)).reshape(shape)
-        self._limits.append(np.column_stack([np.broadcast_to(each, shape).ravel() for each in (low, high)]))
+        numbers, limits = self._columns + np.arange(math.prod(shape)).reshape(shape), np.empty((2, *shape))
+        limits[0], limits[1] = low, high
+        self._limits.append(limits.reshape(2, -1))
         self._columns += numbers.size
         return numbers
 
@@ -51,16 +52,20 @@ class LinearProgram:
 
     def add(self, rows: ArrayLike, variables: ArrayLike, factors: ArrayLike = 1) -> None:
         """Terms to those rows' sums. The three are broadcast together."""
-        self._cells.append([each.ravel() for each in np.broadcast_arrays(rows, variables, factors)])
+        given: tuple[Any, ...] = rows, variables, factors
+        cells = np.empty((3, *np.broadcast(*given).shape))
+        cells[0], cells[1], cells[2] = given
+        self._cells.append(cells.reshape(3, -1))
 
     def minimise(self, variables: ArrayLike, deadline: Deadline) -> Optimum:
         """Their sum."""
         deadline.check()
-        rows, columns, factors = map(np.concatenate, zip(*self._cells, strict=True))
-        matrix = sparse.csr_matrix((factors.astype(np.float64), (rows, columns)), shape=(self._rows, self._columns))
+        cells = np.hstack(self._cells)
+        cells = cells[:, cells[2] != 0]
+        matrix = sparse.csr_matrix((cells[2], cells[:2].astype(np.int32)), shape=(self._rows, self._columns))
         matrix.data[np.abs(matrix.data) < _NEGLIGIBLE] = 0
         matrix.eliminate_zeros()
-        low, high = np.vstack(self._limits).astype(np.float64).T.copy()
+        low, high = np.hstack(self._limits)
         costs, model = np.zeros(self._columns), solvers.ModelBuilderHelper()
         costs[np.asarray(variables)] = 1
         model.fill_model_from_sparse_data(

@@ -14,9 +14,7 @@ from shardsat.cost.model import LOOSE, CostModel, Packing
 from shardsat.relaxation import kernels
 from shardsat.relaxation.networks import RUNS, Held, Networks, Table
 from shardsat.relaxation.op_times import SHAVED, OpTimes
-from shardsat.relaxation.resources import RESIDENT
 from shardsat.relaxation.scaling import Sizes
-from shardsat.relaxation.skeleton import Kind
 from shardsat.relaxation.states import COLLECTIVES, digits, hops, mask_of
 from shardsat.sharding.layout import Axes
 from shardsat.sharding.moves import Collective

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from shardsat.base.deadline import Deadline
-from shardsat.base.jit import Floats, Ints
+from shardsat.base.jit import Flags, Floats, Ints
 from shardsat.base.linear import LinearProgram
 from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.pipeline.simulation import Path, Times
@@ -29,6 +29,7 @@ from shardsat.space.options import Overlap
 _LEAST_PRICE = 1e-5
 # To exceed the limit by some share costs this many times that share of a step.
 _OVERFLOW = 50
+_BY_CHUNK = [resources.BACKWARD, resources.STASH, resources.PENDING]
 
 
 class Solution(NamedTuple):
@@ -63,16 +64,17 @@ class ScheduleLp:
         overlap: Overlap = 0,
         limit: int | None = None,
         total: float = 0,
-        may_overflow: bool = False,
+        is_quick: bool = False,
     ) -> None:
         """All ranks together are busy for at least `total` a microbatch. The first paths are each rank's own work.
 
-        If memory `may_overflow`, that has a high price. So a program in which nothing fits has a certificate too.
+        If it `is_quick`, a rank's chunks share their resources. And memory may overflow at a high price, so that
+        there is a certificate even if nothing fits.
         """
         self._schedule, self._splits, self._usage = schedule, splits, usage
         self._unit = max(1.0, usage.total / schedule.ranks)
         self._lp = lp = LinearProgram()
-        self._step, self._fine = lp.variables(), lp.variables(high=math.inf if may_overflow else 0)
+        self._step, self._fine = lp.variables(), lp.variables(high=math.inf if is_quick else 0)
         self._counts = lp.variables(schedule.chunks, low=splits.fewest, high=splits.most)
         self._passes = lp.variables(schedule.chunks, len(schedule.phases))
         self._phases = [[0], [1, 2], [1], [2]] if schedule.splits_backward else [[0], [1]]
@@ -81,14 +83,15 @@ class ScheduleLp:
         self._total = lp.rows(total / self._unit)
         lp.add(self._total, self._passes)
         lp.add(self._total, self._updates, 1 / schedule.microbatches)
-        self._again, self._saved = lp.variables(2, schedule.chunks * bool(usage.spare))
-        """By chunk, the time of the ops that need not run, and the share of the limit that a microbatch saves."""
+        self._again, *self._held = lp.variables(len(_BY_CHUNK), schedule.chunks * bool(usage.others))
+        """By chunk, the time of the ops that need not run; and a microbatch's saved and pending shares of the limit."""
         self._answered: list[_Answered] = []
         self._count_blocks()
         for known in filter(None, (usage.passes, usage.waiting)):
             self._bound_passes(known)
         if usage.others:
-            self._bound_resources(overlap, limit)
+            columns = [schedule.owners] if is_quick else [schedule.owners, *itertools.chain(*schedule.crowds)]
+            self._bound_resources(np.unique(np.column_stack(columns), axis=0, return_inverse=True)[1], overlap, limit)
         self._on_paths: list[tuple[Ints, sparse.csr_array]] = []
         self.add_paths(schedule.own_work)
 
@@ -169,65 +172,70 @@ class ScheduleLp:
                 lp.add(whole, self._passes[:, phases])
             self._answered.append(_Answered(own, self._unit, rows, whole))
 
-    def _bound_resources(self, overlap: Overlap, limit: int | None) -> None:
-        """The chunks of one rank that have as many microbatches in flight are taken together, as a group."""
-        lp, schedule = self._lp, self._schedule
+    def _bound_resources(self, group_of: Ints, overlap: Overlap, limit: int | None) -> None:
+        """They are counted by groups of one rank's chunks, but for what each microbatch in flight holds."""
+        lp, schedule, is_in = self._lp, self._schedule, group_of[:, None] == np.arange(group_of.max() + 1)
         known = [each for each in self._usage.others if schedule.splits_backward or not each.prices[resources.PENDING]]
-        columns = np.column_stack([schedule.owners, *itertools.chain(*schedule.crowds)])
-        groups, group_of = np.unique(columns, axis=0, return_inverse=True)
-        owners, used = groups[:, 0].astype(int), lp.variables(len(groups), resources.COUNT)
+        in_groups = [each for each in known if each.query or each.prices[: resources.STASH].any()]
+        owners, used = schedule.owners[is_in.argmax(axis=0)], lp.variables(is_in.shape[1], resources.STASH)
         units = np.where(resources.unit_prices(*resources.MEMORY), limit or 1, self._unit)
-        prices = np.array([each.prices for each in known]) * units
-        sizes = prices.max(axis=1, keepdims=True)
-        prices = np.where(prices > 0, np.maximum(prices, _LEAST_PRICE * sizes), 0)
-        slopes, constants = self._least_by_chunk(known)
-        rows = lp.rows(constants @ (group_of[:, None] == np.arange(len(groups))) / sizes)
-        lp.add(rows[:, :, None], used, (prices / sizes)[:, None, :])
-        lp.add(rows[:, group_of], self._counts, -slopes / sizes)
-        wholes = lp.rows(np.array([each.total(schedule.chunks) for each in known]) / sizes[:, 0])
-        lp.add(wholes[:, None, None], used, (prices / sizes)[:, None, :])
-        self._answered += map(_Answered, known, sizes[:, 0], rows[:, group_of], wholes)
-        if self._usage.spare:
-            again = -(prices / sizes)[:, [resources.BACKWARD]] * [[each.lacks_spare] for each in known]
-            lp.add(rows[:, group_of], self._again, again)
-            lp.add(wholes[:, None], self._again, again)
-            self._bound_spare(units)
-            lp.add(rows := lp.rows(np.zeros(len(groups))), used[:, resources.STASH])
-            lp.add(rows[group_of], self._saved, -1)
+        if by_chunk := [*self._usage.spare, *(each for each in known if all(each is not own for own in in_groups))]:
+            self._bound_chunks(by_chunk, units)
+        if in_groups:
+            self._bound_groups(in_groups, units, is_in, used)
         for own, phases in zip(self._usage.passes, self._phases[:2], strict=False):
-            rows = lp.rows(np.zeros(len(groups)))
+            rows = lp.rows(np.zeros(len(owners)))
             lp.add(rows[group_of, None], self._passes[:, phases])
-            lp.add(rows[:, None], used, -own.prices)
+            lp.add(rows[:, None], used, -own.prices[: resources.STASH])
         self._overlap(used, owners, overlap)
         if limit:
-            has_a_layer = (np.arange(schedule.ranks) + schedule.interleave > 1) & (not schedule.splits_backward)
-            has_a_layer[schedule.last_rank] = False  # The last block's own working memory is counted with it.
-            for counts in np.hsplit(groups[:, 1:], len(schedule.crowds)):
-                rows = lp.rows((self._usage.working_bytes * has_a_layer - 1) / limit - 1 - ROUNDOFF)
-                lp.add(rows[owners, None], used[:, resources.MEMORY], -np.insert(counts, 0, 1, axis=1))
-                lp.add(rows, self._fine, 1 / (_OVERFLOW * schedule.microbatches))
+            self._limit_memory(used[:, resources.RESIDENT], owners, limit)
 
-    def _bound_spare(self, units: Floats) -> None:
-        lp, known = self._lp, self._usage.spare
-        prices = (np.array([each.prices for each in known]) * units)[:, [resources.BACKWARD, resources.STASH]]
+    def _bound_chunks(self, known: list[LeastCosts], units: Floats) -> None:
+        lp, prices = self._lp, (np.array([each.prices for each in known]) * units)[:, _BY_CHUNK]
         sizes, (slopes, constants) = prices.max(axis=1, keepdims=True), self._least_by_chunk(known)
         rows = lp.rows(constants / sizes)
         lp.add(rows, self._counts, -slopes / sizes)
-        wholes = lp.rows(np.array([[each.total()] for each in known]) / sizes)
+        wholes = lp.rows(np.array([[each.total(self._schedule.chunks)] for each in known]) / sizes)
         for own in (rows, wholes):
-            lp.add(own[:, :, None], np.column_stack([self._again, self._saved]), (prices / sizes)[:, None, :])
+            lp.add(own[:, :, None], np.column_stack([self._again, *self._held]), (prices / sizes)[:, None, :])
+
+    def _bound_groups(self, known: list[LeastCosts], units: Floats, is_in: Flags, used: Ints) -> None:
+        """`is_in` is by chunk and group."""
+        lp, prices = self._lp, np.array([each.prices for each in known]) * units
+        sizes, (slopes, constants) = prices.max(axis=1, keepdims=True), self._least_by_chunk(known)
+        prices = np.where(prices > 0, np.maximum(prices / sizes, _LEAST_PRICE), 0)
+        rows = lp.rows(constants @ is_in / sizes)
+        wholes = lp.rows(np.array([[each.total(self._schedule.chunks)] for each in known]) / sizes)
+        of_chunks, by_chunk = rows[:, is_in.argmax(axis=1)], prices[:, _BY_CHUNK]
+        by_chunk[:, 0] *= [-(each.lacks_spare and bool(self._usage.spare)) for each in known]
+        lp.add(of_chunks, self._counts, -slopes / sizes)
+        for by_group, own in ((rows, of_chunks), (wholes, wholes)):
+            lp.add(by_group[:, :, None], used, prices[:, None, : resources.STASH])
+            lp.add(own[:, :, None], np.column_stack([self._again, *self._held]), by_chunk[:, None, :])
+        self._answered += map(_Answered, known, sizes[:, 0], of_chunks, wholes[:, 0])
+
+    def _limit_memory(self, resident: Ints, owners: Ints, limit: int) -> None:
+        lp, schedule = self._lp, self._schedule
+        has_a_layer = (np.arange(schedule.ranks) + schedule.interleave > 1) & (not schedule.splits_backward)
+        has_a_layer[schedule.last_rank] = False  # The last block's own working memory is counted with it.
+        room = 1 + ROUNDOFF - (self._usage.working_bytes * has_a_layer - 1) / limit
+        rows = lp.rows(np.tile(-room, (len(schedule.crowds), 1)))
+        lp.add(rows[:, owners], resident, -1)
+        lp.add(rows[:, None, schedule.owners], self._held, -np.array(schedule.crowds))
+        lp.add(rows, self._fine, 1 / (_OVERFLOW * schedule.microbatches))
 
     def _overlap(self, used: Ints, owners: Ints, overlap: Overlap) -> None:
         """The update has what the windows at the step's ends take beyond the others."""
         lp, ranks = self._lp, self._schedule.ranks
         updating, further = lp.rows(np.zeros(ranks)), lp.variables(2, ranks)
         lp.add(updating, self._updates)
-        lp.add(updating[owners, None], used, -resources.time_prices(Repeats(0, 0, 1), overlap))
+        lp.add(updating[owners, None], used, -resources.time_prices(Repeats(0, 0, 1), overlap)[: resources.STASH])
         lp.add(updating, further, -1)
         priced = np.any([each.prices for each in self._usage.others], axis=0)
         for window, rivals in enumerate(resources.excesses(overlap)):
             for prices in (each for each in rivals if (priced & (each > 0)).any()):
                 rows, side = lp.rows(np.zeros(ranks)), window % 2
                 lp.add(rows[self._schedule.owners, None], self._passes[:, self._phases[side]])
-                lp.add(rows[owners, None], used, -prices - self._usage.passes[side].prices)
+                lp.add(rows[owners, None], used, -(prices + self._usage.passes[side].prices)[: resources.STASH])
                 lp.add(rows, further[side], window < 2)
