@@ -79,7 +79,7 @@ class _Announcer(event.Listener):  # type: ignore[misc]
     announced = False
 
     def on_start(self, started: Any) -> None:
-        if not self.announced and started.data["dispatcher"].py_func.__module__.startswith("shardsat."):
+        if not self.announced and str(started.data["dispatcher"].py_func.__module__).startswith("shardsat."):
             self.announced = True
             warnings.warn(
                 "compiling the solver for this machine, which takes a few seconds once.", Notice, stacklevel=1

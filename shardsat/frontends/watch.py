@@ -31,11 +31,11 @@ def watched_by(watcher: Watcher) -> Iterator[None]:
 def long_import(first_phase: str) -> Iterator[None]:
     """Loading a framework and tracing make millions of objects that stay. Looking for cycles adds a third."""
     with contextlib.ExitStack() as stack:
-        if watcher := _watcher.get():
-            stack.callback(_say.reset, _say.set(stack.enter_context(watcher())))
         if gc.isenabled():
             stack.callback(gc.enable)
             gc.disable()
+        if watcher := _watcher.get():
+            stack.callback(_say.reset, _say.set(stack.enter_context(watcher())))
         say(first_phase)
         yield
 

@@ -68,6 +68,11 @@ class _Memory:
         for a state than that is worth, and cuts and ends gain the difference.
         """
 
+    def copy(self) -> "_Memory":
+        own = copy.copy(self)
+        own.messages = self.messages.copy()
+        return own
+
 
 class BlockSolver:
     def __init__(self, networks: Networks) -> None:
@@ -112,11 +117,11 @@ class BlockSolver:
         return [solved[kind] for kind in range(len(solved))]
 
     def remembered(self) -> list[_Memory]:
-        return copy.deepcopy(self._memories)
+        return [each.copy() for each in self._memories]
 
     def recall(self, memories: list[_Memory]) -> None:
         """Messages for prices that overshot are slow to recover."""
-        self._memories = copy.deepcopy(memories)
+        self._memories = [each.copy() for each in memories]
 
     def least_costs(self, solved: list[Solved], tables: Tables, prices: Floats) -> LeastCosts:
         """Each block gets its part of each join."""

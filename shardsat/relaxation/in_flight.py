@@ -48,7 +48,7 @@ def least_work(
     best = int(plain.min(axis=0).argmax())
     busiest = bubbles.busiest(costs[0, best], known[best].cut) - worths[best]
     # A rank with the share x is busy for at least slope * x - allowance, by each evaluation.
-    slopes = np.median(costs / np.maximum(1, floors), axis=2).clip(1)
+    slopes = _middle(costs / np.maximum(1, floors)).clip(1)
     shares = (costs / slopes[:, :, None]).min(axis=(0, 1))
     # A block may cost less than nothing, where its neighbour bears what their border adds.
     shares, refund = shares.clip(0), -costs.min(axis=(0, 1)).clip(max=0).sum()
@@ -61,8 +61,13 @@ def least_work(
     prices = np.linspace(slopes.min(), slopes.max(), 12)[:, None, None, None]
     losses = (allowances + (prices - slopes).clip(0) * most[:, :, None]).min(axis=3)
     work = (prices[:, 0, 0] * shares.sum() - losses.sum(axis=2)).max(axis=0) - refund
-    usual = shares[shares >= _USUAL * np.median(shares)]
+    usual = shares[shares >= _USUAL * _middle(shares)]
     fits = (most.sum(axis=1) >= shares.sum()) & (
         (most // max(1, usual.min())).sum(axis=1) >= len(usual) * (usual.min() >= 1)
     )
     return np.where(fits, np.maximum(work, plain.max(axis=1)), np.inf), busiest
+
+
+def _middle(values: Floats) -> Floats:
+    """Along the last axis. numpy's median takes many times as long."""
+    return np.sort(values)[..., values.shape[-1] // 2]

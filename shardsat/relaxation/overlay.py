@@ -17,7 +17,7 @@ from shardsat.cost.model import CostModel, Work
 from shardsat.relaxation import resources
 from shardsat.relaxation.moves import PARTIAL, SOMEWHERE, WHOLE, MoveTimes
 from shardsat.relaxation.op_times import SHAVED
-from shardsat.relaxation.pricing import subset_sizes, whole_bytes
+from shardsat.relaxation.pricing import pieces_by_mask, subset_sizes, whole_bytes
 from shardsat.relaxation.recipe_moves import RecipeMoves, distinct
 from shardsat.relaxation.scaling import Scale
 from shardsat.relaxation.templates import Duty, Templates
@@ -61,7 +61,7 @@ class Overlay:
 
     def _doubt(self, sizes: tuple[int, ...]) -> int:
         """Where the tensor axes do not divide the weights, they may split anything else. That gains at most this."""
-        pieces = subset_sizes([sizes])[0]
+        pieces = pieces_by_mask(sizes).tolist()
         if not any(length % pieces[mask] for length, mask in self._split_lengths):
             return 1
         return math.prod(size for size, duty in zip(sizes, self._duties, strict=True) if duty.is_tensor)
@@ -182,21 +182,21 @@ class Overlay:
         )
         return usage
 
-    def host_work(self, sizes: Sequence[int], ratios: Floats, of_weights: bool) -> Floats:
+    def host_work(self, sizes: tuple[int, ...], ratios: Floats, of_weights: bool) -> Floats:
         """What offloading the weights takes, with their gradients and state, or else the activations."""
         step, usage = self.step, np.zeros((self.step.blocks, resources.COUNT))
         if work := [each for each in step.parts.host_work if step.is_weight[each.port] == of_weights]:
             ports, times = np.array([each.port for each in work]), np.array([each.nanoseconds for each in work])
-            pieces = subset_sizes([sizes])[0, self._masks(self._digits(ports) >= 0)] * self.doubt(tuple(sizes))
+            pieces = pieces_by_mask(sizes)[self._masks(self._digits(ports) >= 0)] * self.doubt(sizes)
             cells = step.block_of[ports], list(map(resources.of_host_work, work))
             np.add.at(usage, cells, times * step.elements[ports] * ratios[step.growths[ports]] / pieces)
         return usage
 
-    def lasting(self, sizes: Sequence[int], ratios: Floats) -> Floats:
+    def lasting(self, sizes: tuple[int, ...], ratios: Floats) -> Floats:
         """For each row of ratios, a row by block for each of the resources of memory."""
         masks, growths, by_kind = self._lasting
-        shares = ratios[:, growths] / subset_sizes([sizes])[0, masks]
-        held: Floats = shares @ by_kind / self.doubt(tuple(sizes))
+        shares = ratios[:, growths] / pieces_by_mask(sizes)[masks]
+        held: Floats = shares @ by_kind / self.doubt(sizes)
         return held.reshape(len(ratios), len(resources.MEMORY), self.step.blocks)
 
     @functools.cached_property
@@ -218,7 +218,7 @@ class Overlay:
         counts = (holdings[1] == ALWAYS) | (own != twins).any(axis=1)
         return holdings[:, counts], self._masks(own[counts] >= 0)
 
-    def working(self, sizes: Sequence[int], ratios: Floats, saved: Floats) -> Floats:
+    def working(self, sizes: tuple[int, ...], ratios: Floats, saved: Floats) -> Floats:
         """By block, the most that is held beyond what lasts.
 
         In a pipeline, a block's neighbours may be on other ranks, so each holding counts only during its own block.
@@ -228,7 +228,7 @@ class Overlay:
             self.step.problem.schedule.horizon,
             self._passing,
         )
-        held = nbytes * ratios[step.growths[port]] / subset_sizes([sizes])[0, masks] / self.doubt(tuple(sizes))
+        held = nbytes * ratios[step.growths[port]] / pieces_by_mask(sizes)[masks] / self.doubt(sizes)
         live = (np.bincount(starts, held, horizon + 1) - np.bincount(ends, held, horizon + 1)).cumsum()
         most = np.array([live[forward + backward].max(initial=0) for forward, backward in step.points])
         beyond: Floats = np.maximum(0, most - saved) if self._is_cut else most - saved.cumsum()

@@ -31,6 +31,13 @@ def subset_sizes(sizes: ArrayLike) -> NDArray[Any]:
     return products
 
 
+@functools.lru_cache(maxsize=4096)
+def pieces_by_mask(sizes: tuple[int, ...]) -> Ints:
+    """The same for one mesh."""
+    pieces: Ints = subset_sizes([sizes])[0]
+    return pieces
+
+
 def whole_bytes(size: float) -> int:
     """Rounded down, but not for an error in the last digits."""
     return int(size / SHAVED)
@@ -76,7 +83,7 @@ class HopPrices:
 
     def on_axes(self, costs: CostModel, names: Axes, nbytes: Sequence[int], packing: Packing) -> Floats:
         """By tensor, collective, the axes that it runs over, and the axes that split the tensor beforehand."""
-        masks, pieces = np.arange(1 << len(names)), subset_sizes([list(map(costs.mesh.size, names))])[0]
+        masks, pieces = np.arange(1 << len(names)), pieces_by_mask(tuple(map(costs.mesh.size, names)))
         prices = np.zeros((len(masks), len(nbytes), len(masks), len(COLLECTIVES)))
         sizes = np.array(nbytes, dtype=np.int64)[:, None] // pieces
         prices[1:] = self.of(costs, groups_of(names), sizes, packing)

@@ -117,7 +117,9 @@ def busy_time(usage: Floats, microbatches: Ints, overlap: Overlap) -> Floats:
 
 
 def unit_prices(*chosen: int) -> Floats:
-    return np.isin(np.arange(COUNT), chosen).astype(np.float64)
+    prices = np.zeros(COUNT)
+    prices[list(chosen)] = 1
+    return prices
 
 
 class Passes(NamedTuple, Generic[Value]):

@@ -16,10 +16,10 @@ from shardsat.relaxation.pricing import Tables
 from shardsat.relaxation.skeleton import Kind, Skeleton
 from shardsat.relaxation.usage import LeastCosts
 
-# Around the price at which a byte is worth the time to read it.
-_PRICES = np.append(0, 1.5 ** np.arange(-6, 20))
+# Around the price at which a byte is worth the time to read it. They lie closest where most choices change.
+_PRICES = np.append(0, 1.5 ** np.concatenate([np.arange(-6, 0, 2), np.arange(0, 11, 0.5), np.arange(11, 20)]))
 _TOLERANCE = 1e-4
-_MOST_LINES = 6
+_MOST_LINES = 7
 _FREE = 1e-30
 
 

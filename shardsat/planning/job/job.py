@@ -104,6 +104,10 @@ class Job:
     def least_cost(self) -> float:
         return self.best.cost if self.best and self.crew.size == 1 else self.crew.least(Figure.COST)
 
+    @property
+    def has_mesh_plan(self) -> bool:
+        return self.crew.least(Figure.MESH_COST) < math.inf
+
     def cutoff(self) -> float:
         """A node whose bound is this high can be left."""
         return (

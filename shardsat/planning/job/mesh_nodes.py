@@ -15,7 +15,6 @@ from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.planning.job.bounds import Argument, Bound, Covered, Estimate
 from shardsat.planning.job.candidates import Candidate
 from shardsat.planning.job.contender import Contender
-from shardsat.planning.job.crew import Figure
 from shardsat.planning.job.job import Job
 from shardsat.planning.job.nodes import FIRST_GOAL, Effort, Node
 from shardsat.planning.job.precedents import Precedent
@@ -79,15 +78,13 @@ class AllMeshes(Node):
             yield self
 
     def _meshes(self) -> Iterator[Node]:
-        """Until there is a plan to beat, meshes with fewer axes have nodes of their own, since they are far quicker."""
-        job, has_plan = self.job, self.job.crew.least(Figure.MESH_COST) < math.inf
+        job = self.job
         for finest, *joined in job.crew.own(self._families()):
-            if not job.relaxations.can_relax(finest):
-                yield from (self.contender(finest.under(schedule), self.bound) for schedule in self.schedules)
-            elif has_plan:
+            if job.relaxations.can_relax(finest):
+                yield from (Scout(self, each) for each in joined if not job.has_mesh_plan)
                 yield RelaxedMesh(self, finest, tuple(each.mesh for each in joined))
             else:
-                yield from (RelaxedMesh(self, each) for each in (*joined, finest))
+                yield from (self.contender(finest.under(schedule), self.bound) for schedule in self.schedules)
 
     def _families(self) -> list[list[Candidate]]:
         """One of all meshes that are alike. Each comes with some that are made by joining its axes."""
@@ -293,3 +290,11 @@ class RelaxedMesh(Node):
         node.estimate, self._is_waiting[at] = Estimate(max(value, self._estimates()[at])), False
         node.is_well_estimated = node.is_warm = node.effort is Effort.BOUND
         return node
+
+
+class Scout(RelaxedMesh):
+    """A mesh that a finer one covers. It is far quicker, so it has a node of its own until there is a plan to beat."""
+
+    def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
+        if not self._job.has_mesh_plan:
+            yield from super().refined(enough, deadline)

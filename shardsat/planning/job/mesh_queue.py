@@ -45,7 +45,7 @@ class MeshQueue(BestFirst):
         self.has_plan |= (job.least_cost < math.inf and not dives) or self._has_planned_enough(deadline)
         if self.has_plan:
             job.crew.post(Figure.MESH_COST, job.least_cost)
-        self.has_plan |= job.crew.least(Figure.MESH_COST) < math.inf
+        self.has_plan |= job.has_mesh_plan
         return True
 
     def lets_pass(self, recipes: BestFirst) -> bool:
