@@ -64,17 +64,16 @@ class ScheduleLp:
         overlap: Overlap = 0,
         limit: int | None = None,
         total: float = 0,
-        is_quick: bool = False,
+        may_overflow: bool = False,
     ) -> None:
         """All ranks together are busy for at least `total` a microbatch. The first paths are each rank's own work.
 
-        If it `is_quick`, a rank's chunks share their resources. And memory may overflow at a high price, so that
-        there is a certificate even if nothing fits.
+        If memory `may_overflow`, that has a high price. So there is a certificate even if nothing fits.
         """
         self._schedule, self._splits, self._usage = schedule, splits, usage
         self._unit = max(1.0, usage.total / schedule.ranks)
         self._lp = lp = LinearProgram()
-        self._step, self._fine = lp.variables(), lp.variables(high=math.inf if is_quick else 0)
+        self._step, self._fine = lp.variables(), lp.variables(high=math.inf if may_overflow else 0)
         self._counts = lp.variables(schedule.chunks, low=splits.fewest, high=splits.most)
         self._passes = lp.variables(schedule.chunks, len(schedule.phases))
         self._phases = [[0], [1, 2], [1], [2]] if schedule.splits_backward else [[0], [1]]
@@ -90,8 +89,7 @@ class ScheduleLp:
         for known in filter(None, (usage.passes, usage.waiting)):
             self._bound_passes(known)
         if usage.others:
-            columns = [schedule.owners] if is_quick else [schedule.owners, *itertools.chain(*schedule.crowds)]
-            self._bound_resources(np.unique(np.column_stack(columns), axis=0, return_inverse=True)[1], overlap, limit)
+            self._bound_resources(self._groups(), overlap, limit)
         self._on_paths: list[tuple[Ints, sparse.csr_array]] = []
         self.add_paths(schedule.own_work)
 
@@ -171,6 +169,14 @@ class ScheduleLp:
                 whole = lp.rows(own.total(self._schedule.chunks) / self._unit)
                 lp.add(whole, self._passes[:, phases])
             self._answered.append(_Answered(own, self._unit, rows, whole))
+
+    def _groups(self) -> Ints:
+        """By chunk. A rank's chunks are one group, unless a relaxation has priced their microbatches in flight."""
+        schedule = self._schedule
+        if not any(each.query and each.prices[resources.STASH] for each in self._usage.others):
+            return schedule.owners
+        columns = np.column_stack([schedule.owners, *itertools.chain(*schedule.crowds)])
+        return np.unique(columns, axis=0, return_inverse=True)[1]
 
     def _bound_resources(self, group_of: Ints, overlap: Overlap, limit: int | None) -> None:
         """They are counted by groups of one rank's chunks, but for what each microbatch in flight holds."""

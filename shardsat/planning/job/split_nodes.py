@@ -56,7 +56,7 @@ class Pipelined(ABC):
         """By the schedule's own paths if `in_detail`, or else by a few. Those that are given come on top."""
         schedule, options, mean_paths = self.schedule, self.job.options, self.job.mean_paths[self.schedule]
         lp = ScheduleLp(
-            schedule, splits, self.usage(in_detail), options.overlap, options.memory, is_quick=not in_detail
+            schedule, splits, self.usage(in_detail), options.overlap, options.memory, may_overflow=not in_detail
         )
         if in_detail:
             lp.follow_schedule(schedule.landmarks)
