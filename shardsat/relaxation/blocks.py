@@ -52,6 +52,8 @@ class Effort(NamedTuple):
     """Whether to start from no messages. Those for very different prices would mislead."""
     rounds_off: bool = True
     """Whether solutions are wanted."""
+    patience: int = 2
+    """For how many sweeps the bound must stay level."""
 
 
 class _Memory:
@@ -96,7 +98,8 @@ class BlockSolver:
         memories = list(map(_Memory, self.networks.by_kind)) if effort.is_afresh else self._memories
         most_frequent, tolerance = max(self.counts.values()), effort.tolerance
         for kind, count in self.counts.most_common():
-            effort = effort._replace(tolerance=tolerance * max(1, _OF_RARER_KINDS * most_frequent / count))
+            leeway = max(1, _OF_RARER_KINDS * most_frequent / count)
+            effort = effort._replace(tolerance=tolerance * leeway, patience=1 if leeway > 1 else 2)
             network = self.networks.by_kind[kind]
             own = np.zeros(network.nodes[:, kernels.CHOICES].sum())
             kernels.own_costs(network.nodes, network.terms, network.scales, network.states, tables.values, prices, own)
@@ -212,7 +215,9 @@ class _Block(NamedTuple):
             if was_pushed and level < levels[-1] - _SETBACK * floor:
                 messages[:], was_pushed = before, False
                 continue
-            is_level = max(level, *levels[-2:]) - min(level, *levels[-2:]) <= effort.tolerance
+            is_level = (
+                max(level, *levels[-effort.patience :]) - min(level, *levels[-effort.patience :]) <= effort.tolerance
+            )
             if level >= effort.enough or is_level or not left:
                 break
             change, before = messages - before, messages.copy()
