@@ -36,6 +36,8 @@ _UNEVEN_LOSS = 0.1
 # Of a mesh's evaluations under fewer microbatches, the latest so many are consulted.
 _INHERITED = 3
 _ROUGH_STEPS = 7
+# A program with so many takes too long to be solved ahead of its turn.
+_MANY_CHUNKS = 64
 
 
 class AllMeshes(Node):
@@ -288,7 +290,8 @@ class RelaxedMesh(Node):
             candidate, self._job.raised(self.bound, value, Argument.RELAXATION, covers), self._relaxations
         )
         node.estimate, self._is_waiting[at] = Estimate(max(value, self._estimates()[at])), False
-        node.is_well_estimated = node.is_warm = node.effort is Effort.BOUND
+        node.is_well_estimated = node.effort is Effort.BOUND
+        node.is_warm = candidate.schedule.chunks < _MANY_CHUNKS
         return node
 
 
