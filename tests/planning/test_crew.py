@@ -53,8 +53,9 @@ def test_each_process_hears_once_what_the_others_tell():
         assert heard == [(other, turn) for other in range(3) if other != number for turn in range(50)]
 
 
-def test_the_planner_gets_half_a_share():
-    assert run(lambda crew, _: crew.own(range(7), spares_planner=True))[1] == [[0, 3, 5], [1, 6], [2, 4]]
+def test_each_claim_is_won_by_one_process():
+    won = run(lambda crew, _: [key for key in range(300) if crew.claims(key)])[1]
+    assert sorted(key for own in won for key in own) == list(range(300))
 
 
 def test_work_that_one_process_has_finished_is_not_done_again():

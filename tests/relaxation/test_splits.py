@@ -150,15 +150,43 @@ def test_a_certificate_bounds_every_split_on_another_mesh(schedule, random, spre
         assert certificate.bound_by(answers_of(usage)) == pytest.approx(certificate.bound)
 
 
+def even_blocks(factor=1.0):
+    blocks = np.zeros((8, resources.COUNT))
+    blocks[:, [resources.FORWARD, resources.BACKWARD, resources.UPDATE]] = np.multiply(factor, [1000, 2000, 500])
+    blocks[:, resources.RESIDENT] = 100
+    return Usage(blocks, np.zeros((2, resources.COUNT)), np.zeros(8))
+
+
 @pytest.mark.parametrize("factor", [0.9, 1.1])
 def test_a_certificate_is_exact_where_all_costs_change_alike(factor):
-    schedule, blocks = OneFOneB(2, 2, 4), np.zeros((8, resources.COUNT))
-    blocks[:, [resources.FORWARD, resources.BACKWARD, resources.UPDATE]] = 1000, 2000, 500
-    usage = Usage(blocks, np.zeros((2, resources.COUNT)), np.zeros(8))
+    schedule, usage = OneFOneB(2, 2, 4), even_blocks()
     lp = ScheduleLp(schedule, Splits.every(8, schedule), as_a_meshs_answers(usage.known("auto", rounding=0)), "auto")
     found = lp.solve(Deadline())
-    carried = found.certificate.bound_by(answers_of(usage._replace(blocks=factor * blocks)))
+    carried = found.certificate.bound_by(answers_of(even_blocks(factor)))
     assert carried == pytest.approx(factor * found.bound, rel=0.01)
+
+
+@pytest.mark.parametrize(("share", "asks", "is_enough"), [(0.4, False, True), (0.99, True, True), (1.1, False, False)])
+def test_a_certificate_asks_only_where_an_answer_could_decide(share, asks, is_enough):
+    schedule, known = OneFOneB(2, 2, 4), as_a_meshs_answers(even_blocks().known("auto", rounding=0))
+    certificate = ScheduleLp(schedule, Splits.every(8, schedule), known, "auto").solve(Deadline()).certificate
+    asked, enough = [], share * certificate.bound
+    value = certificate.bound_up_to(
+        enough, answers_of(even_blocks(0.5)), lambda query: asked.append(query) or answers_of(even_blocks())(query)
+    )
+    assert (bool(asked), value >= enough) == (asks, is_enough) and value <= certificate.bound
+
+
+def test_memory_that_may_overflow_gives_a_certificate_where_nothing_fits():
+    schedule, known = OneFOneB(2, 2, 4), even_blocks().known("auto", rounding=0)
+
+    def solved(limit, may_overflow):
+        lp = ScheduleLp(schedule, Splits.every(8, schedule), known, "auto", limit, may_overflow=may_overflow)
+        return lp.solve(Deadline())
+
+    assert solved(300, False).bound == math.inf
+    assert 2 * solved(400, False).bound < solved(300, True).certificate.bound < math.inf
+    assert solved(400, True).bound == pytest.approx(solved(400, False).bound)
 
 
 @pytest.mark.parametrize(("layers", "most_loss"), [([8, 8, 8, 6] * 12, 1.5), ([2] * 3 + [8] * 45, 0)])
@@ -170,9 +198,7 @@ def test_a_chunk_loses_little_to_layers_of_another_kind(layers, most_loss):
 
 
 def test_the_bound_of_one_split_is_its_step_where_nothing_overlaps():
-    schedule, blocks = OneFOneB(2, 2, 4), np.zeros((8, resources.COUNT))
-    blocks[:, [resources.FORWARD, resources.BACKWARD, resources.UPDATE]] = 1000, 2000, 500
-    usage = Usage(blocks, np.zeros((2, resources.COUNT)), np.zeros(8))
+    schedule, usage = OneFOneB(2, 2, 4), even_blocks()
     for split in every_split(8, 4):
         lp = ScheduleLp(schedule, Splits.every(8, schedule).only(split), usage.known("auto", rounding=0), "auto")
         lp.follow_schedule(frozenset(range(4)))

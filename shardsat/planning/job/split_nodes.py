@@ -128,7 +128,7 @@ class OpenSplits(Node):
             return
         if self._precedent.halves and self._job.least_cost < math.inf:
             for child in self._children(self._precedent.halves):
-                child.is_warm = True
+                child.is_warm = self.is_warm
                 yield child
             return
         solution = self._relax(enough, deadline) if self._is_timed else Solution(0)
