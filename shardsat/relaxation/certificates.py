@@ -26,7 +26,7 @@ class Term(NamedTuple):
 
     def lack_of(self, other: LeastCosts) -> float:
         """About how much of the bound is lost with those costs."""
-        return max(0.0, float(self.weights.mean() * (self.costs.blocks - other.blocks).sum()))
+        return float(self.weights.mean() * (self.costs.blocks - other.blocks).sum())
 
 
 Answer = Callable[[Query], LeastCosts]
@@ -47,12 +47,11 @@ class Certificate(NamedTuple):
 
     def bound_up_to(self, enough: float, at_hand: Answer, answer: Answer) -> float:
         """The same, with as few answers as it needs. The others are replaced by the lower ones that are at hand."""
-        known = [at_hand(each.query) for each in self.terms]
-        lacking = [each.lack_of(own) for each, own in zip(self.terms, known, strict=True)]
-        for at in np.argsort(lacking)[::-1].tolist():
-            if not (value := self._moved(known)) < enough <= value + sum(lacking) + _MOST_GAIN * self.bound:
+        known, hoped = [at_hand(each.query) for each in self.terms], [each.costs for each in self.terms]
+        for at in np.argsort([-each.lack_of(own) for each, own in zip(self.terms, known, strict=True)]).tolist():
+            if not (value := self._moved(known)) < enough <= self._moved(hoped) + _MOST_GAIN * self.bound:
                 return value
-            known[at], lacking[at] = answer(self.terms[at].query), 0
+            known[at] = hoped[at] = answer(self.terms[at].query)
         return self._moved(known)
 
     def _moved(self, answers: list[LeastCosts]) -> float:

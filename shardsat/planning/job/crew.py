@@ -37,7 +37,9 @@ class Figure(enum.IntEnum):
     """Of a plan on a mesh that is about as good as was expected."""
     EXPECTED_BOUND = 3
     """Of the mesh that a process is likely to plan first, until it has."""
-    BOUND = 4
+    PLANNED_BOUND = 4
+    """The least of the meshes that have plans."""
+    BOUND = 5
 
 
 class Crew:

@@ -17,7 +17,8 @@ _EARLY_DIVE, _MUCH_TRAFFIC = 0.08, 1.25
 # Once plans have taken this share of the time, the bounds have their turn, however poor the best plan is.
 _FOR_PLANS = 0.25
 # For this share of the time, or so many seconds, work is done in the quickest order and not by the lowest bound.
-_UNHURRIED, _LONGEST_UNHURRIED = 0.65, 40
+# The second share is for a job that is hard.
+_UNHURRIED, _LONGEST_UNHURRIED = (0.75, 0.3), 45
 # A mesh's plan is expected to lie above its bound by this share of the gap.
 _EXPECTED_LOSS = 0.4
 # A pipeline's plan tends to cost this many times its estimate.
@@ -37,7 +38,7 @@ class MeshQueue(BestFirst):
         if not (self._step_while_waiting(recipes, deadline) or self.step(deadline, most=most)):
             return False
         job, dives = self._job, self._dives
-        self.may_run_out = deadline.elapsed > min(_UNHURRIED * deadline.seconds, _LONGEST_UNHURRIED)
+        self.may_run_out = self._may_run_out(deadline)
         is_its_turn = job.crew.number == PLANNER or self.has_plan or deadline.is_past(_DIVES[0])
         is_due = dives and deadline.is_past(dives[0]) and is_its_turn and not self.is_scouting
         if is_due and (dives.pop(0) > _EARLY_DIVE or self.has_plan or self._has_little_traffic()):
@@ -52,6 +53,12 @@ class MeshQueue(BestFirst):
         """Recipes come after the light steps, if there is time: they go to whichever process is free first."""
         is_their_turn = self.has_plan and (self.may_run_out or self.lowest >= self._job.cutoff())
         return is_their_turn and recipes.lowest < self.lowest
+
+    def _may_run_out(self, deadline: Deadline) -> bool:
+        """It is likely to, where a plan lies more than the gap above the bound of its own mesh."""
+        self._job.crew.post(Figure.PLANNED_BOUND, self._least_planned)
+        is_hard = self._job.crew.least(Figure.PLANNED_BOUND) < self._job.cutoff()
+        return deadline.elapsed > min(_UNHURRIED[is_hard] * deadline.seconds, _LONGEST_UNHURRIED)
 
     def _has_planned_enough(self, deadline: Deadline) -> bool:
         return self._job.least_cost < math.inf and self._heavy_seconds > _FOR_PLANS * deadline.seconds

@@ -72,7 +72,8 @@ class AllRecipes(Node):
 
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         search, job, is_new = self._search, self._search.job, self.estimate == Estimate()
-        if not (is_new or job.crew.claims((self._ranks, self._form))):
+        is_due = job.has_mesh_plan or not is_new  # A hunt looks at all depths first, and takes only some.
+        if is_due and not job.crew.claims((self._ranks, self._form)):
             return
         found = {}
         for count, own in self._schedules.items():
