@@ -4,10 +4,12 @@ from typing import Annotated
 
 from typer import Option
 
+from shardsat.base.garbage import collecting_rarely
 from shardsat.cli.job import Job, takes_job
 
 
 @takes_job
+@collecting_rarely()
 def plan_command(
     job: Job,
     as_json: Annotated[bool, Option("--json", help="Print the plan file instead of the summary.")] = False,

@@ -1,13 +1,15 @@
 """In which order meshes are looked at, and when one is planned ahead of its turn."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
 
 from shardsat.base.deadline import Deadline
 from shardsat.planning.job.crew import PLANNER, Figure
 from shardsat.planning.job.job import Job
 from shardsat.planning.job.mesh_nodes import AllMeshes
-from shardsat.planning.job.nodes import BestFirst, Effort
+from shardsat.planning.job.nodes import BestFirst, Effort, Node
+from shardsat.planning.job.recipe_queue import RecipeQueue
 
 # At these shares of the time, the best mesh so far is planned.
 _DIVES = (0.35, 0.7)
@@ -27,15 +29,23 @@ _PIPELINES_LOSS = 1.08
 _AS_PROMISING = 1.003
 
 
+def _group_of(node: Node) -> tuple[int | None, tuple[int, ...]]:
+    return node.bound.covers.ranks, node.bound.covers.microbatches
+
+
 class MeshQueue(BestFirst):
     def __init__(self, job: Job, roots: Sequence[AllMeshes]) -> None:
         super().__init__(roots, job.cutoff, job.settings.gap, _EXPECTED_LOSS)
         self.roots, self._job = roots, job
         self._dives = [*[_EARLY_DIVE] * (job.crew.size > 1), *_DIVES]
+        sign = 1 if job.crew.number % 2 else -1
+        self._groups = deque(sorted(map(_group_of, roots), key=lambda each: (sign * (each[0] or 0), each[1])))
+        """Bounds hold for more microbatches too. And processes that start at opposite depths repeat fewer proofs."""
 
-    def advance(self, recipes: BestFirst, deadline: Deadline, most: Effort) -> bool:
+    def advance(self, recipes: RecipeQueue, deadline: Deadline, most: Effort) -> bool:
         """One step, and a dive if one is due. Returns whether there was anything left to do."""
-        if not (self._step_while_waiting(recipes, deadline) or self.step(deadline, most=most)):
+        is_busy = self._step_while_waiting(recipes, deadline) or self._finish_a_group(deadline)
+        if not (is_busy or self.step(deadline, most=most)):
             return False
         job, dives = self._job, self._dives
         self.may_run_out = self._may_run_out(deadline)
@@ -49,10 +59,28 @@ class MeshQueue(BestFirst):
         self.has_plan |= job.has_mesh_plan
         return True
 
-    def lets_pass(self, recipes: BestFirst) -> bool:
+    def lets_pass(self, recipes: RecipeQueue) -> bool:
         """Recipes come after the light steps, if there is time: they go to whichever process is free first."""
         is_their_turn = self.has_plan and (self.may_run_out or self.lowest >= self._job.cutoff())
         return is_their_turn and recipes.lowest < self.lowest
+
+    def _finish_a_group(self, deadline: Deadline) -> bool:
+        """While there is time, and no better plan in sight."""
+        if not (self._groups and self.has_plan) or self.may_run_out or self._has_one_to_plan():
+            return False
+        group = self._groups.popleft()
+        with self.only({each for each in self.nodes if _group_of(each) == group}):
+            while not (self._may_run_out(deadline) or self._has_one_to_plan()) and self.step(
+                deadline, most=Effort.BOUND
+            ):
+                pass
+        return True
+
+    def _has_one_to_plan(self) -> bool:
+        cutoff = self._job.cutoff()
+        return any(
+            each.effort is Effort.PLAN and self.enough_for(each.bound.value) < cutoff for *_, each in self._heavy
+        )
 
     def _may_run_out(self, deadline: Deadline) -> bool:
         """It is likely to, where a plan lies more than the gap above the bound of its own mesh."""
@@ -63,14 +91,14 @@ class MeshQueue(BestFirst):
     def _has_planned_enough(self, deadline: Deadline) -> bool:
         return self._job.least_cost < math.inf and self._heavy_seconds > _FOR_PLANS * deadline.seconds
 
-    def _step_while_waiting(self, recipes: BestFirst, deadline: Deadline) -> bool:
+    def _step_while_waiting(self, recipes: RecipeQueue, deadline: Deadline) -> bool:
         """While another process expects a better first plan, bounds are raised to what that one would need."""
         crew, own = self._job.crew, math.inf if self.has_plan else self.expected
         crew.post(Figure.EXPECTED_BOUND, own)
         if (expected := crew.least(Figure.EXPECTED_BOUND)) >= own:
             return False
         enough = min(self._job.cutoff(), self.enough_for(expected))
-        return recipes.step_lightly(enough, deadline) or self.step_lightly(enough, deadline)
+        return recipes.finish_a_depth(enough, deadline) or self.step_lightly(enough, deadline)
 
     def _has_little_traffic(self) -> bool:
         plain = (each for each in self.nodes if each.is_well_estimated and each.bound.covers.ranks == 1)

@@ -38,6 +38,15 @@ class RecipeQueue(BestFirst):
         """It proves no more than the plan needs."""
         return self.step(deadline, ceiling=self._search.job.cutoff())
 
+    def finish_a_depth(self, enough: float, deadline: Deadline) -> bool:
+        """The light steps of the lowest. The other depths are left for whichever process is free first."""
+        if is_due := self.lowest < enough:
+            ranks = self._light[0][-1].bound.covers.ranks
+            with self.only({each for each in self.nodes if each.bound.covers.ranks == ranks}):
+                while self.step_lightly(min(enough, self._search.job.cutoff()), deadline):
+                    deadline.check()
+        return is_due
+
     def proving(self, bound: float, deadline: Deadline) -> Iterator[None]:
         """Step by step, until no recipe can beat the best. The quick part comes first, in case time runs out."""
         with self._without_pipelines():
