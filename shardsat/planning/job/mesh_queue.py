@@ -1,5 +1,6 @@
 """In which order meshes are looked at, and when one is planned ahead of its turn."""
 
+import functools
 import math
 from collections import deque
 from collections.abc import Sequence
@@ -29,7 +30,11 @@ _PIPELINES_LOSS = 1.08
 _AS_PROMISING = 1.003
 
 
-def _group_of(node: Node) -> tuple[int | None, tuple[int, ...]]:
+Group = tuple[int | None, tuple[int, ...]]
+"""A depth of pipeline, and a count of microbatches."""
+
+
+def _group_of(node: Node) -> Group:
     return node.bound.covers.ranks, node.bound.covers.microbatches
 
 
@@ -38,9 +43,12 @@ class MeshQueue(BestFirst):
         super().__init__(roots, job.cutoff, job.settings.gap, _EXPECTED_LOSS)
         self.roots, self._job = roots, job
         self._dives = [*[_EARLY_DIVE] * (job.crew.size > 1), *_DIVES]
-        sign = 1 if job.crew.number % 2 else -1
-        self._groups = deque(sorted(map(_group_of, roots), key=lambda each: (sign * (each[0] or 0), each[1])))
+
+    @functools.cached_property
+    def _groups(self) -> deque[Group]:
         """Bounds hold for more microbatches too. And processes that start at opposite depths repeat fewer proofs."""
+        sign = 1 if self._job.crew.number % 2 else -1
+        return deque(sorted(map(_group_of, self.roots), key=lambda each: (sign * (each[0] or 0), each[1])))
 
     def advance(self, recipes: RecipeQueue, deadline: Deadline, most: Effort) -> bool:
         """One step, and a dive if one is due. Returns whether there was anything left to do."""
@@ -66,7 +74,7 @@ class MeshQueue(BestFirst):
 
     def _finish_a_group(self, deadline: Deadline) -> bool:
         """While there is time, and no better plan in sight."""
-        if not (self._groups and self.has_plan) or self.may_run_out or self._has_one_to_plan():
+        if not (self.has_plan and self._groups) or self.may_run_out or self._has_one_to_plan():
             return False
         group = self._groups.popleft()
         with self.only({each for each in self.nodes if _group_of(each) == group}):
