@@ -78,10 +78,9 @@ class MeshQueue(BestFirst):
             return False
         group = self._groups.popleft()
         with self.only({each for each in self.nodes if _group_of(each) == group}):
-            while not (self._may_run_out(deadline) or self._has_one_to_plan()) and self.step(
-                deadline, most=Effort.BOUND
-            ):
-                pass
+            while not (self._may_run_out(deadline) or self._has_one_to_plan()):
+                if not self.step(deadline, most=Effort.BOUND):
+                    break
         return True
 
     def _has_one_to_plan(self) -> bool:
