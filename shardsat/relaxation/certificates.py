@@ -19,10 +19,15 @@ _MOST_GAIN = 0.01
 
 
 class Term(NamedTuple):
-    query: Query
     costs: LeastCosts
+    """A mesh's answer."""
     weights: Floats
     """By chunk, what a nanosecond more of its costs adds to the bound."""
+
+    @property
+    def query(self) -> Query:
+        assert self.costs.query is not None
+        return self.costs.query
 
     def lack_of(self, other: LeastCosts) -> float:
         """About how much of the bound is lost with those costs."""

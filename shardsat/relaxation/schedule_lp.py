@@ -19,9 +19,10 @@ from shardsat.pipeline.schedule import PipelineSchedule
 from shardsat.pipeline.simulation import Path, Times
 from shardsat.pipeline.waits import START, waits_of
 from shardsat.relaxation import resources
+from shardsat.relaxation.block_counts import BlockCounts
 from shardsat.relaxation.certificates import ROUNDOFF, Certificate, Term
 from shardsat.relaxation.resources import Passes, Repeats
-from shardsat.relaxation.splits import Splits
+from shardsat.relaxation.splits import Splits, Tally
 from shardsat.relaxation.usage import KnownUsage, LeastCosts
 from shardsat.space.options import Overlap
 
@@ -29,7 +30,6 @@ from shardsat.space.options import Overlap
 _LEAST_PRICE = 1e-5
 # To exceed the limit by some share costs this many times that share of a step.
 _OVERFLOW = 50
-_BY_CHUNK = [resources.BACKWARD, resources.STASH, resources.PENDING]
 
 
 class Solution(NamedTuple):
@@ -42,6 +42,8 @@ class Solution(NamedTuple):
     slope: float = 0.0
     """By how much the bound grows with the `total`."""
     certificate: Certificate | None = None
+    fraction: Tally | None = None
+    """If a rank has one of a block, the tally that is just below it."""
 
 
 class _Answered(NamedTuple):
@@ -51,8 +53,7 @@ class _Answered(NamedTuple):
     size: float
     """Their unit."""
     rows: Ints
-    """By chunk, from the last one back for as many as have one."""
-    whole: Ints | None
+    """By chunk."""
 
 
 class ScheduleLp:
@@ -70,11 +71,12 @@ class ScheduleLp:
 
         If memory `may_overflow`, that has a high price. So there is a certificate even if nothing fits.
         """
-        self._schedule, self._splits, self._usage = schedule, splits, usage
+        self._schedule, self._usage = schedule, usage
         self._unit = max(1.0, usage.total / schedule.ranks)
         self._lp = lp = LinearProgram()
-        self._step, self._fine = lp.variables(), lp.variables(high=math.inf if may_overflow else 0)
-        self._counts = lp.variables(schedule.chunks, low=splits.fewest, high=splits.most)
+        self._step, self._penalty = lp.variables(), lp.variables(high=math.inf if may_overflow else 0)
+        known = (*usage.passes, *(usage.waiting or ()), *usage.others, *usage.spare)
+        self._counts = BlockCounts(lp, splits, np.array([each.blocks for each in known]))
         self._passes = lp.variables(schedule.chunks, len(schedule.phases))
         self._phases = [[0], [1, 2], [1], [2]] if schedule.splits_backward else [[0], [1]]
         """Those of each whole pass, and then of the halves."""
@@ -82,12 +84,11 @@ class ScheduleLp:
         self._total = lp.rows(total / self._unit)
         lp.add(self._total, self._passes)
         lp.add(self._total, self._updates, 1 / schedule.microbatches)
-        self._again, *self._held = lp.variables(len(_BY_CHUNK), schedule.chunks * bool(usage.others))
+        self._again, *self._held = lp.variables(3, schedule.chunks * bool(usage.others))
         """By chunk, the time of the ops that need not run; and a microbatch's saved and pending shares of the limit."""
         self._answered: list[_Answered] = []
-        self._count_blocks()
-        for known in filter(None, (usage.passes, usage.waiting)):
-            self._bound_passes(known)
+        for passes in filter(None, (usage.passes, usage.waiting)):
+            self._bound_passes(passes)
         if usage.others:
             self._bound_resources(self._groups(), overlap, limit)
         self._on_paths: list[tuple[Ints, sparse.csr_array]] = []
@@ -95,24 +96,18 @@ class ScheduleLp:
 
     def solve(self, deadline: Deadline) -> Solution:
         slack = self._usage.rounding * (self._schedule.microbatches if self._schedule.interleave > 1 else 1)
-        bound, values, duals = self._lp.minimise([self._step, self._fine], deadline)
-        bound = max(0.0, bound * self._unit * (1 - ROUNDOFF) - slack)
+        optimum, values, duals = self._lp.minimise([self._step, self._penalty], deadline)
+        bound = max(0.0, optimum * self._unit * (1 - ROUNDOFF) - slack)
         if values is None or duals is None:
             return Solution(bound)
         times = Times(self._unit * values[self._passes], self._unit * values[self._updates])
         weights = np.sum([duals[rows] @ counts for rows, counts in self._on_paths], axis=0)
         mean = Path(weights[: -self._schedule.ranks].reshape(self._passes.shape), weights[-self._schedule.ranks :])
         slope = float(duals[self._total]) * (1 - ROUNDOFF)
-        return Solution(bound, values[self._counts], times, mean, slope, self._certificate(bound, duals))
-
-    def _certificate(self, bound: float, duals: Floats) -> Certificate:
-        terms = []
-        for costs, size, rows, whole in self._answered:
-            weights = np.full(self._schedule.chunks, 0.0 if whole is None else duals[whole])
-            weights[-len(rows) :] += duals[rows]
-            if costs.query and weights.any():
-                terms.append(Term(costs.query, costs, weights * self._unit / size))
-        return Certificate(bound, tuple(terms))
+        terms = (Term(costs, duals[rows] * self._unit / size) for costs, size, rows in self._answered if costs.query)
+        certificate = Certificate(bound, tuple(each for each in terms if each.weights.any()))
+        fraction = self._counts.fraction(values, duals, optimum)
+        return Solution(bound, values[self._counts.totals], times, mean, slope, certificate, fraction)
 
     def add_paths(self, paths: Sequence[Path]) -> None:
         counts = sparse.csr_array(np.array([np.append(each.passes, each.updates) for each in paths]))
@@ -140,35 +135,26 @@ class ScheduleLp:
         self._on_paths.append((rows, counts))
         return rows
 
-    def _count_blocks(self) -> None:
-        lp, splits = self._lp, self._splits
-        for sign, limits in ((1, splits.ranks_fewest), (-1, splits.ranks_most)):
-            lp.add(lp.rows(sign * splits.blocks), self._counts, sign)
-            lp.add(lp.rows(sign * np.array(limits))[self._schedule.owners], self._counts, sign)
-
-    def _least_by_chunk(self, known: Sequence[LeastCosts]) -> tuple[Floats, Floats]:
-        """For each of those and by chunk, what a further block costs, and the constant that goes with that."""
-        slopes, constants = self._splits.least_sums(np.array([each.blocks for each in known]))
-        starts, ends = np.array([each.cut for each in known]).T
-        constants[:, 1:] += starts[:, None]
-        constants[:, :-1] += ends[:, None]
-        return slopes, constants
+    def _rows_for(self, known: Sequence[LeastCosts], sizes: Floats, groups: Ints) -> Ints:
+        """For each of those and each group of chunks, one that its costs are taken from. They are given by chunk."""
+        at_cuts = np.zeros((len(known), self._schedule.chunks))
+        starts, ends = np.array([each.cut for each in known]).T[:, :, None] / sizes
+        at_cuts[:, 1:] += starts
+        at_cuts[:, :-1] += ends
+        rows = self._lp.rows(at_cuts @ _members(groups))[:, groups]
+        self._counts.subtract(rows, np.array([each.blocks for each in known]) / sizes)
+        self._answered += map(_Answered, known, sizes[:, 0], rows)
+        return rows
 
     def _bound_passes(self, known: Passes[LeastCosts]) -> None:
-        """The first chunk may do all of a split pass in the second half."""
-        lp, (slopes, constants) = self._lp, self._least_by_chunk(known)
-        for at, (own, phases) in enumerate(zip(known, self._phases, strict=False)):
-            chunks = slice(at > 1, None)
-            rows = lp.rows(constants[at, chunks] / self._unit)
-            lp.add(rows[:, None], self._passes[chunks, phases])
-            lp.add(rows, self._counts[chunks], -slopes[at, chunks] / self._unit)
-            if self._usage.spare and own.lacks_spare and (price := own.prices[resources.BACKWARD]):
-                lp.add(rows, self._again[chunks], -price)
-            whole = None
-            if at < 2:
-                whole = lp.rows(own.total(self._schedule.chunks) / self._unit)
-                lp.add(whole, self._passes[:, phases])
-            self._answered.append(_Answered(own, self._unit, rows, whole))
+        """The first chunk may do all of a split pass in the second half, so both halves have all its time."""
+        lp, passes, costs = self._lp, self._passes, known[: len(self._phases)]
+        by_pass = self._rows_for(costs, np.full((len(costs), 1), self._unit), np.arange(self._schedule.chunks))
+        for rows, own, phases in zip(by_pass, costs, self._phases, strict=True):
+            lp.add(rows[1:, None], passes[1:, phases])
+            lp.add(rows[0], passes[0, self._phases[phases != [0]]])
+            if self._usage.spare and own.lacks_spare:
+                lp.add(rows, self._again, -own.prices[resources.BACKWARD])
 
     def _groups(self) -> Ints:
         """By chunk. A rank's chunks are one group, unless a relaxation has priced their microbatches in flight."""
@@ -180,15 +166,19 @@ class ScheduleLp:
 
     def _bound_resources(self, group_of: Ints, overlap: Overlap, limit: int | None) -> None:
         """They are counted by groups of one rank's chunks, but for what each microbatch in flight holds."""
-        lp, schedule, is_in = self._lp, self._schedule, group_of[:, None] == np.arange(group_of.max() + 1)
-        known = [each for each in self._usage.others if schedule.splits_backward or not each.prices[resources.PENDING]]
-        in_groups = [each for each in known if each.query or each.prices[: resources.STASH].any()]
-        owners, used = schedule.owners[is_in.argmax(axis=0)], lp.variables(is_in.shape[1], resources.STASH)
+        lp, schedule, usage = self._lp, self._schedule, self._usage
+        known = [each for each in usage.others if schedule.splits_backward or not each.prices[resources.PENDING]]
+        firsts = _members(group_of).argmax(axis=0)
+        owners, used = schedule.owners[firsts], lp.variables(len(firsts), resources.STASH)
         units = np.where(resources.unit_prices(*resources.MEMORY), limit or 1, self._unit)
-        if by_chunk := [*self._usage.spare, *(each for each in known if all(each is not own for own in in_groups))]:
-            self._bound_chunks(by_chunk, units)
-        if in_groups:
-            self._bound_groups(in_groups, units, is_in, used)
+        if by_chunk := [*usage.spare, *filter(_is_by_chunk, known)]:
+            rows, prices = self._bound_costs(by_chunk, units, np.arange(schedule.chunks))
+            lp.add(rows, self._again, prices[:, [resources.BACKWARD]])
+        if in_groups := list(itertools.filterfalse(_is_by_chunk, known)):
+            rows, prices = self._bound_costs(in_groups, units, group_of)
+            lp.add(rows[:, firsts, None], used, prices[:, None, : resources.STASH])
+            lacks_spare = [[each.lacks_spare and bool(usage.spare)] for each in in_groups]
+            lp.add(rows, self._again, -prices[:, [resources.BACKWARD]] * lacks_spare)
         for own, phases in zip(self._usage.passes, self._phases[:2], strict=False):
             rows = lp.rows(np.zeros(len(owners)))
             lp.add(rows[group_of, None], self._passes[:, phases])
@@ -197,29 +187,16 @@ class ScheduleLp:
         if limit:
             self._limit_memory(used[:, resources.RESIDENT], owners, limit)
 
-    def _bound_chunks(self, known: list[LeastCosts], units: Floats) -> None:
-        lp, prices = self._lp, (np.array([each.prices for each in known]) * units)[:, _BY_CHUNK]
-        sizes, (slopes, constants) = prices.max(axis=1, keepdims=True), self._least_by_chunk(known)
-        rows = lp.rows(constants / sizes)
-        lp.add(rows, self._counts, -slopes / sizes)
-        wholes = lp.rows(np.array([[each.total(self._schedule.chunks)] for each in known]) / sizes)
-        for own in (rows, wholes):
-            lp.add(own[:, :, None], np.column_stack([self._again, *self._held]), (prices / sizes)[:, None, :])
-
-    def _bound_groups(self, known: list[LeastCosts], units: Floats, is_in: Flags, used: Ints) -> None:
-        """`is_in` is by chunk and group."""
-        lp, prices = self._lp, np.array([each.prices for each in known]) * units
-        sizes, (slopes, constants) = prices.max(axis=1, keepdims=True), self._least_by_chunk(known)
-        prices = np.where(prices > 0, np.maximum(prices / sizes, _LEAST_PRICE), 0)
-        rows = lp.rows(constants @ is_in / sizes)
-        wholes = lp.rows(np.array([[each.total(self._schedule.chunks)] for each in known]) / sizes)
-        of_chunks, by_chunk = rows[:, is_in.argmax(axis=1)], prices[:, _BY_CHUNK]
-        by_chunk[:, 0] *= [-(each.lacks_spare and bool(self._usage.spare)) for each in known]
-        lp.add(of_chunks, self._counts, -slopes / sizes)
-        for by_group, own in ((rows, of_chunks), (wholes, wholes)):
-            lp.add(by_group[:, :, None], used, prices[:, None, : resources.STASH])
-            lp.add(own[:, :, None], np.column_stack([self._again, *self._held]), by_chunk[:, None, :])
-        self._answered += map(_Answered, known, sizes[:, 0], of_chunks, wholes[:, 0])
+    def _bound_costs(self, known: list[LeastCosts], units: Floats, groups: Ints) -> tuple[Ints, Floats]:
+        """Their rows by chunk, with what the microbatches in flight hold. And their prices, in the rows' units."""
+        prices = np.array([each.prices for each in known]) * units
+        sizes = prices.max(axis=1, keepdims=True)
+        prices, rows = (
+            np.where(prices > 0, np.maximum(prices / sizes, _LEAST_PRICE), 0),
+            self._rows_for(known, sizes, groups),
+        )
+        self._lp.add(rows[:, None, :], self._held, prices[:, resources.STASH :, None])
+        return rows, prices
 
     def _limit_memory(self, resident: Ints, owners: Ints, limit: int) -> None:
         lp, schedule = self._lp, self._schedule
@@ -229,7 +206,7 @@ class ScheduleLp:
         rows = lp.rows(np.tile(-room, (len(schedule.crowds), 1)))
         lp.add(rows[:, owners], resident, -1)
         lp.add(rows[:, None, schedule.owners], self._held, -np.array(schedule.crowds))
-        lp.add(rows, self._fine, 1 / (_OVERFLOW * schedule.microbatches))
+        lp.add(rows, self._penalty, 1 / (_OVERFLOW * schedule.microbatches))
 
     def _overlap(self, used: Ints, owners: Ints, overlap: Overlap) -> None:
         """The update has what the windows at the step's ends take beyond the others."""
@@ -245,3 +222,13 @@ class ScheduleLp:
                 lp.add(rows[self._schedule.owners, None], self._passes[:, self._phases[side]])
                 lp.add(rows[owners, None], used, -(prices + self._usage.passes[side].prices)[: resources.STASH])
                 lp.add(rows, further[side], window < 2)
+
+
+def _members(groups: Ints) -> Flags:
+    """By chunk and group."""
+    return np.equal.outer(groups, np.arange(groups.max() + 1))
+
+
+def _is_by_chunk(costs: LeastCosts) -> bool:
+    """Whether they are only of what microbatches in flight hold, on any mesh."""
+    return not (costs.query or costs.prices[: resources.STASH].any())

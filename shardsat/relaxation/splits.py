@@ -6,51 +6,69 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsat.base.jit import Floats
+from shardsat.base.jit import Floats, Ints
 from shardsat.pipeline.schedule import PipelineSchedule
 
 Split = tuple[int, ...]
 """Each chunk's number of blocks."""
 
-_WHOLE = 1e-4
+WHOLE = 1e-4
+"""A number that is this close to a whole one counts as that."""
+
+
+class Tally(NamedTuple):
+    """A rank has at most so many of some blocks, or with a `sign` of 1, at least so many."""
+
+    rank: int
+    blocks: tuple[int, ...]
+    number: int
+    sign: int = -1
 
 
 class Splits(NamedTuple):
-    """All splits of so many blocks in which each chunk's number lies within its limits, and so does each rank's."""
+    """All splits of so many blocks in which each chunk's number lies within its limits, and that keep the tallies."""
 
     blocks: int
     owners: tuple[int, ...]
     fewest: Split
     most: Split
-    ranks_fewest: tuple[int, ...]
-    ranks_most: tuple[int, ...]
+    tallies: tuple[Tally, ...] = ()
 
     @staticmethod
     @functools.lru_cache(maxsize=4096)
     def every(blocks: int, schedule: PipelineSchedule) -> "Splits":
-        by_chunk, by_rank = (((1,) * count, (blocks,) * count) for count in (schedule.chunks, schedule.ranks))
-        return Splits(blocks, tuple(schedule.owners.tolist()), *by_chunk, *by_rank).limited(0, 1, blocks)
+        chunks = schedule.chunks
+        return Splits(blocks, tuple(schedule.owners.tolist()), (1,) * chunks, (blocks,) * chunks).limited(0, 1, blocks)
 
     def only(self, split: Split) -> "Splits":
-        return self._replace(fewest=split, most=split)
+        """It must hold that."""
+        return Splits(self.blocks, self.owners, split, split)
 
     @property
     def is_empty(self) -> bool:
-        low, high = (np.bincount(self.owners, each) for each in (self.fewest, self.most))
-        low, high = np.maximum(low, self.ranks_fewest), np.minimum(high, self.ranks_most)
-        return (
-            any(map(int.__gt__, self.fewest, self.most))
-            or bool((low > high).any())
-            or not int(low.sum()) <= self.blocks <= int(high.sum())
-        )
+        """If not, its tallies may still leave none."""
+        if self.is_single:
+            return not self.holds(self.fewest)
+        return any(map(int.__gt__, self.fewest, self.most)) or not sum(self.fewest) <= self.blocks <= sum(self.most)
 
     @property
     def is_single(self) -> bool:
         return self.fewest == self.most
 
+    @property
+    def cuts(self) -> tuple[Ints, Ints]:
+        """The earliest and the latest block at which each chunk can start, and then the end."""
+        low, high = (np.cumsum([0, *each]) for each in (self.fewest, self.most))
+        return np.maximum(low, self.blocks - high[-1] + high), np.minimum(high, self.blocks - low[-1] + low)
+
     def holds(self, split: Split) -> bool:
         is_within = all(low <= own <= high for low, own, high in zip(self.fewest, split, self.most, strict=True))
-        return is_within and not self.only(split).is_empty
+        if not is_within or sum(split) != self.blocks:
+            return False
+        ranks = np.repeat(self.owners, split)
+        return all(
+            sign * ((ranks[list(blocks)] == rank).sum() - number) >= 0 for rank, blocks, number, sign in self.tallies
+        )
 
     def limited(self, chunk: int, fewest: int, most: int) -> "Splits":
         """Those that give the chunk a number in this range. The other chunks' limits follow."""
@@ -68,45 +86,23 @@ class Splits(NamedTuple):
             agreeing = agreeing.limited(chunk, own, own)
         return agreeing, [each for each in others if not each.is_empty]
 
-    def halves_by_rank(self, counts: Floats) -> list["Splits"]:
-        """On either side of the rank's number that is furthest from a whole one. There are none if all are whole."""
-        sums = np.bincount(self.owners, counts)
-        if (off := np.abs(sums - sums.round()))[rank := int(off.argmax())] < _WHOLE:
-            return []
-        low, high = list(self.ranks_fewest), list(self.ranks_most)
-        low[rank], high[rank] = int(sums[rank]) + 1, int(sums[rank])
-        return [self._replace(ranks_most=tuple(high)), self._replace(ranks_fewest=tuple(low))]
+    def halves_at(self, tally: Tally) -> list["Splits"]:
+        """Those that keep it, and all others."""
+        beyond = tally._replace(number=tally.number - tally.sign, sign=-tally.sign)
+        return [self._replace(tallies=(*self.tallies, each)) for each in (tally, beyond)]
 
     def halves(self, counts: Floats) -> list["Splits"]:
-        """The same by the chunks' numbers."""
-        if (off := np.abs(counts - counts.round()))[chunk := int(off.argmax())] < _WHOLE:
+        """On either side of the chunk's number that is furthest from a whole one. There are none if all are whole."""
+        if (off := np.abs(counts - counts.round()))[chunk := int(off.argmax())] < WHOLE:
             return []
         return [self.limited(chunk, 1, int(counts[chunk])), self.limited(chunk, int(counts[chunk]) + 1, self.blocks)]
 
     def nearest(self, counts: Floats) -> Split:
         """Within the chunks' limits. The ranks' sums are kept as near as can be, and then the chunks' own counts."""
         owners = list(self.owners)
-        split = np.clip(np.floor(counts + _WHOLE).astype(np.int64), self.fewest, self.most)
+        split = np.clip(np.floor(counts + WHOLE).astype(np.int64), self.fewest, self.most)
         while step := int(np.sign(self.blocks - split.sum())):
             lacking = (counts - split) * step
             movable = np.less(split, self.most) if step > 0 else np.greater(split, self.fewest)
             split[np.lexsort((lacking, np.bincount(owners, lacking).round(3)[owners], movable))[-1]] += step
         return tuple(split.tolist())
-
-    def least_sums(self, values: Floats) -> tuple[Floats, Floats]:
-        """For each row of values by block, and by chunk, a slope and a constant. Its sum is not below that line.
-
-        The usual block's slope suits a model with a few odd layers, and the mean suits one in which they recur. Each
-        chunk gets the line that is higher at its likely number of blocks.
-        """
-        inner = values[:, 1:-1] if self.blocks > 2 else values
-        slopes = np.array([np.median(inner, axis=1), inner.mean(axis=1)])[:, :, None]
-        rest = np.cumsum(np.insert(values - slopes, 0, 0, axis=2), axis=2)[:, :, None, :]
-        low, high = (np.cumsum([0, *each]) for each in (self.fewest, self.most))
-        first, last = np.maximum(low, self.blocks - high[-1] + high), np.minimum(high, self.blocks - low[-1] + low)
-        places = np.arange(self.blocks + 1)
-        can_start = (first[:, None] <= places) & (places <= last[:, None])
-        before = np.maximum.accumulate(np.where(can_start[:-1], rest, -np.inf), axis=3)[..., :-1]
-        constants = np.where(can_start[1:, 1:], rest[..., 1:] - before, np.inf).min(axis=3)
-        usual, mean = slopes * np.clip(self.blocks / len(self.owners), self.fewest, self.most) + constants
-        return np.where(usual >= mean, *slopes), np.where(usual >= mean, *constants)

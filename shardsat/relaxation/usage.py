@@ -31,11 +31,6 @@ class LeastCosts(NamedTuple):
     query: Query | None = None
     """If it is one mesh's answer."""
 
-    def total(self, chunks: int | Floats = 1) -> Floats:
-        """For the whole model, in so many chunks."""
-        total: Floats = self.blocks.sum() + (np.asarray(chunks) - 1) * sum(self.cut)
-        return total
-
 
 class KnownUsage(NamedTuple):
     passes: Passes[LeastCosts]
@@ -53,7 +48,7 @@ class KnownUsage(NamedTuple):
     @property
     def total(self) -> float:
         """Of a microbatch's passes through all blocks."""
-        return float(self.passes.forward.total() + self.passes.backward.total())
+        return float(self.passes.forward.blocks.sum() + self.passes.backward.blocks.sum())
 
     def by_phase(self, is_split: bool) -> tuple[LeastCosts, ...]:
         return (self.passes.forward, *self.passes[2:]) if is_split else self.passes[:2]

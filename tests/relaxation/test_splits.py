@@ -18,7 +18,7 @@ from shardsat.planning.job.recipe_usage import Usage
 from shardsat.relaxation import resources
 from shardsat.relaxation.bubbles import Bubbles
 from shardsat.relaxation.schedule_lp import ScheduleLp
-from shardsat.relaxation.splits import Splits
+from shardsat.relaxation.splits import Splits, Tally
 from shardsat.relaxation.usage import LeastCosts, Query
 from tests.oracles import schedules
 
@@ -104,6 +104,10 @@ def test_no_split_that_fits_is_below_any_bound(schedule, random):
         lp.follow_schedule(schedule.landmarks)
         least = min(time for split, time in fitting.items() if splits.holds(split))
         assert 0.5 * least <= lp.solve(Deadline()).bound <= least
+    leaves = by_branching(schedule, every, known, limit)
+    for split, time in fitting.items():
+        (bound,) = (bound for splits, bound in leaves if splits.holds(split))
+        assert bound <= time
     bubbles = Bubbles([schedule], lambda: known._replace(others=()))
     repeats = resources.Repeats(schedule.microbatches, schedule.microbatches, 1)
     whole = usage.blocks.sum(axis=0)
@@ -189,12 +193,24 @@ def test_memory_that_may_overflow_gives_a_certificate_where_nothing_fits():
     assert solved(400, True).bound == pytest.approx(solved(400, False).bound)
 
 
-@pytest.mark.parametrize(("layers", "most_loss"), [([8, 8, 8, 6] * 12, 1.5), ([2] * 3 + [8] * 45, 0)])
-def test_a_chunk_loses_little_to_layers_of_another_kind(layers, most_loss):
-    values = np.array([[0, *layers, 20]], dtype=float)
-    slopes, constants = Splits.every(50, OneFOneB(4, 4, 4)).least_sums(values)
-    least = min(sum(layers[start : start + 3]) for start in range(7, 40))
-    assert least - most_loss <= 3 * slopes[0, 8] + constants[0, 8] <= least
+def by_branching(schedule, splits, known, limit=None):
+    """The sets in whose solutions each rank has whole blocks of each kind, with their bounds."""
+    lp = ScheduleLp(schedule, splits, known, "auto", limit)
+    lp.follow_schedule(schedule.landmarks)
+    if not (found := lp.solve(Deadline())).fraction:
+        return [(splits, found.bound)]
+    return [each for half in splits.halves_at(found.fraction) for each in by_branching(schedule, half, known, limit)]
+
+
+@pytest.mark.parametrize("layers", [[8, 6] * 6, [8, 8, 8, 3] * 3, [2] * 3 + [8] * 9], ids=str)
+@pytest.mark.parametrize("schedule", [OneFOneB(2, 1, 64), OneFOneB(2, 2, 64), OneFOneB(3, 1, 96)], ids=str)
+def test_branching_on_the_kinds_that_ranks_have_reaches_the_best_split(layers, schedule):
+    blocks = np.zeros((14, resources.COUNT))
+    blocks[:, [resources.FORWARD, resources.BACKWARD]] = np.outer([0, *layers, 13], [1000, 2000])
+    usage = Usage(blocks, np.zeros((2, resources.COUNT)), np.zeros(14))
+    best = min(step_and_peak(schedule, split, usage)[0] for split in every_split(14, schedule.chunks))
+    leaves = by_branching(schedule, Splits.every(14, schedule), usage.known("auto", rounding=0))
+    assert 0.995 * best <= min(bound for _, bound in leaves) <= best
 
 
 def test_the_bound_of_one_split_is_its_step_where_nothing_overlaps():
@@ -212,6 +228,7 @@ def test_branching_loses_no_split_and_doubles_none(schedule, random):
     one, other = random.choices(all_of_them, k=2)
     counts = 0.3 * np.array(one) + 0.7 * np.array(other)
     agreeing, others = every.parted(one, random.sample(range(schedule.chunks), 2))
-    for parts in filter(None, (every.halves(counts), every.halves_by_rank(counts), [agreeing, *others])):
+    tally = Tally(rank=1, blocks=tuple(random.sample(range(blocks), 3)), number=1)
+    for parts in filter(None, (every.halves(counts), every.halves_at(tally), [agreeing, *others])):
         assert all(sum(part.holds(split) for part in parts) == 1 for split in all_of_them)
     assert every.nearest(counts) in all_of_them and every.nearest(np.array(one, float)) == one

@@ -14,9 +14,9 @@ from shardsat.planning.job.recipe_queue import RecipeQueue
 
 # At these shares of the time, the best mesh so far is planned.
 _DIVES = (0.35, 0.7)
-# The planner does so sooner, unless a step with no pipeline takes more than this many times its compute.
+# The planner first plans a mesh with no pipeline, unless its step takes more than this many times its compute.
 # A pipeline is then likely to spare much of that traffic.
-_EARLY_DIVE, _MUCH_TRAFFIC = 0.08, 1.25
+_MUCH_TRAFFIC = 1.25
 # Once plans have taken this share of the time, the bounds have their turn, however poor the best plan is.
 _FOR_PLANS = 0.25
 # For this share of the time, or so many seconds, work is done in the quickest order and not by the lowest bound.
@@ -42,7 +42,7 @@ class MeshQueue(BestFirst):
     def __init__(self, job: Job, roots: Sequence[AllMeshes]) -> None:
         super().__init__(roots, job.cutoff, job.settings.gap, _EXPECTED_LOSS)
         self.roots, self._job = roots, job
-        self._dives = [*[_EARLY_DIVE] * (job.crew.size > 1), *_DIVES]
+        self._dives, self._has_scouted = list(_DIVES), False
 
     @functools.cached_property
     def _groups(self) -> deque[Group]:
@@ -57,9 +57,12 @@ class MeshQueue(BestFirst):
             return False
         job, dives = self._job, self._dives
         self.may_run_out = self._may_run_out(deadline)
-        is_its_turn = job.crew.number == PLANNER or self.has_plan or deadline.is_past(_DIVES[0])
-        is_due = dives and deadline.is_past(dives[0]) and is_its_turn and not self.is_scouting
-        if is_due and (dives.pop(0) > _EARLY_DIVE or self.has_plan or self._has_little_traffic()):
+        if not (self.is_scouting or self._has_scouted):
+            self._has_scouted = True
+            if job.crew.number == PLANNER and self._has_little_traffic():
+                self._dive(deadline)
+        if dives and deadline.is_past(dives[0]) and not self.is_scouting:
+            del dives[0]
             self._dive(deadline)
         self.has_plan |= (job.least_cost < math.inf and not dives) or self._has_planned_enough(deadline)
         if self.has_plan:
@@ -110,6 +113,7 @@ class MeshQueue(BestFirst):
     def _has_little_traffic(self) -> bool:
         plain = (each for each in self.nodes if each.is_well_estimated and each.bound.covers.ranks == 1)
         likely = min((each.estimate.guess for each in plain), default=math.inf)
+        print("TRAFFIC", likely / 1e9, likely / self.roots[0].bound.value)
         return likely < _MUCH_TRAFFIC * self.roots[0].bound.value
 
     def _dive(self, deadline: Deadline) -> None:

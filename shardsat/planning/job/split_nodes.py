@@ -137,13 +137,13 @@ class OpenSplits(Node):
             yield self
         elif self._splits.is_single:
             yield from self._open([self._splits.fewest], enough, deadline)
-        elif solution.counts is not None and (halves := self._splits.halves_by_rank(counts)):
+        elif solution.fraction:
             # The first plan need not wait for the branching, unless that is about to rule it out.
             if not self._plans.opened and self.bound.value < self._job.cutoff() * _NEARLY:
                 opened = list(self._open(self._likely(counts, solution.times), enough, deadline))
-                self.estimate = max(self.estimate, Estimate(min(each.bound.value for each in opened)))
+                self.estimate = max(self.estimate, Estimate(min((each.bound.value for each in opened), default=0)))
                 yield from opened
-            self._set_precedent(halves)
+            self._set_precedent(halves := self._splits.halves_at(solution.fraction))
             yield from self._children(halves)
         else:
             yield from self._open(self._likely(counts, solution.times), enough, deadline)
@@ -191,8 +191,7 @@ class OpenSplits(Node):
             if (known := self.bound.value) >= enough or not self._plans.learn(solution, deadline):
                 break
             gain = self._solve(False, deadline).bound - known
-            can_branch = solution.counts is not None and self._splits.halves_by_rank(solution.counts)
-            if can_branch and gain < _WORTH_A_LESSON * min(enough - known, _WITHIN_REACH * known):
+            if solution.fraction and gain < _WORTH_A_LESSON * min(enough - known, _WITHIN_REACH * known):
                 break
         if self._proof:
             self._set_precedent(self._proof)
@@ -209,7 +208,7 @@ class OpenSplits(Node):
         """
         schedule, blocks, nearest = self._plans.schedule, self._job.structure.blocks, self._splits.nearest(counts)
         if times is None:
-            return [nearest]
+            return list(filter(self._splits.holds, [nearest]))
         evened = np.array(stages_of(blocks, schedule, layers_by_rank(schedule, self._plans.stages(nearest))))
         evened[[0, -1]] += blocks.opens, blocks.closes
         others = (tuple(each.astype(int).tolist()) for each in (self._even_counts(), evened))
@@ -224,7 +223,7 @@ class OpenSplits(Node):
             time = schedule.simulate(times._replace(passes=least * np.median(excess))).time
             return round(math.log(time) / _SAME)
 
-        return sorted(dict.fromkeys([*filter(self._splits.holds, others), nearest]), key=guess)
+        return sorted(dict.fromkeys(filter(self._splits.holds, [*others, nearest])), key=guess)
 
     def _open(self, splits: list[Split], enough: float, deadline: Deadline) -> Iterator[Node]:
         """Nodes for them, up to the first whose bound is not enough."""
