@@ -61,7 +61,6 @@ class LinearProgram:
         """Their sum."""
         deadline.check()
         cells = np.hstack(self._cells)
-        cells = cells[:, cells[2] != 0]
         matrix = sparse.csr_matrix((cells[2], cells[:2].astype(np.int32)), shape=(self._rows, self._columns))
         matrix.data[np.abs(matrix.data) < _NEGLIGIBLE] = 0
         matrix.eliminate_zeros()

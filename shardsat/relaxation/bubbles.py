@@ -54,7 +54,6 @@ class Bubbles:
         self.estimated_slopes: Floats = self._plain_slope + _USUAL_BUBBLE * self._bubbles
         self._slopes, self._offsets = np.zeros((2, len(schedules)))
         self._is_final: Flags = (self._bubbles == 0) | (self.chunks > _MOST_TURNS * self.ranks)
-        self._has_all_lines = False
 
     def bounds(self, totals: Floats) -> Floats:
         """A total is infinite for a schedule that is of no interest."""
@@ -63,7 +62,7 @@ class Bubbles:
 
     def least_bounds(self, totals: Floats) -> Floats:
         """For each total, of any schedule."""
-        return self.bounds(totals[..., None]).min(axis=-1) if self._has_all_lines else self._plain_slope * totals
+        return self.bounds(totals[..., None]).min(axis=-1) if self._slopes.all() else self._plain_slope * totals
 
     def tighten(self, totals: Floats, known: Floats | float, enough: float, deadline: Deadline) -> Floats:
         """The bounds, with lines drawn for as long as they may still make all of them enough."""
@@ -133,7 +132,6 @@ class Bubbles:
         schedule = self.schedules[at]
         line = self._once((schedule.name, *astuple(schedule)), functools.partial(self._tangent, schedule, deadline))
         (self._slopes[at], self._offsets[at]), self._is_final[at] = line, True
-        self._has_all_lines = bool(self._slopes.all())
 
     def _tangent(self, schedule: PipelineSchedule, deadline: Deadline) -> Line:
         """The LP's optimum is convex in the total, so it lies above this."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardsat.base.deadline import Deadline
-from shardsat.base.jit import Floats
+from shardsat.base.jit import Flags, Floats
 from shardsat.relaxation import resources
 from shardsat.relaxation.blocks import BlockSolver, Effort, Solved
 from shardsat.relaxation.domains import RestrictedDomain
@@ -214,6 +214,11 @@ class Relaxation:
             self.kept += [self._answers[query]] * (not is_one_pass)
         return self._answers[query]
 
+    @functools.cached_property
+    def _is_usual(self) -> Flags:
+        solver = self.setting.solver
+        return np.equal(solver.networks.skeleton.blocks, solver.counts.most_common(1)[0][0])
+
     def domain(self, loads: Iterable[Load], deadline: Deadline) -> RestrictedDomain | None:
         """From the solutions that these loads would mix, also with a little less room: a real plan holds more.
 
@@ -293,15 +298,15 @@ class Relaxation:
         spared = self.spare.usage(priced) if self.spare else 0 * self.least
         if load.inner:
             sends = load.of_cuts((self.least_send * sum(load.repeats[:2]) / 2,) * 2)
-            solver = self.setting.solver
-            is_usual = np.equal(solver.networks.skeleton.blocks, solver.counts.most_common(1)[0][0])
             rest = (
                 enough * (1 + self.setting.tolerance)
                 + allowance
                 - sends
-                - load.of(self.least @ prices * ~is_usual + spared @ priced)
+                - load.of(self.least @ prices * ~self._is_usual + spared @ priced)
             )
-            effort = effort._replace(enough=float(rest / max(_ROUNDOFF, float(load.of(1.0 * is_usual)))))
+            effort = effort._replace(
+                enough=float(rest / max(_ROUNDOFF, float(load.of(self._is_usual.astype(np.float64)))))
+            )
         costs, solved = self._solve(priced, effort)
         value = (load.of(costs.blocks + spared @ priced).item() + load.of_cuts(costs.cut)) * (1 - _ROUNDOFF) - allowance
         backward = prices[resources.BACKWARD] / max(1, load.repeats.backward)

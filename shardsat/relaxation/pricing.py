@@ -50,8 +50,8 @@ def groups_of(names: Axes) -> list[Axes]:
 
 
 def _shares(classes: int, axes: int, pieces: Ints) -> Floats:
-    shares: Floats = 1 / pieces[:, mask_of(digits(classes, axes) >= kernels.FIRST_CLASS)]
-    shares[:, -1] = 0
+    shares: Floats = 1 / pieces[mask_of(digits(classes, axes) >= kernels.FIRST_CLASS)]
+    shares[-1] = 0
     return shares
 
 
@@ -121,12 +121,12 @@ class Tables:
         self._known = known
         names = costs.mesh.splitting_axes
         self._sizes = np.array([costs.mesh.size(axis) for axis in names], dtype=np.int64)
-        self._pieces = subset_sizes([self._sizes.tolist()])
+        self._pieces = pieces_by_mask(tuple(self._sizes.tolist()))
         cells = max((place.stop for place in networks.tables.values()), default=0) + kernels.STRIP
         self.pool = np.zeros(cells) if pool is None else pool
         self.values = np.zeros(max((place.stop for place in networks.values.values()), default=0))
-        ops.fill(self.values, costs, self._pieces[0], sizes)
-        shares = functools.cache(lambda classes: _shares(classes, networks.axes, self._pieces)[0])
+        ops.fill(self.values, costs, self._pieces, sizes)
+        shares = functools.cache(lambda classes: _shares(classes, networks.axes, self._pieces))
         for held, place in networks.values.items():
             if isinstance(held, Held):
                 self.values[place] = shares(held.classes) * sizes.ratios[held.growth]
@@ -155,7 +155,7 @@ class Tables:
 
     def _sending(self, table: Table, leaves: bool) -> Floats:
         """For each present state at a border, what a cut adds there: half of a send, and the move to or from it."""
-        halves = self._known.half_sends(self._costs, self._bytes(table) // self._pieces[0])
+        halves = self._known.half_sends(self._costs, self._bytes(table) // self._pieces)
         sends = (
             self._networks.skeleton.exposed_sends
             * halves[mask_of(digits(table.classes, self._networks.axes) >= kernels.FIRST_CLASS)]

@@ -20,7 +20,7 @@ from shardsat.pipeline.simulation import Path, Times
 from shardsat.pipeline.waits import START, waits_of
 from shardsat.relaxation import resources
 from shardsat.relaxation.block_counts import BlockCounts
-from shardsat.relaxation.certificates import ROUNDOFF, Certificate, Term
+from shardsat.relaxation.certificates import ROUNDOFF, Certificate
 from shardsat.relaxation.resources import Passes, Repeats
 from shardsat.relaxation.splits import Splits, Tally
 from shardsat.relaxation.usage import KnownUsage, LeastCosts
@@ -104,10 +104,15 @@ class ScheduleLp:
         weights = np.sum([duals[rows] @ counts for rows, counts in self._on_paths], axis=0)
         mean = Path(weights[: -self._schedule.ranks].reshape(self._passes.shape), weights[-self._schedule.ranks :])
         slope = float(duals[self._total]) * (1 - ROUNDOFF)
-        terms = (Term(costs, duals[rows] * self._unit / size) for costs, size, rows in self._answered if costs.query)
-        certificate = Certificate(bound, tuple(each for each in terms if each.weights.any()))
         fraction = self._counts.fraction(values, duals, optimum)
-        return Solution(bound, values[self._counts.totals], times, mean, slope, certificate, fraction)
+        return Solution(
+            bound, values[self._counts.totals], times, mean, slope, self._certificate(bound, duals), fraction
+        )
+
+    def _certificate(self, bound: float, duals: Floats) -> Certificate:
+        counting = [each for each in self._answered if each.costs.query and duals[each.rows].any()]
+        weights = np.reshape([duals[rows] * self._unit / size for _, size, rows in counting], (-1, len(self._passes)))
+        return Certificate(bound, tuple(each.costs for each in counting), weights.T)
 
     def add_paths(self, paths: Sequence[Path]) -> None:
         counts = sparse.csr_array(np.array([np.append(each.passes, each.updates) for each in paths]))

@@ -87,8 +87,8 @@ class Contender(Pipelined):
         solution = super().solve(splits, in_detail, deadline, paths)
         if in_detail and solution.certificate:
             self._idle.update({each.query for own in self.relaxations for each in own.kept})
-            for term in solution.certificate.terms:
-                del self._idle[term.costs.query]
+            for costs in solution.certificate.costs:
+                del self._idle[costs.query]
         return solution
 
     def on(self, mesh: Mesh) -> "Contender":

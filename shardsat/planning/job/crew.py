@@ -93,7 +93,7 @@ class Crew:
     def _write(self, key: Hashable, item: object) -> None:
         if self._journal is not None:
             pickled = pickle.dumps((key, item))
-            os.write(self._journal, _HEADER.pack(self.number, len(pickled)) + pickled)
+            os.write(self._journal, _HEADER.pack(self.number if key is None else -1, len(pickled)) + pickled)
 
     def _catch_up(self) -> None:
         size = 0 if self._journal is None else os.fstat(self._journal).st_size
@@ -102,11 +102,13 @@ class Crew:
             if start + length > size:
                 return
             self._read = start + length
+            if teller == self.number:  # Only news names its teller.
+                continue
             key, item = pickle.loads(os.pread(self._journal, length, start))
-            if key is not None:
-                self._done.setdefault(key, item)
-            elif teller != self.number:
+            if key is None:
                 self._news.append(item)
+            else:
+                self._done.setdefault(key, item)
 
     def run(
         self, work: Callable[[Deadline], Item], deadline: Deadline, meanwhile: Callable[[], None]

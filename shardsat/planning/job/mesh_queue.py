@@ -80,7 +80,7 @@ class MeshQueue(BestFirst):
         if not (self.has_plan and self._groups) or self.may_run_out or self._has_one_to_plan():
             return False
         group = self._groups.popleft()
-        with self.only({each for each in self.nodes if _group_of(each) == group}):
+        with self.only(lambda each: _group_of(each) == group):
             while not (self._may_run_out(deadline) or self._has_one_to_plan()):
                 if not self.step(deadline, most=Effort.BOUND):
                     break
@@ -113,7 +113,6 @@ class MeshQueue(BestFirst):
     def _has_little_traffic(self) -> bool:
         plain = (each for each in self.nodes if each.is_well_estimated and each.bound.covers.ranks == 1)
         likely = min((each.estimate.guess for each in plain), default=math.inf)
-        print("TRAFFIC", likely / 1e9, likely / self.roots[0].bound.value)
         return likely < _MUCH_TRAFFIC * self.roots[0].bound.value
 
     def _dive(self, deadline: Deadline) -> None:
@@ -126,8 +125,9 @@ class MeshQueue(BestFirst):
             for each, guess in guesses.items()
             if guess < hope
         }
+        likeliest = min(likely, key=likely.__getitem__, default=None)
         had_plan, self.has_plan, self._heavy_steps = self.has_plan, False, 0
-        with self.only(sorted(likely, key=likely.__getitem__)[:1]):
+        with self.only(lambda each: each is likeliest):
             while not (self.has_plan or self._has_planned_enough(deadline)) and self._least_estimate() < hope:
                 if not self.step(deadline, most=Effort.PLAN):
                     break

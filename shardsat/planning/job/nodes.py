@@ -5,8 +5,9 @@ import heapq
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from shardsat.base.deadline import Deadline
 from shardsat.planning.job.bounds import Bound, Estimate
@@ -143,22 +144,27 @@ class BestFirst:
 
     def rank_by_estimates(self) -> None:
         """Again, as before there was a plan."""
-        self._add(self._taken_out())
+        light, self._light = self._light, []
+        self._add(node for *_, node in light)
 
     @contextmanager
-    def only(self, chosen: Collection[Node]) -> Iterator[None]:
+    def only(self, is_chosen: Callable[[Node], bool]) -> Iterator[None]:
         """All other nodes wait meanwhile."""
-        queued = self._taken_out()
-        self._add(each for each in queued if each in chosen)
+        queues = self._queues
+        chosen = {node for queue in queues for *_, node in queue if is_chosen(node)}
+        waiting = [[entry for entry in queue if entry[-1] not in chosen] for queue in queues]
+        self._promising, self._light, self._heavy = [], [], []
+        self._add(entry[-1] for queue in queues for entry in queue if entry[-1] in chosen)
         try:
             yield
         finally:
-            self._add(each for each in queued if each not in chosen)
+            for queue, others in zip(self._queues, waiting, strict=True):
+                queue += others
+                heapq.heapify(queue)
 
-    def _taken_out(self) -> list[Node]:
-        queued = [each for *_, each in (*self._promising, *self._light)] + [each for *_, each in self._heavy]
-        self._promising, self._light, self._heavy = [], [], []
-        return queued
+    @property
+    def _queues(self) -> tuple[list[Any], ...]:
+        return self._promising, self._light, self._heavy
 
     def _next_light(self, enough: float, is_waited_for: bool = False) -> Node | None:
         """The first plan waits only for those whose estimates are below what is enough, and later ones for all."""

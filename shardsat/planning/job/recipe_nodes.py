@@ -52,7 +52,10 @@ class ScreenedRecipe(Node):
     def refined(self, enough: float, deadline: Deadline) -> Iterator[Node]:
         deadline.check()
         search, bubbles = self._search, self._bubbles
-        self.bound, estimate = _lowest(search, bubbles, self.bound, self._totals, enough, deadline)
+        # A line takes longer than a closer look at one recipe, so they are drawn only where many recipes come up.
+        search.screened[bubbles] += 1
+        pays = search.screened[bubbles] > len(bubbles.schedules)
+        self.bound, estimate = _lowest(search, bubbles, self.bound, self._totals, enough if pays else 0, deadline)
         self.estimate = max(self.estimate, estimate)
         if self.bound.value >= enough:
             yield self

@@ -42,7 +42,7 @@ class RecipeQueue(BestFirst):
         """The light steps of the lowest. The other depths are left for whichever process is free first."""
         if is_due := self.lowest < enough:
             ranks = self._light[0][-1].bound.covers.ranks
-            with self.only({each for each in self.nodes if each.bound.covers.ranks == ranks}):
+            with self.only(lambda each: each.bound.covers.ranks == ranks):
                 while self.step_lightly(min(enough, self._search.job.cutoff()), deadline):
                     deadline.check()
         return is_due
@@ -57,7 +57,7 @@ class RecipeQueue(BestFirst):
             yield
 
     def _without_pipelines(self) -> AbstractContextManager[None]:
-        return self.only({each for each in self.nodes if each.bound.covers.ranks == 1})
+        return self.only(lambda each: each.bound.covers.ranks == 1)
 
     def _hunt(self, deadline: Deadline, gives_up: bool = True) -> None:
         """For one that fits and beats the best so far, unless several in a row turn out not to."""

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -16,6 +17,7 @@ from shardsat.planning.job.target import TargetFilter
 from shardsat.planning.recipes import UNSAID, options_under, priced_recipe
 from shardsat.recipes.recipe import Recipe
 from shardsat.recipes.space import families, storages, token_splits, with_microbatches
+from shardsat.relaxation.bubbles import Bubbles
 from shardsat.solver.settings import within_gap
 from shardsat.space.options import without_speed_ups
 
@@ -33,6 +35,8 @@ class RecipeSearch:
     """Of the best one that fits, of those that this process has priced."""
     trusts_templates: bool = True
     """Not once a recipe's price was seen to be below its bound."""
+    screened: Counter[Bubbles] = field(default_factory=Counter)
+    """By depth and count of microbatches, how many recipes the screen has let through."""
     usages: RecipeUsages = field(init=False)
 
     def __post_init__(self) -> None:
