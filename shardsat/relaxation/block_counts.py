@@ -12,6 +12,8 @@ from shardsat.relaxation.splits import WHOLE, Splits, Tally
 
 # A fraction of a kind is left as it is if it is worth less than this share of the bound.
 _SLIGHT = 3e-4
+# So is one of a kind with fewer blocks. Many such kinds would only trade places.
+_RECURRING = 3
 _SIGNS = np.array([[1], [-1]])
 
 
@@ -54,7 +56,8 @@ class BlockCounts:
         else:
             worth, prices = np.zeros((len(sums), 1)), sum((duals[rows] * own).sum(axis=0) for rows, own in self._terms)
             np.maximum.at(worth[:, 0], self._kind, np.abs(prices))
-            if (off := np.where(off < WHOLE, 0, off * worth)).max() <= _SLIGHT * bound:
+            off = np.where((off < WHOLE) | (self._before[:, -1:] < _RECURRING), 0, off * worth)
+            if off.max() <= _SLIGHT * bound:
                 return None
         kind, rank = np.unravel_index(off.argmax(), off.shape)
         return Tally(int(rank), tuple(np.flatnonzero(self._is_counted[kind]).tolist()), int(sums[kind, rank]))

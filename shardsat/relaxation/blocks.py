@@ -255,7 +255,7 @@ class _Block(NamedTuple):
                 yield self.memory.solution.copy()
 
         for solution in starts():
-            for forest in self.network.forests:
+            for forest in self.network.forests():
                 if self._usage(solution) @ self.prices <= enough:
                     return solution
                 kernels.improve(*given, forest, self.most, solution)

@@ -1,11 +1,12 @@
 """A skeleton's kinds of block as arrays for the kernels, for meshes of some number of axes."""
 
+import functools
 import graphlib
 import heapq
 import itertools
 import random
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -70,8 +71,8 @@ class Network(NamedTuple):
     scales: Floats
     orders: tuple[Ints, Ints]
     """In which to read off a solution."""
-    forests: list[Ints]
-    """On which to improve one."""
+    forests: Callable[[], list[Ints]]
+    """On which to improve one. Most networks only give bounds, and never need them."""
     inner: int
     borders: tuple[list[Border], ...]
     is_ring: bool
@@ -211,7 +212,7 @@ class Networks:
             terms=np.array(terms, dtype=np.int64).reshape(-1, 4),
             scales=np.array(scales),
             orders=(_readers_first(len(rows), flows), _connected_order(rows, flops)),
-            forests=_forests(rows),
+            forests=functools.cache(lambda: _forests(rows)),
             inner=inner,
             borders=tuple([border(side, *each) for each in own] for side, own in enumerate(kind.borders)),
             is_ring=is_ring,

@@ -67,7 +67,8 @@ class MeshQueue(BestFirst):
         self.has_plan |= (job.least_cost < math.inf and not dives) or self._has_planned_enough(deadline)
         if self.has_plan:
             job.crew.post(Figure.MESH_COST, job.least_cost)
-        self.has_plan |= job.has_mesh_plan
+        # A plan can take long, so no further one is begun while the bounds may be left far behind.
+        self.has_plan |= job.has_mesh_plan or (self.may_run_out and job.crew.least(Figure.PLANNED_BOUND) < math.inf)
         return True
 
     def lets_pass(self, recipes: RecipeQueue) -> bool:
