@@ -81,7 +81,7 @@ def _completions(rule: Rule, mesh: Mesh, co_shard: bool, known: tuple[Layout | N
     for index, layout in enumerate(known):
         if layout is not None:
             spell_layout(model, variables, index, {layout: model.new_constant(1)})
-    return tuple(sorted(map(variables.read, all_solutions(model, Deadline()))))
+    return tuple(sorted(map(variables.read, all_solutions(model, None))))
 
 
 def _with_sizes_that_matter(rule: Rule, mesh: Mesh) -> Rule:

@@ -21,11 +21,11 @@ class BlockCounts:
     def __init__(self, lp: LinearProgram, splits: Splits, values: Floats) -> None:
         """`values` has, by block, every row that `subtract` will be given."""
         self._lp, self._splits = lp, splits
-        counted = np.array([np.isin(range(splits.blocks), each.blocks) for each in splits.tallies], dtype=np.float64)
+        counted = [np.bincount(each.blocks, minlength=splits.blocks) for each in splits.tallies]
         self._members = _kinds_by_frequency(np.vstack([values, *counted]))
         """By kind and block. The usual kind is the first."""
         self._is_counted = np.vstack([np.ones(splits.blocks), self._members[1:]])
-        self._before = np.cumsum(np.pad(self._is_counted, ((0, 0), (1, 0))), axis=1)
+        self._before = np.column_stack([np.zeros(len(self._members)), self._is_counted.cumsum(axis=1)])
         first, last = splits.cuts
         low = (self._before[:, first[1:]] - self._before[:, last[:-1]]).clip(0)
         high = self._before[:, last[1:]] - self._before[:, first[:-1]]
@@ -37,7 +37,7 @@ class BlockCounts:
         self._terms: list[tuple[Ints, Floats]] = []
         lp.add(lp.rows(_SIGNS * self._before[:, -1])[:, self._kind], self._variables, _SIGNS)
         self._count_the_usual((low < high)[1:].any(axis=0))
-        self._keep_the_order()
+        self._keep_the_order(first, last)
         for tally, blocks in zip(splits.tallies, counted, strict=True):
             rows, own = lp.rows(tally.sign * tally.number), np.equal(splits.owners, tally.rank)[self._chunk]
             lp.add(rows, self._variables, tally.sign * own * self._factors(blocks[None])[0])
@@ -75,17 +75,17 @@ class BlockCounts:
             rows[is_open.cumsum()[self._chunk[own]] - 1], self._variables[own], np.where(self._kind[own], -1, 1)
         )
 
-    def _keep_the_order(self) -> None:
+    def _keep_the_order(self, first: Ints, last: Ints) -> None:
         """How many of a kind lie before a cut follows from where that is, within a line above and one below.
 
         A slope is 0, 1 or how often the kind recurs. The tightest at a likely place counts.
         """
-        (first, last), before, places = self._splits.cuts, self._before, self._before[0]
+        before, places = self._before, self._before[0]
         kinds, cuts = np.nonzero((before[:, last] > 0) & (before[:, first] < before[:, -1:]))
         kinds, cuts = kinds[kinds > 0], cuts[kinds > 0]
         if self._splits.is_single or not len(kinds):
             return
-        spans = np.array([np.ptp(np.flatnonzero(each)) for each in self._members])
+        spans = self._splits.blocks - 1 - self._members.argmax(axis=1) - self._members[:, ::-1].argmax(axis=1)
         slopes = np.array([0 * kinds, (before[kinds, -1] - 1) / spans[kinds].clip(1), 1 + 0 * kinds])
         is_possible = (first[cuts, None] <= places) & (places <= last[cuts, None])
         likely = np.clip(cuts * places[-1] / len(self.totals), first[cuts], last[cuts])

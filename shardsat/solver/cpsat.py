@@ -32,7 +32,8 @@ class _Listener(cp_model.CpSolverSolutionCallback):
         self._receive(self)
 
 
-def all_solutions(model: cp_model.CpModel, deadline: Deadline) -> list[list[int]]:
+def all_solutions(model: cp_model.CpModel, deadline: Deadline | None) -> list[list[int]]:
+    """With no deadline it cannot be interrupted. That suits a model that is solved sooner than a thread starts."""
     solver = cp_model.CpSolver()
     solver.parameters.enumerate_all_solutions = True
     solver.parameters.num_workers = 1
@@ -41,7 +42,9 @@ def all_solutions(model: cp_model.CpModel, deadline: Deadline) -> list[list[int]
     solver.parameters.symmetry_level = 0
     solutions: list[list[int]] = []
     listener = _Listener(lambda found: solutions.append(list(found.response_proto.solution)))
-    if _run(solver, model, deadline, listener) not in (cp_model.OPTIMAL, cp_model.INFEASIBLE):
+    solver.parameters.catch_sigint_signal = False
+    status = _run(solver, model, deadline, listener) if deadline else solver.solve(model, listener)
+    if status not in (cp_model.OPTIMAL, cp_model.INFEASIBLE):
         raise OutOfTime
     return solutions
 

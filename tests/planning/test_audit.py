@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import json
 import math
 import random
@@ -188,7 +187,7 @@ def optimal_splits(objective, interleave, schedule):
     graph, found = small_model("mlp", layers=4), []
     options = {"train": True, "microbatches": 4, "interleave": interleave, "recompute": "none", "objective": objective}
     options |= {"schedule": schedule}
-    for stages in itertools.product(range(5), repeat=2 * interleave):
+    for stages in audit.every_split(graph, 2 * interleave):
         with contextlib.suppress(InputError):
             found.append(
                 plan_of(graph, "pp=2,a=2", stages=stages, gap=0, co_shard=True, pad=True, memory=None, **options)

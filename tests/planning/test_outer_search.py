@@ -35,7 +35,7 @@ def every_job(graph, mesh, interleave, counts, schedule="1f1b", **options):
     """The figures of all plans of all schedules, stages and microbatches. The product only says which it refuses."""
     found, chunks = [], mesh.size("pp") * interleave
     names = list(schedules.IN_TORCH)[: 4 if chunks > 1 else 1] if schedule == "auto" else [schedule]
-    for name, count, stages in itertools.product(names, counts, itertools.product(range(5), repeat=chunks)):
+    for name, count, stages in itertools.product(names, counts, audit.every_split(graph, chunks)):
         with contextlib.suppress(InputError):
             given = {"microbatches": count, "interleave": interleave, "stages": stages if chunks > 1 else None}
             problem = problem_of(graph, mesh, pipeline="pp", schedule=name, **given, **options)

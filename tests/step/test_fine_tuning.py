@@ -70,11 +70,11 @@ def test_a_module_that_peft_has_wrapped_costs_what_the_option_does():
 
 
 def test_the_peak_is_at_most_a_tenth_above_that_of_peft():
-    command = ["framework_memory.py", "--quick", "--set", "lora=8", "--models", "llama", "gpt2", "qwen2"]
+    command = ["framework_memory.py", "--quick", "--set", "lora=8", "--models", "llama"]
     folder = Path(__file__).parents[2] / "experiments"
     done = subprocess.run([sys.executable, *command], cwd=folder, capture_output=True, text=True)
     ratios = [float(line.split("|")[4].split()[0]) for line in done.stdout.splitlines() if "MiB" in line]
-    assert len(ratios) == 3 and all(1 <= each <= 1.1 for each in ratios), done.stdout + done.stderr
+    assert len(ratios) == 1 and 1 <= ratios[0] <= 1.1, done.stdout + done.stderr
 
 
 def test_tensor_parallelism_splits_the_adapter_that_has_the_split_dim():

@@ -1,6 +1,7 @@
 """Carrying priced plans through a search: each bound that covers one is checked against its price."""
 
 import contextlib
+import itertools
 import random
 import warnings
 from typing import NamedTuple
@@ -80,6 +81,12 @@ def check(bounds, plans):
 
 def divisors(number):
     return [each for each in range(1, number + 1) if number % each == 0]
+
+
+def every_split(graph, chunks):
+    """Of its layers. The product refuses some."""
+    layers = ModelStructure(graph).blocks.layers
+    return [each for each in itertools.product(range(layers + 1), repeat=chunks) if sum(each) == layers]
 
 
 def random_stages(draw, layers, chunks):

@@ -1,4 +1,4 @@
-"""Runs scenarios that need a real process group: `python -m tests.torch.ranks FOLDER MODULE [SCENARIO...]`.
+"""Runs scenarios that need a real process group: `python -m tests.torch.ranks FOLDER [SCENARIO...]`.
 
 It forks four ranks. Each writes what became of each scenario into the folder, where test_training.py reads it.
 """
@@ -18,6 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from shardsat import Mesh, Notice
 
 MESH = Mesh(dp=2, tp=2)
+MODULES = ("job", "everyday", "mechanics", "fine_tuning")
 
 
 class Scenarios(dict):
@@ -25,6 +26,11 @@ class Scenarios(dict):
         """`prepare` runs once, before the fork, and returns what each rank then does with its device mesh."""
         self[prepare.__name__] = prepare
         return prepare
+
+
+def all_scenarios():
+    modules = (importlib.import_module(f"tests.torch.{each}") for each in MODULES)
+    return {name: prepare for module in modules for name, prepare in module.scenario.items()}
 
 
 def rank_main(rank, folder, runs):
@@ -46,6 +52,6 @@ def rank_main(rank, folder, runs):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.simplefilter("error", Notice)
-    scenarios = importlib.import_module(sys.argv[2]).scenario
-    prepared = {name: scenarios[name]() for name in sys.argv[3:] or scenarios}
+    scenarios = all_scenarios()
+    prepared = {name: scenarios[name]() for name in sys.argv[2:] or scenarios}
     torch.multiprocessing.start_processes(rank_main, (Path(sys.argv[1]), prepared), 4, start_method="fork")

@@ -18,24 +18,22 @@ from torch.distributed import TCPStore
 import shardsat
 from shardsat.torch import launch
 from tests.support.plans import arrays_for, assert_unsharded_results, plan_of, small_model, tour
-from tests.torch import everyday, fine_tuning, job, mechanics, ranks
+from tests.torch import ranks
 
 
 @functools.cache
-def outcomes(module):
+def outcomes():
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", ranks.__name__, folder, module.__name__]
+        command = [sys.executable, "-m", ranks.__name__, folder]
         done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(4)]
 
 
 @pytest.mark.xdist_group("torch job")
-@pytest.mark.parametrize(
-    ("name", "module"), [(name, each) for each in (job, everyday, mechanics, fine_tuning) for name in each.scenario]
-)
-def test_on_four_ranks(name, module):
-    for outcome in outcomes(module):
+@pytest.mark.parametrize("name", ranks.all_scenarios())
+def test_on_four_ranks(name):
+    for outcome in outcomes():
         assert outcome[name] == "passed", outcome[name]
 
 
