@@ -8,12 +8,12 @@ from ortools.sat.python.cp_model import CpModel
 
 from shardsat.base.deadline import Deadline
 from shardsat.cost.model import Strategy
-from shardsat.encodings.constraints import encode_rule, spell_layout
+from shardsat.encodings.constraints import RuleVariables, encode_rule, spell_layout
 from shardsat.rules.ops.definition import Node, Trait
 from shardsat.rules.rule import Rule
 from shardsat.sharding.layout import ABSENT, REDUCTIONS, Layout, Layouts
 from shardsat.sharding.mesh import Mesh
-from shardsat.solver.cpsat import all_solutions
+from shardsat.solver.cpsat import all_solutions, has_solution
 from shardsat.space.problem import Problem
 
 Arriving = tuple[tuple[str, ...], ...]
@@ -74,14 +74,30 @@ def completions(rule: Rule, mesh: Mesh, co_shard: bool, known: tuple[Layout | No
     return _completions(_with_sizes_that_matter(rule, mesh), mesh, co_shard, known)
 
 
+def is_legal(rule: Rule, mesh: Mesh, co_shard: bool, strategy: Layouts) -> bool:
+    return _is_legal(_with_sizes_that_matter(rule, mesh), mesh, co_shard, strategy)
+
+
 @functools.lru_cache(maxsize=_CACHE_SIZE)
 def _completions(rule: Rule, mesh: Mesh, co_shard: bool, known: tuple[Layout | None, ...]) -> tuple[Layouts, ...]:
+    model, variables = _model_with(rule, mesh, co_shard, known)
+    return tuple(sorted(map(variables.read, all_solutions(model, Deadline()))))
+
+
+@functools.lru_cache(maxsize=_CACHE_SIZE)
+def _is_legal(rule: Rule, mesh: Mesh, co_shard: bool, strategy: Layouts) -> bool:
+    return has_solution(_model_with(rule, mesh, co_shard, strategy)[0])
+
+
+def _model_with(
+    rule: Rule, mesh: Mesh, co_shard: bool, known: tuple[Layout | None, ...]
+) -> tuple[CpModel, RuleVariables]:
     model = CpModel()
     variables = encode_rule(model, rule, mesh, co_shard, [REDUCTIONS] * len(rule.operands))
     for index, layout in enumerate(known):
         if layout is not None:
             spell_layout(model, variables, index, {layout: model.new_constant(1)})
-    return tuple(sorted(map(variables.read, all_solutions(model, None))))
+    return model, variables
 
 
 def _with_sizes_that_matter(rule: Rule, mesh: Mesh) -> Rule:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shardsat.base.deadline import Deadline, OutOfTime
 from shardsat.cost.routes import Cargo
-from shardsat.encodings.strategies import completions, present_layouts
+from shardsat.encodings.strategies import completions, is_legal, present_layouts
 from shardsat.greedy.local_costs import LocalCosts
 from shardsat.greedy.paddle.labels import notation_of
 from shardsat.greedy.paddle.merges import Refusal
@@ -58,7 +58,7 @@ class Chooser:
                 listed = present_layouts(problem, node, self._deadline)
                 at = bisect.bisect_left(listed, strategy)
                 return listed[at : at + 1] == (strategy,)
-        return bool(completions(rule, problem.mesh, problem.co_shard, strategy))
+        return is_legal(rule, problem.mesh, problem.co_shard, strategy)
 
     def _answer(self, node: Node, policy: Policy, arriving: Layouts, like: Layout | None) -> Layouts | None:
         try:

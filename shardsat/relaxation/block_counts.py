@@ -21,7 +21,7 @@ class BlockCounts:
     def __init__(self, lp: LinearProgram, splits: Splits, values: Floats) -> None:
         """`values` has, by block, every row that `subtract` will be given."""
         self._lp, self._splits = lp, splits
-        counted = [np.bincount(each.blocks, minlength=splits.blocks) for each in splits.tallies]
+        counted = [np.bincount(each.blocks, minlength=splits.blocks).astype(np.float64) for each in splits.tallies]
         self._members = _kinds_by_frequency(np.vstack([values, *counted]))
         """By kind and block. The usual kind is the first."""
         self._is_counted = np.vstack([np.ones(splits.blocks), self._members[1:]])

@@ -32,19 +32,28 @@ class _Listener(cp_model.CpSolverSolutionCallback):
         self._receive(self)
 
 
-def all_solutions(model: cp_model.CpModel, deadline: Deadline | None) -> list[list[int]]:
-    """With no deadline it cannot be interrupted. That suits a model that is solved sooner than a thread starts."""
+def _plain_solver() -> cp_model.CpSolver:
+    """For the small model of one op."""
     solver = cp_model.CpSolver()
-    solver.parameters.enumerate_all_solutions = True
     solver.parameters.num_workers = 1
     solver.parameters.linearization_level = 0
     solver.parameters.cp_model_presolve = False
     solver.parameters.symmetry_level = 0
+    solver.parameters.catch_sigint_signal = False
+    return solver
+
+
+def has_solution(model: cp_model.CpModel) -> bool:
+    """For one in which next to nothing is left to choose. That is solved sooner than a thread starts."""
+    return bool(_plain_solver().solve(model) == cp_model.OPTIMAL)
+
+
+def all_solutions(model: cp_model.CpModel, deadline: Deadline) -> list[list[int]]:
+    solver = _plain_solver()
+    solver.parameters.enumerate_all_solutions = True
     solutions: list[list[int]] = []
     listener = _Listener(lambda found: solutions.append(list(found.response_proto.solution)))
-    solver.parameters.catch_sigint_signal = False
-    status = _run(solver, model, deadline, listener) if deadline else solver.solve(model, listener)
-    if status not in (cp_model.OPTIMAL, cp_model.INFEASIBLE):
+    if _run(solver, model, deadline, listener) not in (cp_model.OPTIMAL, cp_model.INFEASIBLE):
         raise OutOfTime
     return solutions
 

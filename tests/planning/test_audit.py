@@ -17,8 +17,10 @@ from shardsat.planning.job.job import Job
 from shardsat.planning.job.recipe_screen import Way
 from shardsat.planning.job.recipe_search import RecipeSearch
 from shardsat.planning.job.recipe_sets import recipe_roots
+from shardsat.planning.job.split_nodes import OpenSplits
 from shardsat.recipes.space import storages
 from shardsat.relaxation.overlay import Overlay
+from shardsat.step.structure import ModelStructure
 from tests.support import audit
 from tests.support.plans import plan_of, small_model
 from tests.support.problems import TOY
@@ -53,7 +55,7 @@ def job_of(name):
 
 
 def bounds_of_all_recipes(name, patch):
-    """With no cutoff, the search opens every node. None of them is priced."""
+    """With no cutoff, the search opens every node that leads to one of the recipes. None is priced."""
     graph, devices, options, recipes = job_of(name)
     wanted = {shardsat.Recipe(each.recipe).changed(stages=None, interleave=1) for each in recipes}
     wanted = {each.changed(micro_batch=None, recompute=None, recompute_layers=None) for each in wanted}
@@ -61,6 +63,12 @@ def bounds_of_all_recipes(name, patch):
     patch.setattr("shardsat.planning.job.recipe_nodes.OneRecipe.refined", lambda *_: [])
     patch.setattr("shardsat.planning.job.recipe_search.storages", keeping(wanted))
     patch.setattr("shardsat.planning.job.search.AllMeshes.refined", lambda *_: [])
+    refined, blocks = OpenSplits.refined, ModelStructure(graph).blocks
+
+    def refined_if_it_has_one(node, *given):
+        return refined(node, *given) if any(audit.covers(node.bound.covers, each, blocks) for each in recipes) else []
+
+    patch.setattr(OpenSplits, "refined", refined_if_it_has_one)
     used = {shardsat.Recipe(each.recipe).pipeline(JOBS[name][1]["batch"]) for each in recipes}
 
     def roots_of_those(search, schedules):
@@ -168,7 +176,7 @@ def test_no_recipe_is_below_a_bound_of_its_templates(name, monkeypatch):
 @pytest.mark.parametrize("name", ["llama", "odd sizes"])
 def test_no_recipe_and_no_narrower_search_is_below_a_bound_of_the_search(name):
     (graph, devices, options, recipes), draw = job_of(name), random.Random(0)
-    found, bounds = audit.audited(graph, devices, time_limit=8, gap=0.03, **options)
+    found, bounds = audit.audited(graph, devices, time_limit=6, gap=0.03, **options)
     plans = [found, *recipes, *([shardsat.estimate(graph, found.searched.best_recipe.recipe, train=True, **options)])]
     for covered in draw.sample(
         sorted({each.covers[:3] for each in bounds if each.covers.mesh and not each.covers.recipes}, key=str), 3

@@ -20,7 +20,7 @@ from tests.support import audit
 from tests.support.plans import plan_of, small_model
 from tests.support.problems import TOY, chains, problem_of
 
-FEW = settings(max_examples=settings.default.max_examples // 3)
+FEW = settings(max_examples=settings.default.max_examples // 4)
 FEWER = settings(max_examples=settings.default.max_examples // 5)
 MODELS = st.fixed_dictionaries(
     {

@@ -66,7 +66,7 @@ def random_jobs(target, count, experts=False):
         with warnings.catch_warnings(action="ignore", category=shardsat.Notice):
             if recipes := list(runnable_recipes(graph, devices, target)):
                 if seed % 8 == 0:
-                    yield sizes, shardsat.plan(graph, devices=devices, train=True, target=target, gap=0.1)
+                    yield sizes, shardsat.plan(graph, devices=devices, train=True, target=target, time_limit=2)
                 else:
                     yield sizes, shardsat.estimate(graph, draw.choice(recipes), train=True, target=target)
 
