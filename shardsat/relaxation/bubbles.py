@@ -107,7 +107,7 @@ class Bubbles:
         fewest = self.chunks[:, None] / self.ranks - is_first - is_last
         ends = is_first * (resident[0] + first_in_flight * saved[0]) + is_last * (resident[-1] + saved[-1])
         spare = room - ends - fewest * kept - (in_flight - is_first * first_in_flight - is_last) * stashed
-        most: Floats = np.where(spare < 0, -1, fewest + spare // np.maximum(1, kept + least * stashed))
+        most: Floats = np.where(spare < 0, -1, fewest + spare // np.maximum(_ROUNDOFF, kept + least * stashed))
         return most
 
     def held_at_cuts(self, resident: Floats, saved: float) -> Floats:

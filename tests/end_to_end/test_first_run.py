@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numba
+
 import shardsat
 
 
@@ -25,3 +27,9 @@ def test_a_read_only_install_compiles_once_and_says_so(tmp_path):
     )
     assert first.stdout.startswith("optimal: cost 5,") and second.stdout.startswith("optimal: cost 5,")
     assert first.stderr.startswith("note: compiling") and second.stderr == ""
+
+
+def test_a_users_own_numba_function_compiles_with_no_note(recwarn):
+    made = {}
+    exec("def double(x): return 2 * x", made)  # It has no module.
+    assert numba.njit(made["double"])(2) == 4 and not recwarn

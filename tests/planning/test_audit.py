@@ -22,6 +22,7 @@ from shardsat.recipes.space import storages
 from shardsat.relaxation.overlay import Overlay
 from shardsat.step.structure import ModelStructure
 from tests.support import audit
+from tests.support.patterns import patterned
 from tests.support.plans import plan_of, small_model
 from tests.support.problems import TOY
 from tests.support.tiny_models import TINY
@@ -156,6 +157,20 @@ def test_no_uneven_pipeline_that_must_recompute_is_below_the_bound_of_its_schedu
     ]
     bounds = audit.audited(graph, shardsat.Mesh("pp=2,a=2"), "h100", gap=0.05, **options).bounds
     assert all(each.recomputed for each in plans) and Argument.SCHEDULE in audit.check(bounds, plans)
+
+
+@pytest.mark.parametrize("pattern", ["ABABABAB", "AAABBBBB"])
+def test_no_split_of_layers_of_several_kinds_is_below_a_bound(pattern):
+    graph, asked = patterned(pattern), {"pipeline": 2, "microbatches": 4, "schedule": "1f1b", "interleave": 2}
+    splits = random.Random(0).sample([each for each in audit.every_split(graph, 4) if all(each)], 12)
+    recipes = (shardsat.Recipe(pp=2, micro_batch=1, interleave=2, stages=each) for each in splits)
+    plans = [shardsat.estimate(graph, each, train=True, hardware=TOY) for each in recipes]
+    found, bounds = audit.audited(graph, 2, TOY, gap=0, recompute="none", **asked)
+    by_kinds = [
+        each for each in bounds if each.covers.splits and any(len(own.blocks) < 8 for own in each.covers.splits.tallies)
+    ]
+    assert Argument.SCHEDULE in audit.check(by_kinds, [found, *plans]) & audit.check(bounds, [found, *plans])
+    assert found.status == "optimal" and found.cost <= min(each.cost for each in plans)
 
 
 def keeping(wanted):

@@ -221,6 +221,8 @@ class OneSplit(Node):
                 is_shared = self._job.crew.size > 1
                 # Another process may find a plan meanwhile that rules this one out.
                 self._steps.popleft()[1](deadline.until(lambda: self._is_ruled_out) if is_shared else deadline)
+                if not self._is_ruled_out:
+                    self._relaxes_further(self._job.cutoff(), deadline)
         except OutOfTime:
             if not self._is_ruled_out:
                 raise

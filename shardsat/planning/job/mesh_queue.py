@@ -55,21 +55,28 @@ class MeshQueue(BestFirst):
         is_busy = self._step_while_waiting(recipes, deadline) or self._finish_a_group(deadline)
         if not (is_busy or self.step(deadline, most=most)):
             return False
-        job, dives = self._job, self._dives
         self.may_run_out = self._may_run_out(deadline)
-        if not (self.is_scouting or self._has_scouted):
-            self._has_scouted = True
-            if job.crew.number == PLANNER and self._has_little_traffic():
-                self._dive(deadline)
-        if dives and deadline.is_past(dives[0]) and not self.is_scouting:
-            del dives[0]
+        if not self.is_scouting:
+            self._dive_if_due(deadline)
+        self._note_plans(deadline)
+        return True
+
+    def _dive_if_due(self, deadline: Deadline) -> None:
+        is_first, self._has_scouted = not self._has_scouted, True
+        if is_first and self._job.crew.number == PLANNER and self._has_little_traffic():
             self._dive(deadline)
-        self.has_plan |= (job.least_cost < math.inf and not dives) or self._has_planned_enough(deadline)
+        if self._dives and deadline.is_past(self._dives[0]):
+            del self._dives[0]
+            self._dive(deadline)
+
+    def _note_plans(self, deadline: Deadline) -> None:
+        """Its own, for the other processes, and theirs."""
+        job = self._job
+        self.has_plan |= (job.least_cost < math.inf and not self._dives) or self._has_planned_enough(deadline)
         if self.has_plan:
             job.crew.post(Figure.MESH_COST, job.least_cost)
         # A plan can take long, so no further one is begun while the bounds may be left far behind.
         self.has_plan |= job.has_mesh_plan or (self.may_run_out and job.crew.least(Figure.PLANNED_BOUND) < math.inf)
-        return True
 
     def lets_pass(self, recipes: RecipeQueue) -> bool:
         """Recipes come after the light steps, if there is time: they go to whichever process is free first."""
