@@ -11,7 +11,7 @@ import numpy as np
 from shardsat.relaxation.blocks import Solved
 from shardsat.relaxation.kernels import FIRST_CLASS, IDLE, PARTIAL
 from shardsat.relaxation.networks import Networks
-from shardsat.relaxation.scaling import Scale
+from shardsat.relaxation.scaling import FIRST_QUEUE, Scale
 from shardsat.relaxation.skeleton import Form, Op
 from shardsat.relaxation.states import Classes, digits
 from shardsat.rules.ops.definition import Trait
@@ -25,7 +25,7 @@ _MOST_GROWTH = 2
 _SMALL = 1 / 16
 # The first solution is that of most layers, so the order of the axes must suit it above all.
 _WEIGHT_OF_THE_FIRST = 100
-_WHOLE, _PARTS = "whole sequences", "parts of sequences"
+_WHOLE, _PARTS, _INSIDE_EXPERTS = "whole sequences", "parts of sequences", "inside experts"
 
 
 class RestrictedDomain:
@@ -188,11 +188,14 @@ def _role(op: Op, ports: list[int]) -> str:
         return ""
     if all(digit >= FIRST_CLASS for digit in ports):
         return "experts"
+    if any(form.growth >= FIRST_QUEUE for form in op.forms):
+        return _INSIDE_EXPERTS
     return "tokens" if any(on_tokens) else "weights"
 
 
 def _name(votes: Counter[str]) -> str:
-    if votes["experts"] > votes["tokens"] + votes["weights"]:
+    """Unless the axis deals out the experts, it is named for what it does outside them, as a recipe's are."""
+    if votes["experts"] > votes[_INSIDE_EXPERTS] + votes["tokens"] + votes["weights"]:
         return "ep"
     if votes["weights"] > votes["tokens"]:
         return "tp"
