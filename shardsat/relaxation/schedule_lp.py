@@ -43,7 +43,7 @@ class Solution(NamedTuple):
     """By how much the bound grows with the `total`."""
     certificate: Certificate | None = None
     fraction: Tally | None = None
-    """If a rank has one of a block, the tally that is just below it."""
+    """If some rank has part of a block, the tally with that part rounded away."""
 
 
 class _Answered(NamedTuple):
@@ -196,10 +196,8 @@ class ScheduleLp:
         """Their rows by chunk, with what the microbatches in flight hold. And their prices, in the rows' units."""
         prices = np.array([each.prices for each in known]) * units
         sizes = prices.max(axis=1, keepdims=True)
-        prices, rows = (
-            np.where(prices > 0, np.maximum(prices / sizes, _LEAST_PRICE), 0),
-            self._rows_for(known, sizes, groups),
-        )
+        prices = np.where(prices > 0, np.maximum(prices / sizes, _LEAST_PRICE), 0)
+        rows = self._rows_for(known, sizes, groups)
         self._lp.add(rows[:, None, :], self._held, prices[:, resources.STASH :, None])
         return rows, prices
 
