@@ -7,12 +7,12 @@ SMALL_JOB := plan llama3-8b --layers 8 --train --devices 8 --batch 32 --seq 4096
 # Packages are compiled as they are first imported, and the many processes of the tests must find that work done.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test browser lint wheel benchmark experiments frameworks
+.PHONY: demo test browser lint kernels wheel benchmark experiments frameworks
 
 demo: .venv/.core
 	$(BIN)/shardsat $(MAIN_JOB)
 
-test: lint browser
+test: lint kernels browser
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rfEs -n 2 --dist loadgroup
 
 # The report is tested in a real browser. Where none can be installed those tests are skipped, and under CI they fail.
@@ -54,19 +54,21 @@ $(FRAMEWORKS)/deepspeed: | .venv/.dev
 	$(ADD) hjson py-cpuinfo msgpack einops ninja && mv $@.part $@
 
 # Each benchmark and study in its quick mode, to see that it still runs.
-experiments: .venv/.dev
+experiments: kernels
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rfE -n 2 tests/experiments
 
-benchmark: .venv/.dev
+benchmark: kernels
 	$(BIN)/python experiments/whole_job.py
 	$(BIN)/python experiments/search_speed.py
 
 # The small plans compile and cache the numba kernels, so that no later time limit pays for them.
+kernels: .venv/.dev
+	$(BIN)/shardsat plan llama3-8b --layers 2 --train --mesh 8x8 --seq 4096 --memory 5GiB > /dev/null
+	$(BIN)/shardsat $(SMALL_JOB) > /dev/null
+
 .venv/.core: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable .
-	$(BIN)/shardsat plan llama3-8b --layers 2 --train --mesh 8x8 --seq 4096 --memory 5GiB > /dev/null
-	$(BIN)/shardsat $(SMALL_JOB) > /dev/null
 	touch $@
 
 # Most modules of these packages are never imported, so they are not compiled ahead.

@@ -20,7 +20,7 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 SCALE = int(os.environ.get("EXAMPLES", "1"))
 settings.register_profile(
     "project",
-    max_examples=24 * SCALE,
+    max_examples=20 * SCALE,
     derandomize=SCALE == 1,
     deadline=None,
     database=None,

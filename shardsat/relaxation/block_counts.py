@@ -26,14 +26,16 @@ class BlockCounts:
         """By kind and block. The usual kind is the first."""
         self._is_counted = np.vstack([np.ones(splits.blocks), self._members[1:]])
         self._before = np.column_stack([np.zeros(len(self._members)), self._is_counted.cumsum(axis=1)])
+        """By kind and place, how many blocks lie before it. Here and below, the kind 0 stands for all blocks."""
         first, last = splits.cuts
         low = (self._before[:, first[1:]] - self._before[:, last[:-1]]).clip(0)
         high = self._before[:, last[1:]] - self._before[:, first[:-1]]
         low[0], high[0] = splits.fewest, splits.most
         self._kind, self._chunk = np.nonzero(high)
-        """By variable. The kind 0 stands for all blocks."""
+        """By variable."""
         self._variables = lp.variables(len(self._kind), low=low[high > 0], high=high[high > 0])
         self.totals = self._variables[: len(splits.owners)]
+        """By chunk, the variable for all its blocks."""
         self._terms: list[tuple[Ints, Floats]] = []
         lp.add(lp.rows(_SIGNS * self._before[:, -1])[:, self._kind], self._variables, _SIGNS)
         self._count_the_usual((low < high)[1:].any(axis=0))
@@ -51,25 +53,29 @@ class BlockCounts:
         """Of a solution: a rank's number of blocks that is furthest from whole, or else the dearest one of a kind."""
         sums = np.zeros((len(self._members), max(self._splits.owners) + 1))
         np.add.at(sums, (self._kind, np.take(self._splits.owners, self._chunk)), values[self._variables])
-        if (off := np.abs(sums - sums.round()))[0].max() >= WHOLE:
-            off[1:] = 0
-        else:
-            worth, prices = np.zeros((len(sums), 1)), sum((duals[rows] * own).sum(axis=0) for rows, own in self._terms)
-            np.maximum.at(worth[:, 0], self._kind, np.abs(prices))
-            off = np.where((off < WHOLE) | (self._before[:, -1:] < _RECURRING), 0, off * worth)
-            if off.max() <= _SLIGHT * bound:
-                return None
-        kind, rank = np.unravel_index(off.argmax(), off.shape)
+        parts = np.abs(sums - sums.round())
+        parts[parts < WHOLE] = 0
+        urgency = parts[:1] if parts[0].any() else parts * self._worths(duals)[:, None]
+        if not parts[0].any() and urgency.max() <= _SLIGHT * bound:
+            return None
+        kind, rank = np.unravel_index(urgency.argmax(), urgency.shape)
         return Tally(int(rank), tuple(np.flatnonzero(self._is_counted[kind]).tolist()), int(sums[kind, rank]))
 
+    def _worths(self, duals: Floats) -> Floats:
+        """By kind, the most that a block in place of a usual one changes the bound. It is 0 unless the kind recurs."""
+        worths, prices = np.zeros(len(self._members)), sum((duals[rows] * own).sum(axis=0) for rows, own in self._terms)
+        np.maximum.at(worths, self._kind, np.abs(prices))
+        return np.where(self._before[:, -1] < _RECURRING, 0, worths)
+
     def _factors(self, values: Floats) -> Floats:
+        """By row and variable."""
         least = np.where(self._members, values[:, None, :], np.inf).min(axis=2)
         least[:, 1:] -= least[:, :1]
         factors: Floats = least[:, self._kind]
         return factors
 
     def _count_the_usual(self, is_open: Flags) -> None:
-        """Their number is not negative."""
+        """Their number is not negative, in the chunks whose other kinds are open."""
         rows, own = self._lp.rows(np.zeros(is_open.sum())), is_open[self._chunk]
         self._lp.add(
             rows[is_open.cumsum()[self._chunk[own]] - 1], self._variables[own], np.where(self._kind[own], -1, 1)

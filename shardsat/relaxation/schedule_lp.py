@@ -141,7 +141,7 @@ class ScheduleLp:
         return rows
 
     def _rows_for(self, known: Sequence[LeastCosts], sizes: Floats, groups: Ints) -> Ints:
-        """For each of those and each group of chunks, one that its costs are taken from. They are given by chunk."""
+        """New rows, by chunk, from whose sums those costs are taken. The chunks of a group share theirs."""
         at_cuts = np.zeros((len(known), self._schedule.chunks))
         starts, ends = np.array([each.cut for each in known]).T[:, :, None] / sizes
         at_cuts[:, 1:] += starts
@@ -155,9 +155,9 @@ class ScheduleLp:
         """The first chunk may do all of a split pass in the second half, so both halves have all its time."""
         lp, passes, costs = self._lp, self._passes, known[: len(self._phases)]
         by_pass = self._rows_for(costs, np.full((len(costs), 1), self._unit), np.arange(self._schedule.chunks))
-        for rows, own, phases in zip(by_pass, costs, self._phases, strict=True):
-            lp.add(rows[1:, None], passes[1:, phases])
-            lp.add(rows[0], passes[0, self._phases[phases != [0]]])
+        for at, (rows, own) in enumerate(zip(by_pass, costs, strict=True)):
+            lp.add(rows[1:, None], passes[1:, self._phases[at]])
+            lp.add(rows[0], passes[0, self._phases[min(at, 1)]])
             if self._usage.spare and own.lacks_spare:
                 lp.add(rows, self._again, -own.prices[resources.BACKWARD])
 

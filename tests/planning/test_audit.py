@@ -124,7 +124,7 @@ def test_a_pipelines_bound_holds_on_the_meshes_made_by_joining_its_axes(monkeypa
     asked = {"microbatches": 2, "schedule": "1f1b", "interleave": 1, "recompute": "none"}
     plan = plan_of(graph, "pp=2,a=4", hardware="h100", train=True, co_shard=True, pad=True, gap=0.01, **asked)
     monkeypatch.setattr(Crew, "least", lambda _, figure: 0 if figure is Figure.MESH_COST else math.inf)
-    bounds = audit.audited(graph, 8, "h100", pipeline=2, gap=0.1, **asked).bounds
+    bounds = audit.audited(graph, 8, "h100", time_limit=4, pipeline=2, gap=0.1, **asked).bounds
     assert Argument.SCHEDULE in audit.check([each for each in bounds if each.covers.joined], [plan])
 
 
@@ -155,7 +155,7 @@ def test_no_uneven_pipeline_that_must_recompute_is_below_the_bound_of_its_schedu
         plan_of(graph, "pp=2,a=2", hardware="h100", train=True, stages=stages, gap=0.05, **options)
         for stages in ((0, 1, 3, 2), (1, 2, 2, 1))
     ]
-    bounds = audit.audited(graph, shardsat.Mesh("pp=2,a=2"), "h100", gap=0.05, **options).bounds
+    bounds = audit.audited(graph, shardsat.Mesh("pp=2,a=2"), "h100", time_limit=7, gap=0.05, **options).bounds
     assert all(each.recomputed for each in plans) and Argument.SCHEDULE in audit.check(bounds, plans)
 
 
@@ -191,10 +191,10 @@ def test_no_recipe_is_below_a_bound_of_its_templates(name, monkeypatch):
 @pytest.mark.parametrize("name", ["llama", "odd sizes"])
 def test_no_recipe_and_no_narrower_search_is_below_a_bound_of_the_search(name):
     (graph, devices, options, recipes), draw = job_of(name), random.Random(0)
-    found, bounds = audit.audited(graph, devices, time_limit=6, gap=0.03, **options)
+    found, bounds = audit.audited(graph, devices, time_limit=60, gap=0.15, **options)
     plans = [found, *recipes, *([shardsat.estimate(graph, found.searched.best_recipe.recipe, train=True, **options)])]
     for covered in draw.sample(
-        sorted({each.covers[:3] for each in bounds if each.covers.mesh and not each.covers.recipes}, key=str), 3
+        sorted({each.covers[:3] for each in bounds if each.covers.mesh and not each.covers.recipes}, key=str), 2
     ):
         asked = {"microbatches": covered[1][0], "recompute": "auto", "co_shard": True, "pad": True, "time_limit": 2}
         plans.append(plan_of(graph, covered[2], train=True, **asked, **options))

@@ -59,12 +59,12 @@ def test_torch_and_jax_compute_numpys_blocks(op, data):
             np.testing.assert_allclose(np.asarray(ours), numpys, atol=1e-9, strict=True)
 
 
-@pytest.mark.parametrize("backend", ["torch", "jax"])
 @pytest.mark.parametrize(("name", "dtype", "tolerance"), [("gpt2", "f64", 1e-9), ("llama", "bf16", 0.05)])
-def test_a_training_step_in_its_own_dtype(name, dtype, tolerance, backend):
+def test_a_training_step_in_its_own_dtype(name, dtype, tolerance):
     graph = small_model(name, dtype, layers=1)
     plan, arrays = plan_of(graph, "dp=2,tp=2", train=True, co_shard=True), arrays_for(graph)
-    assert_unsharded_results(plan, arrays, shardsat.run(plan, arrays, backend).outputs, tolerance)
+    for backend in ("torch", "jax"):
+        assert_unsharded_results(plan, arrays, shardsat.run(plan, arrays, backend).outputs, tolerance)
 
 
 def compiled_collectives(function, shapes):

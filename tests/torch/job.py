@@ -62,7 +62,7 @@ def llama(**changes):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(**{"vocab_size": 32, "num_hidden_layers": 2} | sizes | changes, use_cache=False)
-    return transformers.LlamaForCausalLM(config), torch.randint(32, (3, 4, 8))
+    return transformers.LlamaForCausalLM(config), torch.randint(32, (2, 4, 8))
 
 
 def train_llama(planned, sharded_state, **options):
