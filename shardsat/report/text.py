@@ -31,11 +31,11 @@ def describe(plan: Plan, full: bool = False) -> str:
             [*lines, *(_infeasible(plan, plan.reason) if plan.reason else ["infeasible: no plan exists."])]
         )
     if plan.cost is None:
-        cause = "the interrupt" if plan.interrupted else "the time limit"
-        lines += too_few_lines(plan)
-        return "\n".join(
-            [*lines, f"unknown: no plan was found before {cause}, and none is ruled out. Raise --time-limit."]
+        cause, remedy = (
+            ("the interrupt", "Wait longer") if plan.interrupted else ("the time limit", "Raise --time-limit")
         )
+        lines += too_few_lines(plan)
+        return "\n".join([*lines, f"unknown: no plan was found before {cause}, and none is ruled out. {remedy}."])
     details = [_totals(plan), _stages(plan, full), _layouts(plan, full), _collectives(plan)]
     sections = [summary(plan), [*lines, verdict(plan)], *details]
     return "\n\n".join("\n".join(section) for section in sections if section)

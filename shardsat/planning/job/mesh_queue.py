@@ -78,10 +78,15 @@ class MeshQueue(BestFirst):
         # A plan can take long, so no further one is begun while the bounds may be left far behind.
         self.has_plan |= job.has_mesh_plan or (self.may_run_out and job.crew.least(Figure.PLANNED_BOUND) < math.inf)
 
-    def lets_pass(self, recipes: RecipeQueue) -> bool:
-        """Recipes come after the light steps, if there is time: they go to whichever process is free first."""
+    def let_pass(self, recipes: RecipeQueue, deadline: Deadline) -> bool:
+        """If there is time, recipes come after the light steps. Returns whether they had a turn."""
         is_their_turn = self.has_plan and (self.may_run_out or self.lowest >= self._job.cutoff())
-        return is_their_turn and recipes.lowest < self.lowest
+        if not (is_their_turn and recipes.lowest < self.lowest):
+            return False
+        is_shared = self._job.crew.size > 1 and not self._may_run_out(deadline)
+        return (is_shared and recipes.finish_a_depth(self._job.cutoff(), deadline)) or recipes.step_for_the_gap(
+            deadline
+        )
 
     def _finish_a_group(self, deadline: Deadline) -> bool:
         """While there is time, and no better plan in sight."""

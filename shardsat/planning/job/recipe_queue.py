@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 
 from shardsat.base.deadline import Deadline
 from shardsat.planning.job.candidates import Schedules
-from shardsat.planning.job.nodes import BestFirst
+from shardsat.planning.job.nodes import BestFirst, Effort
 from shardsat.planning.job.recipe_search import BEST_RECIPE_GAP, RecipeSearch
 from shardsat.planning.job.recipe_sets import recipe_roots
 
@@ -39,13 +39,18 @@ class RecipeQueue(BestFirst):
         return self.step(deadline, ceiling=self._search.job.cutoff())
 
     def finish_a_depth(self, enough: float, deadline: Deadline) -> bool:
-        """The light steps of the lowest. The other depths are left for whichever process is free first."""
-        if is_due := self.lowest < enough:
-            ranks = self._light[0][-1].bound.covers.ranks
-            with self.only(lambda each: each.bound.covers.ranks == ranks):
-                while self.step_lightly(min(enough, self._search.job.cutoff()), deadline):
-                    deadline.check()
-        return is_due
+        """The lowest, short of proofs. The others are left for whichever process is free first.
+
+        Returns whether there was anything to do.
+        """
+        if self.lowest >= enough:
+            return False
+        ranks, has_stepped = self._light[0][-1].bound.covers.ranks, False
+        with self.only(lambda each: each.bound.covers.ranks == ranks):
+            while self.step(deadline, most=Effort.PLAN, ceiling=min(enough, self._search.job.cutoff())):
+                has_stepped = True
+                deadline.check()
+        return has_stepped
 
     def proving(self, bound: float, deadline: Deadline) -> Iterator[None]:
         """Step by step, until no recipe can beat the best. The quick part comes first, in case time runs out."""

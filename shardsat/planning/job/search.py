@@ -219,7 +219,7 @@ class JobSearch:
                 if may_hunt and deadline.is_past(_FOR_A_FAIR_RECIPE):
                     may_hunt = False
                     recipes.improve_if_poor(self._job.cutoff() if meshes.has_plan else meshes.bound, deadline)
-                while meshes.lets_pass(recipes) and recipes.step_for_the_gap(deadline):
+                while meshes.let_pass(recipes, deadline):
                     self._report()
                 self._report()
         except TooLarge as refusal:
